@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
@@ -16,37 +15,14 @@ from torch import Tensor, nn
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.adapter import Adapter
 from lorafit.backends.guard import describe, first_bad_output
+from lorafit.backends.pack import DevicePack
 from lorafit.backends.parameters import Parameters
 from lorafit.backends.protocol import LossFn, NamedTensors, StepResult, Targets
 from lorafit.data.example import Example
-from lorafit.data.packing import Indices, Pack, make_pack, share_out, target_offsets
+from lorafit.data.packing import Indices, make_pack, share_out, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.plan.plan import Plan
 from lorafit.world import World
-
-
-@dataclass(frozen=True)
-class DevicePack:
-    """A Pack's arrays on the device."""
-
-    tokens: Tensor
-    positions: Tensor
-    bounds: Tensor
-    predictors: Tensor
-    labels: Tensor
-    sequence: Tensor
-    index: Tensor
-    host_bounds: Tensor
-
-    @classmethod
-    def send(cls, pack: Pack, device: torch.device) -> "DevicePack":
-        arrays = [getattr(pack, field.name) for field in fields(pack)]
-        joined = torch.from_numpy(np.concatenate(arrays))
-        # One copy from pinned memory, which does not wait for the work already queued.
-        joined = (joined.pin_memory() if device.type == "cuda" else joined).to(device, non_blocking=True)
-        tokens, positions, bounds, *targets = joined.split([len(array) for array in arrays])
-        return cls(tokens, positions, bounds.int(), *targets, host_bounds=torch.from_numpy(pack.bounds))  # type: ignore[misc]
-
 
 # Given a pack's log-probs and entropies, returns the loss to run backward from.
 type Finish = Callable[[DevicePack, Tensor, Tensor | None], Tensor]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 class Example:
     tokens: NDArray[np.integer]
     is_target: NDArray[np.bool_]  # unshifted: token i is predicted from those before it, so the first never is
+    group: int | None = None  # examples of a batch with the same number stay in one pack, as a loss on pairs needs
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from lorafit.backends.compile import compiled
 from lorafit.backends.fsdp2.tensor_parallel import fan_out
-from lorafit.backends.trainer import DevicePack
+from lorafit.backends.pack import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention
 from lorafit.kernels.logprobs import softmax_parts, token_logprobs

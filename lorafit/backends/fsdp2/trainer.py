@@ -23,7 +23,8 @@ from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_pa
 from lorafit.backends.fsdp2.recompute import Recompute, parts
 from lorafit.backends.fsdp2.scorer import Scorer
 from lorafit.backends.fsdp2.sources import Sources, fill
-from lorafit.backends.trainer import BaseTrainer, DevicePack, Finish, Seat
+from lorafit.backends.pack import DevicePack
+from lorafit.backends.trainer import BaseTrainer, Finish, Seat
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.layout import Layout

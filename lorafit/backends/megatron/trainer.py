@@ -20,8 +20,9 @@ from lorafit.backends.megatron.linear import Linear
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows
 from lorafit.backends.megatron.parts import Parts
 from lorafit.backends.megatron.rope import Rope
+from lorafit.backends.pack import DevicePack
 from lorafit.backends.sharding import length, share
-from lorafit.backends.trainer import BaseTrainer, DevicePack, Finish, Seat
+from lorafit.backends.trainer import BaseTrainer, Finish, Seat
 from lorafit.kernels.logprobs import softmax_parts, token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
