@@ -108,6 +108,8 @@ class TrainConfig(Section):
     """Examples (GRPO: prompts) in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Most tokens in one forward pass. It changes speed and memory, not the result."""
+    share_prefixes: bool = True
+    """Compute a prefix that examples of a batch have in common once. It needs `data.packing`."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations on the held-out rows. The last step is always evaluated."""
     seed: int = Field(0, ge=0, lt=2**32)
