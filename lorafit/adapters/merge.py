@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from lorafit.adapters.rounding import round_stochastically
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
-from lorafit.models.weights import Sliceable
+from lorafit.models.weights import BlockScaledTensor, Sliceable
+
+ELEMENTS_AT_ONCE = 2**24  # 64 MiB of fp32 sums, and as much noise
 
 
 def merged_tensors(
@@ -19,34 +22,52 @@ def merged_tensors(
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The merged model, a tensor at a time. Each sum is made in fp32 on `device`, and the base is never written to.
+    """The merged model, a tensor at a time, on `device`.
 
-    An adapted weight is rounded once, to `dtype` or else to the type it is stored in.
+    An adapted weight is first cast to `dtype`, as a trainer holds it. By default it keeps its type, but FP8 gives bf16.
     """
     tensors = dict(adapter)
     pending = {f"{module}.weight": site for module, site in spec.sites.items()}
     root = next(iter(pending)).partition(".")[0]  # which a checkpoint saved without its head leaves out
     for name, stored in base:
         if site := pending.pop(name, None) or pending.pop(f"{root}.{name}", None):
-            weight = stored[:].to(device)
-            yield name, _merge(weight, site, tensors, spec.dora).to(dtype or weight.dtype)
+            held_as = dtype or (torch.bfloat16 if isinstance(stored, BlockScaledTensor) else None)
+            yield name, _merge_whole(stored[:].to(device=device, dtype=held_as), site, tensors, spec.dora)
         elif not only_adapted:
             yield name, stored[:].to(device)
     if pending:
         raise InputError(f"model.path: the base model has no {next(iter(pending))}, which the adapter changes.")
 
 
-def _merge(weight: Tensor, site: Site, adapter: Mapping[str, Sliceable], dora: bool) -> Tensor:
-    def read(name: str) -> Tensor:
-        return adapter[name][:].to(weight.device, torch.float32)
+@torch.no_grad()
+def merge_block(
+    site: Site, weight: Tensor, a: Tensor, b: Tensor, magnitude: Tensor | None = None, *, row: int = 0, column: int = 0
+) -> Tensor:
+    """`weight + site.scale * b @ a`, summed in fp32 and rounded stochastically to the weight's type, as a new tensor.
 
+    `weight` is the block of the site's whole weight that starts at (`row`, `column`). `a` has that block's columns,
+    and `b` and DoRA's `magnitude` its rows. DoRA normalises whole rows, so its blocks must have every column.
+    """
+    if magnitude is not None and weight.shape[1] != site.projection.in_features:
+        raise ValueError(f"DoRA needs whole rows of {site.projection.module}.")
+    name, merged = f"{site.projection.module}.weight", weight.new_empty(weight.shape)
+    a, b = (factor.to(weight.device, torch.float32) for factor in (a, b))
+    step = max(ELEMENTS_AT_ONCE // weight.shape[1], 1)
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        exact = weight[rows].to(torch.float32, copy=True).addmm_(b[rows], a, alpha=site.scale)
+        if magnitude is not None:
+            exact *= (magnitude[rows].to(exact) / exact.norm(dim=1))[:, None]
+        merged[rows] = round_stochastically(exact, weight.dtype, name, row + first, column)
+    return merged
+
+
+def _merge_whole(weight: Tensor, site: Site, adapter: Mapping[str, Sliceable], dora: bool) -> Tensor:
     expected = (site.projection.out_features, site.projection.in_features)
     if weight.shape != expected:
         raise InputError(
             f"model.path: {site.projection.module} is {tuple(weight.shape)} in the base model, "
             f"but the adapter was trained on {expected}."
         )
-    merged = torch.addmm(weight.float(), read(site.b_name), read(site.a_name), alpha=site.scale)
-    if dora:
-        merged *= (read(site.magnitude_name) / merged.norm(dim=1))[:, None]
-    return merged
+    magnitude = adapter[site.magnitude_name][:] if dora else None
+    return merge_block(site, weight, adapter[site.a_name][:], adapter[site.b_name][:], magnitude)
