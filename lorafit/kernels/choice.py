@@ -1,0 +1,75 @@
+"""Which kernel does each operation, by compute capability, dtype and shape. Imports no torch, so the plan reads it too.
+
+Before step 1, `check.py` holds the chosen kernels to plain references, and rejects one that fails or disagrees.
+"""
+
+from collections.abc import Container
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+CPU = 0  # in place of a compute capability, which is 80 for sm_80
+AMPERE, ADA = 80, 89  # the first with bf16, and with FP8
+PLAIN = "plain"  # ordinary torch operations, which run anywhere
+BF16, ANY_DTYPE = ("bfloat16",), ("bfloat16", "float32")
+
+
+def _since(capability: int) -> range:
+    return range(capability, 1000)
+
+
+class Kernel(NamedTuple):
+    name: str
+    capabilities: Container[int]
+    dtypes: tuple[str, ...] = ANY_DTYPE
+    multiple: int = 1  # of the size: attention's heads, or a product's sides
+    largest: int | None = None
+
+
+# The best comes first, and PLAIN follows each list.
+KERNELS = {
+    "attention": (
+        Kernel("cudnn", _since(90), BF16, multiple=8, largest=128),
+        Kernel("flash", _since(AMPERE), BF16, multiple=8, largest=256),
+        Kernel("cpu_flash", (CPU,)),
+    ),
+    "lora": (Kernel("widened", _since(CPU)),),
+    "grouped": (
+        Kernel("cutlass", (90, 100, 103), BF16, multiple=8),
+        Kernel("triton", _since(AMPERE)),
+    ),
+    "fp8": (Kernel("scaled_mm", _since(ADA), BF16, multiple=16),),
+    "logprobs": (Kernel("compiled", _since(CPU)),),
+}
+
+rejected: set[tuple[str, str]] = set()  # (operation, kernel), in this process
+
+
+def candidates(operation: str, capability: int, dtype: str, size: int = 0) -> list[str]:
+    """The kernels that may do this operation, best first."""
+    return [
+        kernel.name
+        for kernel in KERNELS[operation]
+        if capability in kernel.capabilities
+        and dtype in kernel.dtypes
+        and size % kernel.multiple == 0
+        and size <= (kernel.largest or size)
+        and (operation, kernel.name) not in rejected
+    ] + [PLAIN]
+
+
+def usable(operation: str, device: "torch.device", dtype: "torch.dtype", size: int = 0) -> list[str]:
+    """`candidates`, in torch's terms."""
+    return candidates(operation, capability_of(device), str(dtype).removeprefix("torch."), size)
+
+
+@cache
+def capability_of(device: "torch.device") -> int:
+    import torch
+
+    if device.type != "cuda":
+        return CPU
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
