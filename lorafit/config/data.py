@@ -10,7 +10,7 @@ from lorafit.config.section import Section
 
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
-    "system", "tools", "text", "input_ids", "labels",
+    "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels",
 ]  # fmt: skip
 
 
@@ -46,6 +46,9 @@ class DataConfig(Section):
     """Most tokens in one example. A longer one is cut at the end."""
     split_turns: bool = False
     """Make an example of each assistant turn, for templates that leave out the reasoning of earlier turns."""
+    special_tokens_as_text: bool = False
+    """Tokenise a special token's string inside a message as plain text. By default it becomes that token, and a
+    warning counts the rows."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be used, where otherwise they stop the run."""
     shuffle: bool = True

@@ -36,13 +36,14 @@ class Job:
     settings: list[Any]  # whatever else the encoder's result depends on
 
     def key(self) -> str:
-        files = [*self.table.files, *sorted(Path(__file__).parent.glob("*.py"))]  # our own code decides them too
-        parts = [self.table.name, self.mapping, self.skip_bad_rows, self.settings, [_digest(file) for file in files]]
+        code = [_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]  # it decides the tokens too
+        table = [self.table.name, self.table.files, self.table.fingerprint]
+        parts = [table, self.mapping, self.skip_bad_rows, self.settings, code]
         return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
     def encode(self, rows: list[Row]) -> Block:
         block = Block()
-        for where, fields, _ in rows:
+        for where, fields, *_ in rows:
             try:
                 block.add(where, self.encoder(Columns(fields, self.mapping)))
             except UnfitTemplate as error:
@@ -60,7 +61,7 @@ def cached_store(job: Job) -> Store:
         with FileLock(folder / "lock"):
             if not (folder / "whole").exists():
                 _build(job, folder)
-        return Store(folder / "whole")
+        return Store(folder / "whole", job.table.fingerprint)
     except OSError as error:
         raise InputError(
             f"the token cache cannot be written ({error}); set HF_ASSETS_CACHE to another folder"

@@ -1,9 +1,21 @@
 """Which of a row's columns is the prompt, the reply and so on."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from lorafit.data.row import BadRow, fold, kind_of, measure
+from lorafit.data.row import (
+    MAX_CHARACTERS,
+    TOO_LARGE,
+    BadRow,
+    Unreadable,
+    as_text,
+    check_depth,
+    fold,
+    is_blank,
+    kind_of,
+    measure,
+)
 
 # Our name for a column, then the names that it goes by.
 NAMES = {
@@ -13,36 +25,58 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "problem", "query", "input"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer", "solution"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
     "history": ("history",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "text": ("text",),
 }
+LEADING = ("input_ids", "messages", "prompt", "text")  # each gives a row a shape
+TEXT_OR_MESSAGES = ("prompt", "completion")
 SYNONYMS = {"question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion"}
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: MY_COLUMN, completion: MY_OTHER}'"
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+MESSAGE_KEYS = [re.compile(rf"""["'](?:{keys})["']\s*:""", re.IGNORECASE) for keys in ("role|from", "content|value")]
 
 
-def known_names(mapping: Mapping[str, str]) -> set[str]:
-    return {name for names in NAMES.values() for name in names} | {fold(name) for name in mapping.values()}
+def names_for(parts: Collection[str], mapping: Mapping[str, str]) -> set[str]:
+    """The folded names of the columns that may play these parts."""
+    mapped = {fold(theirs) for ours, theirs in mapping.items() if SYNONYMS.get(ours, ours) in parts}
+    return {name for part in parts for name in NAMES[part]} | mapped
+
+
+def spells_messages(text: str) -> bool:
+    """Whether text looks like a list of messages written out."""
+    return bool(LIST_OF_OBJECTS.match(text)) and all(keys.search(text) for keys in MESSAGE_KEYS)
 
 
 class Columns:
-    """A row seen through `data.columns`. Names match in any letter case, and a null is a missing value."""
+    """A row seen through `data.columns`. Names match in any letter case, and a null is a missing value.
 
-    def __init__(self, fields: Any, mapping: Mapping[str, str]) -> None:
+    A value is checked when it is first fetched, and its column then counts as used.
+    """
+
+    def __init__(self, fields: Any, mapping: Mapping[str, str], ignored: Collection[str] = ()) -> None:
         if not isinstance(fields, dict):
             raise BadRow(f"a row should be an object with named columns, not {kind_of(fields)}")
-        measure(fields)
-        self.fields = fields
-        self.values = folded_keys(fields)
+        check_depth(fields)
+        self.fields = {key: value for key, value in fields.items() if fold(key) not in ignored}
+        self.values = _by_folded_key(self.fields)
         self.mapped = {SYNONYMS.get(ours, ours): theirs for ours, theirs in mapping.items()}
+        self.used: set[str] = set()  # folded names
+        self.goes_to_rewards = False
+        self._taken = [fold(name) for name in self.mapped.values()]
+        self._size = 0
 
     def name(self, ours: str, candidates: Sequence[str] = ()) -> str | None:
         """The column that plays this part, if the row has one."""
         if ours in self.mapped:
             return self.mapped[ours]
-        taken = [fold(name) for name in self.mapped.values()]
-        return next((name for name in candidates or NAMES[ours] if name in self.values and name not in taken), None)
+        for name in candidates or NAMES[ours]:
+            if name in self.values and name not in self._taken:
+                return name
+        return None
 
     def get(self, ours: str) -> Any:
         name = self.name(ours)
@@ -50,14 +84,43 @@ class Columns:
 
     def at(self, name: str) -> Any:
         """The value of a column, or of `column.key`."""
-        if fold(name) in self.values:
-            return self.values[fold(name)]
-        value: Any = self.fields
-        for part in name.split("."):
-            value = folded_keys(value).get(fold(part)) if isinstance(value, dict) else None
-        if value is None and name in self.mapped.values() and fold(name) not in map(fold, self.fields):
-            raise BadRow(f"data.columns names {name}, but the row has {self.listed()}")
+        key = fold(name)
+        value = self.values.get(key)
+        if value is None and "." in key:
+            value = self.fields
+            for part in key.split("."):
+                value = _by_folded_key(value).get(fold(part)) if isinstance(value, dict) else None
+        if value is None:
+            if key in self._taken and key not in map(fold, self.fields):
+                raise BadRow(f"data.columns names {name}, but the row has {self.listed()}")
+        elif key not in self.used:
+            self._size += measure(value, depth=1)
+            if self._size > MAX_CHARACTERS:
+                raise BadRow(TOO_LARGE)
+            self.used.add(key)
         return value
+
+    def prompt_additions(self) -> list[str]:
+        """The texts that follow the prompt in the user's turn: Alpaca's `input`, and a `context`.
+
+        Beside another prompt than `instruction`, an `input` may be meant for a reward, so it has to be mapped.
+        """
+        names = [self.mapped["input"]] if "input" in self.mapped else []
+        if not names and fold(self.name("prompt") or "") == "instruction" and self.name("input", ["input"]):
+            names.append("input")
+        if self.name("context", ["context"]) and _is_passages(self.values["context"]):
+            names.append("context")
+        texts = []
+        for name in names:
+            value = self.at(name)
+            passages = value if isinstance(value, list) and _is_passages(value) else [value]
+            texts += [as_text(passage, name) for passage in passages if not is_blank(passage)]
+        return texts
+
+    def pass_on(self) -> dict[str, Any]:
+        """The row's columns as written, for rewards to use."""
+        self.goes_to_rewards = True
+        return {key: value for key, value in self.fields.items() if not isinstance(value, Unreadable)}
 
     def shape(self, shapes: Sequence[str]) -> str:
         """The first of these leading columns that the row has. One that the user has mapped comes before them all."""
@@ -73,7 +136,23 @@ class Columns:
 
 
 def folded_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    values = {fold(key): value for key, value in fields.items() if value is not None}
-    if len(values) < sum(value is not None for value in fields.values()):
-        raise BadRow(f"two of the names {', '.join(fields)[:200]} differ only in case or spaces; rename one")
+    values = _by_folded_key(fields)
+    for value in values.values():
+        if isinstance(value, Unreadable):
+            raise BadRow(value.reason)
     return values
+
+
+def _by_folded_key(fields: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in fields.items():
+        if value is None:
+            continue
+        if (name := fold(key)) in values:
+            value = Unreadable(f"two names for {name:.50} differ only in case or spaces; rename one")
+        values[name] = value
+    return values
+
+
+def _is_passages(value: Any) -> bool:
+    return all(isinstance(item, str) for item in value) if isinstance(value, list) else not isinstance(value, dict)

@@ -47,15 +47,8 @@ def filled_text(value: Any, column: str) -> str:
     return text
 
 
-def input_column(row: Columns) -> str | None:
-    """Alpaca's second part of the user's turn. Beside other prompts, such a column may be meant for a reward."""
-    return row.name("input") if "input" in row.mapped or fold(row.name("prompt") or "") == "instruction" else None
-
-
 def _user_text(row: Columns, column: str) -> str:
-    more = input_column(row)
-    extra = row.at(more) if more else None
-    parts = [as_text(row.at(column), column), "" if extra is None or extra != extra else as_text(extra, "input")]
+    parts = [as_text(row.at(column), column), *row.prompt_additions()]
     name = "the row has no instruction, and input" if column == "input" else column
     return filled_text("\n\n".join(part for part in parts if part.strip()), name)
 

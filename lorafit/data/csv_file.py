@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from lorafit.data.columns import HOW_TO_MAP, known_names
+from lorafit.data.columns import HOW_TO_MAP, NAMES, names_for
 from lorafit.data.row import MAX_CHARACTERS, Row, fold
 from lorafit.data.text_file import read_lines
 from lorafit.errors import InputError
@@ -27,7 +27,7 @@ def read_csv_rows(path: Path, mapping: Mapping[str, str]) -> Iterator[Row]:
     top = list(itertools.islice(lines, HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    header = _find_header(path, top, known_names(mapping))
+    header = _find_header(path, top, names_for(NAMES, mapping))
     body = itertools.chain(top[header.line :], lines)
     reader = csv.reader(body, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
     while True:

@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lorafit.data.row import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
+from lorafit.data.row import JSON, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
 from lorafit.data.text_file import read_pieces
 from lorafit.errors import InputError
 
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joining files with `cat` leaves their BOMs here
 NOT_JSON = {"`": "a Markdown code fence", "/": "a comment", "#": "a comment"}
-DECODER = json.JSONDecoder()
 
 
 def read_json_rows(path: Path) -> Iterator[Row]:
@@ -64,7 +63,7 @@ class _Cursor:
 
     def take_row(self) -> Row:
         try:
-            fields, end = DECODER.raw_decode(self.text, self.position)
+            fields, end = JSON.raw_decode(self.text, self.position)
         except json.JSONDecodeError as error:
             raise InputError(f"{self.where}: {self._explain(error)}") from None
         except RecursionError:

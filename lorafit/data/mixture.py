@@ -33,6 +33,8 @@ class Dataset[T](Sequence[T]):
         self._decode = decode
         content = "".join(store.fingerprint for store in stores).encode() + picks.astype("<i8").tobytes()
         self.fingerprint = hashlib.sha256(content).hexdigest()  # of the tokens, so a moved file keeps it
+        sources = "".join(store.source_fingerprint for store in stores)
+        self.source_fingerprint = hashlib.sha256(sources.encode()).hexdigest()  # of the files, however they are read
 
     def __len__(self) -> int:
         return len(self._picks)

@@ -81,9 +81,8 @@ def _split_off_answer(messages: list[Message]) -> tuple[list[Message], list[Mess
 def _reward_columns(row: Columns, prompt_column: str, worked: list[Message]) -> dict[str, Any]:
     """A column is offered as it is written and in lower case, so `Level` reaches `def score(level, **_)`."""
     hidden = {*REWARD_ARGUMENTS, fold(prompt_column)}
-    columns = {
-        name: value for key, value in row.fields.items() if fold(key) not in hidden for name in (key.strip(), fold(key))
-    }
+    offered = {key: value for key, value in row.pass_on().items() if fold(key) not in hidden}
+    columns = {name: value for key, value in offered.items() for name in (key.strip(), fold(key))}
     names = [row.mapped["completion"]] if "completion" in row.mapped else REFERENCES
     references = [*map(row.at, names), *(message["content"] for message in reversed(worked) if is_reply(message))]
     answer = next((reference for reference in references if reference is not None), None)

@@ -20,6 +20,7 @@ class Encoded:
     records: list[Record] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # before any was cut or dropped
     events: list[str] = field(default_factory=list)  # each is counted, and reads on from "3 rows: "
+    lost_targets: int = 0  # tokens to train on that lay past the cut
 
 
 class Encoder(Protocol):

@@ -1,9 +1,14 @@
 """A row as it was read, and the limits on it."""
 
+import datetime
 import json
 import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
+from uuid import UUID
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
@@ -16,20 +21,55 @@ class Row(NamedTuple):
     where: str  # "train.jsonl, line 7"
     fields: Any
     size: int  # about as many characters as it has
+    warnings: Mapping[str, str] | None = None  # by folded column; each is given only if its column is used
 
 
 class BadRow(Exception):
     """Why a row cannot be used. Whoever catches it knows the file and line."""
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for a faulty value, so that the fault stops a row only if that column is used."""
+
+    reason: str
+
+
+class WrittenNumber(float):
+    """A number that Python would spell another way, such as 1.50 or 1e5."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> float:
+        if repr(plain := float(text)) == text:
+            return plain
+        number = cls(text)
+        number.text = text
+        return number
+
+
+def to_object(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """As `dict`, but a repeated name does not replace the earlier value."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for name, value in pairs:
+            if fields[name] is not value and fields[name] != value:
+                fields[name] = Unreadable(f"the name {name!s:.50} is given twice, with different values; rename one")
+    return fields
+
+
+JSON = json.JSONDecoder(parse_float=WrittenNumber.parse, object_pairs_hook=to_object)
+
+
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A column, key or role, less the differences that people do not mean."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def measure(value: Any, depth: int = 0) -> int:
-    """Characters in a value, where a number counts as one. Refuses what is past the limits."""
+    """Characters in a value, where a number counts as one. Refuses what is unreadable or past the limits."""
     if isinstance(value, str):
         size = len(value)
         _check_characters(value)
@@ -38,11 +78,21 @@ def measure(value: Any, depth: int = 0) -> int:
             raise BadRow(TOO_DEEP)
         items = value if isinstance(value, list) else [*value, *value.values()]
         size = sum(measure(item, depth + 1) for item in items)
+    elif isinstance(value, Unreadable):
+        raise BadRow(value.reason)
     else:
         size = 1
     if size > MAX_CHARACTERS:
         raise BadRow(TOO_LARGE)
     return size
+
+
+def check_depth(container: dict[str, Any] | list[Any], depth: int = 0) -> None:
+    if depth >= MAX_DEPTH:
+        raise BadRow(TOO_DEEP)
+    for item in container.values() if isinstance(container, dict) else container:
+        if isinstance(item, (dict, list)):
+            check_depth(item, depth + 1)
 
 
 def _check_characters(text: str) -> None:
@@ -52,11 +102,22 @@ def _check_characters(text: str) -> None:
         raise BadRow(f"{text[error.start]!a} is half of a character, as when an emoji is cut in two") from None
 
 
+def is_blank(value: Any) -> bool:
+    """Nothing, as JSON, a table or pandas (NaN) writes it."""
+    if isinstance(value, str):
+        return not value.strip()
+    return not value if isinstance(value, list | dict) else value is None or value != value
+
+
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, bool | int | float) and value == value:  # NaN is how pandas writes a missing value
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, bool | int | float) and not is_blank(value):
         return json.dumps(value)
+    if isinstance(value, Decimal | UUID | datetime.date | datetime.time):  # Parquet's typed columns
+        return format(value, "f") if isinstance(value, Decimal) else str(value)
     raise BadRow(f"{name} should be text, not {kind_of(value)}")
 
 
@@ -64,7 +125,7 @@ def as_structure[T: (list, dict)](value: Any, kind: type[T], name: str) -> T:
     """A list or an object, which a CSV cell and many exports hold as JSON text."""
     if isinstance(value, str):
         try:
-            value = json.loads(value)
+            value = JSON.decode(value)
         except RecursionError:
             raise BadRow(TOO_DEEP) from None
         except ValueError as error:
@@ -78,4 +139,4 @@ def as_structure[T: (list, dict)](value: Any, kind: type[T], name: str) -> T:
 def kind_of(value: Any) -> str:
     if value is None or value != value:
         return "missing"
-    return KINDS.get(type(value), f"a value of type {type(value).__name__}")
+    return KINDS.get(type(value), "a number" if isinstance(value, float) else f"a value of type {type(value).__name__}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lorafit.data.columns import Columns
-from lorafit.data.conversation import Conversation, filled_text, input_column, read_conversation, read_reply
+from lorafit.data.conversation import Conversation, filled_text, read_conversation, read_reply
 from lorafit.data.messages import Message
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, as_structure
@@ -38,6 +38,7 @@ class SftEncoder:
         for tokens, is_target, _ in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
+            result.lost_targets += int(np.count_nonzero(is_target[self.max_length :]))
             if not is_target.any():
                 result.events.append(NO_TARGET)
             elif not is_target[: self.max_length].any():
@@ -80,8 +81,6 @@ class SftEncoder:
         if shape == "prompt":
             first = len(messages) if isinstance(row.get("prompt"), list) else 0  # a prompt's own turns are context
             messages = messages + read_reply(row)
-            if row.get("input") and not input_column(row) and row.name("input") != row.name("prompt"):
-                events.append(f"the column {row.name('input')} is not used; data.columns.input adds it to the prompt")
         trained = _turns_to_train(messages, first)
         if not trained:
             events.append(NO_TARGET)

@@ -1,9 +1,11 @@
 """From an entry of `data.train` or `data.eval` to its files and rows."""
 
 import glob
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,19 @@ class Table:
     files: list[Path]  # everything that the rows depend on
     dataset: Any = None  # where `datasets` has opened them
     notes: tuple[str, ...] = ()
+    split: str = ""  # of a data set; it may be a slice of the files' rows
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the files' bytes, so it is the same wherever they lie and however they are read. Checkpoints keep it."""
+        digest = hashlib.sha256(self.split.encode())
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        return digest.hexdigest()
 
     def rows(self, mapping: Mapping[str, str]) -> Iterator[Row]:
         if self.dataset is not None:
@@ -121,4 +136,4 @@ def _from_dataset(loaded: Any, source: Source, key: str) -> Table:
             raise InputError(f"data.{key}: {source.path} has the splits {', '.join(loaded)}; name one as its split")
         loaded = loaded[split]
     name = f"{source.path} ({split})" if split else source.path
-    return Table(name, [Path(file["filename"]) for file in loaded.cache_files], loaded)
+    return Table(name, [Path(file["filename"]) for file in loaded.cache_files], loaded, split=split or "")

@@ -60,7 +60,8 @@ def write_store(folder: Path, blocks: Iterable[Block]) -> None:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source_fingerprint: str) -> None:
+        self.source_fingerprint = source_fingerprint
         summary = json.loads((folder / "summary.json").read_bytes())
         self.row_count: int = summary["rows"]
         self.events: dict[str, tuple[int, str]] = summary["events"]

@@ -53,8 +53,17 @@ def test_columns_map_any_other_shape(shown):
     assert shown([GOOD | {"body": "ab"}], columns={"text": "body"}) == ["<s>«ab</s>»"]
 
 
-def test_a_context_that_is_not_used_is_reported(load):
-    assert "context is not used" in load([{"question": "Q", "context": "C", "answer": "A"}]).train.notes[0]
+@pytest.mark.parametrize(
+    ("columns", "asked"),
+    [
+        ({"question": "Q", "Context": "C"}, "Q\n\nC"),
+        ({"input": "Q", "context": ["C", "D"]}, "Q\n\nC\n\nD"),
+        ({"instruction": "Q", "input": "I", "context": "C"}, "Q\n\nI\n\nC"),
+        ({"prompt": "Q", "context": float("nan")}, "Q"),
+    ],
+)
+def test_a_context_joins_the_prompt(shown, columns, asked):
+    assert shown([columns | {"answer": "A"}]) == [PLAIN.replace("Q", asked)]
 
 
 def test_each_spelling_of_a_tool_call(shown):
