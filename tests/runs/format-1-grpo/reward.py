@@ -1,0 +1,2 @@
+def capitals(completion):
+    return sum(map(str.isupper, completion)) / 6
