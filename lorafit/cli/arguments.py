@@ -3,10 +3,17 @@
 import os
 import re
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from lorafit.plan.gpus import CARD_NAMES
 from lorafit.recipes import shipped
 
 SETTING = re.compile(r"[^/=]*=|\s*$")
+
+GpuName = Annotated[str | None, typer.Option(metavar="NAME", help=f"Plan for this card: {CARD_NAMES}.")]
+GpuMemory = Annotated[float | None, typer.Option(metavar="GIB", help="Plan for GPUs of this size.")]
 
 
 def recipes_and_overrides(words: list[str] | None) -> tuple[list[Path], list[str]]:

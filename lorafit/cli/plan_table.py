@@ -1,35 +1,81 @@
 """The plan, as `validate-config`, `--dry-run` and a starting run show it."""
 
+from collections.abc import Iterable, Iterator
+
 from rich import box
-from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from lorafit.cli.console import printable
+from lorafit.cli.console import console, printable, show_warning
+from lorafit.plan.assumptions import assumptions
+from lorafit.plan.forecast import Forecast, forecast
 from lorafit.plan.memory import LABELS, Phase, estimate
 from lorafit.plan.parallel import AXES
 from lorafit.plan.plan import Plan
+from lorafit.plan.speed import Workload
 
 
-def plan_table(plan: Plan) -> Group:
-    config = plan.config
+def show_plan(
+    plan: Plan, workload: Workload | None = None, steps: int | None = None, with_assumptions: bool = False
+) -> None:
+    """`workload` and `steps` are given once the data has been read."""
+    _show_lines(_settings(plan))
+    if phases := estimate(plan):
+        console.print(_memory_table(phases))
+    speed = forecast(plan, workload)
+    if speed:
+        _show_lines(_speed(plan, speed, workload))
+    elif plan.capability and plan.sizes:
+        _show_lines([("speed", "not estimated, as this card's rates are not known")])
+    if steps:
+        duration = f", about {_hours(steps * speed.step_seconds)} after loading and compiling" if speed else ""
+        _show_lines([("run", f"{steps:,} step{'s' * (steps != 1)}{duration}")])
+    if with_assumptions:
+        _show_lines(("assumed", line) for line in assumptions(plan))
+    for warning in plan.warnings:
+        show_warning(warning)
+
+
+def _show_lines(lines: Iterable[tuple[str, str]]) -> None:
+    for name, line in lines:
+        console.print(Text.assemble((f"{name:9}", "bold"), printable(line)))
+
+
+def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
+    config, layout = plan.config, plan.layout
     weights = f"{plan.dtype}, {config.model.quantize} base" if config.model.quantize else plan.dtype
-    lines = {
-        "model": f"{printable(config.model.path)} ({weights})",
-        "backend": f"{config.backend}, {plan.loader} loader" + ", compiled" * plan.compile,
-        "layout": _layout(plan),
-        "memory": plan.choices(),
-    }
-    heading = [Text.assemble((f"{name:9}", "bold"), line) for name, line in lines.items()]
-    phases = estimate(plan)
-    return Group(*heading, *([_memory_table(phases)] if phases else []))
-
-
-def _layout(plan: Plan) -> str:
-    layout = plan.layout
-    ranks = f"{layout.ranks} {'CPU rank' if plan.gpu_memory is None else 'GPU'}{'s' * (layout.ranks > 1)}"
+    yield "model", f"{config.model.path} ({weights})"
+    yield "backend", f"{config.backend}, {plan.loader} loader" + ", compiled" * plan.compile
+    ranks = f"{layout.ranks} {'GPU' if plan.gpu else 'CPU rank'}{'s' * (layout.ranks > 1)}"
+    if plan.gpu and plan.capability:
+        ranks += f" ({plan.gpu.name}, sm_{plan.capability})"
+    ranks += f" on {plan.nodes} nodes" * (plan.nodes > 1)
     sizes = [f"{axis} {getattr(layout, axis)}" for axis in ("data", *AXES) if getattr(layout, axis) > 1]
-    return ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
+    yield "layout", ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
+    yield "memory", plan.choices()
+
+
+def _speed(plan: Plan, speed: Forecast, workload: Workload | None) -> Iterator[tuple[str, str]]:
+    config = plan.config
+    length = f"{workload.length:,.0f} tokens on average" if workload else f"{config.data.max_length:,} tokens"
+    rate = f"about {float(f'{speed.tokens_per_second:.2g}'):,.0f} tokens/s in training"
+    yield "speed", f"{rate}, estimated for sequences of {length}. This is a model, not a measurement."
+    if speed.is_host_bound:
+        yield "", "The host sets the pace: the GPU ends each micro-batch's work faster than it can be queued."
+    if speed.sampling_seconds:
+        sampling, training = f"{speed.sampling_seconds:,.1f} s", f"{speed.training_seconds:,.1f} s"
+        yield "", f"A step samples for {sampling} and trains for {training}, if every completion runs to its limit."
+    elif config.task == "grpo":
+        yield "", "Sampling on the servers at rollout.server_url is not counted."
+    if faster := speed.faster_layout:
+        yield "faster", f"With {faster.overrides}, the same GPUs would train about {faster.speedup:.1f} times as fast."
+
+
+def _hours(seconds: float) -> str:
+    hours = seconds / 3600
+    if hours >= 1:
+        return f"{hours:,.1f} hours"
+    return f"{hours:.2f} hours ({seconds / 60:.0f} min)" if seconds >= 60 else f"{seconds:.2g} s (under 0.02 hours)"
 
 
 def _memory_table(phases: list[Phase]) -> Table:

@@ -1,36 +1,57 @@
 """`lorafit validate-config`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from lorafit.cli.arguments import recipes_and_overrides
-from lorafit.cli.console import console, printable, show_error, show_warning
-from lorafit.config.load import load_draft
+from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
+from lorafit.cli.console import console, printable, show_error
+from lorafit.cli.plan_table import show_plan
+from lorafit.config.load import Draft, load_draft
 from lorafit.errors import InputError
-from lorafit.launch.prepare import checked_plan
+from lorafit.launch.prepare import checked_plan, ranks_here
+from lorafit.plan.assumptions import assumptions
+from lorafit.plan.forecast import forecast
+from lorafit.plan.gpus import stated_gpu
+from lorafit.plan.memory import estimate
 from lorafit.plan.plan import Plan
 from lorafit.plan.record import plan_record
+from lorafit.runs.loggers import logger_problems
+
+NPROC = "Ranks on each of --nnodes nodes; without that flag, in the whole job. [default: as for a run here]"
 
 
 def validate_config(
-    words: Annotated[list[str], typer.Argument(metavar="RECIPE... [KEY=VALUE]...")],
-    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks in all. [default: as for a run on this node]")] = None,
-    gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Plan for GPUs of this size.")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE]... [KEY=VALUE]...")] = None,
+    model: Annotated[str | None, typer.Option(help="Sets model.path.")] = None,
+    data: Annotated[str | None, typer.Option(help="Sets data.train.")] = None,
+    nproc: Annotated[int | None, typer.Option(min=1, help=NPROC)] = None,
+    nnodes: Annotated[int | None, typer.Option(min=1, help="Nodes in the job.")] = None,
+    gpu: GpuName = None,
+    gpu_memory: GpuMemory = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each recipe.")] = False,
 ) -> None:
-    """Check recipes against the model's config.json, and estimate their memory."""
-    if gpu_memory is not None and not 0 < gpu_memory < float("inf"):
-        raise InputError("--gpu-memory: give each GPU's memory in GiB, such as 80")
+    """Check recipes against the model's config.json and the GPU, and estimate their memory and speed."""
+    is_elsewhere = stated_gpu(gpu, gpu_memory) is not None
+
+    def plan_of(draft: Draft) -> Plan:
+        ranks = nproc
+        if nnodes:
+            draft, ranks = ranks_here(draft, nproc, nnodes, is_elsewhere)
+        if not is_elsewhere:
+            draft = draft.with_problems(logger_problems(draft.config))
+        return checked_plan(draft, ranks, gpu_memory, gpu=gpu, nodes=nnodes or 1)
+
     recipes, overrides = recipes_and_overrides(words)
     all_valid = True
     for recipe in recipes if recipes else [None]:
         plan = None
         problems: tuple[str, ...] = ()
         try:
-            plan = checked_plan(load_draft(recipe, overrides), nproc, gpu_memory)
+            plan = plan_of(load_draft(recipe, overrides, {"model.path": model, "data.train": data}))
         except InputError as error:
             all_valid, problems = False, error.problems
         (_print_json if as_json else _print_text)(recipe, plan, problems)
@@ -39,29 +60,26 @@ def validate_config(
 
 
 def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...]) -> None:
+    speed = forecast(plan) if plan else None
     report: dict[str, Any] = {
         "recipe": recipe and str(recipe),
         "valid": plan is not None,
         "errors": problems,
         "warnings": plan.warnings if plan else [],
+        "assumed": list(assumptions(plan)) if plan else [],
         "config": plan and plan.config.as_recipe(),
         "plan": plan and plan_record(plan),
+        "estimated_speed": speed and asdict(speed),
     }
     console.print(json.dumps(report))
 
 
 def _print_text(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...]) -> None:
-    if plan:
-        show_plan(plan)
     for problem in problems:
         show_error(problem)
-    verdict = "valid" if plan else f"{len(problems)} problem{'s' * (len(problems) != 1)}"
+    verdict = f"{len(problems)} problem{'s' * (len(problems) != 1)}"
+    if plan:
+        show_plan(plan, with_assumptions=True)
+        console.print("The rows, the tokenizer and the weights were not read; --dry-run reads the first two.")
+        verdict = "valid" if all(phase.fits() for phase in estimate(plan)) else "may not fit; otherwise valid"
     console.print(printable(f"{recipe or 'The config'}: {verdict}"))
-
-
-def show_plan(plan: Plan) -> None:
-    from lorafit.cli.plan_table import plan_table
-
-    console.print(plan_table(plan))
-    for warning in plan.warnings:
-        show_warning(warning)

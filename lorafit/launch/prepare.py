@@ -10,10 +10,18 @@ from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
 
 
-def checked_plan(draft: Draft, ranks: int | None, gpu_memory: float | None = None, check_memory: bool = True) -> Plan:
+def checked_plan(
+    draft: Draft,
+    ranks: int | None,
+    gpu_memory: float | None = None,
+    check_memory: bool = True,
+    *,
+    gpu: str | None = None,
+    nodes: int = 1,
+) -> Plan:
     try:
         # An estimate made with defaults in place of faulty keys would be of another run.
-        plan = make_plan(draft.config, ranks, gpu_memory, check_memory and not draft.faulty_keys)
+        plan = make_plan(draft.config, ranks, gpu_memory, check_memory and not draft.faulty_keys, gpu=gpu, nodes=nodes)
     except InputError as error:
         raise InputError(*draft.with_problems(error.problems).problems) from None
     config = draft.checked()
@@ -24,11 +32,11 @@ def checked_plan(draft: Draft, ranks: int | None, gpu_memory: float | None = Non
     return replace(plan, config=config, warnings=(*config.warnings(), *plan.warnings))
 
 
-def ranks_here(draft: Draft, nproc: int | None, nodes: int) -> tuple[Draft, int | None]:
+def ranks_here(draft: Draft, nproc: int | None, nodes: int, is_elsewhere: bool = False) -> tuple[Draft, int | None]:
     """The job's ranks, or None to leave them to the plan; the draft gains a problem if this node lacks the GPUs."""
-    gpus, for_vllm = len(find_gpus()), draft.config.rollout.own_gpus
+    gpus, for_vllm = 0 if is_elsewhere else len(find_gpus()), draft.config.rollout.own_gpus
     if nproc and gpus and nproc > gpus:
         draft = draft.with_problems([f"--nproc: each rank needs a GPU, and this node shows {gpus}; use at most that"])
-    if nproc is None and nodes > 1:
+    if nproc is None and nodes > 1 and not is_elsewhere:
         nproc = max(gpus - for_vllm, 1)
     return draft, nproc and nproc * nodes

@@ -1,41 +1,47 @@
 """Choosing each `auto` by memory, and finding the nearest settings that fit when these do not."""
 
 import json
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
 from typing import Any
 
 from lorafit.config.schema import RecomputeConfig
+from lorafit.plan.gpus import NODE_GPUS, launch_flags
 from lorafit.plan.layout import Layout
 from lorafit.plan.memory import sampling_phase, training_phase
 from lorafit.plan.parallel import AXES, by_nearness, fewest_ranks, workable_layouts
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import recompute_choices
+from lorafit.plan.shape import ModelShape
+from lorafit.plan.speed import StepTime, Workload
 
-# Tokens on a rank beyond which a micro-batch gets no faster. A pipeline wants many micro-batches, so smaller ones.
-AMPLE_TOKENS = 16384
-AMPLE_PIPELINE_TOKENS = 4096
-GROWTH_LIMIT = 0.9  # of the memory: a larger micro-batch gains too little to fill the GPU for
+HEADROOM = 0.05  # of the GPU's memory, which `auto` leaves free for the estimate's error
+GROWTH_LIMIT = 0.9  # of the rest: a larger micro-batch gains too little to fill the GPU for
+GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
+SLOW_HOST = 2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
+SHORT_EXAMPLE = 256  # tokens
 RETREAT = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
 MOST_RANKS = 128  # in a suggestion
-NODE_GPUS = 8
 
 
 def settle(plan: Plan, limit: float | None = None) -> Plan:
-    """The fastest choices whose training fits in `limit` GiB (by default the GPU's), or else the leanest."""
+    """The fastest choices whose training leaves the GPU its headroom and fits in `limit` GiB, or else the leanest."""
     plan = _leanest(plan)
     choices = recompute_choices(plan.config.recompute, plan.sizes, plan.stage_layers)
-    if plan.gpu_memory is None or plan.sizes is None:
+    if plan.gpu_memory is None or (shape := plan.sizes) is None:
         return replace(plan, recompute=choices[0], offload_base=plan.config.rollout.offload_base is True)
-    room = plan.gpu_memory if limit is None else limit
+    room = min((1 - HEADROOM) * plan.gpu_memory, math.inf if limit is None else limit)
 
     def needs(**changes: Any) -> float:
         return training_phase(replace(plan, **changes)).total
 
     plan = replace(plan, recompute=_least_recompute(choices, lambda choice: needs(recompute=choice) <= room))
-    larger = takewhile(lambda n: needs(micro_batch_tokens=n) <= GROWTH_LIMIT * room, _larger_micro_batches(plan))
+    faster = _larger_micro_batches(plan, shape)
+    larger = takewhile(lambda tokens: needs(micro_batch_tokens=tokens) <= GROWTH_LIMIT * room, faster)
     plan = replace(plan, micro_batch_tokens=max(larger, default=plan.micro_batch_tokens))
     return replace(plan, offload_base=_offloads_base(plan))
 
@@ -93,16 +99,21 @@ def _least_recompute(choices: list[RecomputeConfig], fits: Callable[[RecomputeCo
     return full[min(bisect_left(full, True, key=fits), len(full) - 1)]  # each keeps less than the one before
 
 
-def _larger_micro_batches(plan: Plan) -> Iterator[int]:
-    config, layout = plan.config, plan.layout
+def _larger_micro_batches(plan: Plan, shape: ModelShape) -> Iterator[int]:
+    """Doubling while that pays: while the host sets the pace, or reading the weights is much of the device's time."""
+    config, workload = plan.config, Workload.full_length(plan)
     if config.train.micro_batch_tokens != "auto" or not config.data.packing:
         return
-    ample = layout.context * (AMPLE_TOKENS if layout.pipeline == 1 else AMPLE_PIPELINE_TOKENS)
-    whole_share = config.data.max_length * -(-plan.step_sequences // layout.data)
-    tokens = 2 * plan.micro_batch_tokens
-    while tokens <= min(ample, whole_share):
-        yield tokens
-        tokens *= 2
+
+    @cache
+    def seconds(tokens: int) -> float:
+        # Examples are often far shorter than data.max_length, and attention then hides none of the host's time.
+        short = replace(workload, span=min(workload.span, SHORT_EXAMPLE))
+        return StepTime(replace(plan, micro_batch_tokens=tokens), shape, short).seconds(SLOW_HOST)
+
+    tokens, whole_share = plan.micro_batch_tokens, config.data.max_length * -(-workload.sequences // plan.layout.data)
+    while (larger := min(2 * tokens, whole_share)) > tokens and seconds(tokens) > GROWTH_GAIN * seconds(larger):
+        yield (tokens := larger)
 
 
 def _offloads_base(plan: Plan) -> bool:
@@ -146,9 +157,14 @@ def _other_layouts(plan: Plan, limit: float) -> Iterator[Plan]:
         for layout in by_nearness(layouts, plan.layout):
             # On Megatron, ranks that only repeat a smaller layout make no room.
             if ranks == plan.layout.ranks or plan.config.backend != "megatron" or fewest_ranks(layout) == ranks:
-                sizes = {axis: getattr(layout, axis) for axis in AXES} | {"sequence": "auto"}
-                yield replace(_changed(plan, parallel=sizes), layout=layout)
+                yield on_layout(plan, layout)
         ranks *= 2
+
+
+def on_layout(plan: Plan, layout: Layout) -> Plan:
+    sizes = {axis: getattr(layout, axis) for axis in AXES} | {"sequence": "auto"}
+    nodes = -(-layout.ranks // plan.node_gpus) if plan.nodes > 1 else 1
+    return replace(_changed(plan, parallel=sizes), layout=layout, nodes=nodes)
 
 
 def _changed(plan: Plan, **sections: dict[str, Any]) -> Plan:
@@ -168,6 +184,6 @@ def _suggestion(stated: Plan, found: Plan) -> str:
             else:
                 words.append(f"{name}.{key}={value if isinstance(value, str) else json.dumps(value)}")
     if found.layout.ranks != stated.layout.ranks:
-        words.append(f"--nproc {found.layout.ranks}")
+        words.append(launch_flags(found.layout.ranks, stated.node_gpus))
     change = f"With {' '.join(words)}" if words else "As it is,"
     return f"{change} it trains in {training_phase(found).total:.1f} GiB: {found.choices()}."

@@ -1,16 +1,71 @@
-"""The GPUs that a job started here would see."""
+"""The GPUs that a job started here would see, and the cards that can be planned for by name."""
 
 import ctypes
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cache
 
+from lorafit.errors import InputError
+
 GIB = 2**30
+NODE_GPUS = 8  # where a job's nodes are not stated
+COMPUTE_CAPABILITY = (75, 76)  # the driver's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+# What a driver or a cloud writes around a card's own name, as in "NVIDIA A100-SXM4-80GB".
+FILLER = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|SXM\d?\b|HBM\dE?|\b80 ?GB?\b|[\W_]")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The maker's peak figures, without sparsity."""
+
+    bf16: float  # TFLOP/s; FP8 is twice this
+    fp32: float
+    memory: float  # GB/s
+    link: float  # GB/s in one direction, to another GPU of the node
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     memory_gib: float
+    capability: int | None = None  # 90 for sm_90; None where only a size was stated
+    rates: Rates | None = None  # None for a card outside CARDS
+
+
+# Memory is what CUDA reports, which is less than the size that a card is sold as.
+CARDS = (
+    Gpu("T4", 14.5, 75, Rates(bf16=0, fp32=8.1, memory=320, link=16)),
+    Gpu("L4", 21.9, 89, Rates(bf16=121, fp32=30, memory=300, link=32)),
+    Gpu("A10G", 21.9, 86, Rates(bf16=70, fp32=31, memory=600, link=32)),
+    Gpu("RTX4090", 23.5, 89, Rates(bf16=165, fp32=83, memory=1008, link=32)),
+    Gpu("L40S", 44.3, 89, Rates(bf16=362, fp32=92, memory=864, link=32)),
+    Gpu("A100-40GB", 39.3, 80, Rates(bf16=312, fp32=19.5, memory=1555, link=300)),
+    Gpu("A100", 79.1, 80, Rates(bf16=312, fp32=19.5, memory=2039, link=300)),
+    Gpu("H100", 79.1, 90, Rates(bf16=989, fp32=67, memory=3350, link=450)),
+    Gpu("H200", 139.7, 90, Rates(bf16=989, fp32=67, memory=4800, link=450)),
+    Gpu("B200", 178.3, 100, Rates(bf16=2250, fp32=75, memory=7700, link=900)),
+)
+CARD_NAMES = ", ".join(card.name for card in CARDS)
+TYPICAL_CARD = next(card for card in CARDS if card.name == "H100")  # supplies what is not known of another
+
+
+def find_card(name: str) -> Gpu | None:
+    """By our name or the driver's, in any letter case. A variant with other rates, such as a MIG slice, is None."""
+    return next((card for card in CARDS if FILLER.sub("", card.name) == FILLER.sub("", name.upper())), None)
+
+
+def stated_gpu(name: str | None, memory_gib: float | None) -> Gpu | None:
+    """The GPU of `--gpu` and `--gpu-memory`, or None without either. A stated size replaces the card's own."""
+    if memory_gib is not None and not 0 < memory_gib < float("inf"):
+        raise InputError("--gpu-memory: give each GPU's memory in GiB, such as 80")
+    if name is None:
+        return None if memory_gib is None else Gpu("GPU", memory_gib)
+    if (card := find_card(name)) is None:
+        raise InputError(
+            f"--gpu: {name!r} is not one of {CARD_NAMES}. For another card, name the nearest and give its size with "
+            "--gpu-memory. The number of GPUs goes in --nproc."
+        )
+    return replace(card, memory_gib=memory_gib or card.memory_gib)
 
 
 @cache
@@ -27,12 +82,22 @@ def find_gpus() -> list[Gpu]:
 
 
 def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
-    device, memory, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    memory, name = ctypes.c_size_t(), ctypes.create_string_buffer(256)
     status = (
         driver.cuDeviceGet(ctypes.byref(device), index)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), COMPUTE_CAPABILITY[0], device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), COMPUTE_CAPABILITY[1], device)
     )
     if status:
         raise OSError(f"The CUDA driver could not describe GPU {index}: error {status}.")
-    return Gpu(name.value.decode(), memory.value / GIB)
+    card = find_card(name.value.decode())
+    return Gpu(name.value.decode(), memory.value / GIB, 10 * major.value + minor.value, card.rates if card else None)
+
+
+def launch_flags(ranks: int, node_gpus: int = NODE_GPUS) -> str:
+    """The flags that start this many ranks, on as few equal nodes as will hold them."""
+    nproc = max(count for count in range(1, node_gpus + 1) if ranks % count == 0)
+    return f"--nproc {nproc}" + f" --nnodes {ranks // nproc}" * (nproc < ranks)

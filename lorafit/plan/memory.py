@@ -86,7 +86,7 @@ def sampling_phase(plan: Plan, sequences: int = 1) -> Phase | None:
     rows = _idle_trainer(plan, shape) if config.rollout.colocate else {"reserve": VLLM_CONTEXT}
     tensor = config.rollout.tensor
     weights = parameter_count(shape) * plan.value_bytes / tensor / GIB
-    sequence = config.data.max_length * _cache_values(shape, tensor) * plan.value_bytes / GIB
+    sequence = config.data.max_length * cache_values(shape, tensor) * plan.value_bytes / GIB
     if engine(config) == "transformers" or plan.gpu_memory is None:
         together = min(TRANSFORMERS_SEQUENCES, -(-plan.step_sequences // plan.layout.ranks))
         return Phase("sampling", rows | {"sampler": weights, "kv_cache": together * sequence}, plan.gpu_memory)
@@ -110,7 +110,7 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
     return max(stages, key=lambda rows: sum(rows.values()))
 
 
-def _cache_values(shape: ModelShape, tensor: int) -> float:
+def cache_values(shape: ModelShape, tensor: int) -> float:
     """Of one token on one GPU. The tensor ranks do not split a latent, or a single key head."""
     if shape.latent:
         return shape.layers * (shape.latent.kv_rank + shape.latent.rope_dim)

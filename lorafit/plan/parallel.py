@@ -55,7 +55,7 @@ def by_nearness(layouts: Iterable[Layout], wanted: Layout) -> list[Layout]:
     return sorted(layouts, key=lambda layout: (distance(layout), -layout.expert, -layout.tensor, -layout.pipeline))
 
 
-def _overrides(old: Layout, new: Layout) -> list[str]:
+def layout_overrides(old: Layout, new: Layout) -> list[str]:
     """The words of a command line that turn one layout into the other."""
     words = [f"parallel.{axis}={getattr(new, axis)}" for axis in AXES if getattr(new, axis) != getattr(old, axis)]
     if new.sequence and old.tensor > 1 and not old.sequence:
@@ -128,7 +128,8 @@ def _ranks_problem(layout: Layout, shape: ModelShape | None, backend: str) -> st
     nearest = by_nearness(workable_layouts(shape, layout.ranks, backend), layout)[0]
     return (
         f"{stated} needs a multiple of {fewest} ranks, and the job has {layout.ranks}. Run it on "
-        f"{math.ceil(layout.ranks / fewest) * fewest} (--nproc), or set {' '.join(_overrides(layout, nearest))}."
+        f"{math.ceil(layout.ranks / fewest) * fewest} (--nproc times --nnodes), "
+        f"or set {' '.join(layout_overrides(layout, nearest))}."
     )
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config, RecomputeConfig
+from lorafit.kernels.choice import CPU, candidates
+from lorafit.plan.gpus import NODE_GPUS, TYPICAL_CARD, Gpu
 from lorafit.plan.layout import Layout
 from lorafit.plan.shape import ModelShape
 
@@ -22,10 +24,26 @@ class Plan:
     compile: bool
     offload_base: bool = False
     loader: Loader = "native"
-    gpu_memory: float | None = None  # GiB of each GPU; None on a CPU
+    gpu: Gpu | None = None  # None on a CPU; of unequal ones, the least memory and the oldest architecture
+    nodes: int = 1
+    is_elsewhere: bool = False  # for GPUs that were named, in place of this machine's
     lookalike: ModelShape | None = None  # stands in for a missing shape, in checks and estimates only
     spec: AdapterSpec | None = None  # of `shape`
     warnings: tuple[str, ...] = ()
+
+    @property
+    def gpu_memory(self) -> float | None:
+        """GiB of each GPU."""
+        return self.gpu.memory_gib if self.gpu else None
+
+    @property
+    def capability(self) -> int | None:
+        return self.gpu.capability if self.gpu else None
+
+    @property
+    def node_gpus(self) -> int:
+        """How many GPUs a node holds, or is taken to."""
+        return self.layout.ranks // self.nodes if self.nodes > 1 else NODE_GPUS
 
     @property
     def sizes(self) -> ModelShape | None:
@@ -54,6 +72,11 @@ class Plan:
     def samples_beside(self) -> bool:
         """Whether a sampler shares the trainer's GPUs."""
         return self.config.task == "grpo" and self.config.rollout.colocate and self.gpu_memory is not None
+
+    def kernel(self, operation: str, size: int = 0) -> str:
+        """The one that the run tries first."""
+        capability = self.gpu and (self.gpu.capability or TYPICAL_CARD.capability)
+        return candidates(operation, capability or CPU, self.dtype, size)[0]
 
     def choices(self) -> str:
         """The settings that trade speed for memory, in a line."""

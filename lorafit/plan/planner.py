@@ -1,5 +1,6 @@
 """Check a recipe against the model and the machine, and decide each `auto`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,37 +13,59 @@ from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.files import read_config
 from lorafit.plan.families import is_native, read_shape, rough_shape
 from lorafit.plan.fit import nearest_fits, settle
-from lorafit.plan.gpus import find_gpus
+from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
 from lorafit.plan.parallel import fewest_ranks, layout_problems, stated_layout
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
+from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
 from lorafit.plan.rollout import check_rollout
+
+# A family outside our table is estimated as a Llama, whose gated MLP makes it up to this much too large.
+ROUGH_EXCESS = 4 / 3
 
 
 def make_plan(
-    config: Config, ranks: int | None = None, gpu_memory: float | None = None, check_memory: bool = True
+    config: Config,
+    ranks: int | None = None,
+    gpu_memory: float | None = None,
+    check_memory: bool = True,
+    *,
+    gpu: str | None = None,
+    nodes: int = 1,
 ) -> Plan:
-    """Raises InputError with every problem. A stated `gpu_memory`, in GiB, plans for another machine than this one."""
-    gpus = find_gpus() if gpu_memory is None else []
-    gpu_memory = min((gpu.memory_gib for gpu in gpus), default=gpu_memory)
+    """Raises InputError with every problem. `ranks` are those of all the nodes together.
+
+    A card's name in `gpu`, or a `gpu_memory` in GiB, plans for another machine than this one.
+    """
+    stated = stated_gpu(gpu, gpu_memory)
+    gpus = [] if stated else find_gpus()
+    card = stated or _weakest(gpus)
     plan = Plan(
         config=config,
         shape=None,
-        layout=stated_layout(config, ranks or _default_ranks(config, len(gpus))),
-        dtype=_dtype(config, on_gpu=gpu_memory is not None),
+        layout=stated_layout(config, ranks or _default_ranks(config, len(gpus), nodes)),
+        dtype=_dtype(config, card),
         recompute=NONE,
         micro_batch_tokens=config.data.max_length,
-        compile=gpu_memory is not None if config.train.compile == "auto" else config.train.compile,
-        gpu_memory=gpu_memory,
+        compile=card is not None if config.train.compile == "auto" else config.train.compile,
+        gpu=card,
+        nodes=nodes,
+        is_elsewhere=stated is not None,
     )
     plan = settle(_checked(plan, len(gpus)))
     problems = list(_memory_problems(plan))
-    # The estimate for a family outside our table is too rough to refuse by.
-    if problems and check_memory and plan.shape:
+    if problems and check_memory and (plan.shape or any(_memory_problems(plan, ROUGH_EXCESS))):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
         raise InputError("\n".join([*problems, *remedies, "--no-memory-check starts the run all the same."]))
     return replace(plan, warnings=(*plan.warnings, *problems))
+
+
+def _weakest(gpus: list[Gpu]) -> Gpu | None:
+    if not gpus:
+        return None
+    oldest = min(gpus, key=lambda gpu: gpu.capability or 0)
+    return replace(oldest, memory_gib=min(gpu.memory_gib for gpu in gpus))
 
 
 def _checked(plan: Plan, gpus: int) -> Plan:
@@ -60,11 +83,11 @@ def _checked(plan: Plan, gpus: int) -> Plan:
         problems += error.problems
     problems += layout_problems(config, plan.layout, plan.sizes)
     problems += recompute_problems(config.recompute, plan.stage_layers)
-    problems += _fp8_problems(plan)
+    problems += [*card_problems(plan), *checkpoint_problems(plan, config_json), *package_problems(plan)]
     if config.task == "grpo":
-        # More ranks than GPUs means several nodes, and how they split is not known here.
-        is_one_node = plan.layout.ranks <= gpus
-        findings = check_rollout(config, plan.layout.ranks, config_json, gpus if is_one_node else None, plan.spec)
+        # With more ranks on a node than this one has GPUs, the job is for other machines.
+        local_ranks = plan.layout.ranks // plan.nodes
+        findings = check_rollout(config, local_ranks, config_json, gpus if local_ranks <= gpus else None, plan.spec)
         problems += findings.problems
         warnings += findings.warnings
     if problems:
@@ -103,34 +126,28 @@ def _loader(config: Config, config_json: dict[str, Any]) -> Loader:
     return "bridge"
 
 
-def _default_ranks(config: Config, gpus: int) -> int:
-    return max(gpus - config.rollout.own_gpus, 1) if gpus else fewest_ranks(stated_layout(config, 1))
+def _default_ranks(config: Config, gpus: int, nodes: int) -> int:
+    if gpus:
+        return nodes * max(gpus - config.rollout.own_gpus, 1)
+    return math.lcm(nodes, fewest_ranks(stated_layout(config, 1)))
 
 
-def _dtype(config: Config, on_gpu: bool) -> Literal["bfloat16", "float32"]:
+def _dtype(config: Config, gpu: Gpu | None) -> Literal["bfloat16", "float32"]:
     if config.model.dtype == "auto":
-        return "bfloat16" if on_gpu else "float32"
+        return "bfloat16" if gpu and has_bf16(gpu) else "float32"
     return config.model.dtype
 
 
-def _fp8_problems(plan: Plan) -> Iterator[str]:
-    if plan.config.model.quantize != "fp8":
-        return
-    if plan.gpu_memory is None:
-        yield "model.quantize: fp8 needs a GPU, and none was found. Remove it, or plan for one with --gpu-memory."
-    elif plan.dtype != "bfloat16":
-        yield "model.quantize: fp8 needs model.dtype=bfloat16. Change one of them."
-
-
-def _memory_problems(plan: Plan) -> Iterator[str]:
+def _memory_problems(plan: Plan, excess: float = 1) -> Iterator[str]:
+    """`excess` is the factor by which the estimate may be too high."""
     for phase in estimate(plan):
-        if phase.capacity and phase.total > phase.capacity:
+        if phase.capacity and phase.total > excess * phase.capacity:
             parts = ", ".join(f"{LABELS[key]} {gib:.1f}" for key, gib in phase.rows.items() if gib >= 0.05)
             yield (
                 f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, at "
                 f"data.max_length={plan.config.data.max_length} with {plan.choices()}: {parts}."
             )
-        elif phase.sampler_shortfall:
+        elif phase.sampler_shortfall > (1 - 1 / excess) * phase.rows.get("sampler", 0):
             yield (
                 f"Memory: vLLM's share of a GPU (rollout.vllm_args.gpu_memory_utilization) is "
                 f"{phase.sampler_shortfall:.1f} GiB short of its weights and the KV cache of one whole sequence."
@@ -145,6 +162,7 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
             if plan.lookalike
             else "There is no memory estimate, as config.json does not give this model's sizes under the usual names."
         )
+    yield from card_warnings(plan)
     if config.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
     if plan.step_sequences < plan.layout.data:

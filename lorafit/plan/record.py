@@ -1,5 +1,6 @@
 """plan.json: what was chosen for each `auto`, and the estimate that it was chosen by."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -7,7 +8,8 @@ from lorafit.plan.memory import Phase, estimate
 from lorafit.plan.plan import Plan
 
 
-def plan_record(plan: Plan) -> dict[str, Any]:
+def plan_record(plan: Plan, kernels: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`kernels` is what the run's check on its own card found; null until then, and on a CPU."""
     return {
         "loader": plan.loader,
         "dtype": plan.dtype,
@@ -16,6 +18,9 @@ def plan_record(plan: Plan) -> dict[str, Any]:
         "recompute": plan.recompute.model_dump(),
         "micro_batch_tokens": plan.micro_batch_tokens,
         "offload_base": plan.offload_base,
+        "kernels": kernels,
+        "gpu": plan.gpu and plan.gpu.name,
+        "capability": plan.capability,
         "gpu_memory_gib": plan.gpu_memory,
         "memory_gib": {phase.name: _figures(phase) for phase in estimate(plan)},
     }

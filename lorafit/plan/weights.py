@@ -1,7 +1,7 @@
 """What a rank holds for the whole run: its part of the frozen base, and of the adapter with its optimizer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,17 +64,21 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
 
 
 def adapter_bytes(layers: Sequence[Layer]) -> float:
-    products = (product for layer in layers for product in layer.values())
-    return TRAINED_BYTES * sum(p.copies * (p.stacked_rank * p.columns + p.rows * p.rank) for p in products)
+    return TRAINED_BYTES * adapter_parameters(product for layer in layers for product in layer.values())
 
 
-def parameter_count(shape: ModelShape) -> int:
-    """Of the whole model, without norms, biases and routers."""
-    count = (2 - shape.tied) * shape.vocab * shape.hidden
+def adapter_parameters(products: Iterable[Product]) -> int:
+    return sum(p.copies * (p.stacked_rank * p.columns + p.rows * p.rank) for p in products)
+
+
+def parameter_count(shape: ModelShape, tokens: float = math.inf) -> float:
+    """Of the whole model, without norms, biases and routers; or with only the experts that so many tokens choose."""
+    count = (2.0 - shape.tied) * shape.vocab * shape.hidden
+    experts = shape.experts
+    chosen = experts.count * (1 - (1 - experts.per_token / experts.count) ** tokens) if experts else 0
     for layer in range(shape.layers):
         for projection in shape.layer_projections(layer, experts=1):
-            copies = shape.experts.count if shape.experts and projection.is_expert else 1
-            count += copies * projection.in_features * projection.out_features
+            count += (chosen if projection.is_expert else 1) * projection.in_features * projection.out_features
     return count
 
 

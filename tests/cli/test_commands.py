@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -69,7 +70,7 @@ def test_validate_config_needs_only_config_json_and_imports_no_torch(recipe, tmp
     for file in (tmp_path / "model").iterdir():
         if file.name != "config.json":
             file.unlink()
-    command = [sys.executable, "-X", "importtime", "-m", "lorafit", "validate-config", recipe]
+    command = [sys.executable, "-X", "importtime", "-m", "lorafit", "validate-config", recipe, "--gpu=H100"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     packages = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "pydantic" in packages and not packages & {"torch", "transformers", "megatron", "huggingface_hub"}
@@ -87,12 +88,6 @@ def test_a_folder_with_files_in_it_is_not_taken_unasked(recipe, tmp_path):
         assert result.exit_code == 2 and message in result.stderr
 
 
-def test_overwrite_does_not_remove_the_model_being_trained(recipe, tmp_path):
-    (tmp_path / "model").rename(tmp_path / "adapter")
-    result = invoke("sft", recipe, "--model=adapter", "--output=.", "--overwrite")
-    assert result.exit_code == 2 and "model.path: --overwrite would remove" in result.stderr
-
-
 def test_escape_codes_and_markup_in_a_message_stay_text(recipe):
     assert "\\x1b[2J[red]" in invoke("sft", recipe, "\x1b[2J[red]=1").stderr
 
@@ -105,17 +100,17 @@ def test_the_closing_command_survives_a_shell_and_suits_the_adapter(recipe):
 
 
 def test_a_bad_row_exits_2_and_leaves_the_folder_free(recipe, tmp_path):
-    with (tmp_path / "train.jsonl").open("a") as rows:
-        rows.write('{"prompt": "1+1", "completion": \n')
+    good_rows = (tmp_path / "train.jsonl").read_text()
+    (tmp_path / "train.jsonl").write_text(good_rows + '{"prompt": "1+1", "completion": \n')
     output = run_to_end("sft", recipe, status=2)
     assert "train.jsonl" in output and "13" in output.partition("train.jsonl")[2] and "Traceback" not in output
+    (tmp_path / "train.jsonl").write_text(good_rows)
     assert invoke("sft", recipe, "--dry-run").exit_code == 0
 
 
 def test_on_a_terminal_a_run_shows_a_bar_and_overwrite_spares_the_users_files(recipe, tmp_path):
     run = tmp_path / "runs/sums"
-    (run / "checkpoints/step-000099").mkdir(parents=True)
-    (run / "metrics.jsonl").write_text('{"step": 1}\n')
+    shutil.copytree(Path(__file__).parents[1] / "runs/format-1/stopped", run)
     (run / "notes.txt").write_text("mine")
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

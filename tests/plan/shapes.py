@@ -7,21 +7,28 @@ import pytest
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
 from lorafit.plan.planner import make_plan
+from tests.commands import invoke
 
 SHAPES = Path(__file__).parent.parent / "shapes"
 
 
 def plan_for(model, words="", ranks=1, gpu_memory=None, **options):
-    """`model` is a real shape's name or a folder; `words` are KEY=VALUE overrides, and may hold --nproc."""
+    """`model` is a real shape's name or a folder; `words` are KEY=VALUE overrides, or --nproc and --nnodes."""
     overrides = words.split()
-    while "--nproc" in overrides:
-        at = overrides.index("--nproc")
-        ranks, overrides = int(overrides[at + 1]), overrides[:at] + overrides[at + 2 :]
+    counts = {"--nproc": ranks, "--nnodes": 1}
+    while flag := next((word for word in overrides if word in counts), None):
+        at = overrides.index(flag)
+        counts[flag], overrides = int(overrides[at + 1]), overrides[:at] + overrides[at + 2 :]
+    nproc, nodes = counts.values()
     config = load_config(None, overrides, {"model.path": str(SHAPES / model), "data.train": __file__})
-    return make_plan(config, ranks, gpu_memory, **options)
+    return make_plan(config, nproc and nproc * nodes, gpu_memory, nodes=nodes, **options)
 
 
 def problems_of(*args, **options):
     with pytest.raises(InputError) as raised:
         plan_for(*args, **options)
     return raised.value.problems
+
+
+def validate(model, *words):
+    return invoke("validate-config", "--model", SHAPES / model, "--data", __file__, *words)

@@ -8,8 +8,8 @@ import pytest
 
 from lorafit.plan.fit import leaner_plan, memory_advice
 from lorafit.plan.memory import estimate, training_phase
-from tests.commands import invoke
-from tests.plan.shapes import SHAPES, plan_for, problems_of
+from lorafit.plan.speed import StepTime, Workload
+from tests.plan.shapes import plan_for, problems_of, validate
 
 LONG = "data.max_length=16384"
 GRPO = "task=grpo grpo.reward=gsm8k rollout.engine=vllm"
@@ -17,10 +17,6 @@ GRPO = "task=grpo grpo.reward=gsm8k rollout.engine=vllm"
 
 def suggestions(message):
     return re.findall(r"^With (.*) it trains in", message, re.MULTILINE)
-
-
-def validate(model, *words):
-    return invoke("validate-config", f"model.path={SHAPES / model}", f"data.train={__file__}", *words)
 
 
 def test_long_context_on_a_small_gpu_needs_recompute():
@@ -68,16 +64,36 @@ def test_auto_recomputes_more_as_the_gpu_shrinks():
 def test_auto_recomputes_as_few_layers_as_will_do():
     layers = plan_for("Qwen2.5-7B", LONG, gpu_memory=32).recompute.num_layers
     words = f"{LONG} recompute.granularity=full recompute.method=block recompute.num_layers={layers - 1}"
-    assert "Memory: training needs" in problems_of("Qwen2.5-7B", words, gpu_memory=32)[0]
+    assert training_phase(plan_for("Qwen2.5-7B", words, gpu_memory=32)).left < 0.05 * 32
+
+
+@pytest.mark.parametrize("gib", range(26, 70, 4))
+def test_auto_leaves_headroom_for_the_estimates_error(gib):
+    assert training_phase(plan_for("Qwen2.5-7B", LONG, gpu_memory=gib)).left >= 0.05 * gib
 
 
 def test_micro_batches_grow_into_spare_memory_but_never_cost_recompute():
-    plans = [plan_for("Qwen3-8B", "data.max_length=1024", gpu_memory=gib) for gib in (24, 40, 80, 141)]
+    plans = [plan_for("Qwen3-8B", "data.max_length=1024", gpu_memory=gib) for gib in (25, 40, 80)]
     assert {plan.recompute.granularity for plan in plans} == {"none"}
     assert plans[0].micro_batch_tokens == 1024
     assert all(small.micro_batch_tokens < large.micro_batch_tokens for small, large in pairwise(plans))
-    assert plan_for("Qwen3-0.6B", "data.max_length=1024 train.batch_size=4", 2, 80).micro_batch_tokens == 2048
     assert plan_for("Qwen3-0.6B", "train.micro_batch_tokens=300", gpu_memory=80).micro_batch_tokens == 300
+
+
+@pytest.mark.parametrize(("model", "gpu"), [("SmolLM2-135M", "H200"), ("Qwen3-0.6B", "B200"), ("Qwen3-8B", "H100")])
+def test_micro_batches_grow_until_the_device_sets_the_pace(model, gpu):
+    plan = plan_for(model, "data.max_length=256 train.batch_size=4096", gpu=gpu)
+    step = StepTime(plan, plan.shape, Workload.full_length(plan))
+    assert step.device > step.host
+
+
+def test_micro_batches_stop_growing_once_it_gains_nothing():
+    slow, fast = (plan_for("Qwen3-0.6B", "data.max_length=1024", gpu_memory=500, gpu=gpu) for gpu in ("A10G", "H100"))
+    assert 4 * slow.micro_batch_tokens <= fast.micro_batch_tokens
+
+
+def test_a_micro_batch_grows_to_a_ranks_share_of_the_step_and_no_further():
+    assert plan_for("Qwen3-0.6B", "data.max_length=1024 train.batch_size=6", 2, 80).micro_batch_tokens == 3072
 
 
 def test_the_base_leaves_the_gpu_only_when_the_sampler_needs_the_room():
@@ -101,7 +117,7 @@ def test_an_outside_server_takes_no_memory_of_ours():
         ("Qwen2.5-32B", f"{LONG} --nproc 8", 40, ["parallel.tensor=4", "model.quantize=nf4"]),
         ("Qwen2.5-32B", "backend=fsdp2", 40, ["--nproc", "model.quantize=nf4"]),
         ("Qwen3-30B-A3B", "--nproc 8", 40, ["parallel.expert="]),
-        ("DeepSeek-V3", "", 80, ["--nproc 32"]),
+        ("DeepSeek-V3", "", 80, ["--nproc 8 --nnodes 4"]),
         ("Qwen3-8B", "train.micro_batch_tokens=262144", 40, ["train.micro_batch_tokens=auto"]),
         ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[core_attn]", 24, ["recompute.modules=null"]),
         ("Qwen3-8B", f"{GRPO} rollout.offload_base=false", 32, ["rollout.offload_base=auto"]),
@@ -125,10 +141,12 @@ def test_the_check_can_be_overridden_and_then_warns():
     assert plan.warnings[-1].startswith("Memory: training needs")
 
 
-def test_a_rough_estimate_chooses_but_does_not_refuse():
-    plan = plan_for("DeepSeek-V2-Lite", "backend=fsdp2", gpu_memory=16)
+def test_a_rough_estimate_refuses_only_what_is_beyond_its_error():
+    plan = plan_for("DeepSeek-V2-Lite", "backend=fsdp2", gpu_memory=32)
     assert plan.recompute.granularity == "full"
     assert ["rough" in warning for warning in plan.warnings] == [True, False]
+    assert "may not fit" in validate("DeepSeek-V2-Lite", "backend=fsdp2", "--gpu-memory", 32).stdout.splitlines()[-1]
+    assert problems_of("DeepSeek-V2-Lite", "backend=fsdp2", gpu_memory=16)[0].startswith("Memory: training needs")
 
 
 def test_a_restart_frees_a_tenth_of_the_gpu_until_nothing_is_left_to_give():

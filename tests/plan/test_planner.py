@@ -32,7 +32,7 @@ def gpus(monkeypatch):
         ("Qwen3-8B", "parallel.expert=2 --nproc 2", "parallel.expert: .*dense"),
         ("Mixtral-8x7B", "parallel.expert=3 --nproc 3", "parallel.expert: .*8 experts.*nearest that does is 2"),
         ("Mixtral-8x7B", "parallel.tensor=2 parallel.sequence=false --nproc 2", "parallel.sequence: .*true"),
-        ("Qwen3-8B", "parallel.tensor=4 --nproc 6", r"multiple of 4 ranks.*on 8 \(--nproc\).*parallel.tensor=2"),
+        ("Qwen3-8B", "parallel.tensor=4 --nproc 6", r"multiple of 4 ranks.*on 8 \(--nproc.*parallel.tensor=2"),
         ("Mixtral-8x7B", "parallel.expert=8 parallel.pipeline=2 --nproc 8", "multiple of 16 ranks"),
         ("Qwen3-8B", "backend=fsdp2 parallel.pipeline=2 --nproc 2", "parallel.pipeline: fsdp2 has only"),
         ("Qwen3-8B", "backend=fsdp2 parallel.sequence=true", "parallel.sequence: fsdp2 has only"),
@@ -100,6 +100,17 @@ def test_autos_follow_the_gpus_found(gpus):
     assert plan_for("Qwen3-0.6B", f"{GRPO} rollout.colocate=false", ranks=None).layout.ranks == 3
 
 
+def test_the_oldest_gpu_found_decides_what_can_run(gpus):
+    gpus += [Gpu("NVIDIA H100 NVL", 90, 90), Gpu("Tesla V100", 32, 70)]
+    assert plan_for("Qwen3-0.6B").dtype == "float32"
+    assert "Tesla V100 is sm_70" in problems_of("Qwen3-0.6B", "model.dtype=bfloat16")[0]
+
+
+def test_a_colocated_sampler_must_fit_within_a_node():
+    words = f"{GRPO} rollout.tensor=4 --nproc 2 --nnodes 2"
+    assert problems_of("Qwen3-0.6B", words, gpu="H100")[0].startswith("rollout.tensor: 4 must divide the 2")
+
+
 def test_a_trainer_that_leaves_vllm_no_gpu_is_refused(gpus):
     gpus += [Gpu("any", 80)] * 2
     (problem,) = problems_of("Qwen3-0.6B", f"{GRPO} rollout.colocate=false --nproc 2")
@@ -150,4 +161,5 @@ def test_the_gpus_found_are_those_that_torch_finds():
     import torch
 
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    assert find_gpus() == [Gpu(device.name, device.total_memory / 2**30) for device in devices]
+    expected = [(each.name, each.total_memory / 2**30, 10 * each.major + each.minor) for each in devices]
+    assert [(gpu.name, gpu.memory_gib, gpu.capability) for gpu in find_gpus()] == expected

@@ -1,0 +1,25 @@
+"""What a plan takes on trust, so that `valid` claims no more than was checked."""
+
+from collections.abc import Iterator
+
+from lorafit.plan.gpus import NODE_GPUS, find_gpus, launch_flags
+from lorafit.plan.plan import Plan
+from lorafit.plan.requirements import needed_packages
+
+
+def assumptions(plan: Plan) -> Iterator[str]:
+    config, ranks = plan.config, plan.layout.ranks
+    if plan.gpu is None:
+        yield "The run is on a CPU, as no GPU was found, and has memory enough. --gpu NAME plans for a GPU."
+    elif plan.capability is None:
+        yield "The GPU runs bfloat16 and FP8, as an H100 does. --gpu NAME checks that, and estimates the speed."
+    node_gpus = NODE_GPUS if plan.is_elsewhere else len(find_gpus())
+    if plan.gpu and plan.nodes == 1 and ranks > node_gpus:
+        yield f"The {ranks} ranks are on nodes of {node_gpus} GPUs. Start them with {launch_flags(ranks, node_gpus)}."
+    packages = [*(requirement for _, _, requirement in needed_packages(plan)), *config.train.loggers]
+    if plan.is_elsewhere and packages:
+        yield f"That machine has {' and '.join(packages)} installed."
+    if plan.shape is None:
+        yield "The model's own layers take lora.target_modules and the layout. That shows when it is built."
+    if config.megatron.overrides:
+        yield "Megatron takes megatron.overrides. It checks them when the job starts."

@@ -1,0 +1,181 @@
+"""A model of how long a training step takes: arithmetic, passes over memory, collectives, and the host's launches.
+
+The host queues kernels ahead of the device, so a micro-batch takes the longer of their two times.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from lorafit.kernels.choice import PLAIN
+from lorafit.plan.gpus import TYPICAL_CARD
+from lorafit.plan.plan import Plan
+from lorafit.plan.shape import ModelShape
+from lorafit.plan.weights import Layer, Product, adapter_bytes, adapter_parameters, stage_products
+
+# The model's constants. docs/layouts.md compares its results with measurements.
+# Shares of the maker's peak that kernels reach.
+PRODUCT_SHARE = 0.73
+ATTENTION_SHARE = 0.5
+GROUPED_SHARES = {"cutlass": 1.0, "triton": 0.7, PLAIN: 0.7}  # of PRODUCT_SHARE
+MEMORY_SHARE = 0.9
+LINK_SHARE = 0.7
+# By backend and whether it is compiled: how often norms, activations and adapters pass over the products' inputs and
+# outputs, and the host's seconds to queue one layer, forward and backward.
+MEMORY_PASSES = {("megatron", True): 7, ("megatron", False): 16, ("fsdp2", True): 18, ("fsdp2", False): 30}
+HOST_SECONDS = {("megatron", True): 1.4e-3, ("megatron", False): 2.5e-3, ("fsdp2", True): 5e-3, ("fsdp2", False): 6e-3}
+HOST_ROUTING_SECONDS = 1.0e-3  # more for a layer of experts
+HOST_EXPERT_SECONDS = 160e-6  # more for each expert, where grouped products are a loop
+HOST_STEP_SECONDS = 3e-3  # packing and the optimizer, while the device waits
+LAUNCH_SECONDS = 120e-6  # of the device, between the kernels of one layer
+COLLECTIVE_SECONDS = 20e-6
+NETWORK = 25e9  # bytes a second between nodes, for each GPU
+ATTENTION_PASSES = 12  # over the queries
+FP8_PASSES = 2  # to quantise inputs and gradients
+LOGIT_PASSES = 4
+OPTIMIZER_PASSES = 3
+FORWARD_SHARE = 0.45  # of a layer's time, which recompute spends again
+NF4_TRAFFIC = 4.6  # bytes a value: read packed, written whole, and read by the product
+DECODE_LAYER_SECONDS = {"vllm": 40e-6, "transformers": 800e-6}  # for each new token, beside reading the weights
+
+ATTENTION_PRODUCTS = ("qkv", "out", "q_down", "q_up", "kv_down", "kv_up")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step's sequences."""
+
+    sequences: int
+    length: float  # their mean, in tokens
+    span: float  # the length of the sequence that an average token is in, which attention's cost follows
+    target_share: float = 1.0
+
+    @classmethod
+    def full_length(cls, plan: Plan) -> "Workload":
+        return cls(plan.step_sequences, plan.config.data.max_length, plan.config.data.max_length)
+
+    @property
+    def tokens(self) -> float:
+        return self.sequences * self.length
+
+
+class StepTime:
+    """In seconds, on the slowest rank."""
+
+    def __init__(self, plan: Plan, shape: ModelShape, workload: Workload) -> None:
+        self.plan, self.shape, self.layout, self.workload = plan, shape, plan.layout, workload
+        rates = (plan.gpu and plan.gpu.rates) or TYPICAL_CARD.rates
+        assert rates is not None
+        self.flops = 1e12 * (rates.bf16 if plan.dtype == "bfloat16" else rates.fp32)
+        self.bandwidth = 1e9 * rates.memory * MEMORY_SHARE
+        self.link = 1e9 * rates.link * LINK_SHARE
+        self.code = (plan.config.backend, plan.compile)
+
+        sequences = math.ceil(workload.sequences / self.layout.data)
+        in_a_pack = max(plan.micro_batch_tokens // workload.length, 1) if plan.config.data.packing else 1
+        self.micro_batches = math.ceil(sequences / in_a_pack)
+        self.tokens = sequences * workload.length / self.micro_batches / self.layout.context
+        self.span = sum(min(workload.span, 2 * (window or math.inf)) for window in shape.windows) / shape.layers
+
+        stages = list(stage_products(plan, shape))
+        self.device = max(self._device(layers, is_last=layers is stages[-1]) for layers in stages)
+        self.host = max(map(self._host, stages))
+        self.update = max(map(self._update, stages))
+
+    def seconds(self, host_slowdown: float = 1) -> float:
+        rounds = self.micro_batches + self.layout.pipeline - 1  # a pipeline fills and drains once a step
+        return rounds * max(self.device, host_slowdown * self.host) + self.update
+
+    def collective(self, size: float, group: int, stride: int = 1) -> float:
+        """To gather, scatter or exchange `size` bytes among `group` ranks that lie `stride` apart."""
+        if group == 1:
+            return 0
+        rate = self.link if group * stride <= self.plan.node_gpus else min(self.link, NETWORK)
+        return COLLECTIVE_SECONDS + size * (group - 1) / group / rate
+
+    def _device(self, layers: Sequence[Layer], is_last: bool) -> float:
+        total = 0.0
+        for (layer, repeats), alike in groupby(zip(layers, self._repeats(len(layers)), strict=True)):
+            attention, feed_forward = self._attention(layer), self._feed_forward(layer)
+            compute = LAUNCH_SECONDS + attention * repeats[0] + feed_forward * repeats[1]
+            total += len(list(alike)) * max(compute, self._weight_gathers(layer))
+        return total + self._head() * is_last
+
+    def _host(self, layers: Sequence[Layer]) -> float:
+        total = 0.0
+        for layer, repeats in zip(layers, self._repeats(len(layers)), strict=True):
+            total += HOST_SECONDS[self.code] * sum(repeats) / 2
+            if experts := layer.get("expert_down"):
+                looped = experts.experts if self.plan.kernel("grouped", experts.columns) == PLAIN else 0
+                total += (HOST_ROUTING_SECONDS + looped * HOST_EXPERT_SECONDS) * repeats[1]
+        return total
+
+    def _repeats(self, layers: int) -> list[tuple[float, float]]:
+        """For each layer, the factors by which recompute lengthens its attention and its feed-forward part."""
+        recompute, again = self.plan.recompute, 1 + FORWARD_SHARE
+        if recompute.granularity == "full":
+            count = (recompute.num_layers or 0) if recompute.method == "block" else layers
+            return [(again, again) if layer < count else (1, 1) for layer in range(layers)]
+        modules = set(recompute.modules or ())
+        return [(1, again if modules & {"mlp", "moe"} else 1)] * layers
+
+    def _attention(self, layer: Layer) -> float:
+        layout, shape = self.layout, self.shape
+        queries = self.tokens * shape.heads * shape.head_dim / layout.tensor
+        # A causal mask halves forward's two products, and backward has five more.
+        kernel = 7 * queries * self.span / (self.flops * ATTENTION_SHARE) + self._passes(ATTENTION_PASSES * queries)
+        exchanged = 2 * queries * (1 + shape.kv_heads / shape.heads) * self.plan.value_bytes
+        products = sum(self._product(layer[name]) for name in ATTENTION_PRODUCTS if name in layer)
+        return products + kernel + self._tensor_sums() + 2 * self.collective(exchanged, layout.context, layout.tensor)
+
+    def _feed_forward(self, layer: Layer) -> float:
+        seconds = sum(self._product(product) for name, product in layer.items() if name not in ATTENTION_PRODUCTS)
+        if "expert_down" in layer:  # to the experts and back, forward and backward
+            routed = self._routed_tokens() * self.shape.hidden * self.plan.value_bytes
+            seconds += 4 * self.collective(routed, self.layout.expert, self.layout.expert_tensor)
+        return seconds + self._tensor_sums()
+
+    def _product(self, product: Product) -> float:
+        """Forward, and the input's gradient, with the pointwise work around them."""
+        quantize = None if product.experts else self.plan.config.model.quantize
+        tokens = self._routed_tokens() if product.experts else self.tokens
+        values = product.rows * product.columns
+        rate = self.flops * PRODUCT_SHARE * (2 if quantize == "fp8" else 1)
+        if product.experts:
+            rate *= GROUPED_SHARES[self.plan.kernel("grouped", product.columns)]
+        arithmetic = 4 * tokens * values / rate
+        traffic = {"fp8": 1, "nf4": NF4_TRAFFIC, None: self.plan.value_bytes}[quantize]
+        weights = 2 * product.copies * values * traffic / self.bandwidth
+        passes = 2 + MEMORY_PASSES[self.code] + FP8_PASSES * (quantize == "fp8")
+        return arithmetic + weights + self._passes(passes * tokens * (product.rows + product.columns))
+
+    def _head(self) -> float:
+        logits = self.tokens * self.workload.target_share * self.shape.vocab / self.layout.tensor
+        return 4 * logits * self.shape.hidden / (self.flops * PRODUCT_SHARE) + self._passes(LOGIT_PASSES * logits)
+
+    def _routed_tokens(self) -> float:
+        assert self.shape.experts is not None
+        return self.tokens * self.shape.experts.per_token * self.layout.expert_tensor / self.layout.tensor
+
+    def _passes(self, values: float) -> float:
+        return values * self.plan.value_bytes / self.bandwidth
+
+    def _tensor_sums(self) -> float:
+        """An all-reduce of the hidden states in forward, and one in backward. Each is a scatter and a gather."""
+        return 4 * self.collective(self.tokens * self.shape.hidden * self.plan.value_bytes, self.layout.tensor)
+
+    def _weight_gathers(self, layer: Layer) -> float:
+        """fsdp2 gathers a layer for forward and for backward, while the layer before it runs."""
+        if self.plan.config.backend == "megatron":
+            return 0
+        size = sum(p.copies * p.rows * p.columns for p in layer.values()) * self.plan.value_bytes
+        return 2 * self.collective(size, self.layout.data, self.layout.tensor)
+
+    def _update(self, layers: Sequence[Layer]) -> float:
+        layout, seconds = self.layout, HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(layers) / self.bandwidth
+        for is_expert, holders in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
+            products = [p for layer in layers for p in layer.values() if bool(p.experts) == is_expert]
+            replicas = layout.ranks // (layout.pipeline * holders)
+            seconds += 2 * self.collective(4 * adapter_parameters(products), replicas, holders)
+        return seconds
