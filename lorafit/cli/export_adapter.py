@@ -7,6 +7,7 @@ import typer
 
 from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
+from lorafit.runs.files import is_vacant
 
 
 def export_adapter(
@@ -16,7 +17,7 @@ def export_adapter(
     model: Annotated[str | None, typer.Option(help="Where the base model is now, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint's adapter for PEFT and vLLM, or merged into its base model. Needs no GPU."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if not is_vacant(output):
         raise InputError(f"--output: {output} is not an empty folder. Name a new one.")
     from lorafit.runs.deliver import deliver
     from lorafit.runs.history import find_checkpoint

@@ -7,6 +7,7 @@ import typer
 
 from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
+from lorafit.runs.unrecorded import is_report
 
 
 def report(
@@ -19,7 +20,10 @@ def report(
     """Write one self-contained HTML page: curves, time by phase, config differences, and rollouts."""
     from lorafit.runs.report.page import report_page
 
-    output = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    if output is None:
+        output = (runs[0] if len(runs) == 1 else Path()) / "report.html"
+        if output.exists() and not is_report(output):
+            raise InputError(f"{output} exists and is not a lorafit report; name the page with --output")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} exists and is not a page; name an .html file")
     try:

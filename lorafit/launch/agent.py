@@ -31,7 +31,8 @@ def run_torchrun(address: str, nodes: Nodes, nproc: int) -> None:
         "signals-to-handle": "SIGQUIT",  # on SIGTERM it would kill ranks that are finishing their step
     }
     words = [f"--{name}={value}" for name, value in options.items()]
-    run.run(run.parse_args([*words, "-m", "lorafit.launch.worker", address]))
+    worker = [sys.executable, "-P", "-u", "-m", "lorafit.launch.worker", address]  # torchrun's own command lacks -P
+    run.run(run.parse_args([*words, "--no-python", *worker]))
 
 
 def main(address: str, count: str, rank: str, host: str, port: str, nproc: str) -> None:

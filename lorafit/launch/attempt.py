@@ -19,7 +19,9 @@ from lorafit.launch.channel import STOP, Done, ExitCodes, Hello, Joined, Logged
 from lorafit.launch.failure import Failure, death_of, publish, published
 from lorafit.launch.nodes import Nodes
 from lorafit.launch.signals import Interrupted, StopSignals
+from lorafit.launch.variables import rank_variables
 from lorafit.runs.events import Event, Started
+from lorafit.runs.files import writing
 
 log = logging.getLogger(__name__)
 
@@ -70,30 +72,19 @@ class Attempt:
     def _start_agent(self, address: str) -> subprocess.Popen[bytes]:
         nodes = self.nodes
         arguments = map(str, (address, nodes.count, nodes.rank, nodes.host, nodes.port, self.nproc))
-        self.log_file.parent.mkdir(parents=True, exist_ok=True)
-        with self.log_file.open("ab") as output:
+        with writing(self.log_file):
+            self.log_file.parent.mkdir(parents=True, exist_ok=True)
+            output = self.log_file.open("ab")
+        with output:
             return subprocess.Popen(
-                [sys.executable, "-m", "lorafit.launch.agent", *arguments],
-                env=self._environment() | os.environ,
+                # -P: a user's random.py in the working folder must not replace the standard library's.
+                [sys.executable, "-P", "-m", "lorafit.launch.agent", *arguments],
+                env=rank_variables(self.assignment.plan, nodes),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is the launcher's alone
             )
-
-    def _environment(self) -> dict[str, str]:
-        """Defaults: the user's own variables win."""
-        variables = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        if self.nproc > 1:
-            variables["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // self.nproc, 1))
-        if self.assignment.plan.config.task == "sft" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-            # Packs of varying size fragment memory. vLLM's sleep and IPC do not work with this.
-            variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-        if self.nodes.on_loopback:
-            variables["GLOO_SOCKET_IFNAME"] = "lo"
-            if not self.assignment.plan.config.rollout.servers:
-                variables["NCCL_SOCKET_IFNAME"] = "lo"
-        return variables
 
     def _watch(self, listener: socket.socket, agent: subprocess.Popen[bytes], signals: StopSignals) -> None:
         deadline = float("inf")

@@ -12,8 +12,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from lorafit.launch.signals import stop_signals
+
 STOP = "stop"
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Channel:
 
     def __init__(self, address: str, rank: int | None) -> None:
         self.told_to_stop = False
-        for number in STOP_SIGNALS:  # Slurm signals every process of a job, not only the launcher
+        for number in stop_signals():  # Slurm signals every process of a job, not only the launcher
             signal.signal(number, self._note_stop)
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self._connection = Client(address, "AF_UNIX")

@@ -20,7 +20,7 @@ from lorafit.plan.plan import Plan
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import FILE, Comparison
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.resume import model_fingerprint
+from lorafit.runs.resume import is_base_of
 
 ADAPTER = "adapter"
 
@@ -58,7 +58,7 @@ def evaluation_plan(
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
     plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
     model = plan.config.model
-    if model_fingerprint(model_folder(model.path, model.revision)) != checkpoint.manifest.fingerprints["model.path"]:
+    if not is_base_of(checkpoint, model_folder(model.path, model.revision)):
         raise InputError(f"model.path: {model.path} is not the model that {checkpoint.path} was trained on.")
     return plan
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,10 @@ def train(
 ) -> None:
     config, folder = plan.config, RunFolder(plan.config.output_dir)
     model_folder(config.model.path, config.model.revision)  # here, where a download's progress can be seen
-    with folder.claimed(config, resume, overwrite) if nodes.rank == 0 else nullcontext():
+    with ExitStack() as stack:
+        if nodes.rank == 0:
+            stack.enter_context(folder.claimed(config, resume, overwrite))
+            stack.enter_context(folder.keeping_warnings(plan.warnings))
         if nodes.count > 1:
             log.info("Node %d of %d, meeting the others at %s:%d.", nodes.rank, nodes.count, nodes.host, nodes.port)
         assignment = Assignment(f"lorafit.loops.{config.task}:train", plan, resume)

@@ -10,6 +10,7 @@ from lorafit.errors import InputError
 log = logging.getLogger(__name__)
 
 ENDPOINT = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>\d{1,5})")
+RESERVED_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are those of the batch script and of salloc's shell
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Nodes:
 
 def find_nodes(count: int | None = None, rank: int | None = None, endpoint: str | None = None) -> Nodes:
     """Flags win over the environment."""
-    count = count or _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    count = count or _slurm_nodes(started_by_hand=rank is not None or endpoint is not None)
     if count == 1 and not rank:
         if endpoint:
             log.warning("--rdzv-endpoint has no effect on one node, which takes a free port on loopback")
@@ -41,6 +42,17 @@ def find_nodes(count: int | None = None, rank: int | None = None, endpoint: str 
     if problems or rank is None or match is None:
         raise InputError(*problems)
     return Nodes(count, rank, match["host"], int(match["port"]))
+
+
+def _slurm_nodes(started_by_hand: bool) -> int:
+    """A batch script or a shell sees the allocation's nodes too, but only `srun` starts the command on each."""
+    count = _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    in_step = _number("SLURM_STEP_NUM_NODES", "SLURM_STEP_ID") is not None or bool(_number("SLURM_NODEID"))
+    in_shell = "SLURM_PTY_PORT" in os.environ or (_number("SLURM_STEP_ID") or 0) >= RESERVED_STEPS
+    if count == 1 or started_by_hand or (in_step and not in_shell):
+        return count
+    log.warning("Slurm gave this job %d nodes, but only this one trains: start lorafit with srun to use all.", count)
+    return 1
 
 
 def _number(*names: str) -> int | None:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, as the launcher hears them."""
+"""The signals that tell a run to save and stop, as the launcher hears them."""
 
 import signal
 import time
@@ -7,9 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lorafit.launch.channel import STOP_SIGNALS
-
 ECHO_SECONDS = 1  # wrappers such as `timeout` and `uv run` pass on a signal that the launcher has also had directly
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Ctrl-C, `kill`, a closed terminal unless under `nohup`, and the warnings that schedulers send before a limit."""
+    others = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+    return [signal.SIGINT, signal.SIGTERM, *(each for each in others if signal.getsignal(each) == signal.SIG_DFL)]
 
 
 class Interrupted(Exception):
@@ -35,7 +39,7 @@ class StopSignals:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        before = {number: signal.signal(number, self._note) for number in stop_signals()}
         try:
             yield
         finally:

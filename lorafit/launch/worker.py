@@ -10,6 +10,7 @@ import pkgutil
 import sys
 import traceback
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -92,7 +93,8 @@ def main(address: str) -> None:
     try:
         worker.work()
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        with suppress(OSError):  # the log may be on the disk whose filling is the error
+            traceback.print_exc()
         worker.channel.send(worker.describe(error))
         os._exit(1)  # an orderly exit could wait for ever on the other ranks
 

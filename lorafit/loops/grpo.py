@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from lorafit.rollout.collect import Collector, open_scoring
 from lorafit.rollout.policy import Policy
 from lorafit.rollout.supply import Supply
 from lorafit.rollout.trial import check_sync
-from lorafit.runs.rollouts import rewind_rollouts, write_rollouts
+from lorafit.runs.rollouts import rollout_rows
 from lorafit.world import new_host_group
 
 
@@ -64,12 +63,11 @@ def _take_steps(run: Run, collector: Collector, data: Splits[Prompt], reference:
         return {f"eval_{name}": value for name, value in metrics.items() if name != "no_signal_fraction"}
 
     with run.training(trainer, collector.tokenizer, steps, evaluate if data.eval else None):
-        run.world.on_leader(partial(rewind_rollouts, run.folder.rollouts, run.step))
         while run.continues():
             stopwatch.reset()
             batch = supply.next_batch(steps - run.step)
             with supply.sampling_ahead(steps - run.step), stopwatch.phase("train"):
                 result, tokens = learn(batch)
-            run.world.on_leader(partial(write_rollouts, run.folder.rollouts, run.step + 1, batch.groups, algorithm))
             alarms.check(run.step + 1, result.grad_norm, batch.metrics | result.metrics)
-            run.end_step(result, tokens, supply.progress(), batch.metrics | stopwatch.metrics)
+            rollouts = rollout_rows(batch.groups, algorithm)
+            run.end_step(result, tokens, supply.progress(), batch.metrics | stopwatch.metrics, rollouts)

@@ -14,9 +14,9 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.weights import in_buckets
-from lorafit.runs.files import replace_folder
+from lorafit.runs.files import new_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
 MOMENTS = (".exp_avg", ".exp_avg_sq")
@@ -34,7 +34,9 @@ class Manifest(Versioned):
     step: int  # with `train.seed`, this is the whole state of the schedule and of every random generator
     progress: dict[str, Any]  # the loop's own state: its place in the data
     score: float | None  # of this step's evaluation; lower is better
-    fingerprints: dict[str, str]  # of the model and the data, by config key
+    fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
+    sources: dict[str, str] = {}  # of the data's files, by config key; not in format 1
+    versions: dict[str, str] = {}  # of the packages that made tokens of those files; not in format 1
     files: dict[str, str] = {}  # each shard's SHA-256
     config: Config
     spec: AdapterSpec
@@ -90,7 +92,7 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, manifest: Manifest, state: Iterable[tuple[str, Tensor]]) -> None:
     """Holds one shard in memory at a time."""
-    with replace_folder(path) as partial:
+    with new_folder(path) as partial:
         files = {}
         copies = ((name, tensor.contiguous().clone()) for name, tensor in state)  # safetensors refuses shared buffers
         for number, shard in enumerate(in_buckets(copies, SHARD_BYTES), start=1):

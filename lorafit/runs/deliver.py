@@ -8,21 +8,20 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.adapters.merge import merged_tensors
 from lorafit.config.schema import ModelConfig
-from lorafit.errors import InputError, RunError
+from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.models.weights import BlockScaledTensor, Sliceable, base_tensors, stored_tensors
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.export import export_adapter
-from lorafit.runs.files import replace_folder
-from lorafit.runs.resume import model_fingerprint
+from lorafit.runs.files import new_folder
+from lorafit.runs.resume import is_base_of
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,12 @@ def deliver(checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str 
         export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer)
         return
     base = model_folder(model.path, model.revision)
-    if model_fingerprint(base) != checkpoint.manifest.fingerprints["model.path"]:
-        raise InputError(f"{model.path} is not the model that {checkpoint.path} was trained on. Name that in --model.")
-    with replace_folder(output) as partial:
+    if not is_base_of(checkpoint, base):
+        raise InputError(
+            f"{model.path} is not the model that {checkpoint.path} was trained on. "
+            "Name that in --model, as it was before any merge."
+        )
+    with new_folder(output) as partial:
         _write_weights(partial, base, _merged(checkpoint, model, base))
         _write_settings(partial, base)
         if tokenizer is not None:
@@ -87,10 +89,8 @@ def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor
     size = 0
     for file, items in groupby(tensors, key=lambda item: file_of[item[0]]):
         shard = dict(items)
-        try:
-            save_file(shard, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise RunError(f"{file} could not be written: {error}") from error
+        # The mark changes the file's header, so even format 1's fingerprint tells a merged model from its base.
+        save_file(shard, folder / file, {"format": "pt", "merged_by": "lorafit"})
         weight_map |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
         del shard

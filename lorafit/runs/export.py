@@ -12,7 +12,7 @@ from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.errors import RunError
-from lorafit.runs.files import replace_folder
+from lorafit.runs.files import new_folder
 
 CARD = """\
 ---
@@ -46,7 +46,7 @@ def export_adapter(
             trained[name] = _digest(tensor)
             yield name, tensor
 
-    with replace_folder(folder) as partial:
+    with new_folder(folder) as partial:
         write_adapter(partial, spec, noting_each(), base_model=config.model.path, revision=config.model.revision)
         exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
         if different := trained.items() ^ exported.items():

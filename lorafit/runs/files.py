@@ -1,14 +1,21 @@
-"""Writes that leave either the old content or the new, whenever the process or the machine dies."""
+"""Writes that leave either the old content or the new, whenever the process or the machine dies.
+
+Nothing here removes a file that it did not make: `ownership.py` decides what else may go.
+"""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
+from lorafit.errors import InputError, RunError
 
-from lorafit.errors import RunError
+PARTIAL = ".lorafit-partial"
+RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
+# Loaders open these first, so they arrive last in a folder that is filled in place.
+ENTRY_POINTS = ("config.json", "adapter_config.json", "checkpoint.json")
 
 
 @contextmanager
@@ -18,23 +25,42 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"{path} could not be written: {error.strerror or error}") from error
-    except SafetensorError as error:
-        raise RunError(f"{path} could not be written: {error}") from error
+    except Exception as error:
+        if not (code := RUST_OS_ERROR.search(str(error))):  # tokenizers and safetensors do not raise OSError
+            raise
+        raise RunError(f"{path} could not be written: {os.strerror(int(code[1]))}") from error
 
 
 def replace_text(path: Path, text: str) -> None:
-    partial = _hidden(path, "partial")
+    partial = scratch_path(path)
     with writing(path):
-        partial.write_text(text, encoding="utf-8")
-        flush(partial)
-        partial.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether `path` is missing or an empty folder. A new volume counts as empty, though it has `lost+found`."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(entry.name in ("lost+found", PARTIAL) for entry in path.iterdir())
 
 
 @contextmanager
-def replace_folder(path: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which takes the name `path` once it is whole and on disk."""
-    partial = _hidden(path, "partial")
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, whose content appears at `path` once it is whole and on disk.
+
+    An empty folder at `path` is filled and not replaced, since it may be a mount point or a shell's working folder.
+    """
     with writing(path):
+        if not is_vacant(path):
+            raise InputError(f"{path} is not an empty folder. Name a new one.")
+        in_place = path.is_dir()
+        partial = path / PARTIAL if in_place else scratch_path(path)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         try:
@@ -43,28 +69,18 @@ def replace_folder(path: Path) -> Iterator[Path]:
                 if entry.is_file():  # safetensors makes its files private, and a server may run as another user
                     entry.chmod(partial.stat().st_mode & 0o666)
                 flush(entry)
-            remove(path)
-            partial.rename(path)
-            flush(path.parent)
+            if in_place:
+                for entry in sorted(partial.iterdir(), key=lambda entry: entry.name in ENTRY_POINTS):
+                    entry.rename(path / entry.name)
+            else:
+                partial.rename(path)
+            flush(partial.parent)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def remove(path: Path) -> None:
-    """A folder is renamed first, so that half of it is never found under its name."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    removed = _hidden(path, "removed")
-    shutil.rmtree(removed, ignore_errors=True)
-    shutil.rmtree(path.rename(removed))
-
-
-def remove_leftovers(folder: Path) -> None:
-    """What a killed process left of the two operations above."""
-    for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
-        if path.is_dir():
-            shutil.rmtree(path)
+def scratch_path(path: Path, suffix: str = PARTIAL) -> Path:
+    return path.with_name(f".{path.name}{suffix}")
 
 
 def flush(path: Path) -> None:
@@ -73,7 +89,3 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _hidden(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")

@@ -1,16 +1,20 @@
 """The output folder: what is in it, and who may write there. Imports no torch."""
 
-import json
-from collections.abc import Iterator
+import glob
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lorafit.config.schema import Config
-from lorafit.config.yaml_text import dump_yaml
 from lorafit.errors import InputError
-from lorafit.plan.plan import Plan
-from lorafit.plan.record import plan_record
-from lorafit.runs.files import remove, remove_leftovers, replace_text
+from lorafit.runs.files import writing
+from lorafit.runs.ownership import Ownership, in_the_way
+
+CHECKPOINT_NAME = re.compile(r"step-(\d+)")
+ROLLOUTS_NAME = re.compile(r"step-(\d{6,})\.jsonl")
 
 
 class RunFolder:
@@ -22,36 +26,54 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.adapter = self.path / "adapter"
         self.rollouts = self.path / "rollouts"
-        self.logs = self.path / "logs"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb = self.path / "wandb"
+        self.wandb_id = self.wandb / "run-id"
+        self.logs = self.path / "logs"  # only ever appended to
+        self.warnings = self.logs / "warnings.log"
         self.lock = self.path / ".lock"
 
-    def results(self) -> list[Path]:
-        """What `--overwrite` removes. The user's own files and the logs stay."""
-        views = [self.path / name for name in ("tensorboard", "wandb", "report.html")]
-        return [self.checkpoints, self.adapter, self.rollouts, self.metrics, *views]
-
     def problems(self, config: Config, resume: bool, overwrite: bool) -> Iterator[str]:
+        """Why this run may not be written here."""
         if self.path.exists() and not self.path.is_dir():
             yield f"output_dir: {self.path} is a file; name a folder"
-        elif overwrite:
-            yield from self._inputs_at_risk(config)
-        elif resume and self._is_used() and not self.plan.exists():
-            yield f"output_dir: {self.path} holds files but no run to resume; name another folder"
-        elif self._is_used() and not resume:
+            return
+        if not self._is_used():
+            return
+        if not resume and not overwrite:
             yield (
                 f"output_dir: {self.path} is not empty; add --resume to continue its run or --overwrite to replace it, "
                 "or name another folder with --output"
             )
+            return
+        owned = Ownership(self.path)
+        if resume and self.plan not in owned and not owned.file.exists():
+            yield f"output_dir: {self.path} holds files but no run to resume; name another folder"
+            return
+        if overwrite:
+            yield from _inputs_at_risk(config, owned.results())
+        if files := self._obstacles(config, owned, overwrite):
+            yield f"output_dir: {in_the_way(files)}, or name another folder with --output"
 
     def _is_used(self) -> bool:
         """A start that failed before step 1 leaves only logs and scratch files, and may be tried again."""
-        ours = {self.logs, self.lock, *self.path.glob(".*.partial"), *self.path.glob("sync-*")}
-        return self.path.is_dir() and any(entry not in ours for entry in self.path.iterdir())
+        scratch = {self.logs, self.lock, self.path / "lost+found", *self.path.glob(".*partial")}
+        return self.path.is_dir() and not set(self.path.iterdir()) <= {*scratch, *self.path.glob("sync-*")}
 
-    def _inputs_at_risk(self, config: Config) -> Iterator[str]:
-        for key, value in {"lora.from_adapter": config.lora.from_adapter, "model.path": config.model.path}.items():
-            if value and any(Path(value).resolve().is_relative_to(result.resolve()) for result in self.results()):
-                yield f"{key}: --overwrite would remove {value}; name another folder with --output"
+    def _obstacles(self, config: Config, owned: Ownership, overwrite: bool) -> list[Path]:
+        """Files that are not the run's, where it will write or remove."""
+        paths, folders = {self.config, self.plan, self.metrics, self.adapter}, [self.checkpoints]
+        for path in numbered(self.checkpoints, CHECKPOINT_NAME).values():
+            if overwrite or not (path / "checkpoint.json").exists():  # one copied in may be resumed from
+                paths.add(path)
+        if config.task == "grpo":
+            paths.update(numbered(self.rollouts, ROLLOUTS_NAME).values())
+            folders.append(self.rollouts)
+        if "wandb" in config.train.loggers:
+            paths.add(self.wandb_id)
+        if overwrite:
+            paths.update(owned.results())
+        return [*filter(Path.is_file, folders), *(file for path in sorted(paths) for file in owned.foreign(path))]
 
     @contextmanager
     def claimed(self, config: Config, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -73,13 +95,57 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, plan: Plan, resumed: bool) -> None:
-        """Called just before the first step, so that a start that fails has cost the folder nothing."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not resumed:
-            for result in self.results():
-                remove(result)
-        remove_leftovers(self.path)
-        remove_leftovers(self.checkpoints)
-        replace_text(self.plan, json.dumps(plan_record(plan), indent=2) + "\n")
-        replace_text(self.config, dump_yaml(plan.config.as_recipe()))
+    @contextmanager
+    def keeping_warnings(self, earlier: Iterable[str] = ()) -> Iterator[None]:
+        """Append to the folder each warning that is logged meanwhile, after those that were shown `earlier`."""
+        logger, handler = logging.getLogger("lorafit"), WarningsFile(self.warnings)
+        for warning in earlier:
+            handler.append(warning)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+class WarningsFile(logging.Handler):
+    """Each start that has warnings gets a heading."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(logging.WARNING)
+        self.path = path
+        self._heading = time.strftime("# Started %Y-%m-%d %H:%M:%S %z\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.append(record.getMessage())
+
+    def append(self, text: str) -> None:
+        with writing(self.path), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{self._heading}{text}\n")
+        self._heading = ""
+
+
+def numbered(folder: Path, name: re.Pattern[str]) -> dict[int, Path]:
+    """The entries that are named for a step, oldest first."""
+    return dict(sorted((int(match[1]), path) for path in folder.glob("*") if (match := name.fullmatch(path.name))))
+
+
+def _inputs_at_risk(config: Config, results: list[Path]) -> Iterator[str]:
+    doomed = {result.parent.resolve() / result.name for result in results}
+    for key, value in _inputs(config):
+        paths = [Path(match).resolve() for match in (value, *glob.glob(value, recursive=True))]  # noqa: PTH207
+        if key.startswith("data."):  # a folder stands for the files in it
+            paths += [entry for path in paths for entry in path.glob("*.jsonl")]
+        if not doomed.isdisjoint(place for path in paths for place in (path, *path.parents)):
+            yield f"{key}: --overwrite would remove {value}; name another folder with --output"
+
+
+def _inputs(config: Config) -> Iterator[tuple[str, str]]:
+    """What the run reads, by key. A resume would need it again."""
+    yield "model.path", config.model.path
+    if config.lora.from_adapter:
+        yield "lora.from_adapter", config.lora.from_adapter
+    if (template := config.model.chat_template) and "{" not in template:
+        yield "model.chat_template", template
+    for key in ("train", "eval"):
+        yield from ((f"data.{key}", source.path) for source in config.data.sources(key))

@@ -1,17 +1,14 @@
 """A run's checkpoints together: which is the latest, and which to keep."""
 
 import logging
-import re
 from pathlib import Path
 
 from lorafit.errors import InputError
 from lorafit.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
-from lorafit.runs.files import remove
-from lorafit.runs.folder import RunFolder
+from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
+from lorafit.runs.ownership import Ownership
 
 log = logging.getLogger(__name__)
-
-NAME = re.compile(r"step-(\d+)")
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:
@@ -20,7 +17,7 @@ def checkpoint_path(checkpoints: Path, step: int) -> Path:
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
     """Oldest first."""
-    return dict(sorted((int(match[1]), path) for path in checkpoints.glob("*") if (match := NAME.fullmatch(path.name))))
+    return numbered(checkpoints, CHECKPOINT_NAME)
 
 
 def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
@@ -42,7 +39,7 @@ def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
 
 def find_checkpoint(path: Path) -> Checkpoint:
     """`path` is a checkpoint, or a run, which stands for its latest."""
-    if NAME.fullmatch(path.name) or (path / MANIFEST).exists():
+    if CHECKPOINT_NAME.fullmatch(path.name) or (path / MANIFEST).exists():
         if not path.is_dir():
             known = ", ".join(saved.name for saved in saved_steps(path.parent).values())
             raise InputError(f"{path} does not exist" + (f"; the run has {known}" if known else ""))
@@ -54,17 +51,20 @@ def find_checkpoint(path: Path) -> Checkpoint:
 
 
 class History:
-    """Keeps the last few checkpoints and the best."""
+    """Keeps the last few checkpoints, the best, and any that holds a file of the user's."""
 
-    def __init__(self, checkpoints: Path, keep: int, step: int) -> None:
+    def __init__(self, checkpoints: Path, owned: Ownership, keep: int, step: int) -> None:
         """Any checkpoint after `step`, where the run now stands, was found damaged. It is set aside, not removed."""
         self.checkpoints = checkpoints
+        self.owned = owned
         self.keep = keep
         self.scores: dict[int, float] = {}
         for saved, path in saved_steps(checkpoints).items():
             if saved > step:
-                remove(path.with_suffix(".damaged"))
-                path.rename(path.with_suffix(".damaged"))
+                aside = path
+                while aside.exists():
+                    aside = aside.with_name(f"{aside.name}.damaged")
+                owned.rename(path, aside)
             elif (score := _score(path)) is not None:
                 self.scores[saved] = score
 
@@ -77,8 +77,8 @@ class History:
             self.scores[step] = score
         best = min(self.scores, key=self.scores.__getitem__, default=None)
         for saved, path in list(saved_steps(self.checkpoints).items())[: -self.keep]:
-            if saved != best:
-                remove(path)
+            if saved != best and not self.owned.foreign(path):
+                self.owned.remove(path)
                 self.scores.pop(saved, None)
 
 

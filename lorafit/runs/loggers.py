@@ -9,6 +9,8 @@ from pathlib import Path
 
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
+from lorafit.runs.files import replace_text
+from lorafit.runs.folder import RunFolder
 
 type Log = Callable[[dict[str, float]], None]
 
@@ -25,10 +27,10 @@ def open_loggers(config: Config, step: int) -> Iterator[Log]:
     """`step` is the number of steps already taken."""
     with ExitStack() as stack:
         logs = []
+        if "wandb" in config.train.loggers:  # first: if it refuses, TensorBoard has not yet hidden an earlier run
+            logs.append(stack.enter_context(_wandb(config, step)))
         if "tensorboard" in config.train.loggers:
-            logs.append(stack.enter_context(_tensorboard(Path(config.output_dir, "tensorboard"), step)))
-        if "wandb" in config.train.loggers:
-            logs.append(stack.enter_context(_wandb(config)))
+            logs.append(stack.enter_context(_tensorboard(RunFolder(config.output_dir).tensorboard, step)))
 
         def log_everywhere(metrics: dict[str, float]) -> None:
             for log in logs:
@@ -52,26 +54,28 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(config: Config) -> Iterator[Log]:
+def _wandb(config: Config, step: int) -> Iterator[Log]:
     import wandb
 
-    folder = Path(config.output_dir)
-    id_file = folder / "wandb" / "run-id"  # so that a resumed run continues the same W&B run
-    if not id_file.exists():
-        id_file.parent.mkdir(parents=True, exist_ok=True)
-        id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+    folder = RunFolder(config.output_dir)
+    if step and folder.wandb_id.exists():  # a resumed run continues the same W&B run
+        run_id = folder.wandb_id.read_text()
+    else:
+        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+    folder.path.mkdir(parents=True, exist_ok=True)
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "lorafit"),
-            name=os.environ.get("WANDB_NAME", folder.name),
-            id=id_file.read_text(),
+            name=os.environ.get("WANDB_NAME", folder.path.name),
+            id=run_id,
             resume="allow",
-            dir=folder,
+            dir=folder.path,
             config=config.model_dump(mode="json"),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
         raise InputError(f"train.loggers: wandb did not start: {error}. Log in, or set WANDB_MODE=offline") from error
     with run:
+        replace_text(folder.wandb_id, run_id)
         run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back, and a resumed run's step does
         yield run.log

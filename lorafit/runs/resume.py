@@ -1,57 +1,121 @@
-"""What may differ between a checkpoint and the run that continues it."""
+"""Which checkpoint a run continues, and what may differ between the two."""
 
-import hashlib
-import json
 import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from lorafit import __version__
 from lorafit.config.changes import changed_keys
 from lorafit.config.schema import Config
+from lorafit.data.mixture import Splits
 from lorafit.errors import InputError
-from lorafit.models.files import read_json, weight_files
-from lorafit.runs.checkpoint import Checkpoint
+from lorafit.models.files import model_folder, weight_files
+from lorafit.runs.checkpoint import Checkpoint, Manifest
+from lorafit.runs.fingerprint import format_1_model_fingerprint, model_fingerprint
+from lorafit.runs.folder import RunFolder
+from lorafit.runs.history import latest_checkpoint
 
 log = logging.getLogger(__name__)
 
 # Keys, or whole sections. The first must stay; the second do not affect the result; any other change is announced.
 FIXED = ("task", "lora.", "model.quantize")
 FREE = ("output_dir", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens", "data.packing")
-SAMPLES, SAMPLE_BYTES = 16, 1 << 16
+TOKENS_DEPEND_ON = ("data.", "model.chat")
+READING_LIBRARIES = ("transformers", "tokenizers")
 
 
-def model_fingerprint(folder: Path) -> str:
-    """Of the content, so a model may move. The weights are sampled: reading them all would take minutes."""
-    config = read_json(folder / "config.json")
-    settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for path in weight_files(folder):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(SAMPLES):
-                file.seek(size * sample // SAMPLES)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()
+@dataclass(frozen=True)
+class Inputs:
+    """What a run trains on, as its checkpoints record it. See `Manifest`."""
+
+    fingerprints: dict[str, str]
+    sources: dict[str, str]
+    versions: dict[str, str]
+
+    @classmethod
+    def of(cls, config: Config, data: Splits[Any]) -> "Inputs":
+        sets = {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
+        model = model_fingerprint(model_folder(config.model.path, config.model.revision))
+        return cls(
+            fingerprints={"model.path": model} | {key: rows.fingerprint for key, rows in sets.items()},
+            sources={key: rows.source_fingerprint for key, rows in sets.items()},
+            versions={"lorafit": __version__} | {name: metadata.version(name) for name in READING_LIBRARIES},
+        )
 
 
-def check_resume(checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]) -> None:
+def checkpoint_to_resume(config: Config, inputs: Inputs) -> Checkpoint | None:
+    """The run's last whole checkpoint, or None if it has saved none yet. Refuses a run that is not the same one."""
+    folder = RunFolder(config.output_dir)
+    checkpoint = latest_checkpoint(folder.checkpoints)
+    if checkpoint is None:
+        if folder.adapter.exists():
+            raise InputError(f"{folder.path} has an adapter but no checkpoint; continue it by lora.from_adapter")
+        log.info("There is no checkpoint to resume yet; starting from step 1.")
+        return None
+    check_resume(checkpoint, config, inputs)
+    if (config.train.steps or checkpoint.step) < checkpoint.step:
+        raise InputError(f"train.steps: the run has already taken {checkpoint.step}; set at least that")
+    log.info("Resuming after step %d.", checkpoint.step)
+    return checkpoint
+
+
+def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None:
     changes = changed_keys(checkpoint.config, config)
     problems = [
         f"{key}: {change}; --resume cannot change it"
         for key, change in changes.items()
         if key.startswith(FIXED) and key != "lora.dropout"
     ]
-    for key, fingerprint in fingerprints.items():
-        if checkpoint.manifest.fingerprints.get(key, fingerprint) != fingerprint:
-            problems.append(_other_content(key, changes))
+    warnings = [f"{key}: {change}" for key, change in changes.items() if not key.startswith(FREE)]
+    if not is_base_of(checkpoint, model_folder(config.model.path, config.model.revision)):
+        causes = _causes(changes, "model.")
+        problems.append(f"model.path: the model's weights or config.json are not those of the checkpoint{causes}")
+    for text, is_refused in _data_differences(checkpoint.manifest, inputs, changes):
+        (problems if is_refused else warnings).append(text)
     if problems:
         raise InputError(*problems, "to train with these settings, start a new run in another folder")
-    for key, change in changes.items():
-        if not key.startswith(FREE):
-            log.warning("%s: %s", key, change)
+    for warning in warnings:
+        log.warning("%s", warning)
 
 
-def _other_content(key: str, changes: dict[str, str]) -> str:
-    section = key.partition(".")[0]
-    what = "the model's weights or config.json" if section == "model" else "the rows, or the tokens made from them,"
-    causes = [f"{name} {change}" for name, change in changes.items() if name.startswith((f"{section}.", "model.chat"))]
-    return f"{key}: {what} are not those of the checkpoint" + (f" ({'; '.join(causes)})" if causes else "")
+def is_base_of(checkpoint: Checkpoint, folder: Path) -> bool:
+    """Whether `folder` holds the model that the checkpoint was trained on."""
+    expected = checkpoint.manifest.fingerprints["model.path"]
+    if checkpoint.manifest.format_version > 1:
+        return model_fingerprint(folder) == expected
+    # Format 1's fingerprint can miss a merge, so the original has the last word while it is where it was.
+    original = Path(checkpoint.config.model.path)
+    if weight_files(original) and format_1_model_fingerprint(original) == expected:
+        return model_fingerprint(folder) == model_fingerprint(original)
+    return format_1_model_fingerprint(folder) == expected
+
+
+def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> Iterator[tuple[str, bool]]:
+    """Each difference in words, and whether it is refused. Equal tokens are equal data, whatever file holds them."""
+    causes = _causes(changes, *TOKENS_DEPEND_ON)
+    upgrades = [
+        f"{name} {old} is now {new}" for name, old in saved.versions.items() if (new := now.versions.get(name)) != old
+    ]
+    for key, source in now.sources.items():
+        if saved.fingerprints.get(key, now.fingerprints[key]) == now.fingerprints[key]:
+            continue
+        differ = f"{key}: the rows, or the tokens made from them, are not those of the checkpoint{causes}"
+        if saved.format_version == 1:
+            why = "Its format cannot tell a changed file from rows that lorafit now reads differently"
+            yield f"{differ}. {why}; continuing", False
+        elif saved.sources.get(key) == source and upgrades and not _reading_was_changed(changes):
+            yield f"{key}: the same rows give other tokens than before ({'; '.join(upgrades)}); continuing", False
+        else:
+            yield differ, True
+
+
+def _reading_was_changed(changes: dict[str, str]) -> bool:
+    return any(key.startswith(TOKENS_DEPEND_ON) and not key.startswith(FREE) for key in changes)
+
+
+def _causes(changes: dict[str, str], *prefixes: str) -> str:
+    causes = "; ".join(f"{key} {change}" for key, change in changes.items() if key.startswith(prefixes))
+    return f" ({causes})" if causes else ""

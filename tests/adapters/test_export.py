@@ -13,7 +13,7 @@ from lorafit.adapters.merge import merged_tensors
 from lorafit.cli.main import app
 from lorafit.models.weights import base_tensors
 from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
-from lorafit.runs.resume import model_fingerprint
+from lorafit.runs.fingerprint import model_fingerprint
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs
 from tests.tokenizer import TEMPLATE, save_tiny_tokenizer
@@ -112,7 +112,8 @@ def test_merging_again_and_again_sums_in_fp32_and_leaves_the_base_alone(world, t
     assert list(merged) == [f"{module}.weight" for module in spec.sites]
     for module, site in spec.sites.items():
         exact = base[f"{module}.weight"] + site.scale * adapter[site.b_name].double() @ adapter[site.a_name].double()
-        torch.testing.assert_close(merged[f"{module}.weight"], exact.to(dtype), rtol=0, atol=1e-6)
+        spacing = 2**-7 if dtype == torch.bfloat16 else 0  # stochastic rounding gives either neighbour
+        torch.testing.assert_close(merged[f"{module}.weight"].double(), exact, rtol=spacing, atol=1e-6)
 
 
 def test_a_moved_base_is_found_and_another_is_refused(world, tiny, tmp_path):

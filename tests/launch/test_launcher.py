@@ -1,6 +1,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from lorafit.launch.launcher import run_job
 from lorafit.launch.nodes import Nodes, find_nodes
 from lorafit.launch.prepare import checked_plan
 from lorafit.launch.signals import StopSignals
+from lorafit.launch.variables import rank_variables
 from lorafit.plan.fit import leaner_plan, memory_advice
 from lorafit.runs.events import Started, Stepped
 from tests.commands import Launched, adapter_of, curve, make_project, train_here
@@ -71,6 +73,38 @@ def test_only_a_second_ctrl_c_insists_and_not_an_echo_of_the_first(monkeypatch):
         assert not signals.insisted
         signal.raise_signal(signal.SIGINT)
         assert signals.insisted
+
+
+def test_a_schedulers_warning_stops_the_run_and_a_hangup_under_nohup_does_not():
+    before, signals = signal.signal(signal.SIGHUP, signal.SIG_IGN), StopSignals()
+    with signals.listening():
+        signal.raise_signal(signal.SIGHUP)
+        assert callable(signal.getsignal(signal.SIGUSR1))
+        signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGHUP, before)
+    assert signals.received == signal.SIGUSR1
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_expandable_segments_do_not_reach_ranks_that_share_memory_with_vllm(recipe, name, monkeypatch, caplog):
+    monkeypatch.setenv(name, "max_split_size_mb:64, expandable_segments: True")
+    sft = failing("any", recipe).plan
+    assert rank_variables(sft, Nodes())[name] == os.environ[name]
+    rollout = sft.config.rollout.model_copy(update={"engine": "vllm"})
+    grpo = replace(sft, config=sft.config.model_copy(update={"task": "grpo", "rollout": rollout}))
+    assert rank_variables(grpo, Nodes())[name] == "max_split_size_mb:64, expandable_segments: False"
+    assert f"{name}: expandable_segments is turned off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "place",
+    [{}, {"SLURM_STEP_ID": "4294967290"}, {"SLURM_STEP_NUM_NODES": "2", "SLURM_PTY_PORT": "40000"}],
+    ids=["batch script", "salloc", "srun --pty bash"],
+)
+def test_without_srun_a_job_does_not_wait_for_the_allocations_other_nodes(place, monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", {"SLURM_NNODES": "2", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "a,b"} | place)
+    assert find_nodes() == Nodes() and "srun" in caplog.text
+    assert find_nodes(rank=1, endpoint="a:29500") == Nodes(2, 1, "a", 29500)
 
 
 def test_nodes_that_were_given_different_commands_are_told_apart(recipe):

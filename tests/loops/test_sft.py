@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, get_scheduler
 from lorafit.config.load import load_config
 from lorafit.config.schema import OptimizerConfig
 from lorafit.data.dataset import load_sft
-from lorafit.errors import InputError
+from lorafit.errors import InputError, RunError
 from lorafit.loops.schedule import learning_rate
 from lorafit.runs.events import Stepped
 from tests.commands import adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here, write_sums
@@ -108,6 +108,14 @@ def test_a_start_that_fails_leaves_the_old_run(world, recipe, unbroken, finished
     with pytest.raises(InputError, match=r"bad\.jsonl.*2"):
         train_here(world, recipe, finished, f"data.train={tmp_path}/bad.jsonl")
     assert_same_run(finished, unbroken)
+
+
+def test_the_old_run_stays_until_step_1_has_succeeded(world, recipe, unbroken, finished):
+    with pytest.raises(RunError, match="finite"):
+        train_here(world, recipe, finished, "lora.alpha=1e38")
+    assert_same_run(finished, unbroken)
+    assert checkpoints_of(finished) == checkpoints_of(unbroken)
+    assert (finished / "config.yaml").read_text() == (unbroken / "config.yaml").read_text()
 
 
 def test_the_saved_config_gives_the_same_run_again(world, unbroken, tmp_path):

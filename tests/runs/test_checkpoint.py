@@ -30,7 +30,7 @@ def test_a_checkpoint_of_format_1_still_resumes(world, tmp_path):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(saved, tmp_path):
     for name in ("step-000002", "step-000003"):
         shutil.copytree(saved.path, tmp_path / name)
-    (tmp_path / "step-000003/checkpoint.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "step-000003/checkpoint.json").write_text(json.dumps({"format_version": checkpoint.FORMAT_VERSION + 1}))
     with pytest.raises(InputError, match="needs a newer lorafit"):
         find_checkpoint(tmp_path)
 
