@@ -1,19 +1,22 @@
 """A row of any chat-like shape as a list of messages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lorafit.data.columns import HOW_TO_MAP, NAMES, Columns
-from lorafit.data.messages import Message, read_messages, read_tools
-from lorafit.data.row import BadRow, as_structure, as_text, fold
+from lorafit.data.messages import Message, read_messages, read_tools, with_reasoning
+from lorafit.data.row import BadRow, as_structure, as_text, fold, is_blank
 
 USUAL_REPLY = {"prompt": "completion", "instruction": "output", "input": "output", "question": "answer"}
+# In some data sets a column `reasoning` says whether, or how hard, the model thought.
+REASONING_MODES = {"on", "off", "true", "false", "yes", "no", "none", "minimal", "low", "medium", "high"}
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    tools: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template, over model.chat_template_kwargs
 
 
 def read_conversation(row: Columns, shape: str) -> Conversation:
@@ -26,9 +29,12 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
         messages = [*_history(row), {"role": "user", "content": _user_text(row, column)}]
     if not messages:
         raise BadRow(f"{column} is empty")
-    if (system := row.get("system")) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": as_text(system, "system")})
-    return Conversation(messages, read_tools(row.get("tools")))
+    if messages[0]["role"] != "system":
+        if system := row.get("system"):
+            messages.insert(0, {"role": "system", "content": as_text(system, "system")})
+    elif _peek(row, "system") == messages[0]["content"]:
+        row.get("system")  # counts it as used; one that differs is named in a warning
+    return Conversation(messages, read_tools(row.get("tools")), _variables(row))
 
 
 def read_reply(row: Columns) -> list[Message]:
@@ -40,11 +46,33 @@ def read_reply(row: Columns) -> list[Message]:
     return [{"role": "assistant", "content": filled_text(value, column)}]
 
 
+def add_reasoning(row: Columns, reply: Message) -> Message:
+    """The reply with the row's `reasoning` column, unless it has reasoning of its own."""
+    if not row.name("reasoning") or "reasoning_content" in reply or "</think>" in reply["content"]:
+        return reply
+    value = _peek(row, "reasoning")
+    if "reasoning" not in row.mapped and (not isinstance(value, str) or value.strip().lower() in REASONING_MODES):
+        return reply
+    value = row.get("reasoning")
+    return reply if is_blank(value) else with_reasoning(reply, as_text(value, "reasoning"))
+
+
 def filled_text(value: Any, column: str) -> str:
     text = as_text(value, column)
     if not text.strip():
         raise BadRow(f"{column} is empty")
     return text
+
+
+def _peek(row: Columns, ours: str) -> Any:
+    """A column's value, without counting the column as used."""
+    return row.values.get(fold(row.name(ours) or ours))
+
+
+def _variables(row: Columns) -> dict[str, Any]:
+    if is_blank(value := row.get("chat_template_kwargs")):
+        return {}
+    return {name: item for name, item in as_structure(value, dict, "chat_template_kwargs").items() if item is not None}
 
 
 def _user_text(row: Columns, column: str) -> str:

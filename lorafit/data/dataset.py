@@ -10,7 +10,8 @@ from lorafit.models.tokenizer import Tokenizer
 
 def load_sft(config: Config, tokenizer: Tokenizer | None) -> Splits[Example]:
     """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
-    data, vocabulary = config.data, Vocabulary(config.model, tokenizer)
+    data = config.data
+    vocabulary = Vocabulary(config.model, tokenizer, data.special_tokens_as_text)
     encoder = SftEncoder(vocabulary, data.max_length, data.split_turns)
     settings = ["sft", data.max_length, data.split_turns, vocabulary.identity()]
     return load_splits(data, encoder, settings, lambda record: Example(record.tokens, record.is_target))

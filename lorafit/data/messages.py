@@ -5,9 +5,9 @@ import reprlib
 from typing import Any
 
 from lorafit.data.columns import folded_keys
-from lorafit.data.row import BadRow, as_structure, as_text, fold
+from lorafit.data.row import BadRow, WrittenNumber, as_structure, as_text, fold, is_blank
 
-type Message = dict[str, Any]  # role, content, and maybe tool_calls, reasoning_content, name, tool_call_id, weight
+type Message = dict[str, Any]  # role, content, maybe others of STANDARD_KEYS, and any that we do not know
 
 ROLES = {
     "system": ("system", "developer"),
@@ -17,6 +17,21 @@ ROLES = {
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 REASONING = ("reasoning_content", "reasoning", "thinking")
+# Other trainers' keys for whether a turn is trained on, and the value of each that says it is.
+TRAIN_FLAGS = dict.fromkeys(
+    ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable", "learn"), True
+) | {"masked": False}
+FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+STANDARD_KEYS = {"role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "thinking", "weight"}
+READ_KEYS = {*STANDARD_KEYS, *REASONING, *TRAIN_FLAGS, "from", "value", "function_call"}
+
+
+def is_reply(message: Message) -> bool:
+    return message["role"] == "assistant"
+
+
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    return message | {"reasoning_content": reasoning, "thinking": reasoning}  # templates read one or the other
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -50,17 +65,21 @@ def _read_message(fields: dict[str, Any]) -> Message:
     if calls and role != "assistant":
         raise BadRow(f"only the assistant makes tool calls, not the {role}")
     if role == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
+        content = _as_json(content)
     text, reasoning = _read_content("" if content is None and calls else content)
     message: Message = {"role": role, "content": text}
     message |= {key: as_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
     if calls:
         message["tool_calls"] = _read_calls(calls)
     if reasoning := next((as_text(fields[key], key) for key in REASONING if fields.get(key)), reasoning):
-        message |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read one or the other
-    if role == "assistant" and "weight" in fields:
-        message["weight"] = _read_weight(fields["weight"])
-    return message
+        message = with_reasoning(message, reasoning)
+    flags = {key: value for key, value in fields.items() if key in TRAIN_FLAGS and not is_blank(value)}
+    if flags and role == "assistant":
+        message["weight"] = int(_is_trained(flags))
+    elif any(_flag(value) == TRAIN_FLAGS[key] for key, value in flags.items()):
+        message["weight"] = 1  # which cannot be honoured, and is warned of
+    # A template may read keys of its own, as transformers would pass them.
+    return message | {key: value for key, value in fields.items() if key not in READ_KEYS and not is_blank(value)}
 
 
 def _read_content(content: Any) -> tuple[str, str]:
@@ -78,6 +97,15 @@ def _read_content(content: Any) -> tuple[str, str]:
     return text, reasoning
 
 
+def _as_json(value: Any) -> str:
+    """As `json.dumps`, but 1.50 stays 1.50."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    return value.text if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _read_calls(calls: Any) -> list[dict[str, Any]]:
     single = isinstance(calls, dict) or (isinstance(calls, str) and calls.lstrip().startswith("{"))
     entries = [calls] if single else as_structure(calls, list, "tool_calls")
@@ -93,7 +121,16 @@ def _read_call(call: dict[str, Any]) -> dict[str, Any]:
     return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _read_weight(weight: Any) -> int:
-    if weight not in (0, 1):
-        raise BadRow(f"its weight should be 0 (do not train on it) or 1, not {reprlib.repr(weight)}")
-    return int(weight)
+def _is_trained(flags: dict[str, Any]) -> bool:
+    for key, value in flags.items():
+        if _flag(value) is None:
+            off, on = "01" if TRAIN_FLAGS[key] else "10"
+            raise BadRow(f"its {key} should be {off} (do not train on it) or {on}, not {reprlib.repr(value)}")
+    answers = {_flag(value) == TRAIN_FLAGS[key] for key, value in flags.items()}
+    if len(answers) > 1:
+        raise BadRow(f"its {' and '.join(flags)} disagree on whether to train on it")
+    return answers.pop()
+
+
+def _flag(value: Any) -> bool | None:
+    return FLAG_VALUES.get(fold(str(value)))

@@ -2,21 +2,19 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
-
-import numpy as np
 
 from lorafit.config.schema import Config
 from lorafit.data.columns import NAMES, Columns
 from lorafit.data.conversation import read_conversation
-from lorafit.data.messages import Message
+from lorafit.data.messages import Message, is_reply
 from lorafit.data.mixture import Splits, load_splits
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, fold
 from lorafit.data.tokens import Vocabulary
-from lorafit.data.turns import is_reply
+from lorafit.data.turns import render_prompt
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import Tokenizer
 
@@ -35,7 +33,7 @@ def load_prompts(config: Config, tokenizer: Tokenizer | None) -> Splits[Prompt]:
     """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
     if config.data.split_turns:
         raise InputError("data.split_turns: has no effect on GRPO; remove it")
-    vocabulary = Vocabulary(config.model, tokenizer)
+    vocabulary = Vocabulary(config.model, tokenizer, config.data.special_tokens_as_text)
     room = config.data.max_length - config.rollout.max_new_tokens
     return load_splits(config.data, _PromptEncoder(vocabulary, room), ["grpo", room, vocabulary.identity()], _decode)
 
@@ -59,13 +57,14 @@ class _PromptEncoder:
         shape = row.shape(("prompt", "messages") if "prompt" in row.values else ("messages", "prompt"))
         conversation = read_conversation(row, shape)
         asked, worked = _split_off_answer(conversation.messages)
-        tokens, _ = self.vocabulary.encode(self.vocabulary.template.render(asked, conversation.tools, as_prompt=True))
+        rendered = render_prompt(self.vocabulary.template, replace(conversation, messages=asked))
+        (tokens, is_target, _), notes = self.vocabulary.encode_chat(rendered)
         if len(tokens) > self.room:
             event = f"dropped, as the prompt is longer than data.max_length - rollout.max_new_tokens = {self.room}"
             return Encoded([], [len(tokens)], [event])
         text = next(message["content"] for message in reversed(asked) if message["role"] == "user")
         extra = json.dumps([text, _reward_columns(row, row.name(shape) or shape, worked)], default=str, sort_keys=True)
-        return Encoded([Record(tokens, np.zeros(len(tokens), dtype=bool), extra.encode())], [len(tokens)])
+        return Encoded([Record(tokens, is_target, extra.encode())], [len(tokens)], notes)
 
 
 def _split_off_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:

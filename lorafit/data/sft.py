@@ -1,22 +1,22 @@
 """A row as tokens with a loss mask."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lorafit.data.columns import Columns
-from lorafit.data.conversation import Conversation, filled_text, read_conversation, read_reply
-from lorafit.data.messages import Message
+from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, read_reply
+from lorafit.data.messages import Message, is_reply
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, as_structure
-from lorafit.data.template import UnfitTemplate
 from lorafit.data.tokens import Vocabulary
-from lorafit.data.turns import Rendered, is_reply, render_turns
+from lorafit.data.turns import render_turns
 
 NO_LOSS = -100
 NO_TARGET = "dropped, with no token to train on"
+TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's
 SHAPES = ("input_ids", "messages", "prompt", "text")
 
 
@@ -60,7 +60,11 @@ class SftEncoder:
                 raise BadRow(
                     f"labels[{index}] is {label}, and should be input_ids' {token} or -100: do not shift labels"
                 )
-        return Record(tokens[real], (np.array(labels) != NO_LOSS)[real])
+        is_target = np.array(labels) != NO_LOSS
+        for name in TARGET_MASKS:
+            if (mask := row.at(name)) is not None:
+                is_target &= np.array(_whole_numbers(mask, name, len(ids))) != 0
+        return Record(tokens[real], is_target[real])
 
     def _from_text(self, row: Columns) -> Record:
         if "text" not in row.mapped and (reply := row.name("completion")):
@@ -85,15 +89,27 @@ class SftEncoder:
         if not trained:
             events.append(NO_TARGET)
             return
-        for turns in [[turn] for turn in trained] if self.split_turns else [trained]:
-            part = Conversation(messages[: turns[-1] + 1], conversation.tools)
-            rendered = render_turns(self.vocabulary.template, part)
-            events += _losses(part, rendered, turns)
-            tokens, offsets = self.vocabulary.encode(rendered.text)
-            is_target = np.zeros(len(tokens), dtype=bool)
-            for start, end in (rendered.spans[turn] for turn in turns):
-                is_target |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
-            yield Record(tokens, is_target)
+        messages[trained[-1]] = add_reasoning(row, messages[trained[-1]])
+        if trained[-1] + 1 < len(messages):
+            events.append("the messages after the last trained turn are left off")
+        if any(message.get("weight") and not is_reply(message) for message in messages):
+            events.append("a message that is not the assistant's is marked to be trained on, and is not")
+        conversation = replace(conversation, messages=messages)
+        done: set[int] = set()
+        for turn in trained[:-1] if self.split_turns else []:
+            record = self._from_turns(conversation, [turn], done, events)
+            done.add(turn)
+            yield record
+            # No later turn has room either. They share one example, so that they are counted at a linear cost.
+            if messages[turn - 1]["role"] == "user" and not record.is_target[: self.max_length].any():
+                break
+        yield self._from_turns(conversation, trained[len(done) :], done, events)
+
+    def _from_turns(self, conversation: Conversation, turns: list[int], done: set[int], events: list[str]) -> Record:
+        part = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
+        record, notes = self.vocabulary.encode_chat(render_turns(self.vocabulary.template, part, turns, done))
+        events += notes
+        return record
 
 
 def _whole_numbers(value: Any, column: str, length: int | None = None) -> list[int]:
@@ -115,20 +131,3 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
         if not (messages[index]["content"].strip() or messages[index].keys() & {"tool_calls", "reasoning_content"}):
             raise BadRow(f"message {index + 1}, the assistant's, is empty")
     return trained
-
-
-def _losses(conversation: Conversation, rendered: Rendered, turns: list[int]) -> Iterator[str]:
-    """What the template left out. A lost tool call is refused."""
-    for turn in turns:
-        message, own_text = conversation.messages[turn], rendered.text[slice(*rendered.spans[turn])]
-        if any(call["function"]["name"] not in own_text for call in message.get("tool_calls", [])):
-            raise UnfitTemplate("drops tool calls")
-        inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-        if message.get("reasoning_content", inline).strip() not in own_text:
-            if turn == turns[-1]:
-                yield "the template leaves out the reasoning, so it is not trained on; see model.chat_template"
-            else:
-                yield "the template leaves out earlier turns' reasoning; data.split_turns=true trains on it too"
-    names = [tool["function"].get("name") for tool in conversation.tools if isinstance(tool.get("function"), dict)]
-    if names and any(str(name) not in rendered.text[: rendered.spans[turns[-1]][0]] for name in names):
-        yield "the template leaves out the list of tools; see model.chat_template"

@@ -1,27 +1,34 @@
 """Text to token ids that the model has."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from lorafit.config.schema import ModelConfig
+from lorafit.data.record import Record
 from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate
+from lorafit.data.turns import Rendered
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
-from lorafit.models.tokenizer import Tokenizer
+from lorafit.models.tokenizer import Tokenizer, generation_stop_ids
+
+PRIVATE_USE = 0x100000  # the last plane of Unicode, which no text has a use for
 
 
 class Vocabulary:
     """The model's tokenizer, template and number of embeddings."""
 
-    def __init__(self, model: ModelConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, model: ModelConfig, tokenizer: Tokenizer | None, special_tokens_as_text: bool = False) -> None:
         config = read_config(model.path, model.revision)
         self.size: int | None = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
         self.model = model
+        self.special_tokens_as_text = special_tokens_as_text
         self._tokenizer = tokenizer
 
     @cached_property
@@ -35,7 +42,11 @@ class Vocabulary:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.model.chat_template_kwargs)
+        return ChatTemplate(self.tokenizer, self.model.chat_template_kwargs, self._stop_ids)
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        return generation_stop_ids(self.model)
 
     def identity(self) -> list[Any]:
         """Everything here that decides a text's tokens."""
@@ -43,11 +54,56 @@ class Vocabulary:
             return [self.size]
         self.encode("")  # transformers clears a saved truncation or padding on first use
         settings = [self.tokenizer.special_tokens_map, self.tokenizer.chat_template, self.model.chat_template_kwargs]
+        settings += [self._stop_ids, self.special_tokens_as_text]
         return [self.size, self.tokenizer.backend_tokenizer.to_str(), *settings]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
         """The ids, and where each token starts and ends in the text."""
-        encoding = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).encodings[0]
+        return self._arrays(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).encodings[0])
+
+    def encode_chat(self, rendered: Rendered) -> tuple[Record, list[str]]:
+        """The tokens, with those in the spans as targets, and what to warn of."""
+        notes = list(rendered.notes)
+        if rendered.mentions and self.special_tokens_as_text:
+            tokens, offsets = self._encode_mentions_as_text(rendered)
+        else:
+            tokens, offsets = self.encode(rendered.text)
+            notes += [
+                f"a message holds {token}, which becomes that special token; data.special_tokens_as_text=true keeps it "
+                "as text"
+                for token in sorted({rendered.text[start:end] for start, end in rendered.mentions})
+            ]
+        is_target = np.zeros(len(tokens), dtype=bool)
+        starts, ends = np.ascontiguousarray(offsets.T)
+        for start, end in rendered.spans:
+            is_target[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
+        return Record(tokens, is_target), notes
+
+    def _encode_mentions_as_text(self, rendered: Rendered) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        tokenizer, disguises = self._disguising
+        characters = list(rendered.text)
+        for start, _ in rendered.mentions:
+            characters[start] = disguises[characters[start]]
+        return self._arrays(tokenizer.encode("".join(characters), add_special_tokens=False))
+
+    @cached_property
+    def _disguising(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+        """Stand-ins for the first characters of special tokens, and a tokenizer whose normalizer undoes them.
+
+        Special tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text.
+        """
+        self.encode("")
+        spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        control = [token for token in spec["added_tokens"] if self.template.control_tokens.fullmatch(token["content"])]
+        for token in control:
+            token["normalized"] = False
+        firsts = sorted({token["content"][0] for token in control})
+        disguises = {first: chr(PRIVATE_USE + number) for number, first in enumerate(firsts)}
+        steps = [{"type": "Replace", "pattern": {"String": new}, "content": old} for old, new in disguises.items()]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(spec)), disguises
+
+    def _arrays(self, encoding: tokenizers.Encoding) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
         return self.checked(encoding.ids, "the tokenizer gives"), np.array(encoding.offsets).reshape(-1, 2)
 
     def checked(self, ids: Sequence[int], source: str) -> NDArray[np.integer]:

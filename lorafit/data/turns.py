@@ -1,110 +1,229 @@
-"""Where the assistant's own text lies in a rendered conversation.
+"""A conversation as the text to train on, and where in it the assistant writes.
 
-Rendering longer and longer prefixes does not find it, because templates rewrite earlier turns: they drop reasoning,
-add an empty <think> block to the last turn only, or move the system message. So the conversation is rendered once
-more with a mark in each message next to an assistant turn. A turn's own text lies between two marks. It starts where
-the generation prompt for that turn stops, and ends with the end-of-turn token.
+The text is the prompt that the model is served before the last turn, and then that turn as the template renders it.
+A turn starts where its served prompt ends, and ends with the first stop token. Templates rewrite earlier turns (they
+drop reasoning, or move the system message), so a prompt is matched from the mark in the message before the turn.
 """
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from lorafit.data.conversation import Conversation
-from lorafit.data.messages import Message
-from lorafit.data.row import BadRow
+from lorafit.data.ends import TurnEnds, any_of
+from lorafit.data.messages import Message, is_reply
+from lorafit.data.omissions import misplaced, omissions, unread_settings
+from lorafit.data.pieces import MARK, MarkedConversation, Placed, Span, check_marks, without_marks
 from lorafit.data.template import ChatTemplate, UnfitTemplate
 
-MARK = re.compile(r"Zq7mark(\d+)x")
-# A mark goes after this, since templates trim messages and look at their opening tag.
-OPENING = re.compile(r"^\s*(<\w+>)?")
-PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+TAG = r"<[^<>]*>|\[[^\[\]]*\]"
+UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+EMPTY_BLOCK = re.compile(r"\s*[<\[]\W*(\w+)\W*[>\]][\w\s]*[<\[]\W*\1\W*[>\]]\s*")  # <think></think> and the like
+OPEN_BLOCK = re.compile(r"<(\w+)>(\s*)")
+# Past this many messages, a turn's prompt is rendered from its latest messages only, to keep the cost linear.
+WHOLE_PROMPTS = 16
+SPLIT_TURNS = "data.split_turns=true trains each turn as it is served"
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    spans: dict[int, tuple[int, int]]  # by message index
+    spans: list[Span]  # what the assistant writes in each of the turns that were asked for
+    mentions: list[Span]  # special tokens that the row's own text holds
+    notes: list[str]  # how the text falls short of the row, or of what is served
 
 
-def render_turns(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    """The conversation ends with an assistant turn. Those that open it answer nothing, and get no span."""
-    messages, tools = conversation.messages, conversation.tools
-    ends = {index: _ends(template, message) for index, message in enumerate(messages) if is_reply(message)}
-    marked = [
-        _marked(message, index) if _is_beside_reply(messages, index) else message
-        for index, message in enumerate(messages)
-    ]
-    text = template.render(messages, tools)
-    places = _find_marks(template.render(marked, tools), text, messages)
-    spans: dict[int, tuple[int, int]] = {}
-    for index in ends:
-        if index - 1 not in places and index - 1 not in spans:
-            continue
-        prompt = template.render(marked[:index], tools, as_prompt=True)
-        if index - 1 in places:
-            anchor, lead = places[index - 1], prompt.rpartition(_mark(index - 1))[2]
-        else:
-            anchor, lead = spans[index - 1][1], prompt[_after_last(ends[index - 1], prompt, 0, len(prompt)) or 0 :]
-        start = anchor + _shared_length(lead, text, anchor)
-        if index + 1 in ends:
-            end = _after_first(ends[index], text, start)
-        else:
-            end = _after_last(ends[index], text, start, places.get(index + 1, len(text)))
-        if end is None and index + 1 == len(messages):  # GLM's turns end in the next speaker's token
-            text += ends[index][0]
-            end = len(text)
-        if end is None:
-            raise UnfitTemplate(f"leaves message {index + 1} without an end-of-turn token")
-        spans[index] = (start, end)
-    return Rendered(text, spans)
+def render_prompt(template: ChatTemplate, conversation: Conversation) -> Rendered:
+    """The text after which the assistant writes the conversation's next turn."""
+    renderer = _Renderer(template, conversation)
+    placed = Placed.of(renderer.checked(len(conversation.messages), as_prompt=True), renderer.marked.pieces)
+    notes = [*omissions(placed, conversation, (), ()), *unread_settings(template, conversation)]
+    return Rendered(placed.text, [], list(placed.occurrences(template.control_tokens)), notes)
 
 
-def is_reply(message: Message) -> bool:
-    return message["role"] == "assistant"
+def render_turns(
+    template: ChatTemplate, conversation: Conversation, turns: Sequence[int], trained_apart: Collection[int] = ()
+) -> Rendered:
+    """`turns` are the indices of the replies to train on, in order; the last is the conversation's last message.
+
+    Other examples train on the turns in `trained_apart`, so it is no loss if this one lacks their reasoning.
+    """
+    renderer = _Renderer(template, conversation)
+    marked_text, last_start = renderer.served_and_reply()
+    placed = Placed.of(marked_text, renderer.marked.pieces)
+    notes = [*omissions(placed, conversation, set(turns), trained_apart), *unread_settings(template, conversation)]
+    mentions = list(placed.occurrences(template.control_tokens))
+    finder = _SpanFinder(renderer, placed, mentions)
+    spans = {turn: finder.earlier_turn(turn) for turn in turns[:-1]}
+    text, spans[turns[-1]] = finder.last_turn(last_start)
+    notes += [*renderer.notes, *misplaced(placed, conversation, spans)]
+    return Rendered(text, list(spans.values()), mentions, list(dict.fromkeys(notes)))
 
 
-def _ends(template: ChatTemplate, reply: Message) -> list[str]:
-    if not template.reply_ends:
-        raise UnfitTemplate("ends the assistant's turn without a token to stop at, such as {{ eos_token }}")
-    return template.call_ends if "tool_calls" in reply else template.reply_ends
+class _Renderer:
+    """Renders parts of one conversation, with marks."""
+
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self.template, self.conversation = template, conversation
+        self.marked = MarkedConversation(conversation.messages, conversation.tools)
+        self.notes: list[str] = []
+
+    def render(self, messages: list[Message], as_prompt: bool) -> str:
+        return self.template.render(messages, self.marked.tools, as_prompt, self.conversation.variables)
+
+    def checked(self, count: int, as_prompt: bool) -> str:
+        """The first `count` messages."""
+        row = self.conversation
+        real = self.template.render(row.messages[:count], row.tools, as_prompt, row.variables)
+        marked = self.render(self.marked.messages[:count], as_prompt)
+        check_marks(marked, real)
+        return marked
+
+    def served_and_reply(self) -> tuple[str, int]:
+        """The text with marks, and where the last turn starts in the text without them."""
+        turn = len(self.marked.messages) - 1
+        whole = self.checked(turn + 1, as_prompt=False)
+        served = self.render(self.marked.messages[:turn], as_prompt=True)
+        if whole.startswith(served):
+            return whole, len(without_marks(served))
+        row = self.conversation
+        check_marks(served, self.template.render(row.messages[:turn], row.tools, True, row.variables))
+        in_served, in_whole = self.anchor(turn, served, whole)
+        limit = next(
+            (mark.start() for mark in MARK.finditer(whole, in_whole) if self.marked.piece(mark).message == turn),
+            len(whole),
+        )
+        start, lacking = _follow(served[in_served:], whole, in_whole, limit)
+        reply = whole[start:]
+        if lacking and (bridge := self._bridge(lacking, reply)) is not None:
+            reply = bridge + reply
+        elif lacking:
+            served = served.removesuffix(lacking)
+            self.notes.append(
+                f"the prompt that the model is served ends in {_shown(lacking)}, and the template writes the reply "
+                "without that; set model.chat_template_kwargs (such as enable_thinking) to suit the rows and serving"
+            )
+        return served + reply, len(without_marks(served))
+
+    def _bridge(self, lacking: str, reply: str) -> str | None:
+        """What leads from a served prompt that ends in `lacking` to the reply, where that is plain."""
+        turn = len(self.marked.messages) - 1
+        if any(self.marked.piece(mark).kind == "reasoning" for mark in MARK.finditer(reply)):
+            return None
+        if EMPTY_BLOCK.fullmatch(lacking):
+            return ""
+        message, opened = self.marked.messages[turn], OPEN_BLOCK.fullmatch(lacking)
+        if not opened:
+            return None
+        # The prompt opens the reasoning, which the template then leaves out as it would from an earlier turn.
+        closing, space = f"</{opened[1]}>", opened[2]
+        inline = message["content"].rpartition(closing)[0].lstrip().removeprefix(f"<{opened[1]}>")
+        if not (reasoning := message.get("reasoning_content", inline).strip()):
+            return None
+        if reply.lstrip().startswith(closing):
+            return reasoning
+        return reasoning + space + closing + ("" if reply[:1].isspace() else space * 2)
+
+    def anchor(self, turn: int, served: str, whole: str) -> tuple[int, int]:
+        """Where the message before the turn is, in each of two texts with marks."""
+        for mark in reversed(list(MARK.finditer(served))):
+            if self.marked.piece(mark).message == turn - 1 and mark[0] in whole:
+                return mark.start(), whole.rindex(mark[0])
+        raise UnfitTemplate(f"drops {self.conversation.messages[turn - 1]['role']} messages")
 
 
-def _is_beside_reply(messages: list[Message], index: int) -> bool:
-    return not is_reply(messages[index]) and any(map(is_reply, messages[max(index - 1, 0) : index + 2]))
+class _SpanFinder:
+    def __init__(self, renderer: _Renderer, placed: Placed, mentions: list[Span]) -> None:
+        self.renderer, self.placed, self.text = renderer, placed, placed.text
+        self.messages, self.notes = renderer.conversation.messages, renderer.notes
+        self.mentioned = {start for start, _ in mentions}
+        self.ends = self._turn_ends()
+        self.stops = any_of(self.ends.stops)
+        self.confirmed: set[str] = set()  # what whole prompts were seen to end in, and the text to lack
+        self.first_place: dict[int, int] = {}  # by message
+        for number, places in placed.places.items():
+            self.first_place.setdefault(placed.pieces[number].message, places[-1])
+        # For each message, the index of the user's latest, and of the assistant's.
+        self.latest = {
+            role: list(accumulate((index * (turn["role"] == role) for index, turn in enumerate(self.messages)), max))
+            for role in (("user", "assistant") if len(self.messages) > WHOLE_PROMPTS else ())
+        }
+
+    def _turn_ends(self) -> TurnEnds:
+        template, row = self.renderer.template, self.renderer.conversation
+        if ends := template.ends:
+            return ends
+        opening = next(index for index, message in enumerate(row.messages) if index and is_reply(message))
+        return template.ends_after(row.messages[:opening], row.tools, row.variables) or TurnEnds(template.known_stops)
+
+    def last_turn(self, start: int) -> tuple[str, Span]:
+        """Also the text, which gains an end where the template leaves that to the next speaker's token."""
+        if end := self._first_stop(start, len(self.text)):
+            return self.text, (start, end)
+        token = self.ends.call if "tool_calls" in self.messages[-1] else self.ends.reply
+        if token is None or token not in self.ends.stops:
+            raise UnfitTemplate("ends the assistant's turn without a token to stop at, such as {{ eos_token }}")
+        return self.text + token, (start, len(self.text) + len(token))
+
+    def earlier_turn(self, turn: int) -> Span:
+        start = self._start(turn)
+        following = (self.first_place.get(index, -1) for index in range(turn + 1, len(self.messages)))
+        limit = next((place for place in following if place >= start), len(self.text))
+        if end := self._first_stop(start, limit):
+            return start, end
+        if self.ends.reply and (at := self.text.rfind(self.ends.reply, start, limit)) >= 0:
+            self.notes.append(f"earlier turns end in {self.ends.reply}, which does not stop the model; {SPLIT_TURNS}")
+            return start, at + len(self.ends.reply)
+        if is_reply(self.messages[turn + 1]):
+            self.notes.append("the template joins the assistant's consecutive messages into one turn")
+            return start, self._start(turn + 1)
+        raise UnfitTemplate(f"leaves message {turn + 1} without an end-of-turn token")
+
+    def _first_stop(self, start: int, limit: int) -> int | None:
+        stops = self.stops.finditer(self.text, start, limit)
+        return next((stop.end() for stop in stops if stop.start() not in self.mentioned), None)
+
+    def _start(self, turn: int) -> int:
+        marked = self.renderer.marked.messages
+        if turn > WHOLE_PROMPTS:
+            asked, replied = self.latest["user"][turn - 1], self.latest["assistant"][turn - 1]
+            system = marked[:1] if marked[0]["role"] == "system" and asked else []
+            recent = [*system, marked[asked], *(marked[replied:turn] if replied > asked else marked[asked + 1 : turn])]
+            start, lacking = self._after(turn, self.renderer.render(recent, as_prompt=True))
+            if not lacking or lacking in self.confirmed:
+                return start
+        served = self.renderer.render(marked[:turn], as_prompt=True)
+        start, lacking = self._after(turn, served)
+        if lacking:
+            self.confirmed.add(lacking)
+            self.notes.append(f"earlier turns are served after {_shown(lacking)}, and trained without; {SPLIT_TURNS}")
+        elif self.text[:start] != without_marks(served):
+            self.notes.append(f"the template rewrites the prompts of earlier turns; {SPLIT_TURNS}")
+        return start
+
+    def _after(self, turn: int, served: str) -> tuple[int, str]:
+        for mark in reversed(list(MARK.finditer(served))):
+            places = self.placed.places.get(int(mark[1]))
+            if places and self.renderer.marked.piece(mark).message == turn - 1:
+                lead = without_marks(served[mark.start() :])
+                return _follow(lead, self.text, places[-1], self.first_place.get(turn, 0))
+        raise UnfitTemplate(f"drops {self.messages[turn - 1]['role']} messages")
 
 
-def _mark(index: int) -> str:
-    return f"Zq7mark{index}x"
+def _follow(lead: str, text: str, start: int, limit: int) -> tuple[int, str]:
+    """Follows the end of a served prompt through the text: where the reply starts, and what the text lacks of `lead`.
 
-
-def _marked(message: Message, index: int) -> Message:
-    return message | {"content": OPENING.sub(lambda opening: opening[0] + _mark(index), message["content"], count=1)}
-
-
-def _find_marks(marked_text: str, text: str, messages: list[Message]) -> dict[int, int]:
-    """Where in the real text each marked message begins."""
-    places, removed = {}, 0
-    for mark in MARK.finditer(marked_text):
-        places[int(mark[1])] = mark.start() - removed
-        removed += len(mark[0])
-    for index, message in enumerate(messages):
-        if _is_beside_reply(messages, index) and index not in places:
-            raise UnfitTemplate(f"drops {message['role']} messages")
-    if MARK.sub("", marked_text) != text:
-        raise BadRow("the chat template (model.chat_template) rewrites a message, so the assistant's turns are unclear")
-    return places
-
-
-def _shared_length(lead: str, text: str, start: int) -> int:
-    """How much of a generation prompt the text has. Tags match whole: `<think>` shares nothing with `<table>`."""
+    The reply's own words start at `limit`. Tags match whole, so `<think>` shares nothing with `<table>`.
+    """
     if text.startswith(lead, start):
-        return len(lead)
-    return next(piece.start() for piece in PIECE.finditer(lead) if not text.startswith(piece[0], start + piece.start()))
+        return start + len(lead), ""
+    shared = next(unit.start() for unit in UNIT.finditer(lead) if not text.startswith(unit[0], start + unit.start()))
+    for tag in re.compile(TAG).finditer(lead, shared):  # the two may part and meet again
+        if (at := text.rfind(lead[tag.start() :], start + shared, limit)) >= 0:
+            return at + len(lead) - tag.start(), ""
+    return start + shared, lead[shared:]
 
 
-def _after_first(tokens: list[str], text: str, start: int) -> int | None:
-    return min((at + len(token) for token in tokens if (at := text.find(token, start)) >= 0), default=None)
-
-
-def _after_last(tokens: list[str], text: str, start: int, stop: int) -> int | None:
-    return max((at + len(token) for token in tokens if (at := text.rfind(token, start, stop)) >= 0), default=None)
+def _shown(text: str) -> str:
+    return repr(without_marks(text)[-60:])

@@ -7,6 +7,7 @@ import webencodings
 
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
+from lorafit.models.files import read_config, read_json
 
 type Tokenizer = Any  # one of transformers' tokenizer classes
 
@@ -47,6 +48,19 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
     elif not tokenizer.chat_template:
         tokenizer.chat_template = ("{{- bos_token }}" if _adds_bos(tokenizer) else "") + PLAIN_TEMPLATE
     return tokenizer
+
+
+def generation_stop_ids(model: ModelConfig) -> list[int]:
+    """Where `generate` stops: `eos_token_id` of generation_config.json, or of config.json if there is no such file."""
+    from transformers.utils import cached_file
+
+    try:
+        file = cached_file(model.path, "generation_config.json", revision=model.revision)
+    except OSError:  # many models have none; transformers then reads config.json too
+        file = None
+    config = read_json(Path(file)) if file else read_config(model.path, model.revision)
+    ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int) and token >= 0]
 
 
 def _read_template(value: str) -> str:

@@ -1,0 +1,134 @@
+"""The pieces of text in a row, and where a template puts each.
+
+A conversation is rendered a second time with a numbered mark in every piece. Without its marks that text is the real
+one, so each mark tells where its piece went, and a missing mark tells that the template left it out.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from lorafit.data.messages import Message
+from lorafit.data.row import BadRow
+from lorafit.data.template import Tools
+
+type Kind = Literal["content", "reasoning", "call", "tool"]
+type Span = tuple[int, int]
+
+MARK = re.compile(r"zq7mark(\d+)x", re.IGNORECASE)
+# A mark goes after this, since templates trim messages and look at their opening tag.
+OPENING = re.compile(r"\s*(<\w+>)?")
+INLINE_REASONING = re.compile(r"(\s*<think>)?(.*)(</think>)(.*)", re.DOTALL)
+WORD = re.compile(r"[A-Za-z0-9]+")
+NO_MESSAGE = -1
+
+
+class Piece(NamedTuple):
+    message: int  # its index; a tool's description has NO_MESSAGE
+    kind: Kind
+    text: str
+    opening: int  # how many of its characters come before the mark
+
+
+class MarkedConversation:
+    def __init__(self, messages: list[Message], tools: Tools) -> None:
+        self.pieces: list[Piece] = []
+        self.tools: Tools = self._strings(tools, NO_MESSAGE, "tool")
+        self.messages = [self._message(message, index) for index, message in enumerate(messages)]
+
+    def piece(self, mark: re.Match[str]) -> Piece:
+        return self.pieces[int(mark[1])]
+
+    def _message(self, message: Message, index: int) -> Message:
+        marked, content = dict(message), message["content"]
+        if message["role"] != "assistant":
+            if content.strip() or message["role"] != "system":  # a reply is found from the message before it
+                marked["content"] = self._mark(content, index, "content")
+            return marked
+        if message.get("reasoning_content"):
+            reasoning = self._strings(message["reasoning_content"], index, "reasoning")
+            marked |= {"reasoning_content": reasoning, "thinking": reasoning}
+        if "</think>" in content and (inline := INLINE_REASONING.fullmatch(content)):
+            opened, thought, closed, answer = inline.groups("")
+            thought, answer = self._strings(thought, index, "reasoning"), self._strings(answer, index, "content")
+            marked["content"] = opened + thought + closed + answer
+        else:
+            marked["content"] = self._strings(content, index, "content")
+        if "tool_calls" in message:
+            marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
+        return marked
+
+    def _call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
+        """Templates may look a name up, so it is marked only if no argument can be."""
+        function, count = call["function"], len(self.pieces)
+        change = {"arguments": self._strings(function["arguments"], index, "call")}
+        if len(self.pieces) == count:
+            change["name"] = self._mark(function["name"], index, "call")
+        return call | {"function": function | change}
+
+    def _strings(self, value: Any, index: int, kind: Kind) -> Any:
+        if isinstance(value, list):
+            return [self._strings(item, index, kind) for item in value]
+        if isinstance(value, dict):
+            # A tool's other strings are its schema, which templates interpret.
+            skipped = [
+                key for key, item in value.items() if kind == "tool" and isinstance(item, str) and key != "description"
+            ]
+            return {key: item if key in skipped else self._strings(item, index, kind) for key, item in value.items()}
+        return self._mark(value, index, kind) if isinstance(value, str) and value.strip() else value
+
+    def _mark(self, text: str, index: int, kind: Kind) -> str:
+        at = opening.end() if (opening := OPENING.match(text)) else 0
+        self.pieces.append(Piece(index, kind, text, at))
+        return f"{text[:at]}zq7mark{len(self.pieces) - 1}x{text[at:]}"
+
+
+def without_marks(marked_text: str) -> str:
+    return MARK.sub("", marked_text)
+
+
+def check_marks(marked_text: str, real_text: str) -> None:
+    if without_marks(marked_text) != real_text:
+        raise BadRow("the chat template (model.chat_template) rewrites a message, so the assistant's turns are unclear")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A rendering without its marks."""
+
+    text: str
+    pieces: list[Piece]
+    places: dict[int, list[int]]  # by a piece's number, where its mark stood: a template may repeat a piece
+
+    @classmethod
+    def of(cls, marked_text: str, pieces: list[Piece]) -> "Placed":
+        places: dict[int, list[int]] = {}
+        removed = 0
+        for mark in MARK.finditer(marked_text):
+            places.setdefault(int(mark[1]), []).append(mark.start() - removed)
+            removed += len(mark[0])
+        return cls(without_marks(marked_text), pieces, places)
+
+    def is_whole(self, number: int) -> bool:
+        """Whether all of a placed piece is there, though maybe trimmed, indented or escaped."""
+        piece, at = self.pieces[number], self.places[number][0]
+        rest = piece.text[piece.opening :].rstrip()
+        return self.text.startswith(rest, at) or all(
+            (at := self.text.find(word, at)) >= 0 for word in WORD.findall(rest)
+        )
+
+    def occurrences(self, tokens: re.Pattern[str]) -> Iterator[Span]:
+        """Where the row's own text, and not the template, holds one of these tokens."""
+        for number, places in self.places.items():
+            piece = self.pieces[number]
+            if not (found := tokens.findall(piece.text)):
+                continue
+            for place in places:
+                at = place - len(piece.text[: piece.opening].lstrip())
+                limit = at + len(json.dumps(piece.text))  # the longest that escaping makes it
+                for token in found:
+                    if (start := self.text.find(token, at, limit)) >= 0:
+                        at = start + len(token)
+                        yield start, at
