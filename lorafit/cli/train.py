@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from lorafit.cli.arguments import recipes_and_overrides
-from lorafit.cli.console import console, printable
-from lorafit.cli.validate_config import show_plan
+from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
+from lorafit.cli.console import console
+from lorafit.cli.dry_run import show_dry_run
+from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import load_draft
-from lorafit.config.yaml_text import dump_yaml
 from lorafit.errors import InputError
 from lorafit.launch.nodes import Nodes, find_nodes
 from lorafit.launch.prepare import checked_plan, ranks_here
@@ -32,7 +32,11 @@ def training_command(task: str) -> Callable[..., None]:
         rdzv_endpoint: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where nodes meet node 0.")] = None,
         resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint, if any.")] = False,
         overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output folder's run.")] = False,
-        dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the config and the plan, and stop.")] = False,
+        dry_run: Annotated[
+            bool, typer.Option("--dry-run", help="Read the data, show the plan and the run's length, and stop.")
+        ] = False,
+        gpu: GpuName = None,
+        gpu_memory: GpuMemory = None,
         no_memory_check: Annotated[bool, typer.Option("--no-memory-check", help="Run though it may not fit.")] = False,
     ) -> None:
         recipes, overrides = recipes_and_overrides(words)
@@ -40,19 +44,24 @@ def training_command(task: str) -> Callable[..., None]:
             raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
         if resume and overwrite:
             raise InputError("--resume continues a run and --overwrite replaces it; give one of them")
-        nodes = find_nodes(nnodes, node_rank, rdzv_endpoint)
+        is_elsewhere = gpu is not None or gpu_memory is not None
+        if is_elsewhere and not dry_run:
+            raise InputError("--gpu and --gpu-memory plan for another machine, so they go with --dry-run")
+        # A dry run meets no other node, so it needs only their number.
+        nodes = Nodes(nnodes, node_rank or 0) if dry_run and nnodes else find_nodes(nnodes, node_rank, rdzv_endpoint)
         flags = {"task": task, "model.path": model, "data.train": data, "output_dir": output}
-        draft, ranks = ranks_here(load_draft(next(iter(recipes), None), overrides, flags), nproc, nodes.count)
+        draft = load_draft(next(iter(recipes), None), overrides, flags)
+        draft, ranks = ranks_here(draft, nproc, nodes.count, is_elsewhere)
         if nodes.rank == 0:
-            draft = draft.with_problems(logger_problems(draft.config))
+            draft = draft.with_problems(() if is_elsewhere else logger_problems(draft.config))
             draft = draft.with_problems(RunFolder(draft.config.output_dir).problems(draft.config, resume, overwrite))
-        plan = checked_plan(draft, ranks, check_memory=not no_memory_check)
+        plan = checked_plan(draft, ranks, gpu_memory, not no_memory_check, gpu=gpu, nodes=nodes.count)
         if dry_run:
-            console.print(printable(dump_yaml(plan.config.as_recipe())))
-        if nodes.rank == 0 or dry_run:
+            show_dry_run(plan)
+            return
+        if nodes.rank == 0:
             show_plan(plan)
-        if not dry_run:
-            _launch(plan, nodes, resume, overwrite)
+        _launch(plan, nodes, resume, overwrite)
 
     return train
 

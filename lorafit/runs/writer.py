@@ -30,6 +30,7 @@ class RunWriter:
     def __init__(self, plan: Plan, inputs: Inputs, step: int = 0) -> None:
         self.plan, self.config, self.inputs, self.step = plan, plan.config, inputs, step
         self.folder = RunFolder(self.config.output_dir)
+        self.kernels: dict[str, Any] | None = None  # for plan.json; set it before the first step is recorded
         self._open = ExitStack()
         self._has_begun = False
 
@@ -95,7 +96,7 @@ class RunWriter:
         owned.remove(*outdated)
         owned.remove_leftovers()
         owned.claim(folder.plan, folder.config, folder.metrics)
-        replace_text(folder.plan, json.dumps(plan_record(self.plan), indent=2) + "\n")
+        replace_text(folder.plan, json.dumps(plan_record(self.plan, self.kernels), indent=2) + "\n")
         replace_text(folder.config, dump_yaml(self.config.as_recipe()))
         rewind_metrics(folder.metrics, self.step)
         self._history = History(folder.checkpoints, owned, self.config.checkpoint.keep, self.step)
