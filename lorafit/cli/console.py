@@ -1,5 +1,6 @@
 """The terminal. What users and models wrote stays text in it: no markup or escape code takes effect."""
 
+import errno
 import logging
 import os
 import re
@@ -12,6 +13,15 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 class Terminal(Console):
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
+
+    def _write_buffer(self) -> None:
+        """A terminal that was closed is as a pipe that was. Rich has no public hook for it."""
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            self.on_broken_pipe()
 
     def on_broken_pipe(self) -> None:
         """Carry on unheard: Ctrl-C on `lorafit sft | tee log` ends tee at once, and the checkpoint is still to come."""
