@@ -14,6 +14,7 @@ from lorafit.config.schema import Config
 from lorafit.data.example import Example
 from lorafit.plan.planner import make_plan
 from tests.models import VOCAB
+from tests.trees import random_forest
 
 LR, STEPS, TOLERANCE = 3e-3, 3, 1e-4
 _EXPECTED = {}
@@ -123,7 +124,7 @@ def reference_figures(base, spec, start, batches, scratch):
 def check_training(world, folder, scratch, base=None, **sections):
     """From one non-zero adapter, AdamW steps give the reference's figures, and the export the trainer's log-probs."""
     trainer = make_trainer(world, folder, **sections)
-    spec, batches = trainer.spec, [random_batch(seed) for seed in range(STEPS)]
+    spec, batches = trainer.spec, [random_forest(0, rows=7), *(random_batch(seed) for seed in range(1, STEPS))]
     start = random_adapter(spec)
     trainer.load_adapter(start.items())
     figures = train(trainer, batches)

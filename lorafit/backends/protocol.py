@@ -38,6 +38,7 @@ class StepResult:
     grad_norm: float  # before clipping
     metrics: dict[str, float]
     peak_memory_gib: float  # of the fullest rank
+    computed_tokens: int  # over all the ranks, with a shared prefix counted once in each pack that holds it
 
 
 class Trainer(Protocol):

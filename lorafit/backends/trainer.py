@@ -19,7 +19,7 @@ from lorafit.backends.pack import DevicePack
 from lorafit.backends.parameters import Parameters
 from lorafit.backends.protocol import LossFn, NamedTensors, StepResult, Targets
 from lorafit.data.example import Example
-from lorafit.data.packing import Indices, make_pack, share_out, target_offsets
+from lorafit.data.packing import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.plan.plan import Plan
 from lorafit.world import World
@@ -67,7 +67,7 @@ class BaseTrainer(ABC):
 
     def padded_size(self, tokens: int) -> int:
         multiple = self.plan.layout.token_multiple
-        return math.ceil(max(tokens, 2) / multiple) * multiple  # a size of 1 would be compiled apart
+        return max(math.ceil(tokens / multiple), 2) * multiple  # one token on a rank would be compiled apart
 
     def forward_backward(
         self, batch: Sequence[Example], loss_fn: LossFn, *, temperature: float = 1.0, entropy: bool = False
@@ -85,8 +85,10 @@ class BaseTrainer(ABC):
         self._batch = batch
         self._seed_dropout()
         self._set_training(True)
+        packs, computed = self._packs(batch, offsets)
+        self._computed_tokens += computed
         with torch.enable_grad():
-            self.run_packs(self._packs(batch, offsets), finish, temperature, entropy)
+            self.run_packs(packs, finish, temperature, entropy)
 
     def step(self, lr: float) -> StepResult:
         try:
@@ -111,7 +113,7 @@ class BaseTrainer(ABC):
 
         self._set_training(False)
         with torch.no_grad(), self._using(adapter):
-            self.run_packs(self._packs(batch, offsets), finish, temperature, False)
+            self.run_packs(self._packs(batch, offsets)[0], finish, temperature, False)
         result = np.empty(offsets[-1], np.float32)
         for parts in self.world.share([(index.cpu().numpy(), values.cpu().numpy()) for index, values in found]):
             for index, values in parts:
@@ -122,9 +124,10 @@ class BaseTrainer(ABC):
         """Run the largest micro-batches and discard their gradient, so that a lack of memory shows before step 1."""
         budget, layout = max(self.plan.micro_batch_tokens, longest), self.plan.layout
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
-        tokens = np.arange(longest) % 97  # varied, so that a router spreads them
-        pack = [Example(tokens[:length], np.ones(length, bool)) for length in lengths if length > 1]
-        self.forward_backward(pack * layout.data * layout.pipeline, lambda targets: (targets.logprobs.mean(), {}))
+        lengths *= layout.data * layout.pipeline
+        random = np.random.default_rng(0)  # so that a router spreads the tokens, and no prefix is shared
+        batch = [Example(random.integers(97, size=length), np.ones(length, bool)) for length in lengths if length > 1]
+        self.forward_backward(batch, lambda targets: (targets.logprobs.mean(), {}))
         self._begin_step(self._steps)
 
     def snapshot(self) -> Tensor:
@@ -169,7 +172,7 @@ class BaseTrainer(ABC):
         return {"": self.parameters.values} | {f".{name}": moment for name, moment in self._moments.items()}
 
     def _begin_step(self, steps: int) -> None:
-        self._steps, self._passes = steps, 0
+        self._steps, self._passes, self._computed_tokens = steps, 0, 0
         self._sums.clear()
         self.parameters.clear_gradients()
         count = torch.full((), float(steps), device=self.world.device)
@@ -186,13 +189,14 @@ class BaseTrainer(ABC):
         if self.model.training != training:
             self.model.train(training)
 
-    def _packs(self, batch: Sequence[Example], offsets: Indices) -> list[DevicePack]:
-        lengths = [len(example) for example in batch]
-        mine = share_out(lengths, self.plan.micro_batch_tokens, self.plan.layout.data, self.packing)[
-            self.seat.data_rank
-        ]
-        packs = (make_pack(batch, pack, offsets, self.padded_size(sum(lengths[n] for n in pack))) for pack in mine)
-        return [DevicePack.send(pack, self.world.device) for pack in packs]
+    def _packs(self, batch: Sequence[Example], offsets: Indices) -> tuple[list[DevicePack], int]:
+        """This rank's packs, and the tokens that all the ranks compute."""
+        plan = self.plan
+        shares = plan_packs(
+            batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.config.train.share_prefixes
+        )
+        packs = (make_pack(batch, tree, offsets, self.padded_size(tree.size)) for tree in shares[self.seat.data_rank])
+        return [DevicePack.send(pack, self.world.device) for pack in packs], computed_tokens(shares)
 
     @contextmanager
     def _using(self, adapter: bool | Tensor) -> Iterator[None]:
@@ -225,7 +229,7 @@ class BaseTrainer(ABC):
                 f"Step {self._steps + 1}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. {self._diagnose()} "
                 "Nothing was updated. Try a lower optimizer.lr, or model.dtype=float32."
             )
-        return StepResult(loss, norm, dict(totals), max(peaks))
+        return StepResult(loss, norm, dict(totals), max(peaks), self._computed_tokens)
 
     def _diagnose(self) -> str:
         with first_bad_output(self.layers()) as found:

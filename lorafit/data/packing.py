@@ -1,65 +1,61 @@
-"""A batch's examples, packed into micro-batches of about equal size and dealt to the data-parallel ranks."""
+"""A batch's examples as packs: micro-batches in which each common prefix is held once."""
 
-import heapq
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lorafit.data.balance import share_out
 from lorafit.data.example import Example
+from lorafit.data.prefixes import Prefixes, Tree
+from lorafit.errors import InputError
 
 type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Examples end to end. Padding lengthens the last one: attention is causal, so no real token sees it."""
+    """Each example's tokens after those that it shares, as runs end to end.
+
+    Padding lengthens the last run: attention is causal, so no real token sees it.
+    """
 
     tokens: Indices
     positions: Indices  # from 0 in each example
-    bounds: Indices  # where each example starts, then the pack's length
-    # The rest have an entry for each target.
-    predictors: Indices  # the place in the pack that predicts it
+    runs: Indices  # two numbers for each: its length, and the row of the token that it continues, or -1
+    # These have an entry for each token that is a target of any example, in the order of their predictors.
+    predictors: Indices  # the row that predicts it
     labels: Indices
+    # These have an entry for each target of each example.
+    sources: Indices  # its place in `predictors` and `labels`
     sequence: Indices  # its example's index in the batch
     index: Indices  # its place among all the batch's targets
 
 
-def share_out(lengths: Sequence[int], budget: int, ranks: int = 1, packing: bool = True) -> list[list[list[int]]]:
-    """For each rank, its packs, as indices of examples.
+def plan_packs(
+    batch: Sequence[Example], budget: int, ranks: int = 1, packing: bool = True, share_prefixes: bool = True
+) -> list[list[Tree]]:
+    """For each rank, what each of its packs holds. The budget counts distinct tokens."""
+    prefixes = Prefixes(batch, share=packing and share_prefixes)
+    groups = defaultdict(list)
+    for member in prefixes.order:
+        group = batch[member].group
+        groups[(member, None) if group is None else (None, group)].append(member)
+    if not packing and len(groups) < len(batch):
+        raise InputError("data.packing: a loss on pairs of examples needs it, and a model that can run on packs.")
+    units = list(groups.values())
+    sizes = [prefixes.tree(unit).size for unit in units]
+    overlaps = [prefixes.shared(one[0], other[0]) for one, other in pairwise(units)]
+    shares = share_out(sizes, budget, ranks, packing, overlaps)
+    return [[prefixes.tree(member for unit in pack for member in units[unit]) for pack in share] for share in shares]
 
-    Ranks get the same number of packs, as their collectives must pair up, so a pack may be empty. An example longer
-    than the budget has a pack to itself.
-    """
-    packs = _fill(lengths, budget, ranks) if packing else [[example] for example in range(len(lengths))]
-    packs += [[] for _ in range(-len(packs) % ranks)]
-    sized = sorted(((sum(lengths[example] for example in pack), pack) for pack in packs), reverse=True)
-    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for start in range(0, len(sized), ranks):
-        lightest_first = sorted(range(ranks), key=loads.__getitem__)
-        for rank, (size, pack) in zip(lightest_first, sized[start : start + ranks], strict=True):
-            shares[rank].append(pack)
-            loads[rank] += size
-    return shares
 
-
-def _fill(lengths: Sequence[int], budget: int, ranks: int) -> list[list[int]]:
-    """Longest example first, each into the emptiest pack; when it does not fit, every rank gets one pack more."""
-    fewest = ranks * math.ceil(sum(min(length, budget) for length in lengths) / (budget * ranks))
-    packs: list[list[int]] = [[] for _ in range(fewest)]
-    emptiest = [(0, number) for number in range(fewest)]
-    for example in sorted(range(len(lengths)), key=lambda example: -lengths[example]):
-        if emptiest[0][0] and emptiest[0][0] + lengths[example] > budget:
-            for _ in range(ranks):
-                heapq.heappush(emptiest, (0, len(packs)))
-                packs.append([])
-        size, number = emptiest[0]
-        packs[number].append(example)
-        heapq.heapreplace(emptiest, (size + lengths[example], number))
-    return packs
+def computed_tokens(shares: Sequence[Sequence[Tree]]) -> int:
+    """What the ranks compute between them, without padding."""
+    return sum(tree.size for share in shares for tree in share)
 
 
 def target_offsets(batch: Sequence[Example]) -> Indices:
@@ -67,20 +63,41 @@ def target_offsets(batch: Sequence[Example]) -> Indices:
     return np.cumsum([0, *(example.target_count for example in batch)])
 
 
-def make_pack(batch: Sequence[Example], members: Sequence[int], offsets: Indices, size: int) -> Pack:
-    """The examples `members` of the batch, padded to `size` tokens."""
-    tokens, positions, owners = np.zeros((3, size), np.int64)
-    is_target = np.zeros(size, bool)
-    starts, index, end = [], [np.zeros(0, np.int64)], 0
-    for member in members:
-        example = batch[member]
-        start, end = end, end + len(example)
-        starts.append(start)
-        tokens[start:end] = example.tokens
-        positions[start:end] = np.arange(len(example))
-        owners[start:end] = member
-        is_target[start + 1 : end] = example.is_target[1:]
+def make_pack(batch: Sequence[Example], tree: Tree, offsets: Indices, size: int) -> Pack:
+    """The tree's examples, padded to `size` tokens."""
+    lengths = np.array([len(batch[member]) for member in tree.members], np.int64) - np.array(tree.shared, np.int64)
+    # Longest first, as attention takes the long runs one at a time and all the short ones together.
+    order = np.argsort(-lengths, kind="stable")
+    starts = np.empty_like(lengths)
+    starts[order] = np.cumsum(lengths[order]) - lengths[order]
+
+    tokens, positions = np.zeros((2, size), np.int64)
+    parents = np.full(size, -1)
+    path = nothing = np.zeros(0, np.int64)  # the rows of the latest example
+    targets, sequence, index = [nothing], [nothing], [nothing]
+    for member, shared, start, length in zip(tree.members, tree.shared, starts, lengths, strict=True):
+        example, own = batch[member], np.arange(start, start + length)
+        path = np.concatenate([path[:shared], own])
+        tokens[own], positions[own] = example.tokens[shared:], np.arange(shared, len(example))
+        parents[own] = np.concatenate([[-1], path])[shared:-1]
+        targets.append(path[1:][example.is_target[1:].astype(bool)])
+        sequence.append(np.full(len(targets[-1]), member))
         index.append(np.arange(offsets[member], offsets[member + 1]))
-    targets = np.flatnonzero(is_target)
-    bounds = np.array([0, *starts[1:], size])
-    return Pack(tokens, positions, bounds, targets - 1, tokens[targets], owners[targets], np.concatenate(index))
+
+    bounds = np.array([0, *starts[order][lengths[order] > 0][1:], size])
+    runs = np.stack([np.diff(bounds), parents[bounds[:-1]]], axis=1).flatten()
+    rows = np.concatenate(targets)
+    distinct = np.flatnonzero(np.bincount(rows, minlength=size))
+    distinct = distinct[np.argsort(parents[distinct], kind="stable")]
+    places = np.empty(size, np.int64)
+    places[distinct] = np.arange(len(distinct))
+    return Pack(
+        tokens,
+        positions,
+        runs,
+        predictors=parents[distinct],
+        labels=tokens[distinct],
+        sources=places[rows],
+        sequence=np.concatenate(sequence),
+        index=np.concatenate(index),
+    )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lorafit.config.schema import Config
+from lorafit.data.balance import share_out
 from lorafit.data.mixture import Dataset
 from lorafit.data.order import Order
-from lorafit.data.packing import share_out
 
 SAMPLED_BATCHES = 200
 

@@ -1,62 +1,64 @@
-"""Causal attention within each sequence of a pack.
+"""Attention over a pack, in which a token sees itself and its ancestors.
 
-It is one operator that picks its kernel inside, so compiled code does not depend on what a pack holds.
+It is one operator that picks its kernels inside, so compiled code does not depend on what a pack holds.
 """
 
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafit.kernels.attention_kernels import CUDNN, FLASH_CPU, PLAIN, Kernel, flash_backward, flash_forward
-
-CUDNN_FROM = 1024  # cuDNN is about twice as fast as flash on long sequences, but takes them one at a time
+from lorafit.kernels import choice
+from lorafit.kernels.attention_kernels import KERNELS, Grads
+from lorafit.kernels.attention_schedule import Call, Schedule, schedule
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float, window: int | None = None
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None = None, kernel: str | None = None
 ) -> Tensor:
     """q, k, v: [tokens, heads, size], with fewer heads in k and v if they are grouped.
 
-    `bounds` (int32, on q's device) has each sequence's start, then the pack's length. `host_bounds` is the same on the
-    CPU, so that choosing a kernel does not wait for the device. A token sees itself and the `window - 1` before it.
+    `runs` is int64 and on the CPU, so that choosing kernels does not wait for the device. It has two numbers for each
+    run of tokens in turn: its length, and the row of the token that it continues, or -1 where it starts a sequence.
+    With a `window`, a token sees only the `window - 1` ancestors nearest to it. `kernel` overrides the table's choice.
     """
     size, value_size = q.shape[2], v.shape[2]
     if size == value_size:
-        return _forward(q, k, v, bounds, host_bounds, scale, window)[0]
+        return _forward(q, k, v, runs, scale, window, kernel)[0]
     q, k, v = (F.pad(x, (0, max(size, value_size) - x.shape[2])) for x in (q, k, v))  # fused kernels want one size
-    return _forward(q, k, v, bounds, host_bounds, scale, window)[0][..., :value_size]
+    return _forward(q, k, v, runs, scale, window, kernel)[0][..., :value_size]
 
 
-def _choose(q: Tensor, host_bounds: Tensor, window: int | None) -> tuple[Kernel | None, list[slice], int]:
-    """A kernel to run on each sequence, or None for flash on the whole pack; the sequences; the longest's length."""
-    sequences = [slice(start, end) for start, end in pairwise(host_bounds.tolist())]
-    lengths = [sequence.stop - sequence.start for sequence in sequences]
-    is_windowed = window is not None and window < max(lengths)
-    kernel: Kernel | None = None
-    if not q.is_cuda:
-        kernel = PLAIN if is_windowed else FLASH_CPU
-    elif q.dtype == torch.float32 or q.shape[2] % 8:
-        kernel = PLAIN
-    elif min(lengths) >= CUDNN_FROM and not is_windowed and q.shape[2] <= 128:
-        kernel = CUDNN
-    return kernel, sequences, max(lengths)
+def _schedule(q: Tensor, runs: Tensor, window: int | None, kernel: str | None) -> Schedule:
+    kernels = (kernel, choice.PLAIN) if kernel else tuple(choice.usable("attention", q.device, q.dtype, q.shape[2]))
+    return schedule(runs.numpy().tobytes(), window, kernels, q.device)
 
 
-def _join(parts: list[Tensor], dim: int = 0) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim).contiguous()
+def _take(x: Tensor, rows: slice | Tensor) -> Tensor:
+    return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
+
+
+def _add(total: Tensor, rows: slice | Tensor, part: Tensor) -> None:
+    if isinstance(rows, slice):
+        total[rows.start : rows.start + len(part)].add_(part)
+    else:
+        total.index_add_(0, rows, part.float())
+
+
+def _join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, dim)).contiguous()
 
 
 @torch.library.custom_op("lorafit::attention", mutates_args=())
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None, kernel: str | None
 ) -> tuple[Tensor, Tensor]:
-    kernel, sequences, longest = _choose(q, host_bounds, window)
-    if kernel is None:
-        return flash_forward(q, k, v, bounds, longest, scale, window)
-    results = [kernel.forward(q[at], k[at], v[at], scale, window) for at in sequences]
+    results = [
+        KERNELS[call.kernel].forward(q[call.queries], _take(k, call.keys), _take(v, call.keys), call, scale, window)
+        for call in _schedule(q, runs, window, kernel).calls
+    ]
     return _join([out for out, _ in results]), _join([lse for _, lse in results], dim=1)
 
 
@@ -68,21 +70,33 @@ def _backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    bounds: Tensor,
-    host_bounds: Tensor,
+    runs: Tensor,
     scale: float,
     window: int | None,
+    kernel: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernel, sequences, longest = _choose(q, host_bounds, window)
+    calls, shares_keys = _schedule(q, runs, window, kernel)
     grad = grad.contiguous()
-    if kernel is None:
-        results = [flash_backward(grad, q, k, v, out, lse, bounds, longest, scale, window)]
-    else:
-        results = [
-            kernel.backward(grad[at], q[at], k[at], v[at], out[at], lse[:, at], scale, window) for at in sequences
-        ]
-    grad_q, grad_k, grad_v = (_join(list(parts)) for parts in zip(*results, strict=True))
-    return grad_q, grad_k, grad_v
+
+    def differentiate(call: Call) -> Grads:
+        at, keys, values = call.queries, _take(k, call.keys), _take(v, call.keys)
+        return KERNELS[call.kernel].backward(
+            grad[at], q[at], keys, values, out[at], lse[:, call.rows], call, scale, window
+        )
+
+    if not shares_keys:
+        grad_q, grad_k, grad_v = map(_join, zip(*map(differentiate, calls), strict=True))
+        return grad_q, grad_k, grad_v
+    # A key's gradient is summed in fp32, a call at a time, so that only one call's copies are held.
+    sum_k, sum_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+
+    def accumulate(call: Call) -> Tensor:
+        grad_q, grad_k, grad_v = differentiate(call)
+        _add(sum_k, call.keys, grad_k)
+        _add(sum_v, call.keys, grad_v)
+        return grad_q
+
+    return _join([accumulate(call) for call in calls]), sum_k.to(k.dtype), sum_v.to(v.dtype)
 
 
 @_forward.register_fake
@@ -96,13 +110,13 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, bounds, host_bounds, ctx.scale, ctx.window = inputs
-    ctx.save_for_backward(q, k, v, *output, bounds, host_bounds)
+    q, k, v, runs, *ctx.settings = inputs
+    ctx.save_for_backward(q, k, v, *output, runs)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.window), None, None, None, None
+    return *_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -33,6 +33,7 @@ KERNELS = {
     "attention": (
         Kernel("cudnn", _since(90), BF16, multiple=8, largest=128),
         Kernel("flash", _since(AMPERE), BF16, multiple=8, largest=256),
+        Kernel("efficient", _since(50), multiple=8),
         Kernel("cpu_flash", (CPU,)),
     ),
     "lora": (Kernel("widened", _since(CPU)),),

@@ -1,14 +1,11 @@
 """Each kernel equals a plain formula in float64, in value and gradient."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lorafit.kernels import attention_kernels, fp8, logprobs
-from lorafit.kernels.attention import attention
+from lorafit.kernels import fp8, logprobs
 from lorafit.kernels.experts import collect, grouped_linear, sort_by_expert, spread
 from lorafit.kernels.lora import lora_linear, with_spare
 from lorafit.kernels.pointwise import rms_norm, rotate, swiglu
@@ -56,39 +53,6 @@ def test_lora_linear(normal, outputs, inputs, spare):
     assert torch.equal(stored[:outputs, :inputs], weight)
 
 
-def plain_attention(q, k, v, bounds, window):
-    outs = []
-    for start, end in pairwise(bounds):
-        distance = torch.arange(end - start, device=q.device)[:, None] - torch.arange(end - start, device=q.device)
-        keys, values = (x[start:end].repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        scores = 0.2 * torch.einsum("qhd,khd->hqk", q[start:end], keys)
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or end)), -torch.inf)
-        outs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values))
-    return torch.cat(outs)
-
-
-@pytest.mark.parametrize(
-    ("bounds", "window", "value_size"),
-    [
-        ([0, 1, 40, 333], None, 32),
-        ([0, 1024], None, 32),
-        ([0, 1100, 2200], None, 32),
-        ([0, 5, 600], 70, 32),
-        ([0, 9, 50], None, 16),
-        ([0, 9, 50], None, 48),
-    ],
-    ids=str,
-)
-def test_attention(normal, bounds, window, value_size):
-    q, k, v = normal(bounds[-1], 4, 32), normal(bounds[-1], 2, 32), normal(bounds[-1], 2, value_size)
-    host = torch.tensor(bounds)
-    assert_same(
-        lambda q, k, v: attention(q, k, v, host.to(q.device, torch.int32), host, 0.2, window),
-        lambda q, k, v: plain_attention(q, k, v, bounds, window),
-        *(q, k, v),
-    )
-
-
 class LargestTensor(TorchDispatchMode):
     size = 0
 
@@ -97,15 +61,6 @@ class LargestTensor(TorchDispatchMode):
         outputs = result if isinstance(result, tuple | list) else [result]
         self.size = max([self.size, *(x.numel() for x in outputs if isinstance(x, torch.Tensor))])
         return result
-
-
-@pytest.mark.parametrize("window", [None, 700])
-def test_plain_attention_holds_no_length_by_length_tensor(window):
-    q = torch.randn(2048, 1, 8)
-    with LargestTensor() as largest:
-        out, lse = attention_kernels.PLAIN.forward(q, q, q, 1.0, window)
-        attention_kernels.PLAIN.backward(out, q, q, q, out, lse, 1.0, window)
-    assert largest.size <= attention_kernels.PLAIN_ROWS * len(q)
 
 
 @pytest.mark.parametrize(("temperature", "scale", "cap"), [(1.0, 1.0, None), (0.7, 1.0, None), (0.7, 0.5, 2.0)])

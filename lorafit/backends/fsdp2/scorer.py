@@ -39,9 +39,7 @@ class Scorer(nn.Module):
             model.set_attn_implementation("eager")  # sdpa would skip the cap
 
     def forward(self, pack: DevicePack, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:
-        layout = (
-            {"position_ids": pack.positions[None], "bounds": (pack.bounds, pack.host_bounds)} if self.packed else {}
-        )
+        layout = {"position_ids": pack.positions[None], "runs": pack.runs} if self.packed else {}
         logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout).logits
         if not self._hidden:
             raise InputError(f"model.path: {self.model.config.model_type} makes its logits without calling its head.")
@@ -50,7 +48,7 @@ class Scorer(nn.Module):
             self.scale, self.cap = _scale_and_cap(self._probe, self.model.config.model_type)
         hidden, head, labels = self._own_vocabulary(self._hidden.pop()[0, pack.predictors], pack.labels)
         group = self.mesh.get_group() if self.mesh else None
-        return token_logprobs(
+        results = token_logprobs(
             hidden,
             head,
             labels,
@@ -61,6 +59,7 @@ class Scorer(nn.Module):
             group=group,
             softmax=self.softmax,
         )
+        return pack.for_each_target(*results)
 
     def _keep_hidden(self, hidden: Tensor) -> Tensor:
         self._hidden = [hidden]
@@ -89,12 +88,11 @@ def packed_attention(
     """transformers' attention function on [1, heads, tokens, size]."""
     window = mask.shape[-1] if mask is not None and mask.numel() == 0 else None
     extras = [None if window else mask, settings.get("softcap"), settings.get("s_aux"), settings.get("position_bias")]
-    if "bounds" not in settings or any(extra is not None for extra in extras) or not getattr(module, "is_causal", True):
+    if "runs" not in settings or any(extra is not None for extra in extras) or not getattr(module, "is_causal", True):
         raise InputError(f"data.packing: {type(module).__name__} cannot run on packs. Set it to false.")
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     scale = settings.get("scaling") or q.shape[-1] ** -0.5
-    bounds, host_bounds = settings["bounds"]
-    return attention(q, k, v, bounds, host_bounds, scale, window)[None], None
+    return attention(q, k, v, settings["runs"], scale, window)[None], None
 
 
 def _scale_and_cap(logits: Tensor, family: str) -> tuple[float, float | None]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lorafit.backends.megatron.exchange import all_to_all, name_of
 from lorafit.backends.megatron.layers import LATENT_NORM_EPS, Norm, StreamBranch
 from lorafit.backends.megatron.linear import Linear
 from lorafit.backends.megatron.parts import Parts
@@ -26,14 +26,14 @@ from lorafit.kernels.pointwise import rotate
 class PackParams(PackedSeqParams):
     """Megatron hands this to each attention layer."""
 
-    inputs: tuple[Tensor, ...] = ()  # cos, sin, bounds, host_bounds
+    inputs: tuple[Tensor, ...] = ()  # cos, sin, runs
 
 
 class Core(nn.Module):
     def __init__(self, parts: Parts, layer: int, scale: float) -> None:
         super().__init__()
         self.scale, self.window = scale, parts.shape.windows[layer]
-        self.group, self.ranks = parts.groups.cp, parts.plan.layout.context
+        self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
         self.recompute = parts.recomputes("core_attn")
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -41,18 +41,17 @@ class Core(nn.Module):
         out = checkpoint(attend, *inputs, use_reentrant=False) if self.recompute else attend(*inputs)
         return out.flatten(1)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor) -> Tensor:
-        return attention(q, k, v, bounds, host_bounds, self.scale, self.window)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
+        return attention(q, k, v, runs, self.scale, self.window)
 
-    @torch.compiler.disable
-    def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor) -> Tensor:
+    def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
         copies = self.ranks // math.gcd(self.ranks, k.shape[1])  # so that each rank gets whole key heads
         q, k, v = (self._by_heads(x) for x in (q, k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)))
-        out = all_to_all(self.group, self._attend(q, k, v, bounds, host_bounds))
-        return out.unflatten(0, (self.ranks, -1)).transpose(0, 1).flatten(1, 2)
+        out = all_to_all(self._attend(q, k, v, runs).unflatten(0, (self.ranks, -1)), self.group)
+        return out.transpose(0, 1).flatten(1, 2)
 
     def _by_heads(self, x: Tensor) -> Tensor:
-        return all_to_all(self.group, x.unflatten(1, (self.ranks, -1)).transpose(0, 1).flatten(0, 1).contiguous())
+        return all_to_all(x.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group).flatten(0, 1)
 
 
 class GroupedQuery(nn.Module):
@@ -66,10 +65,10 @@ class GroupedQuery(nn.Module):
         self.linear_proj = Linear(parts, [f"{module}.o_proj"], "columns", shape.out_bias)
         self.head_dim, self.heads = shape.head_dim, [length(rows) // shape.head_dim for rows in self.linear_qkv.places]
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor, host_bounds: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
         q, k, v = self.linear_qkv(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        return self.linear_proj(self.core(q, k, v, bounds, host_bounds))
+        return self.linear_proj(self.core(q, k, v, runs))
 
 
 class Latent(nn.Module):
@@ -95,7 +94,7 @@ class Latent(nn.Module):
         self.core = Core(parts, layer, scale)
         self.linear_proj = Linear(parts, [f"{module}.o_proj"], "columns", shape.out_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bounds: Tensor, host_bounds: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
         latent, heads = self.latent, (self.heads, -1)
         q, q_rope = self.queries(x).unflatten(1, heads).split([latent.plain_dim, latent.rope_dim], dim=2)
         compressed, k_rope = self.kv_down(x).split([latent.kv_rank, latent.rope_dim], dim=1)
@@ -103,7 +102,7 @@ class Latent(nn.Module):
         k, v = kv.split([latent.plain_dim, latent.value_dim], dim=2)
         q = torch.cat([q, self._rotate(q_rope, cos, sin)], dim=2)
         k = torch.cat([k, self._rotate(k_rope[:, None], cos, sin).expand(-1, self.heads, -1)], dim=2)
-        return self.linear_proj(self.core(q, k, v, bounds, host_bounds))
+        return self.linear_proj(self.core(q, k, v, runs))
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if self.latent.interleaved_rope:

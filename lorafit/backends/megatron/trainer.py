@@ -83,9 +83,7 @@ class MegatronTrainer(BaseTrainer):
     def _hidden(self, pack: DevicePack) -> Tensor:
         """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
         mine = share(len(pack.tokens), self.parts.groups.cp)
-        params = PackParams(
-            qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.bounds, pack.host_bounds)
-        )
+        params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.runs))
         with self._parking():
             return self.model(
                 pack.tokens[None, mine], None, None, packed_seq_params=params, output_processor=_hand_over
@@ -104,7 +102,7 @@ class MegatronTrainer(BaseTrainer):
         predictors, labels = pack.predictors, pack.labels - rows.start
         if self.plan.layout.context > 1:
             mine = share(len(pack.tokens), groups.cp)
-            held = torch.nonzero((predictors >= mine.start) & (predictors < mine.stop))[:, 0]
+            held = pack.predicted_by(mine)
             predictors, labels = predictors[held] - mine.start, labels[held]
         results = token_logprobs(
             hidden.index_select(0, predictors),
@@ -116,15 +114,15 @@ class MegatronTrainer(BaseTrainer):
             softmax=self._softmax,
         )
         if self.plan.layout.context == 1:
-            return results
+            return pack.for_each_target(*results)
 
         def spread(values: Tensor) -> Tensor:
             # Every rank then computes the same loss, and backward hands each the gradient of its own tokens.
-            scattered = values.new_zeros(len(pack.labels)).index_copy(0, held, values)
+            scattered = nn.functional.pad(values, (held.start, len(pack.labels) - held.stop))
             return reduce_from_tensor_model_parallel_region(scattered, groups.cp)
 
         logprobs, entropies = results
-        return spread(logprobs), None if entropies is None else spread(entropies)
+        return pack.for_each_target(spread(logprobs), None if entropies is None else spread(entropies))
 
 
 def _hand_over(hidden_states: Tensor, **_: Any) -> Tensor:
