@@ -1,0 +1,83 @@
+"""What to run on the stand-in, what came of it, and which of that is a fault. Imports no torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    processors: int
+    memory_gib: int
+    shared_memory: int  # bytes that one block may ask for
+
+
+CARDS = {
+    "T4": Card("Tesla T4", (7, 5), 40, 15, 65536),
+    "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 79, 166912),
+    "L40S": Card("NVIDIA L40S", (8, 9), 142, 44, 101376),
+    "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 79, 232448),
+    "B200": Card("NVIDIA B200", (10, 0), 148, 178, 232448),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str  # a folder of tests/shapes, a folder with a config.json, or a family to make a tiny model of
+    settings: str = ""  # KEY=VALUE words
+    card: str = "H100"
+    layers: int = 2
+    changes: dict = field(default_factory=dict)  # to the model's config
+    ranks: int = 1
+    rank: int = 0
+    batches: tuple[str, ...] = ("300,40,170", "1100,1500,30,2")  # one a step, as batches.py reads them
+    waits: int = 1  # allowed in a step
+    layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
+    plant: str | None = None  # a function of planted.py
+
+
+class Launch(NamedTuple):
+    name: str
+    shapes: tuple = ()
+    bytes: int = 0  # read and written
+    flops: int = 0
+
+
+@dataclass
+class Step:
+    batch: str = ""
+    tokens: int = 0
+    launches: list[Launch] = field(default_factory=list)
+    collectives: list[str] = field(default_factory=list)
+    waits: list[str] = field(default_factory=list)
+    graphs: int = 0  # compiled in this step
+    failed_guards: list[str] = field(default_factory=list)  # why earlier graphs did not serve
+
+
+@dataclass
+class Outcome:
+    """The first step may wait and compile as it likes. The others show what every step of a run costs."""
+
+    case: Case
+    steps: list[Step] = field(default_factory=list)
+    deeper: Step | None = None
+    triton_kernels: set[str] = field(default_factory=set)  # hashes of those compiled
+    errors: list[str] = field(default_factory=list)  # crashes, and what a GPU would refuse
+
+    def layer_launches(self):
+        return Counter(x.name for x in self.deeper.launches) - Counter(x.name for x in self.steps[-1].launches)
+
+    def faults(self):
+        faults = list(dict.fromkeys(self.errors))
+        for step in self.steps[1:]:
+            if len(step.waits) > self.case.waits:
+                places = ", ".join(f"{count} x {wait}" for wait, count in Counter(step.waits).items())
+                faults.append(f"extra wait: {self.case.waits} allowed, and batch {step.batch} has {places}")
+            if step.graphs:
+                faults.append(f"new graph: batch {step.batch} compiled {step.graphs}. {'; '.join(step.failed_guards)}")
+        if self.deeper and self.deeper.graphs:
+            faults.append(f"new graph: one more layer compiled {self.deeper.graphs}")
+        if self.deeper and (count := self.layer_launches().total()) > self.case.layer_launches:
+            faults.append(f"over budget: {count} launches a layer, and {self.case.layer_launches} allowed")
+        return faults

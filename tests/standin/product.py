@@ -1,0 +1,60 @@
+"""All that the stand-in knows of lorafit."""
+
+from functools import partial
+
+import torch
+
+import lorafit.backends.fsdp2.trainer
+import lorafit.backends.megatron.trainer  # noqa: F401  (both are imported before a case is forked)
+from lorafit.backends.build import build_trainer
+from lorafit.config.load import load_config
+from lorafit.data.example import Example
+from lorafit.plan.planner import make_plan
+from lorafit.world import World
+from tests.standin.device import CUDA
+
+OPERATORS = "lorafit"  # the namespace of our custom operators
+DEFAULTS = {"data.max_length": 4096, "train.micro_batch_tokens": 4096, "recompute.granularity": "none"}
+
+
+class AmongPeers(World):
+    def share(self, value):
+        """The other ranks say what this one does, and report a loss even if this one has none."""
+        if isinstance(value, tuple):
+            theirs = tuple({"loss": 1.0} | part if isinstance(part, dict) else part for part in value)
+            return [value] + [theirs] * (self.size - 1)
+        return [value] * self.size
+
+
+def build_step(case, device, folder, weights):
+    """A function that trains on one batch, as `lorafit sft` would on this card."""
+    defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
+    config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
+    plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
+    trainer = build_trainer(plan, AmongPeers(case.rank, case.ranks, CUDA, device.host_group), weights)
+
+    run_packs = trainer.run_packs
+
+    def run_packs_with_answers(packs, *args, **kwargs):
+        device.answer = partial(_answer, device, plan, len(packs[0].tokens))
+        return run_packs(packs, *args, **kwargs)
+
+    def step(rows):
+        batch = [Example(tokens, is_target) for tokens, is_target in rows]
+        trainer.forward_backward(batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
+        trainer.step(1e-5)
+
+    trainer.run_packs = run_packs_with_answers
+    return step
+
+
+def _answer(device, plan, pack_tokens, tensor, place):
+    """What Megatron reads back from the device, where ones would not do. A pipeline gets one size of pack a step."""
+    if "p2p_communication" in place:  # the shape of what the neighbouring stage sends
+        return torch.tensor([pack_tokens // plan.layout.token_multiple, 1, plan.shape.hidden])
+    if "moe/" in place:  # rows for each expert or rank, if the router is even
+        routed = next(launch for launch in reversed(device.step.launches) if launch.name == "topk").shapes[0][0]
+        gathered = plan.layout.tensor if plan.layout.expert == 1 else 1
+        rows = torch.arange(gathered * routed * plan.shape.experts.per_token)
+        return (rows % tensor.numel()).bincount(minlength=tensor.numel()).view(tensor.shape).to(tensor.dtype)
+    return None

@@ -1,0 +1,55 @@
+"""One case, in a process that ends with it."""
+
+import faulthandler
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+from tests.standin import planted, product
+from tests.standin.batches import read_batch
+from tests.standin.case import CARDS, Outcome, Step
+from tests.standin.compiler import replace_launchers, take_compilations
+from tests.standin.device import CUDA, Device
+from tests.standin.driver import join_ranks, replace_driver
+from tests.standin.models import checkpoint_shapes, model_config
+
+
+def run_case(case):
+    faulthandler.enable()
+    warnings.simplefilter("ignore")  # torch has many for fake tensors
+    outcome = Outcome(case)
+    device = Device(CARDS[case.card], outcome, product.OPERATORS)
+    replace_driver(device)
+    replace_launchers(device)
+    join_ranks(device, case.rank, case.ranks)
+    try:
+        outcome.steps = _train(case, device, case.layers, case.batches)
+        if case.layer_launches is not None:
+            first, outcome.deeper = _train(case, device, case.layers + 1, case.batches[-1:] * 2)
+            outcome.deeper.graphs += first.graphs
+    except Exception:
+        outcome.errors.append(f"crash: {traceback.format_exc()}")
+    return outcome
+
+
+def _train(case, device, layers, batches):
+    config = model_config(case.model, num_hidden_layers=layers, **case.changes)
+    shapes, steps = checkpoint_shapes(config), []
+    with tempfile.TemporaryDirectory() as folder, device:
+        config.save_pretrained(folder)
+        Path(folder, "model.safetensors").touch()  # looked for, and not read
+        weights = [(name, torch.empty(shape, dtype=torch.bfloat16, device=CUDA)) for name, shape in shapes.items()]
+        train = product.build_step(case, device, folder, weights)
+        for text in batches:
+            rows = read_batch(text, config.vocab_size)
+            device.step = Step(text, tokens=sum(len(tokens) for tokens, _ in rows))
+            train(rows)
+            if case.plant:
+                getattr(planted, case.plant)(torch.empty(device.step.tokens, 2, 512, device=CUDA), layers)
+            device.step.graphs, device.step.failed_guards = take_compilations()
+            steps.append(device.step)
+    device.step = Step()
+    return steps

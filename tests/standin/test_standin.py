@@ -1,0 +1,113 @@
+"""The real step on the stand-in. Features are spread over the cases in pairs, and few are compiled, as that is slow."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from tests.standin import host, roofline
+from tests.standin.case import Case
+
+OFFLOAD = "recompute.granularity=full recompute.offload=true"
+SELECTIVE = "recompute.granularity=selective recompute.modules="
+FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
+# Other sizes, long beside short, and two prefix trees.
+SIZES = ("300,40,170", "1100,1500,30,2", "90+200,35,60", "gsm8k7")
+
+
+def eager(model, *settings, **options):
+    return Case(model, " ".join(["train.compile=false", *settings]), **options)
+
+
+def compiled(model, *settings, batches=SIZES, **options):
+    return Case(model, " ".join(settings), batches=batches, **options)
+
+
+# The slowest first. A step waits once, for its loss. Megatron adds waits of its own: four for each pack that crosses
+# a pipeline's boundary, and one for each layer whose tokens go to experts on other ranks.
+CASES = {
+    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=78),
+    "compiled experts": compiled("deepseek_v3"),
+    "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
+    "compiled nf4, dora, sm_80": compiled("llama3", NF4, DORA, card="A100"),
+    "llama2, first stage": eager("llama2", "parallel.pipeline=2", DORA, ranks=2, waits=5),
+    "llama2, last stage, sm_80": eager("llama2", "parallel.pipeline=2", OFFLOAD, ranks=4, rank=3, card="A100", waits=5),
+    "llama3, tensor, fp8": eager("llama3", "parallel.tensor=2 parallel.sequence=false", FP8, ranks=2, rank=1),
+    "qwen2, data, sm_80": eager("qwen2", f"{SELECTIVE}[core_attn,layernorm,mlp]", ranks=2, card="A100"),
+    "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false lora.type=fused"),
+    "qwen3_moe": eager("qwen3_moe", OFFLOAD),
+    "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
+    "mixtral, tensor": eager("mixtral", "parallel.tensor=2", ranks=2, waits=3),
+    "glm4_moe_lite": eager("glm4_moe_lite"),
+    "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
+    "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
+    "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
+}
+
+PLAIN = eager("qwen3", batches=("30", "50"))
+PLANTED = {
+    "mixed_devices": (PLAIN, "crash: Traceback"),
+    "killed": (PLAIN, "crash: the process died"),
+    "wide_heads": (PLAIN, "broken limit: _flash_attention_forward: heads must be a multiple of 8 up to 256, not 512"),
+    "fp8_product": (replace(PLAIN, card="A100"), "broken limit: _scaled_mm: FP8 needs sm_89"),
+    "broken_promise": (PLAIN, "broken limit: lorafit.planted.default returns"),
+    "seven_waits": (replace(PLAIN, waits=7), "extra wait: 7 allowed"),
+    "cpu_collective": (replace(PLAIN, ranks=2), "CPU tensor: NCCL cannot take it in allreduce_"),
+    "static_graph": (PLAIN, "new graph: batch 50 compiled 1"),
+    "odd_block": (PLAIN, "Triton: _clear does not compile for sm_90"),
+    "bad_generated_code": (PLAIN, "Triton: triton_poi_fused"),
+    "two_launches_a_layer": (replace(PLAIN, layer_launches=1), "over budget: "),
+}
+PLANTED = {name: (replace(case, plant=name), fault) for name, (case, fault) in PLANTED.items()}
+EVERY = CASES | {name: case for name, (case, _) in PLANTED.items()} | {"plain": replace(PLAIN, layer_launches=10**6)}
+
+
+@pytest.fixture(scope="module")
+def outcome(request):
+    """Gives a case's outcome by its name. The cases of all the selected tests start at once, two at a time."""
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    if not torch.version.cuda:
+        pytest.skip("the stand-in needs a torch that is built for CUDA")
+    selected = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    pool = host.hosts(min(2, len(os.sched_getaffinity(0))))
+    started = {}
+
+    def start(name):
+        if name not in started:
+            started[name] = pool.submit(host.run, EVERY[name])
+        return started[name]
+
+    for item in selected:
+        start(item.callspec.params["name"])
+    yield lambda name: start(name).result()
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_step_would_run_on_a_gpu(outcome, name):
+    found = outcome(name)
+    assert not found.faults(), "\n".join(found.faults())
+    assert all(step.launches and step.waits for step in found.steps)
+    assert all(step.collectives for step in found.steps) or found.case.ranks == 1
+    assert bool(found.steps[0].graphs) == ("train.compile=false" not in found.case.settings)
+
+
+def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
+    tuned = outcome("tuned")
+    assert any(launch.name.startswith("triton_") for launch in tuned.steps[1].launches)
+    assert tuned.triton_kernels
+    assert 0.86 <= roofline.share_of_floor(tuned, layers=36) < 1
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_found(outcome, name):
+    faults = outcome(name).faults()
+    assert faults and all(fault.startswith(PLANTED[name][1]) for fault in faults), faults
+
+
+def test_every_launch_and_wait_is_counted(outcome):
+    plain = outcome("plain")
+    assert not plain.faults()
+    assert outcome("two_launches_a_layer").layer_launches() - plain.layer_launches() == {"relu_": 1, "_clear": 1}
+    assert len(outcome("seven_waits").steps[-1].waits) == len(plain.steps[-1].waits) + 7
