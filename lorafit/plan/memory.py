@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lorafit.plan.activations import Activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import engine, vllm_memory_share
+from lorafit.plan.rollout import engine, served_adapter, vllm_memory_share
 from lorafit.plan.shape import ModelShape
 from lorafit.plan.weights import adapter_bytes, base_bytes, parameter_count, stage_products
 
@@ -90,12 +90,25 @@ def sampling_phase(plan: Plan, sequences: int = 1) -> Phase | None:
     if engine(config) == "transformers" or plan.gpu_memory is None:
         together = min(TRANSFORMERS_SEQUENCES, -(-plan.step_sequences // plan.layout.ranks))
         return Phase("sampling", rows | {"sampler": weights, "kv_cache": together * sequence}, plan.gpu_memory)
-    if config.rollout.colocate:
-        rows["reserve"] += VLLM_CONTEXT
-    rows["reserve"] += SYNC_BUCKET * config.rollout.merge_lora
-    cache = vllm_memory_share(config, plan.offload_base) * plan.gpu_memory - weights - VLLM_WORKING
+    rows = _beside_vllm(plan, shape)
+    if not config.rollout.merge_lora:  # each tensor rank has one whole factor of a pair, so count both whole
+        weights += served_adapter(config, plan.spec).slot_values(shape) * plan.value_bytes / GIB
+    cache = vllm_share(plan) * plan.gpu_memory - weights - VLLM_WORKING
     rows |= {"sampler": weights + VLLM_WORKING, "kv_cache": max(cache, sequences * sequence)}
     return Phase("sampling", rows, plan.gpu_memory, sampler_shortfall=rows["kv_cache"] - cache)
+
+
+def vllm_share(plan: Plan) -> float:
+    """vLLM's `gpu_memory_utilization`."""
+    taken = sum(_beside_vllm(plan, plan.sizes).values()) / plan.gpu_memory if plan.sizes and plan.gpu_memory else None
+    return vllm_memory_share(plan.config, plan.offload_base, taken)
+
+
+def _beside_vllm(plan: Plan, shape: ModelShape) -> dict[str, float]:
+    """What a sampling GPU holds outside vLLM's share."""
+    rollout = plan.config.rollout
+    rows = _idle_trainer(plan, shape) if rollout.colocate else {"reserve": 0}
+    return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + SYNC_BUCKET * rollout.merge_lora}
 
 
 def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:

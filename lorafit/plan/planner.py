@@ -87,7 +87,8 @@ def _checked(plan: Plan, gpus: int) -> Plan:
     if config.task == "grpo":
         # With more ranks on a node than this one has GPUs, the job is for other machines.
         local_ranks = plan.layout.ranks // plan.nodes
-        findings = check_rollout(config, local_ranks, config_json, gpus if local_ranks <= gpus else None, plan.spec)
+        node_gpus, gpu_dtype = gpus if local_ranks <= gpus else None, plan.dtype if plan.gpu else None
+        findings = check_rollout(config, local_ranks, config_json, node_gpus, plan.spec, gpu_dtype)
         problems += findings.problems
         warnings += findings.warnings
     if problems:

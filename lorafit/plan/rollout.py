@@ -1,6 +1,8 @@
 """What can be known about a GRPO run before launch. Needs no vLLM, contacts no server and runs no reward."""
 
 import ast
+import math
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -8,12 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lorafit.adapters.peft_config import serving_rank
+from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.grpo import BUILT_IN_REWARDS, RolloutConfig
 from lorafit.config.schema import Config
+from lorafit.errors import InputError
+from lorafit.models.files import read_json
+from lorafit.plan.shape import ModelShape
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what its max_lora_rank accepts
+VLLM_TEMPERATURES = (0.01, 2.0)  # it raises a lower one, which the trainer would not, and refuses a higher one
+STOPS_VARIABLE, VLLM_STOPS = "VLLM_MAX_STOP_STRINGS", 4
+MOST_SHARE = 0.9  # of a GPU, for vLLM
+SHARE_MARGIN = 0.05  # of a shared GPU, for what the idle trainer holds beyond its estimate
 VLLM_KEYS = ("colocate", "server_url", "sync_dir", "gpus", "tensor", "executable", "vllm_args", "overlap")
 STARTING_KEYS = ("gpus", "tensor", "executable", "vllm_args")
 # Options of `vllm serve` that a run depends on, and the keys that decide them.
@@ -28,6 +37,7 @@ RESERVED_ARGS = {
     "worker_extension_cls": "rollout.merge_lora",
     "enable_sleep_mode": "rollout.colocate",
     "logprobs_mode": "rollout.temperature",
+    "uds": "rollout.gpus",
 }
 
 
@@ -35,6 +45,47 @@ RESERVED_ARGS = {
 class Findings:
     problems: list[str]
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class ServedAdapter:
+    """What vLLM must make room for, with `rollout.merge_lora: false`."""
+
+    rank: int  # the highest that the adapter's config mentions
+    expert_rank: int
+    dora: bool
+
+    @property
+    def slot_rank(self) -> int:
+        """Its `max_lora_rank`."""
+        return next((rank for rank in VLLM_RANKS if rank >= self.rank), self.rank)
+
+    def slot_values(self, shape: ModelShape) -> int:
+        """vLLM gives every projection a slot, adapted or not."""
+        experts = shape.experts.count if shape.experts else 0
+        return sum(
+            (each.in_features + each.out_features) * (experts * self.expert_rank if each.is_expert else self.slot_rank)
+            for layer in range(shape.layers)
+            for each in shape.layer_projections(layer, experts=1)
+        )
+
+
+def served_adapter(config: Config, spec: AdapterSpec | None) -> ServedAdapter:
+    """`spec` is None for a family whose projections are known only once it is loaded."""
+    lora = config.lora
+    if spec:
+        return ServedAdapter(serving_rank(spec), spec.expert_rank or 1, spec.dora)
+    rank, expert_rank, dora = lora.rank, lora.expert_rank, lora.dora
+    if lora.from_adapter:
+        file = Path(lora.from_adapter, CONFIG_FILE)
+        saved = read_json(file)
+        rank, dora = saved.get("r", 0), bool(saved.get("use_dora"))
+        expert_rank = (saved.get("rank_pattern") or {}).get(EACH_EXPERT)
+        if not (isinstance(rank, int) and rank > 0):
+            raise InputError(f"lora.from_adapter: {file} gives no rank in r.")
+    if expert_rank in (None, rank):
+        return ServedAdapter(rank, rank, dora)
+    return ServedAdapter(max(rank, 2 * expert_rank), expert_rank, dora)  # PEFT stacks an expert's gate and up
 
 
 def vllm_executable(rollout: RolloutConfig) -> str | None:
@@ -50,26 +101,55 @@ def engine(config: Config) -> Literal["vllm", "transformers"]:
     return "vllm" if _changed(rollout, VLLM_KEYS) or vllm_executable(rollout) else "transformers"
 
 
-def vllm_memory_share(config: Config, offload_base: bool = False) -> float:
-    """The part of each of its GPUs that vLLM takes while it is awake."""
-    default = 0.9 if not config.rollout.colocate else 0.75 if offload_base else 0.5
+def describe_sampler(config: Config) -> str:
+    """Which sampler the plan is for, and what that assumes."""
+    rollout = config.rollout
+    if engine(config) == "transformers":
+        return "transformers" + (", as vLLM is not installed here" if rollout.engine == "auto" else "")
+    if rollout.servers:
+        return "vLLM at rollout.server_url, assumed to be running"
+    return "vLLM" if vllm_executable(rollout) else "vLLM, assumed to be installed where the run starts: here it is not"
+
+
+def vllm_memory_share(config: Config, offload_base: bool = False, taken: float | None = None) -> float:
+    """The part of each of its GPUs that vLLM takes while it is awake.
+
+    `taken` is the part that a colocated trainer is estimated to keep meanwhile, or None if there is no estimate.
+    """
     stated = config.rollout.vllm_args.get("gpu_memory_utilization")
-    return stated if isinstance(stated, int | float) else default
+    if isinstance(stated, int | float):
+        return stated
+    if not config.rollout.colocate:
+        return MOST_SHARE
+    if taken is None:
+        return 0.75 if offload_base else 0.5
+    return min(max(math.floor(100 * (1 - taken - SHARE_MARGIN)), 1) / 100, MOST_SHARE)
 
 
 def check_rollout(
-    config: Config, ranks: int, config_json: dict[str, Any], gpus: int | None, spec: AdapterSpec | None = None
+    config: Config,
+    ranks: int,
+    config_json: dict[str, Any],
+    gpus: int | None,
+    spec: AdapterSpec | None = None,
+    gpu_dtype: str | None = None,
 ) -> Findings:
-    """`ranks` are the trainer's on this node and `gpus` are all of this node's. `spec` is the adapter, where known."""
+    """`ranks` are the trainer's on this node and `gpus` are all of this node's. `spec` is the adapter, where known.
+
+    `gpu_dtype` is the model's type if the plan is for GPUs, this machine's or another's.
+    """
     problems = [*_training_problems(config), *_reward_problems(config), *_placement_problems(config)]
     if config.rollout.merge_lora and config_json.get("quantization_config"):
         problems.append("rollout.merge_lora: a sampler cannot merge into a quantised checkpoint. Set it to false.")
     if engine(config) == "vllm":
         problems += _gpu_problems(config.rollout, ranks, gpus)
-        problems += _vllm_problems(config, config_json.get("text_config", config_json), spec)
+        problems += _vllm_problems(config.rollout, config_json.get("text_config", config_json))
+        problems += _request_problems(config.rollout)
+        if not config.rollout.merge_lora:
+            problems += _adapter_problems(config, spec, gpu_dtype)
     else:
         problems += _transformers_problems(config.rollout, spec)
-    return Findings(problems, list(_warnings(config, gpus)))
+    return Findings(problems, list(_warnings(config, on_gpu=bool(gpus or gpu_dtype))))
 
 
 def _changed(rollout: RolloutConfig, keys: tuple[str, ...]) -> list[str]:
@@ -140,9 +220,8 @@ def _gpu_problems(rollout: RolloutConfig, ranks: int, gpus: int | None) -> Itera
         )
 
 
-def _vllm_problems(config: Config, config_json: dict[str, Any], spec: AdapterSpec | None) -> Iterator[str]:
-    rollout, tensor = config.rollout, config.rollout.tensor
-    heads = config_json.get("num_attention_heads")
+def _vllm_problems(rollout: RolloutConfig, config_json: dict[str, Any]) -> Iterator[str]:
+    tensor, heads = rollout.tensor, config_json.get("num_attention_heads")
     if isinstance(heads, int) and not rollout.servers:
         kv_heads = config_json.get("num_key_value_heads") or heads
         sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
@@ -153,13 +232,34 @@ def _vllm_problems(config: Config, config_json: dict[str, Any], spec: AdapterSpe
             )
     for name in sorted(RESERVED_ARGS.keys() & rollout.vllm_args.keys()):
         yield f"rollout.vllm_args.{name}: lorafit sets this to suit {RESERVED_ARGS[name]}. Remove it."
-    if rollout.merge_lora:
+
+
+def _request_problems(rollout: RolloutConfig) -> Iterator[str]:
+    lowest, highest = VLLM_TEMPERATURES
+    if not lowest <= rollout.temperature <= highest:
+        yield f"rollout.temperature: vLLM samples only from {lowest:g} to {highest:g}, not at {rollout.temperature:g}."
+    raised = os.environ.get(STOPS_VARIABLE, "")
+    if len(rollout.stop) > (most := int(raised) if raised.isdecimal() else VLLM_STOPS):
+        where = "here and for the servers" if rollout.servers else "in the environment"
+        yield (
+            f"rollout.stop: vLLM takes {most} stop strings, and there are {len(rollout.stop)}. "
+            f"Remove some, or set {STOPS_VARIABLE}={len(rollout.stop)} {where}."
+        )
+
+
+def _adapter_problems(config: Config, spec: AdapterSpec | None, gpu_dtype: str | None) -> Iterator[str]:
+    rollout = config.rollout
+    if gpu_dtype and not rollout.servers and rollout.vllm_args.get("dtype", gpu_dtype) in ("float32", "float"):
+        yield "rollout.merge_lora: on a GPU, vLLM's LoRA kernels do not take float32, the model.dtype. Set it to true."
+    try:
+        adapter = served_adapter(config, spec)
+    except InputError as error:
+        yield from error.problems
         return
-    if config.lora.dora or (spec and spec.dora):
+    if adapter.dora:
         yield "lora.dora: vLLM does not load DoRA adapters. Set rollout.merge_lora=true."
-    rank = serving_rank(spec) if spec else config.lora.rank
-    if rank > VLLM_RANKS[-1]:
-        yield f"lora.rank: {rank} is above vLLM's limit of {VLLM_RANKS[-1]}. Lower it, or set rollout.merge_lora=true."
+    if adapter.rank > (most := VLLM_RANKS[-1]):
+        yield f"lora.rank: {adapter.rank} is above vLLM's limit of {most}. Lower it, or set rollout.merge_lora=true."
 
 
 def _transformers_problems(rollout: RolloutConfig, spec: AdapterSpec | None) -> Iterator[str]:
@@ -169,10 +269,18 @@ def _transformers_problems(rollout: RolloutConfig, spec: AdapterSpec | None) -> 
         yield "rollout.merge_lora: the transformers sampler takes DoRA and expert adapters only merged. Set it to true."
 
 
-def _warnings(config: Config, gpus: int | None) -> Iterator[str]:
+def _warnings(config: Config, on_gpu: bool) -> Iterator[str]:
     rollout, grpo = config.rollout, config.grpo
-    if engine(config) == "transformers" and rollout.engine == "auto" and gpus:
-        yield "vLLM is not installed, so transformers will sample, many times more slowly. Install lorafit[vllm]."
+    if engine(config) == "transformers" and rollout.engine == "auto" and on_gpu:
+        yield (
+            "vLLM is not installed, so this plan is for the transformers sampler, which is many times slower. "
+            "Install lorafit[vllm]; rollout.engine=vllm plans for a machine that has it."
+        )
+    if not rollout.servers and (key := next((key for key in ("host", "port") if key in rollout.vllm_args), None)):
+        yield (
+            f"rollout.vllm_args.{key}: vLLM will listen on a port, and whoever reaches it can run code as you. "
+            "Without this it listens on a private socket."
+        )
     if rollout.servers and rollout.merge_lora:
         yield (
             "rollout.merge_lora: merged sync overwrites the base weights of the servers at rollout.server_url, for "
