@@ -39,9 +39,9 @@ def capitals(completion, **_):
 GENERATION = {"do_sample": True, "temperature": 0.3, "top_p": 0.5, "top_k": 3, "repetition_penalty": 1.8}
 # The longer prompt fills two of vLLM's cache blocks on a CPU, so a stale prefix would be reused.
 REQUESTS = [
-    Request([1, *range(10, 90)] * 4, 3, 8, seed=1),
-    Request([1, 7, 9], 2, 8, seed=2),
-    Request([1], 4, 8, seed=3),
+    Request([1, *range(10, 90)] * 4, 3, 8, seed=1, temperature=0.7),
+    Request([1, 7, 9], 2, 8, seed=2, temperature=0.7),
+    Request([1], 4, 8, seed=3, temperature=0.7),
 ]
 KL_LIMIT, FAR = 1e-4, 1e-2
 # On a GPU, vLLM's LoRA kernels take only 16-bit types.
@@ -107,7 +107,7 @@ def check_follows_updates(policy, limit=KL_LIMIT):
 
 def check_endings(policy, tokenizer, stop):
     """A completion ends at EOS, at the stop string or at the limit, and keeps the tokens that ended it."""
-    [group] = sample(policy, [Request([1, 20, 30], 48, 24, seed=5)])
+    [group] = sample(policy, [Request([1, 20, 30], 48, 24, seed=5, temperature=0.7, stop=(stop,))])
     endings = set()
     for completion in group:
         tokens, text = completion.tokens, tokenizer.decode(completion.tokens)

@@ -113,7 +113,7 @@ class RolloutConfig(Section):
     stop: list[str] = Field(default_factory=list)
     """Strings that end a completion, as its end-of-turn token does."""
     timeout: float = Field(3600.0, gt=0)
-    """Seconds that vLLM may take to start, or to answer one request."""
+    """Seconds that vLLM may take to start, to load weights, or without any progress while it samples."""
 
     @property
     def servers(self) -> list[str]:

@@ -37,7 +37,7 @@ class Alarms:
     def _likely_cause(self) -> str:
         config, causes = self.plan.config, []
         if config.rollout.merge_lora and (self.plan.dtype == "bfloat16" or config.rollout.servers):
-            causes.append("Merging into 16-bit weights rounds small updates away: try rollout.merge_lora=false.")
+            causes.append("Merging into 16-bit weights adds rounding noise: try rollout.merge_lora=false.")
         if config.model.quantize:
             causes.append("The sampler's base is not quantised, as the trainer's is.")
         if config.rollout.overlap:

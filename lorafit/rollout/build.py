@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lorafit.data.template import stop_token_ids
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import engine
@@ -20,9 +21,10 @@ log = logging.getLogger(__name__)
 def open_sampler(plan: Plan, world: World, tokenizer: Any) -> Iterator[Sampler]:
     """Open it before the Trainer is built: vLLM sizes its cache by the memory that is free. It starts at rest."""
     folder = model_folder(plan.config.model.path, plan.config.model.revision)
+    stop_ids = stop_token_ids(tokenizer, plan.config.model)
     with ExitStack() as stack:
         if engine(plan.config) == "vllm":
-            yield place_vllm(plan, world, folder, tokenizer, stack)
+            yield place_vllm(plan, world, folder, stop_ids, stack)
         else:
             log.info("Sampling with transformers.")
-            yield TransformersSampler(plan, world, folder, tokenizer)
+            yield TransformersSampler(plan, world, folder, tokenizer, stop_ids)

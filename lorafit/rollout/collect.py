@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import batched
 
 import numpy as np
@@ -15,6 +16,7 @@ from lorafit.config.schema import Config
 from lorafit.data.mixture import Splits
 from lorafit.data.order import Order
 from lorafit.data.prompts import Prompt, column_names
+from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.rewards.function import Keywords
@@ -22,6 +24,7 @@ from lorafit.rl.rewards.scorer import Scorer
 from lorafit.rl.samples import Group, Sample, Score
 from lorafit.rollout.policy import Policy
 from lorafit.rollout.protocol import Request
+from lorafit.rollout.text import completion_texts
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
@@ -69,17 +72,24 @@ class Collector:
         return self._checked(self._groups(list(prompts), 1, HELD_OUT, 0))
 
     def _groups(self, prompts: Sequence[Prompt], size: int, stream: int, first: int) -> list[Group]:
-        limit = self.config.rollout.max_new_tokens
-        requests = [Request(p.tokens, size, limit, self._seed(stream, n)) for n, p in enumerate(prompts, first)]
+        rollout, stop = self.config.rollout, tuple(self.config.rollout.stop)
+        requests = [
+            Request(prompt.tokens, size, rollout.max_new_tokens, self._seed(stream, n), rollout.temperature, stop)
+            for n, prompt in enumerate(prompts, first)
+        ]
         completions = [completion for group in self.policy.sample(requests) for completion in group]
         with self.policy.stopwatch.phase("reward"):
-            texts = self.tokenizer.batch_decode([c.tokens for c in completions], skip_special_tokens=True)
+            texts = completion_texts(self.tokenizer, [c.tokens for c in completions], self._stop_ids, stop)
             asked = [prompt for prompt in prompts for _ in range(size)]
             scores = self.score(
                 [p.columns | {"prompt": p.text, "completion": t} for p, t in zip(asked, texts, strict=True)]
             )
         samples = batched(map(Sample, completions, texts, scores), size)
         return [Group(prompt.text, prompt.tokens, list(some)) for prompt, some in zip(prompts, samples, strict=True)]
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        return stop_token_ids(self.tokenizer, self.config.model)
 
     def _seed(self, stream: int, position: int) -> int:
         return int(np.random.SeedSequence([self.config.train.seed, stream, position]).generate_state(1)[0])

@@ -32,9 +32,7 @@ class _Row:
 class Decoder:
     model: Any
     tokenizer: Any
-    temperature: float
     stop_ids: set[int]
-    stop_strings: list[str]
 
     @torch.no_grad()
     def decode(self, requests: Sequence[Request], version: str) -> list[list[Completion]]:
@@ -47,9 +45,10 @@ class Decoder:
         sources = [row.request for row in rows]  # each row's place in the last forward pass
         logits = logits[sources]
         while True:
-            logprobs = (logits.float() / self.temperature).log_softmax(-1)
+            temperatures = torch.tensor([[requests[row.request].temperature] for row in rows], device=device)
+            logprobs = (logits.float() / temperatures).log_softmax(-1)
             tokens = (logprobs + _gumbel(rows, requests, generators, logits.shape[1])).argmax(-1, keepdim=True)
-            self._append(rows, tokens, logprobs.gather(1, tokens))
+            self._append(rows, requests, tokens, logprobs.gather(1, tokens))
             alive = [n for n, row in enumerate(rows) if not row.stopped and _has_room(row, requests)]
             if not alive:
                 return [[Completion(r.tokens, r.logprobs, not r.stopped, version) for r in group] for group in groups]
@@ -71,15 +70,15 @@ class Decoder:
         """transformers has renamed it."""
         return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 
-    def _append(self, rows: list[_Row], tokens: Tensor, logprobs: Tensor) -> None:
+    def _append(self, rows: list[_Row], requests: Sequence[Request], tokens: Tensor, logprobs: Tensor) -> None:
         for row, [token], [logprob] in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            row.stopped = token in self.stop_ids or any(self._has_just(row, stop) for stop in self.stop_strings)
+            row.stopped = token in self.stop_ids or any(self._has_just(row, s) for s in requests[row.request].stop)
 
     def _has_just(self, row: _Row, stop: str) -> bool:
         """A token is at least a byte; one more keeps a leading space, which decoding may drop."""
-        return stop in self.tokenizer.decode(row.tokens[-len(stop.encode()) - 1 :], skip_special_tokens=True)
+        return stop in self.tokenizer.decode(row.tokens[-len(stop.encode()) - 1 :])
 
 
 def _has_room(row: _Row, requests: Sequence[Request]) -> bool:

@@ -1,6 +1,6 @@
 """The transformers sampler. Each rank holds a copy of the model and samples its share of the prompts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -9,41 +9,42 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import AutoModelForCausalLM
 
-from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft_config import EXPERT_NAMES
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.fsdp2.sources import Sources
-from lorafit.data.template import stop_token_ids
 from lorafit.models.weights import base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.rl.samples import Completion
+from lorafit.rollout.buckets import Part, broadcast_buckets
 from lorafit.rollout.decoding import Decoder
 from lorafit.rollout.protocol import Request
-from lorafit.rollout.ranks import from_leader, spread
+from lorafit.rollout.ranks import spread
+from lorafit.rollout.weights import Extent
 from lorafit.world import World
 
 SEQUENCES_AT_ONCE = 64
 
 
 class TransformersSampler:
-    def __init__(self, plan: Plan, world: World, folder: Path, tokenizer: Any) -> None:
-        self.world, self.folder, self.rollout = world, folder, plan.config.rollout
+    def __init__(self, plan: Plan, world: World, folder: Path, tokenizer: Any, stop_ids: list[int]) -> None:
+        self.world = world
+        self.needs: Extent = "modules" if plan.config.rollout.merge_lora else "adapter"
         self.model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=plan.dtype, trust_remote_code=plan.config.model.trust_remote_code
         ).requires_grad_(False)
-        ends = self.model.generation_config.eos_token_id  # one, several or none; vLLM stops at these too
-        stop_ids = {*stop_token_ids(tokenizer), *(ends if isinstance(ends, list) else [ends])} - {None}
-        self.decoder = Decoder(self.model, tokenizer, self.rollout.temperature, stop_ids, self.rollout.stop)
+        self.decoder = Decoder(self.model, tokenizer, set(stop_ids))
         self.names = _model_names(self.model, folder)
+        self.projections: dict[str, Projection] = {}  # of every adapter so far, by the name of the weight
         self.hooks: list[RemovableHandle] = []
         self.engines, self.version = world.size, ""
 
-    def sync(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None:
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         self.model.to(self.world.device)
-        if self.rollout.merge_lora:
-            self._load_merged(spec, adapter)
+        tensors = (item for bucket in broadcast_buckets(self.world, weights) for item in bucket.tensors().items())
+        if self.needs == "adapter":
+            self._attach(spec, tensors)
         else:
-            self._attach(spec, adapter)
+            self._load_merged(spec, tensors)
         self.version = version
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
@@ -57,24 +58,14 @@ class TransformersSampler:
         size = max(SEQUENCES_AT_ONCE // max(request.count for request in requests), 1)
         return [group for some in batched(requests, size) for group in self.decoder.decode(some, self.version)]
 
-    def _load_merged(self, spec: AdapterSpec, adapter: Mapping[str, Tensor]) -> None:
-        merged = merged_tensors(
-            base_tensors(self.folder),
-            spec,
-            adapter,
-            only_adapted=True,
-            dtype=self.model.dtype,
-            device=self.world.device,
-        )
-        for bucket in from_leader(self.world, merged):
-            for name, tensor in bucket.items():
-                projection = spec.sites[name.removesuffix(".weight")].projection
-                _part(self.model.get_parameter(self.names[name]), projection).copy_(tensor)
+    def _load_merged(self, spec: AdapterSpec, merged: Part) -> None:
+        self.projections |= {f"{module}.weight": site.projection for module, site in spec.sites.items()}
+        for name, tensor in merged:
+            _part(self.model.get_parameter(self.names[name]), self.projections[name]).copy_(tensor)
 
-    def _attach(self, spec: AdapterSpec, adapter: Mapping[str, Tensor]) -> None:
+    def _attach(self, spec: AdapterSpec, adapter: Part) -> None:
         self._detach()
-        rounded = ((name, tensor.to(self.model.dtype)) for name, tensor in adapter.items())
-        tensors = {name: tensor for bucket in from_leader(self.world, rounded) for name, tensor in bucket.items()}
+        tensors = {name: tensor.to(self.model.dtype) for name, tensor in adapter}
         for module, site in spec.sites.items():
             hook = _adding(tensors[site.a_name], tensors[site.b_name], site.scale)
             layer = self.model.get_submodule(self.names[f"{module}.weight"].removesuffix(".weight"))

@@ -9,6 +9,7 @@ from lorafit.errors import RunError
 from lorafit.rl.samples import Completion
 from lorafit.rollout.protocol import Request, Sampler
 from lorafit.rollout.stopwatch import Stopwatch
+from lorafit.rollout.weights import WeightSource
 from lorafit.world import World
 
 
@@ -17,6 +18,7 @@ class Policy:
         self.trainer, self.sampler, self.offload_base = trainer, sampler, offload_base
         self._name = world.on_leader(lambda: f"lorafit-{secrets.token_hex(4)}")  # servers outlive runs
         self._syncs = 0
+        self._weights = WeightSource(trainer.plan, world)
         self.stopwatch = Stopwatch()
 
     @property
@@ -31,7 +33,8 @@ class Policy:
                 if self.offload_base:
                     offloading.enter_context(self.trainer.base_offloaded())
                 self._syncs += 1
-                self.sampler.sync(self.trainer.spec, dict(self.trainer.adapter_state()), self.version)
+                weights = self._weights.parts(self.trainer, self.sampler.needs)
+                self.sampler.sync(self.trainer.spec, weights, self.version)
             yield
             with self.stopwatch.phase("sync"):
                 self.sampler.rest()

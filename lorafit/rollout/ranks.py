@@ -1,38 +1,15 @@
-"""Sharing a Sampler's work and weights among the ranks."""
+"""Sharing a Sampler's work among the ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.models.weights import in_buckets
 from lorafit.rl.samples import Completion
+from lorafit.rollout.buckets import Part
 from lorafit.rollout.protocol import Request, Sampler
+from lorafit.rollout.weights import Extent
 from lorafit.world import World
-
-type Bucket = dict[str, Tensor]
-
-BUCKET_BYTES = 2**29
-
-
-def from_leader(world: World, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Bucket]:
-    """The leader's tensors on every rank's device, a bucket at a time. Other ranks' `tensors` are never read."""
-    source = in_buckets(((name, tensor.to(world.device).contiguous()) for name, tensor in tensors), BUCKET_BYTES)
-    while bucket := _broadcast(world, next(source, {}) if world.is_leader else {}):
-        yield bucket
-
-
-def _broadcast(world: World, bucket: Bucket) -> Bucket:
-    forms = world.on_leader(lambda: [(name, tensor.shape, tensor.dtype) for name, tensor in bucket.items()])
-    if not world.is_leader:
-        bucket = {name: torch.empty(shape, dtype=dtype, device=world.device) for name, shape, dtype in forms}
-    if world.size > 1:
-        for tensor in bucket.values():
-            dist.broadcast(tensor, src=0)
-    return bucket
 
 
 def spread(
@@ -57,8 +34,14 @@ class LeaderSampler:
             self.sampler = build(replace(world, size=1))
         self.engines = world.on_leader(lambda: self.sampler.engines)
 
-    def sync(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None:
-        self.world.on_leader(lambda: self.sampler.sync(spec, adapter, version))
+    @property
+    def needs(self) -> Extent:
+        return self.world.on_leader(lambda: self.sampler.needs)
+
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
+        if not self.world.is_leader:
+            deque(weights, maxlen=0)  # rank 0 gathers them from every rank
+        self.world.on_leader(lambda: self.sampler.sync(spec, weights, version))
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
         return self.world.on_leader(lambda: self.sampler.sample(requests))

@@ -77,8 +77,9 @@ def check_sync(policy: Policy, prompts: Sequence[Prompt], config: Config) -> Non
 def _probe(policy: Policy, prompts: Sequence[Prompt], rollout: RolloutConfig) -> _Probe:
     engines, limit = policy.sampler.engines, min(NEW_TOKENS, rollout.max_new_tokens)
     chosen = [prompts[n // engines % len(prompts)].tokens[-PROMPT_TOKENS:] for n in range(PROMPTS * engines)]
+    requests = [Request(tokens, COMPLETIONS, limit, n, rollout.temperature) for n, tokens in enumerate(chosen)]
     with policy.serving():
-        groups = policy.sample([Request(tokens, COMPLETIONS, limit, seed=n) for n, tokens in enumerate(chosen)])
+        groups = policy.sample(requests)
     examples = [as_example(chosen[n], completion) for n, group in enumerate(groups) for completion in group]
     tokens = [(n % engines, value) for n, group in enumerate(groups) for each in group for value in each.logprobs]
     engine, sampled = map(torch.tensor, zip(*tokens, strict=True))

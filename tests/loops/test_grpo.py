@@ -204,21 +204,17 @@ def test_long_prompts_are_dropped_and_the_sampler_is_named(world, recipe, tmp_pa
 def faulty_sync(fault):
     sync, calls = TransformersSampler.sync, count(1)
 
-    def faulty(self, spec, adapter, version):
+    def faulty(self, spec, weights, version):
         number = next(calls)
         if (fault == "skipped" and number > 1) or (fault == "never_undone" and number > 2):
             self.version = version
         elif fault == "wrong_scale":
-            sync(
-                self,
-                replace(spec, sites={m: replace(s, scale=s.scale / 2) for m, s in spec.sites.items()}),
-                adapter,
-                version,
-            )
+            held = self.model.get_parameter  # half way from the weights that it has
+            sync(self, spec, [[(n, (t + held(n).to(t)) / 2) for part in weights for n, t in part]], version)
         elif fault == "some_modules_ignored":
-            sync(self, replace(spec, sites={m: s for m, s in spec.sites.items() if "mlp" not in m}), adapter, version)
+            sync(self, spec, [[(n, t) for part in weights for n, t in part if "mlp" not in n]], version)
         elif not (fault == "stops_later" and number > 4):
-            sync(self, spec, adapter, version)
+            sync(self, spec, weights, version)
 
     return faulty
 
@@ -267,7 +263,7 @@ def test_the_trial_finds_one_stale_engine_among_eight(world, recipe, tmp_path, m
                 return [(stale if n % 8 == 7 else sound).sample([request])[0] for n, request in enumerate(requests)]
 
             stale.model.to(world.device)
-            yield SimpleNamespace(engines=8, sync=sync, sample=sample, rest=lambda: None)
+            yield SimpleNamespace(engines=8, needs=sound.needs, sync=sync, sample=sample, rest=lambda: None)
 
     monkeypatch.setattr(grpo, "open_sampler", eight_engines)
     with pytest.raises(RunError, match="A trial update moved"):

@@ -43,6 +43,41 @@ def scripted(monkeypatch):
         http.shutdown()
 
 
+@pytest.fixture
+def sampling():
+    """A server whose completions take 1.5 s. Its token counter runs for as many seconds as `counting` holds."""
+    counting, start = [0], time.monotonic()
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self, text):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def do_GET(self):
+            now = time.monotonic() - start
+            self.answer(f'process_cpu_seconds_total {now}\nvllm:generation_tokens_total{{a="b"}} {min(now, *counting)}')
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            time.sleep(1.5)
+            self.answer('{"choices": []}')
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        yield Server(f"http://127.0.0.1:{http.server_port}", timeout=0.5), counting
+        http.shutdown()
+
+
+def test_the_timeout_bounds_a_stall_and_not_a_round_of_sampling(sampling):
+    server, counting = sampling
+    counting[0] = float("inf")
+    assert server.complete({}) == {"choices": []}
+    counting[0] = 0
+    with pytest.raises(RunError, match=r"has stalled: for rollout\.timeout, 0\.5 s"):
+        server.complete({})
+
+
 def test_sampling_is_tried_again(scripted):
     server, script = scripted
     script += [503, "drop", 429, 200]
@@ -94,10 +129,12 @@ def program(folder, text):
 def test_a_server_that_dies_as_it_starts_shows_its_first_error(scripted, tmp_path):
     lines = ["WARNING may cause OSError: no", "(Core) ValueError: No room for the cache", "RuntimeError: see above"]
     executable = program(tmp_path, "#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines) + "exit 1")
+    (tmp_path / "vllm.log").write_text("KeyError: of an earlier start\n")
     with closing(VllmProcess(executable, tmp_path, {}, {}, tmp_path / "vllm.log")) as process:
         server = Server(scripted[0].url, timeout=60, process=process)  # which has no /health
         with pytest.raises(RunError, match=r"exited: ValueError: No room for the cache \(from its log, .*vllm.log"):
             server.wait_until_ready()
+    assert "earlier start" in (tmp_path / "vllm.log").read_text()
 
 
 def test_a_server_and_its_children_die_with_an_owner_that_is_killed(tmp_path, monkeypatch):

@@ -29,29 +29,28 @@ def launch(recipe, vllm, output, *settings):
 
 
 def servers_of(launched):
-    """Each listening server of the job, by its port."""
+    """Each server of the job, by the path of its socket."""
     servers = {}
     for process in launched.descendants:
         with suppress(psutil.NoSuchProcess):
             if "serve" in process.cmdline():
-                servers |= {c.laddr.port: process for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+                servers |= {c.laddr: process for c in process.net_connections("unix") if c.laddr.endswith("vllm.sock")}
     return servers
 
 
-def is_free(port):
-    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-    return False
+def is_free(path):
+    with socket.socket(socket.AF_UNIX) as client:
+        return client.connect_ex(path) != 0
 
 
 def test_colocated_ranks_each_sample_and_a_killed_launcher_leaves_nothing(recipe, vllm, tmp_path):
     with launch(recipe, vllm, tmp_path, "parallel.tensor=2") as launched:
         launched.wait_until(lambda: len(read_metrics(tmp_path)) >= 3)
-        ports = list(servers_of(launched))
+        sockets = list(servers_of(launched))
         launched.process.kill()
         assert "Sampling with vLLM, colocated" in launched.finish(status=-9)
-    assert len(ports) == 2
-    assert all(map(is_free, ports))
+    assert len(sockets) == 2
+    assert all(map(is_free, sockets))
     assert all(line["rollout_kl"] < VLLM_KL_LIMIT and line["grad_norm"] > 0 for line in read_metrics(tmp_path)[:3])
 
 

@@ -1,6 +1,7 @@
 """Real vLLM that lorafit starts, in each placement and mode. On a GPU these run sleep, IPC and NCCL."""
 
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -11,8 +12,9 @@ from lorafit.adapters.init import initial_adapter
 from lorafit.errors import RunError
 from lorafit.loops import grpo
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.rollout import ranks
+from lorafit.rollout import buckets
 from lorafit.rollout.vllm import sync
+from lorafit.rollout.weights import WeightSource
 from tests.commands import read_metrics
 from tests.grpo import (
     FAR,
@@ -27,6 +29,7 @@ from tests.grpo import (
     sample,
     train_here,
 )
+from tests.rollout.checks import check_special_stop_string
 
 pytestmark = pytest.mark.vllm
 
@@ -49,9 +52,9 @@ def case(request, vllm, world, recipe, tmp_path_factory):
     settings += [f"model.dtype={VLLM_DTYPE}", *CASES[request.param]]
     plan = plan_for(recipe, tmp_path_factory.mktemp(request.param), *settings)
     with pytest.MonkeyPatch.context() as patch, open_policy(world, plan) as policy:
-        patch.setattr(ranks, "BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
+        patch.setattr(buckets, "BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
         [server] = getattr(policy.sampler, "sampler", policy.sampler).servers
-        processes = psutil.Process(server.process.keeper.pid).children(recursive=True)
+        processes = psutil.Process(server.process.supervisor.pid).children(recursive=True)
         yield SimpleNamespace(policy=policy, server=server, settings=settings, config=plan.config, processes=processes)
     _, alive = psutil.wait_procs(processes, timeout=5)
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
@@ -66,6 +69,18 @@ def test_completions_end_where_they_should(case):
     check_endings(case.policy, load_tokenizer(case.config.model), STOP)
 
 
+def test_a_special_token_is_a_stop_string_too(case):
+    check_special_stop_string(case.policy)
+
+
+@pytest.mark.parametrize("case", ["apart_merged"], indirect=True)
+def test_its_metrics_show_progress_while_it_samples(case):
+    before = case.server._token_counters()
+    sample(case.policy)
+    assert before
+    assert case.server._token_counters() != before
+
+
 def test_a_run_stays_on_policy(case, world, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(grpo, "open_sampler", lambda *_: nullcontext(case.policy.sampler))
     lines = read_metrics(train_here(world, recipe, tmp_path, *case.settings))
@@ -74,8 +89,9 @@ def test_a_run_stays_on_policy(case, world, recipe, tmp_path, monkeypatch):
 
 
 def test_a_run_whose_sync_sends_nothing_new_stops_before_step_1(case, world, recipe, tmp_path, monkeypatch):
-    sampler, first = case.policy.sampler, dict(case.policy.trainer.adapter_state())
-    frozen = SimpleNamespace(engines=1, sample=sampler.sample, rest=sampler.rest)
+    sampler, trainer = case.policy.sampler, case.policy.trainer
+    first = [list(part) for part in WeightSource(trainer.plan, world).parts(trainer, sampler.needs)]
+    frozen = SimpleNamespace(engines=1, needs=sampler.needs, sample=sampler.sample, rest=sampler.rest)
     frozen.sync = lambda spec, _, version: sampler.sync(spec, first, version)
     monkeypatch.setattr(grpo, "open_sampler", lambda *_: nullcontext(frozen))
     with pytest.raises(RunError, match="does not serve the policy being trained"):
@@ -83,13 +99,17 @@ def test_a_run_whose_sync_sends_nothing_new_stops_before_step_1(case, world, rec
     assert not read_metrics(tmp_path)
 
 
-def test_it_starts_as_the_mode_needs_and_listens_on_loopback(case):
+def test_it_starts_as_the_mode_needs_and_only_this_user_can_reach_it(case):
     rollout = case.config.rollout
     lora = case.server.get("/server_info", config_format="json")["vllm_config"]["lora_config"]
     assert (lora and lora["max_lora_rank"]) == (None if rollout.merge_lora else 8)
     assert case.server.get("/is_sleeping")["is_sleeping"] == rollout.colocate
     listening = [c for c in case.processes[0].net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1"}  # torch.distributed's own
+    socket = Path(case.server.url.removeprefix("unix:"))
+    assert socket.is_socket()
+    assert socket.parent.stat().st_mode & 0o077 == 0
+    assert "--port" not in case.processes[0].cmdline()
 
 
 @pytest.mark.parametrize("case", ["colocated_merged"], indirect=True)
@@ -105,12 +125,12 @@ def test_every_weight_is_sent_after_a_sleep_that_discards_them(case):
 def test_only_adapted_blocks_are_sent_to_a_server_that_stays_awake(case, monkeypatch):
     sent = []
 
-    def watched(world, tensors):
-        for bucket in ranks.from_leader(world, tensors):
-            sent.extend(bucket)
+    def watched(world, parts):
+        for bucket in buckets.broadcast_buckets(world, parts):
+            sent.extend(bucket.tensors())
             yield bucket
 
-    monkeypatch.setattr(sync, "from_leader", watched)
+    monkeypatch.setattr(sync, "broadcast_buckets", watched)
     sample(case.policy)
     assert {".".join(name.split(".")[2:4]) for name in sent} == {"0.self_attn", "2.self_attn", "2.mlp"}
 

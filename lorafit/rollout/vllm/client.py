@@ -1,8 +1,11 @@
 """One vLLM server's HTTP API."""
 
 import os
+import re
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -18,6 +21,8 @@ RETRY_PAUSES = (0.5, 2, 8)
 BUSY = (429, 502, 503, 504)
 IN_FLIGHT = 512  # over all servers, to stay under the usual limit of open files
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
+TOKEN_COUNTERS = re.compile(r"(?m)^vllm:(?:prompt|generation)_tokens_total\b.*")
+POLLS = 4  # of those counters, within one timeout
 
 
 class Refused(RunError):
@@ -28,26 +33,64 @@ class Refused(RunError):
         self.status = status
 
 
+class _Progress:
+    """When a server last finished a request or counted a token. Its waiting requests share one poll."""
+
+    def __init__(self, read_counters: Callable[[], list[str]], interval: float) -> None:
+        self._read_counters, self._interval, self._lock = read_counters, interval, threading.Lock()
+        self._counters: list[str] = []
+        self._seen = self._polled = float("-inf")
+
+    def note(self) -> None:
+        self._seen = time.monotonic()
+
+    def last(self) -> float:
+        with self._lock:
+            if time.monotonic() - self._polled >= self._interval:
+                if (counters := self._read_counters()) and counters != self._counters:
+                    self._counters = counters
+                    self.note()
+                self._polled = time.monotonic()
+        return self._seen
+
+
 class Server:
     def __init__(self, url: str, timeout: float, process: VllmProcess | None = None) -> None:
+        """`url` is http://HOST:PORT, or unix:PATH."""
         self.url, self.timeout, self.process = url, timeout, process
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        socket = url.removeprefix("unix:") if url.startswith("unix:") else None
+        # No connection is kept: the server closes idle ones, and a call that meets one cannot safely be repeated.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.Client(
-            base_url=url,
+            base_url="http://localhost" if socket else url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(timeout, connect=min(CONNECT_SECONDS, timeout)),
-            # No connection is kept: the server closes idle ones, and a call that meets one cannot safely be repeated.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=process is None and httpx.URL(url).host not in LOOPBACK,  # a proxy cannot reach this machine
+            limits=limits,
+            transport=httpx.HTTPTransport(uds=socket, limits=limits) if socket else None,
+            trust_env=not (process or socket) and httpx.URL(url).host not in LOOPBACK,  # no proxy reaches this machine
         )
+        self._progress = _Progress(self._token_counters, timeout / POLLS)
 
     def get(self, path: str, **query: Any) -> Any:
-        return self._request("GET", path, None, query, repeatable=True).json()
+        return self._request("GET", path, None, query, True, self.timeout).json()
 
     def post(self, path: str, body: dict[str, Any] | None = None, repeatable: bool = False, **query: Any) -> Any:
         """A call that is not `repeatable` is tried again only if it never reached the server."""
-        response = self._request("POST", path, body, query, repeatable)
+        response = self._request("POST", path, body, query, repeatable, self.timeout)
         return response.json() if response.headers.get("content-type") == "application/json" else None
+
+    def complete(self, body: dict[str, Any]) -> Any:
+        """A completion request. It may queue and run for any time, as long as the server does not stall."""
+        sent = time.monotonic()
+        response = _in_background(lambda: self._request("POST", "/v1/completions", body, {}, True, None))
+        while not wait([response], self.timeout / POLLS).done:
+            if time.monotonic() - max(self._progress.last(), sent) > self.timeout:
+                raise RunError(
+                    f"vLLM at {self.url} has stalled: for rollout.timeout, {self.timeout:g} s, it has finished no "
+                    f"request and its /metrics have counted no new token.{self._own_log()}"
+                )
+        self._progress.note()
+        return response.result().json()
 
     def wait_until_ready(self) -> None:
         """For a server with a process of ours."""
@@ -66,11 +109,21 @@ class Server:
         except httpx.TransportError:
             return False
 
-    def _request(self, method: str, path: str, body: Any, query: dict[str, Any], repeatable: bool) -> httpx.Response:
+    def _token_counters(self) -> list[str]:
+        """Empty if the server does not say, which is no sign of progress."""
+        try:
+            return TOKEN_COUNTERS.findall(self._http.get("/metrics", timeout=min(CONNECT_SECONDS, self.timeout)).text)
+        except httpx.TransportError:
+            return []
+
+    def _request(
+        self, method: str, path: str, body: Any, query: dict[str, Any], repeatable: bool, seconds: float | None
+    ) -> httpx.Response:
         pauses = list(RETRY_PAUSES)
+        timeout = httpx.Timeout(self.timeout, connect=min(CONNECT_SECONDS, self.timeout), read=seconds)
         while True:
             try:
-                response = self._http.request(method, path, json=body, params=query)
+                response = self._http.request(method, path, json=body, params=query, timeout=timeout)
             except httpx.ReadTimeout:
                 late = f"vLLM at {self.url} did not answer {path} within rollout.timeout, {self.timeout:g} s."
                 raise RunError(late + self._own_log()) from None
@@ -100,6 +153,20 @@ class Server:
 
     def _own_log(self) -> str:
         return f"\n{self.process.first_error()}" if self.process else ""
+
+
+def _in_background[R](work: Callable[[], R]) -> Future[R]:
+    """On a daemon thread: an executor's would hold up the exit for as long as a stalled server keeps silent."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def concurrently[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:

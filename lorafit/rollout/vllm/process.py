@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lorafit.rollout.vllm import keeper
+from lorafit.rollout.vllm import supervisor
 
 # What torchrun tells a rank; vLLM would take it for its own.
 RANK_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
@@ -25,10 +25,12 @@ class VllmProcess:
         environment = {name: value for name, value in os.environ.items() if not RANK_VARIABLES.fullmatch(name)}
         for name, folder in {"PATH": Path(executable).parent, "PYTHONPATH": PLUGIN_FOLDER}.items():
             environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
+        environment["PYTHONSAFEPATH"] = "1"  # or its children would import a random.py of the working folder
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as output:
-            self.keeper = subprocess.Popen(
-                [sys.executable, "-I", keeper.__file__, *command],
+        with log.open("ab") as output:
+            self._log_start = output.tell()  # an earlier start of this run wrote what is before
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-I", supervisor.__file__, *command],
                 env=environment | variables,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -38,17 +40,17 @@ class VllmProcess:
 
     def exits_within(self, seconds: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
-            self.keeper.wait(seconds)
-        return self.keeper.returncode is not None
+            self.supervisor.wait(seconds)
+        return self.supervisor.returncode is not None
 
     def first_error(self) -> str:
-        text = self.log.read_text(errors="replace")
+        text = self.log.read_bytes()[self._log_start :].decode(errors="replace")
         found = ERROR_LINE.search(text)
         line = found[1].removeprefix(": ") if found else text.strip().rpartition("\n")[2]
         return f"{line[:1000]} (from its log, {self.log})"
 
     def close(self) -> None:
-        self.keeper.communicate()  # closes its input, and waits
+        self.supervisor.communicate()  # closes its input, and waits
 
 
 def command_line(options: dict[str, Any]) -> list[str]:

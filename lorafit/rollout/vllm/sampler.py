@@ -1,20 +1,21 @@
 """The vLLM Sampler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.grpo import RolloutConfig
 from lorafit.errors import RunError
 from lorafit.rl.samples import Completion
+from lorafit.rollout.buckets import Part
 from lorafit.rollout.protocol import Request
 from lorafit.rollout.ranks import spread
 from lorafit.rollout.vllm.client import Server, concurrently, post_all
 from lorafit.rollout.vllm.sync import Sync
+from lorafit.rollout.weights import Extent
 from lorafit.world import World
 
 # A server fills in what a request leaves out from the model's generation_config.json.
@@ -40,9 +41,13 @@ class VllmSampler:
     def engines(self) -> int:
         return self.world.size // self.rollout.tensor if self.rollout.colocate else len(self.servers)
 
-    def sync(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None:
+    @property
+    def needs(self) -> Extent:
+        return self.weights.needs
+
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         self._wake("weights")  # the cache comes after, which leaves room for the buckets
-        self.weights.push(spec, adapter, version)
+        self.weights.push(spec, weights, version)
         self._wake("kv_cache")
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
@@ -69,13 +74,15 @@ class VllmSampler:
             "n": request.count,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
-            "temperature": self.rollout.temperature,
-            "stop": self.rollout.stop,
+            "temperature": request.temperature,
+            "stop": request.stop,
+            "skip_special_tokens": False,  # in the text that is searched for stop strings
+            "spaces_between_special_tokens": False,
             "stop_token_ids": self.stop_ids,
             "logprobs": 0,
             "return_token_ids": True,
         }
-        answer = server.post("/v1/completions", body | PLAIN_SAMPLING | self.weights.request_fields(), repeatable=True)
+        answer = server.complete(body | PLAIN_SAMPLING | self.weights.request_fields())
         return [self._read(server, answer, choice) for choice in sorted(answer["choices"], key=lambda c: c["index"])]
 
     def _read(self, server: Server, answer: dict[str, Any], choice: dict[str, Any]) -> Completion:

@@ -1,37 +1,35 @@
 """The two ways to give vLLM the policy: merged into its base weights, or as an adapter."""
 
 import json
-import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft import peft_tensors
 from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, peft_config
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.errors import RunError
-from lorafit.models.weights import base_tensors
-from lorafit.rollout.ranks import from_leader
+from lorafit.rollout.buckets import Part, broadcast_buckets
 from lorafit.rollout.vllm.client import Refused, Server, post_all
 from lorafit.rollout.vllm.transports import Transport, memory_file
+from lorafit.rollout.weights import Extent
 from lorafit.world import World
-
-BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*(?=\.)|.*")  # model.layers.3.self_attn; outside the layers, the module
 
 
 class Sync(Protocol):
     sleep_level: int
 
-    def push(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None: ...
+    @property
+    def needs(self) -> Extent: ...
+
+    def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None: ...
 
     def request_fields(self) -> dict[str, Any]:
         """What makes a completion request use the policy."""
@@ -45,17 +43,20 @@ class MergedSync:
     servers: Sequence[Server]
     transport: Transport
     world: World
-    base: Path
-    dtype: torch.dtype
     sleeps: bool  # between rollouts, so nothing is being served during a sync, and every weight is needed
     layerwise: bool  # the servers' way of reloading; the other way refuses an update that leaves anything out
     has_base: bool  # what they hold outside the adapted layers is known to be the base
     sleep_level: int = 2  # discards the weights, most of which the next sync would replace anyway
 
-    def push(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None:
+    @property
+    def needs(self) -> Extent:
+        """vLLM zeroes what an update leaves out of a fused layer (q, k and v; the experts), so blocks go whole."""
+        return "blocks" if self.layerwise and self.has_base and not self.sleeps else "model"
+
+    def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         serving = [] if self.sleeps else self.servers
         post_all(serving, "/pause", mode="wait")
-        self.transport.send(from_leader(self.world, self._tensors(spec, adapter)))
+        self.transport.send(broadcast_buckets(self.world, weights))
         self.has_base = True
         if not all(answer["success"] for answer in post_all(self.servers, "/reset_prefix_cache")):
             raise RunError("vLLM could not reset its prefix cache, so it would sample with the old weights' cache.")
@@ -68,13 +69,6 @@ class MergedSync:
     def version_of(self, answer: dict[str, Any], choice: dict[str, Any]) -> str:
         return ", ".join(span["version"] for span in choice.get("weight_versions") or [])
 
-    def _tensors(self, spec: AdapterSpec, adapter: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM zeroes what an update leaves out of a fused layer (q, k and v; the experts), so blocks go whole."""
-        blocks = {_block(f"{module}.weight") for module in spec.sites}
-        is_partial = self.layerwise and self.has_base and not self.sleeps
-        base = (item for item in base_tensors(self.base) if not is_partial or _block(item[0]) in blocks)
-        yield from merged_tensors(base, spec, adapter, dtype=self.dtype, device=self.world.device)
-
 
 @dataclass
 class AdapterSync:
@@ -84,11 +78,12 @@ class AdapterSync:
     world: World
     folder: Path | None  # for outside servers, which may evict the adapter and read it again; otherwise, memory
     sleep_level: int = 1  # the base must survive
+    needs: Extent = "adapter"
     loaded: str | None = None
 
-    def push(self, spec: AdapterSpec, adapter: Mapping[str, Tensor], version: str) -> None:
-        buckets = from_leader(self.world, adapter.items())
-        tensors = {name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items() if self.servers}
+    def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
+        buckets = [bucket.cpu() for bucket in broadcast_buckets(self.world, weights) if self.servers]
+        tensors = {name: tensor for bucket in buckets for name, tensor in bucket.tensors().items()}
         if self.servers:
             with self._published(spec, tensors, version) as path:
                 self._load(version, path)
@@ -128,7 +123,3 @@ class AdapterSync:
             if self.folder and error.status == 404:
                 raise RunError(f"rollout.sync_dir: a server cannot read {path}; use shared storage. {error}") from None
             raise
-
-
-def _block(name: str) -> str:
-    return BLOCK.findall(name)[0]

@@ -6,7 +6,7 @@ import pickle
 import shutil
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -16,13 +16,17 @@ from typing import Any, Protocol
 import httpx
 import torch
 from safetensors.torch import save
+from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from lorafit.errors import RunError
-from lorafit.rollout.ranks import Bucket
+from lorafit.rollout.buckets import Bucket
 from lorafit.rollout.vllm.client import Refused, Server, concurrently, post_all
 from lorafit.rollout.vllm.process import free_port
 from lorafit.world import World
+
+# Packed, vLLM loads a whole chunk in one call. No bucket reaches this size, so each is exactly one chunk.
+CHUNK_BYTES = 2**40
 
 
 class Transport(Protocol):
@@ -54,7 +58,7 @@ class SharedMemory(WeightTransfer):
 
     def move(self, bucket: Bucket) -> None:
         if self.servers:
-            with memory_file(bucket) as path:
+            with memory_file(bucket.cpu().tensors()) as path:
                 self.update({"path": str(path)})
 
 
@@ -65,12 +69,12 @@ class Ipc(WeightTransfer):
         super().__init__(servers)
         self.world, self.tensor = world, tensor
         self.gpu = str(torch.cuda.get_device_properties(world.device).uuid)
-        post_all(servers, "/init_weight_transfer_engine", {"init_info": {"packed": False}})
+        post_all(servers, "/init_weight_transfer_engine", {"init_info": {"packed": True}})
 
     def move(self, bucket: Bucket) -> None:
-        handles = [reduce_tensor(tensor)[1] for tensor in bucket.values()]
+        handle = reduce_tensor(bucket.data)[1]
         torch.cuda.synchronize(self.world.device)
-        by_gpu = dict(self.world.share((self.gpu, handles))[self.world.rank : self.world.rank + self.tensor])
+        by_gpu = dict(self.world.share((self.gpu, handle))[self.world.rank : self.world.rank + self.tensor])
         self.update(ipc_info(bucket, by_gpu))
         self.world.any(False)  # every rank keeps its bucket until its worker has read it
 
@@ -96,8 +100,7 @@ class Nccl(WeightTransfer):
 
     def move(self, bucket: Bucket) -> None:
         def broadcast() -> None:
-            for tensor in bucket.values():
-                self.communicator.broadcast(tensor, src=0, stream=torch.cuda.current_stream())
+            self.communicator.broadcast(bucket.data, src=0, stream=torch.cuda.current_stream())
             torch.cuda.synchronize()
 
         self._together(broadcast, partial(self.update, tensor_info(bucket)))
@@ -125,7 +128,7 @@ class Files:
         self.folder.mkdir()
         try:
             for number, bucket in enumerate(buckets):
-                (self.folder / f"model-{number:05}.safetensors").write_bytes(save(bucket))
+                (self.folder / f"model-{number:05}.safetensors").write_bytes(save(bucket.cpu().tensors()))
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(self.folder)}}
             post_all(self.servers, "/collective_rpc", call)
         except Refused as error:
@@ -135,31 +138,39 @@ class Files:
 
 
 @contextmanager
-def memory_file(tensors: Bucket) -> Iterator[Path]:
+def memory_file(tensors: Mapping[str, Tensor]) -> Iterator[Path]:
     """A safetensors file that only memory holds. Unlike one in /dev/shm, it has no quota and dies with the process."""
     with os.fdopen(os.memfd_create("lorafit"), "wb") as file:
-        file.write(save(tensors))
+        file.write(save(dict(tensors)))
         file.flush()
         yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 
 def tensor_info(bucket: Bucket) -> dict[str, Any]:
     return {
-        "names": list(bucket),
-        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
-        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+        "names": [slot.name for slot in bucket.slots],
+        "dtype_names": [str(slot.dtype).removeprefix("torch.") for slot in bucket.slots],
+        "shapes": [list(slot.shape) for slot in bucket.slots],
     }
 
 
-def ipc_info(bucket: Bucket, handles_by_gpu: dict[str, list[Any]]) -> dict[str, Any]:
-    handles = [{gpu: handles[index] for gpu, handles in handles_by_gpu.items()} for index in range(len(bucket))]
-    return tensor_info(bucket) | {"ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode()}
+def ipc_info(bucket: Bucket, handle_by_gpu: dict[str, Any]) -> dict[str, Any]:
+    """A bucket goes as a whole packed transfer of one chunk."""
+    handles = base64.b64encode(pickle.dumps(handle_by_gpu)).decode()
+    return tensor_info(bucket) | {"ipc_handles_pickled": handles, "chunk_capacity": CHUNK_BYTES, "last": True}
 
 
 def nccl_group(servers: Sequence[Server]) -> tuple[dict[str, Any], list[int]]:
-    """Where the group meets, and the rank of each server's first worker."""
+    """Where the group meets and how it packs, and the rank of each server's first worker."""
     *offsets, size = accumulate((server.get("/get_world_size")["world_size"] for server in servers), initial=1)
-    url = httpx.URL(servers[0].url)
-    with socket.create_connection((url.host, url.port or socket.getservbyname(url.scheme))) as connection:
-        address = connection.getsockname()[0]  # this machine, as the servers see it
-    return {"master_address": address, "master_port": free_port(address), "world_size": size}, offsets
+    address = _own_address(httpx.URL(servers[0].url))
+    group = {"master_address": address, "master_port": free_port(address), "world_size": size}
+    return group | {"packed": True, "packed_buffer_size_bytes": CHUNK_BYTES}, offsets
+
+
+def _own_address(server: httpx.URL) -> str:
+    """This machine, as the server sees it."""
+    if server.scheme == "unix":
+        return "127.0.0.1"
+    with socket.create_connection((server.host, server.port or socket.getservbyname(server.scheme))) as connection:
+        return connection.getsockname()[0]

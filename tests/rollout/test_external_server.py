@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lorafit.errors import InputError, RunError
-from lorafit.rollout.vllm import outside
+from lorafit.rollout.vllm import external_server
 from lorafit.rollout.vllm.client import Server
-from lorafit.rollout.vllm.own import CPU_VARIABLES
+from lorafit.rollout.vllm.managed_server import CPU_VARIABLES
 from lorafit.rollout.vllm.process import VllmProcess, free_port
 from tests.commands import read_metrics
 from tests.grpo import (
@@ -154,6 +154,6 @@ def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, wo
             train_here(world, recipe, tmp_path / "run", *settings)
         with pytest.raises(InputError, match="--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
-        monkeypatch.setattr(outside, "_require_lora_routes", lambda _: None)
+        monkeypatch.setattr(external_server, "_require_lora_routes", lambda _: None)
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")

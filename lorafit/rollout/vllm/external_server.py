@@ -9,8 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
 from lorafit.plan.plan import Plan
@@ -22,12 +20,12 @@ from lorafit.world import World
 log = logging.getLogger(__name__)
 
 
-def join_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tuple[list[Server], Sync]:
+def join_servers(plan: Plan, world: World, stack: ExitStack) -> tuple[list[Server], Sync]:
     config, rollout = plan.config, plan.config.rollout
     servers = [stack.enter_context(closing(Server(url, rollout.timeout))) for url in rollout.servers]
     sync: Sync
     if rollout.merge_lora:
-        sync = _merged_sync(plan, world, model, servers, stack)
+        sync = _merged_sync(plan, world, servers, stack)
     else:
         sync = _adapter_sync(config, world, servers, stack)
     for server in servers:
@@ -45,7 +43,7 @@ def _adapter_sync(config: Config, world: World, servers: Sequence[Server], stack
     return sync
 
 
-def _merged_sync(plan: Plan, world: World, model: Path, servers: Sequence[Server], stack: ExitStack) -> MergedSync:
+def _merged_sync(plan: Plan, world: World, servers: Sequence[Server], stack: ExitStack) -> MergedSync:
     rollout, infos = plan.config.rollout, [_server_info(server) for server in servers]
     post_all(servers, "/resume")  # a run that was killed during a sync left them paused
     backends = [(info["vllm_config"].get("weight_transfer_config") or {}).get("backend") for info in infos]
@@ -58,9 +56,8 @@ def _merged_sync(plan: Plan, world: World, model: Path, servers: Sequence[Server
     log.info("Sampling with vLLM at %s; merged weights go %s.", ", ".join(rollout.servers), route)
     modes = [info["vllm_env"].get("VLLM_RELOAD_MODE") for info in infos]
     layerwise = all(m == "layerwise" or (m == "auto" and not b) for m, b in zip(modes, backends, strict=True))
-    dtype = getattr(torch, plan.dtype)
     # An earlier run may have left its own merged weights in any layer.
-    return MergedSync(servers, transport, world, model, dtype, sleeps=False, layerwise=layerwise, has_base=False)
+    return MergedSync(servers, transport, world, sleeps=False, layerwise=layerwise, has_base=False)
 
 
 def _check_sampling(server: Server, config: Config) -> None:

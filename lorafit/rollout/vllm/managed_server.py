@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import httpx
 import torch
 
-from lorafit.adapters.peft_config import serving_rank
 from lorafit.errors import InputError
 from lorafit.models.files import read_json
+from lorafit.plan.memory import vllm_share
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import VLLM_RANKS, vllm_executable, vllm_memory_share
+from lorafit.plan.rollout import served_adapter, vllm_executable
 from lorafit.rollout.vllm.client import Server
 from lorafit.rollout.vllm.process import VllmProcess, free_port
 from lorafit.rollout.vllm.sync import AdapterSync, MergedSync, Sync
@@ -54,24 +55,23 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
     )
     servers: list[Server] = []
     for devices in _engine_devices(plan, world):
-        options = serve_options(plan, model, world.device, backend, number=devices[0] // rollout.tensor)
+        url, address = _address(rollout.vllm_args, devices[0] // rollout.tensor, stack)
+        options = serve_options(plan, model, world.device, backend) | address
         log_file = Path(plan.config.output_dir, "logs", f"vllm-{world.rank + len(servers)}.log")
         process = VllmProcess(executable, model, options, _variables(plan, world.device, backend, devices), log_file)
         stack.enter_context(closing(process))
-        servers.append(stack.enter_context(closing(Server(_url(options), rollout.timeout, process))))
+        servers.append(stack.enter_context(closing(Server(url, rollout.timeout, process))))
     for server in servers:
         server.wait_until_ready()
     if not rollout.merge_lora:
         return servers, AdapterSync(servers, world, folder=None)
     transport, sleeps = _transport(backend, servers, world, rollout.tensor, stack), rollout.colocate
-    dtype = getattr(torch, plan.dtype)
-    return servers, MergedSync(servers, transport, world, model, dtype, sleeps, layerwise=not sleeps, has_base=True)
+    return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=True)
 
 
-def serve_options(plan: Plan, model: Path, device: torch.device, backend: Backend, number: int = 0) -> dict[str, Any]:
+def serve_options(plan: Plan, model: Path, device: torch.device, backend: Backend) -> dict[str, Any]:
     config, rollout = plan.config, plan.config.rollout
     options: dict[str, Any] = {
-        "host": "127.0.0.1",
         "dtype": plan.dtype,
         "max_model_len": min(config.data.max_length, _positions(model)),
         "tensor_parallel_size": rollout.tensor,
@@ -80,7 +80,7 @@ def serve_options(plan: Plan, model: Path, device: torch.device, backend: Backen
         "disable_uvicorn_access_log": True,
     }
     if device.type == "cuda":
-        options["gpu_memory_utilization"] = vllm_memory_share(config, plan.offload_base)
+        options["gpu_memory_utilization"] = vllm_share(plan)
         options["enable_sleep_mode"] = rollout.colocate or None
     else:
         options["enforce_eager"] = True
@@ -88,9 +88,25 @@ def serve_options(plan: Plan, model: Path, device: torch.device, backend: Backen
         options["weight_transfer_config"] = {"backend": backend}
         options["worker_extension_cls"] = "lorafit_transfer.Extension" if backend == "lorafit_files" else None
     else:
-        options |= {"enable_lora": True, "max_lora_rank": next(n for n in VLLM_RANKS if n >= _rank(plan))}
-    options |= rollout.vllm_args
-    return options | {"port": int(options["port"]) + number if "port" in options else free_port(options["host"])}
+        adapter = served_adapter(config, plan.spec)
+        options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank}
+        options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
+    return options | rollout.vllm_args
+
+
+def _address(vllm_args: dict[str, Any], number: int, stack: ExitStack) -> tuple[str, dict[str, Any]]:
+    """The URL of this node's `number`-th engine, and the options that make it listen there.
+
+    Whoever reaches a server can run code in it, and any local user can reach a port. So unless the recipe asks for
+    one, it listens on a Unix socket in a folder that only this user can enter.
+    """
+    if not {"host", "port"} & vllm_args.keys():
+        path = Path(stack.enter_context(TemporaryDirectory(prefix="lorafit-")), "vllm.sock")
+        return f"unix:{path}", {"uds": str(path)}
+    host = vllm_args.get("host", "127.0.0.1")
+    port = int(vllm_args["port"]) + number if "port" in vllm_args else free_port(host)
+    url = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
+    return str(url), {"host": host, "port": port}
 
 
 def _backend(plan: Plan, device: torch.device) -> Backend:
@@ -139,17 +155,8 @@ def _variables(plan: Plan, device: torch.device, backend: Backend, devices: rang
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | variables
 
 
-def _url(options: dict[str, Any]) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options["host"], options["host"])
-    return str(httpx.URL(scheme="http", host=host, port=options["port"]))
-
-
 def _positions(model: Path) -> float:
     """vLLM refuses a length beyond these."""
     config = read_json(model / "config.json")
     stretch = (config.get("rope_scaling") or config.get("rope_parameters") or {}).get("factor", 1)
     return int(config["max_position_embeddings"] * stretch) if "max_position_embeddings" in config else float("inf")
-
-
-def _rank(plan: Plan) -> int:
-    return serving_rank(plan.spec) if plan.spec else plan.config.lora.rank
