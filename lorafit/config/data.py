@@ -42,6 +42,13 @@ class DataConfig(Section):
     """Hold out this share of the training rows, in place of `eval`. They are the same rows at every seed."""
     columns: dict[ColumnName, str] = Field(default_factory=dict)
     """Your column for each of ours, such as `{prompt: ticket, completion: reply}`. `a.b` reaches into an object."""
+    ignore_columns: list[str] = Field(default_factory=list)
+    """Columns to treat as absent: they are not read, and no warning names them."""
+    csv_quoting: Literal["auto", "standard", "none"] = "auto"
+    """Whether quotes in CSV and TSV files wrap a cell (`standard`) or are text (`none`). `auto` reads CSV as standard,
+    and tries both on TSV."""
+    csv_verbatim: bool = False
+    """Keep the spaces around a one-line cell, and Windows line ends inside a cell."""
     max_length: int = Field(2048, ge=2)
     """Most tokens in one example. A longer one is cut at the end."""
     split_turns: bool = False
@@ -61,6 +68,10 @@ class DataConfig(Section):
         value = getattr(self, key)
         entries = [] if value is None else value if isinstance(value, list) else [value]
         return [entry if isinstance(entry, Source) else Source(path=entry) for entry in entries]
+
+    def columns_of(self, source: Source) -> dict[str, str]:
+        columns = self.columns if source.columns is None else source.columns
+        return {str(ours): theirs for ours, theirs in columns.items()}
 
     def problems(self) -> Iterator[str]:
         weights = [source.weight for source in self.sources("train")]

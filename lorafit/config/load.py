@@ -13,6 +13,8 @@ from lorafit.config.schema import Config
 from lorafit.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from lorafit.errors import InputError
 
+type Flags = Mapping[str, str | list[str] | None]
+
 SECTIONS = {key.partition(".")[0] for key in known_keys() if "." in key}
 REQUIRED = {"model": "path", "data": "train"}
 
@@ -36,16 +38,12 @@ class Draft:
         return self.config
 
 
-def load_config(
-    recipe: Path | None = None, overrides: Sequence[str] = (), flags: Mapping[str, str | None] | None = None
-) -> Config:
+def load_config(recipe: Path | None = None, overrides: Sequence[str] = (), flags: Flags | None = None) -> Config:
     """`overrides` are KEY=VALUE words. `flags` maps keys to text that is taken as it is; None means not given."""
     return load_draft(recipe, overrides, flags).checked()
 
 
-def load_draft(
-    recipe: Path | None = None, overrides: Sequence[str] = (), flags: Mapping[str, str | None] | None = None
-) -> Draft:
+def load_draft(recipe: Path | None = None, overrides: Sequence[str] = (), flags: Flags | None = None) -> Draft:
     tree = _read_recipe(recipe) if recipe else {}
     problems: list[str] = []
     for word in overrides:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|gz|txt|jinja|j2|py|safetensors)", re.IGNORECASE)
+FILE_NAME = re.compile(r"(?i).*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst|txt|jinja|j2|py|safetensors)")
+DATA_FILE = re.compile(r"(?is).*\.((jsonl?|ndjson|[ct]sv)(\.(gz|bz2|xz|zst))?|parquet)")
 
 
 class Written(str):

@@ -12,6 +12,7 @@ from lorafit.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 10_000  # with aliases expanded
+MAX_CHARACTERS = 4_000_000  # likewise
 
 TAG = "tag:yaml.org,2002:"
 INT = re.compile(r"[-+]?[0-9][0-9_]{0,99}$")
@@ -37,6 +38,7 @@ class RecipeLoader(yaml.SafeLoader):
         super().__init__(stream)
         self.depth = 0
         self.values = 0
+        self.characters = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
@@ -46,11 +48,13 @@ class RecipeLoader(yaml.SafeLoader):
         if is_alias and node is not None and node.end_mark is None:
             raise yaml.MarkedYAMLError(problem="an alias cannot stand inside its own anchor", problem_mark=mark)
         if is_alias:
-            self._count_children(node, mark, self.depth + 1)
+            self._count_alias(node, mark, self.depth + 1)
         elif node is not None and node.tag not in PLAIN_TAGS:
             raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not supported", problem_mark=mark)
         elif isinstance(node, yaml.MappingNode):
             _refuse_repeated_keys(node)
+        elif isinstance(node, yaml.ScalarNode):
+            self._count_text(node, mark)
         self.depth -= 1
         return node
 
@@ -61,12 +65,22 @@ class RecipeLoader(yaml.SafeLoader):
         if self.values > MAX_VALUES:
             raise yaml.MarkedYAMLError(problem=f"more than {MAX_VALUES:,} values, counting aliases", problem_mark=mark)
 
-    def _count_children(self, node: Any, mark: Any, depth: int) -> None:
+    def _count_text(self, node: yaml.ScalarNode, mark: Any) -> None:
+        self.characters += len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            problem = f"more than {MAX_CHARACTERS:,} characters, counting aliases"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+    def _count_alias(self, node: Any, mark: Any, depth: int) -> None:
+        """What an alias stands for is copied later, so it counts again."""
         if isinstance(node, yaml.ScalarNode):
+            self._count_text(node, mark)
             return
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            self._count_text(key, mark)
         for child in node.value if isinstance(node, yaml.SequenceNode) else [value for _, value in node.value]:
             self._count(mark, depth)
-            self._count_children(child, mark, depth + 1)
+            self._count_alias(child, mark, depth + 1)
 
 
 class RecipeDumper(yaml.SafeDumper):

@@ -1,47 +1,86 @@
 """Rows of Parquet files, `save_to_disk` folders and hub data sets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lorafit.data.row import Row
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+from lorafit.data.row import JSON, Row, Unreadable, to_object
 from lorafit.errors import InputError
 
+type Convert = Callable[[Any], Any]
+
 BATCH_ROWS = 64
+MEDIA = Unreadable("it has images, sound or video; lorafit trains on text")
 
 
 def read_parquet_rows(path: Path) -> Iterator[Row]:
-    import datasets
-    import pyarrow
-    import pyarrow.parquet
-
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            features = datasets.Features.from_arrow_schema(file.schema_arrow)
-            yield from _rows(str(path), features, file.iter_batches(BATCH_ROWS))
+            yield from _rows(str(path), file.iter_batches(BATCH_ROWS))
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
 
 
 def read_dataset_rows(name: str, dataset: Any) -> Iterator[Row]:
-    return _rows(name, dataset.features, dataset.with_format("arrow").iter(BATCH_ROWS))
+    return _rows(name, dataset.with_format("arrow").iter(BATCH_ROWS))
 
 
-def _rows(name: str, features: Any, batches: Iterable[Any]) -> Iterator[Row]:
+def _rows(source: str, batches: Iterable[Any]) -> Iterator[Row]:
     number = 0
     for batch in batches:
-        size = batch.nbytes // max(len(batch), 1)
-        for fields in batch.to_pylist(maps_as_pydicts="strict"):
+        size, names = batch.nbytes // max(len(batch), 1), batch.schema.names
+        for values in zip(*map(_values, names, batch.columns), strict=True):
             number += 1
-            try:
-                decoded = features.decode_example(fields)
-            except ImportError:  # `datasets` wants a decoder
-                raise InputError(f"{name}, row {number}: has images, sound or video; lorafit trains on text") from None
-            yield Row(f"{name}, row {number}", {key: _without_nulls(value) for key, value in decoded.items()}, size)
+            yield Row(f"{source}, row {number}", to_object(list(zip(names, values, strict=True))), size)
 
 
-def _without_nulls(value: Any) -> Any:
+def _values(name: str, column: Any) -> list[Any]:
+    try:
+        return list(map(_converter(column.type), column.to_pylist(maps_as_pydicts="strict")))
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError, pyarrow.ArrowException) as error:
+        if len(column) == 1:
+            return [Unreadable(f"{name} cannot be read: {error}")]
+        return [value for index in range(len(column)) for value in _values(name, column.slice(index, 1))]
+
+
+def _converter(kind: Any) -> Convert:
+    """From what `to_pylist` gives for an Arrow type to the value that was stored."""
+    convert: Convert
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        convert = JSON.decode
+    elif pyarrow.types.is_float32(kind):
+        convert = _shortest_float32
+    elif pyarrow.types.is_struct(kind):
+        convert = _struct_converter(kind)
+    elif pyarrow.types.is_map(kind):
+        convert = _map_converter(_converter(kind.item_type))
+    elif hasattr(kind, "value_field") and not pyarrow.types.is_primitive(kind.value_type):  # any kind of list
+        convert = _list_converter(_converter(kind.value_type))
+    else:
+        return lambda value: value
+    return lambda value: None if value is None else convert(value)
+
+
+def _struct_converter(kind: Any) -> Convert:
     """Arrow gives every object the keys of all the others, so a tool call would gain other calls' arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    converters = {field.name: _converter(field.type) for field in kind}
+    if converters.keys() == {"bytes", "path"} and pyarrow.types.is_binary(kind.field("bytes").type):
+        return lambda _: MEDIA  # as `datasets` stores them
+    return lambda value: {key: converters[key](item) for key, item in value.items() if item is not None}
+
+
+def _map_converter(convert: Convert) -> Convert:
+    return lambda value: {key: convert(item) for key, item in value.items()}
+
+
+def _list_converter(convert: Convert) -> Convert:
+    return lambda value: [convert(item) for item in value]
+
+
+def _shortest_float32(value: float) -> float:
+    """0.1, where widening it gives 0.10000000149011612."""
+    return float(str(np.float32(value)))

@@ -1,124 +1,128 @@
-"""Each source is tokenised once. The key is the content of all that decides its tokens, so no entry goes stale."""
+"""The token cache: an entry for each job's key, checked before use, and the least recently used removed."""
 
-import hashlib
-import json
+import errno
+import fcntl
+import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+import weakref
+import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import cached_assets_path
 
-from lorafit.data.columns import Columns
-from lorafit.data.record import Encoded, Encoder
-from lorafit.data.row import BadRow, Row
-from lorafit.data.sources import Table
-from lorafit.data.store import Block, Store, write_store
-from lorafit.data.template import UnfitTemplate
-from lorafit.data.workers import map_chunks
+from lorafit.data.job import Job
+from lorafit.data.store import Store
 from lorafit.errors import InputError
 
-CHUNK_ROWS = 256
-CHUNK_CHARACTERS = 1 << 20
-MAX_PROBLEMS = 10
-
-
-@dataclass(frozen=True)
-class Job:
-    table: Table
-    mapping: Mapping[str, str]
-    encoder: Encoder
-    skip_bad_rows: bool
-    settings: list[Any]  # whatever else the encoder's result depends on
-
-    def key(self) -> str:
-        code = [_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))]  # it decides the tokens too
-        table = [self.table.name, self.table.files, self.table.fingerprint]
-        parts = [table, self.mapping, self.skip_bad_rows, self.settings, code]
-        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
-
-    def encode(self, rows: list[Row]) -> Block:
-        block = Block()
-        for where, fields, *_ in rows:
-            try:
-                block.add(where, self.encoder(Columns(fields, self.mapping)))
-            except UnfitTemplate as error:
-                raise InputError(f"{where}: {error}") from None
-            except BadRow as error:
-                block.add(f"{where}: {error}", Encoded(events=["skipped by data.skip_bad_rows"]))
-                block.problems.append(f"{where}: {error}")
-        return block
+LIMIT_VARIABLE = "LORAFIT_TOKEN_CACHE_GIB"
+DEFAULT_LIMIT_GIB = 20
+CHECKSUMS = "checksums"
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounted without it
 
 
 def cached_store(job: Job) -> Store:
     """Safe to call from every rank: one builds the entry while the others wait."""
+    limit = _limit_bytes()
     try:
-        folder = cached_assets_path("lorafit", "tokens", job.key())
-        with FileLock(folder / "lock"):
-            if not (folder / "whole").exists():
-                _build(job, folder)
-        return Store(folder / "whole", job.table.fingerprint)
+        entry = cached_assets_path("lorafit", "tokens", job.key())
+        with FileLock(entry / "lock"):
+            damaged = (entry / "whole").exists() and not _is_sound(entry / "whole")
+            if built := damaged or not (entry / "whole").exists():
+                _build(job, entry)
+            store = Store(entry / "whole", job.table.fingerprint)
+            _mark_in_use(entry, store)
+        if built:
+            _evict(entry.parent, limit)
     except OSError as error:
         raise InputError(
             f"the token cache cannot be written ({error}); set HF_ASSETS_CACHE to another folder"
         ) from error
+    if damaged:
+        store.notes.append(f"the token cache in {entry} was damaged, and has been rebuilt")
+    return store
 
 
-def _build(job: Job, folder: Path) -> None:
-    partial = folder / "partial"
-    shutil.rmtree(partial, ignore_errors=True)  # a killed build's
+def _limit_bytes() -> float:
+    text = os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_GIB
+    try:
+        limit = float(text)
+    except ValueError:
+        limit = math.nan
+    if not limit >= 0:
+        raise InputError(f"{LIMIT_VARIABLE}: should be a number of GiB, such as {DEFAULT_LIMIT_GIB}, not {text!r}")
+    return limit * 2**30
+
+
+def _build(job: Job, entry: Path) -> None:
+    _empty(entry)
+    partial = entry / "partial"
     partial.mkdir()
     try:
-        with closing(map_chunks(job.encode, _chunks(job.table.rows(job.mapping)))) as blocks:
-            write_store(partial, blocks if job.skip_bad_rows else _sound(blocks))
-        for path in partial.iterdir():
-            with path.open("ab") as file:
-                os.fsync(file)  # or a crash of the machine could leave a short file under the finished name
-        partial.rename(folder / "whole")
+        job.write(partial)
+        (partial / CHECKSUMS).write_bytes(_checksums(partial))
+        partial.rename(entry / "whole")
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
-    size = 0
-    for row in rows:
-        chunk.append(row)
-        size += row.size
-        if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _empty(entry: Path) -> None:
+    """The lock files stay, as another process may be waiting on them."""
+    for folder in (entry / "whole", entry / "partial"):
+        if folder.exists():
+            shutil.rmtree(folder)
 
 
-def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Reads on after a bad row, so that several are reported at once."""
-    problems: list[str] = []
-    for block in blocks:
-        problems += block.problems
-        if len(problems) > MAX_PROBLEMS:
-            raise InputError(*_first_of_each(problems), "and more; data.skip_bad_rows=true leaves bad rows out")
-        yield block
-    if problems:
-        raise InputError(*problems)
-
-
-def _first_of_each(problems: list[str]) -> list[str]:
-    """A fault that every row has is said once."""
-    first: dict[str, str] = {}
-    for problem in problems:
-        first.setdefault(problem.partition(": ")[2], problem)
-    return list(first.values())[:MAX_PROBLEMS]
-
-
-def _digest(path: Path) -> tuple[str, str]:
+def _is_sound(folder: Path) -> bool:
     try:
+        return (folder / CHECKSUMS).read_bytes() == _checksums(folder)
+    except OSError:
+        return False
+
+
+def _checksums(folder: Path) -> bytes:
+    lines = []
+    for path in sorted(set(folder.iterdir()) - {folder / CHECKSUMS}):
+        checksum = 0
         with path.open("rb") as file:
-            return str(path), hashlib.file_digest(file, "sha256").hexdigest()
+            while piece := file.read(1 << 20):
+                checksum = zlib.crc32(piece, checksum)
+            lines.append(f"{path.name} {file.tell()} {checksum:08x}\n")
+    return "".join(lines).encode()
+
+
+def _mark_in_use(entry: Path, store: Store) -> None:
+    """Holds a shared lock while the store lives: on NFS, removing a mapped file would crash the run that maps it."""
+    descriptor = os.open(entry / "readers", os.O_RDWR | os.O_CREAT, 0o666)
+    weakref.finalize(store, os.close, descriptor)
+    os.utime(descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        if error.errno not in NO_FLOCK:  # without locks, `_remove_if_idle` removes nothing
+            raise
+
+
+def _evict(root: Path, limit: float) -> None:
+    """Removes the least recently used entries until the rest fit. Those in use stay, even over the limit."""
+    entries = []
+    for entry in root.iterdir():
+        with suppress(FileNotFoundError):  # another process has just removed or finished it
+            if size := sum(path.stat().st_size for path in entry.glob("*/*")):
+                entries.append((max(path.stat().st_mtime for path in entry.iterdir()), size, entry))
+    total = sum(size for _, size, _ in entries)
+    for _, size, entry in sorted(entries):
+        if total > limit and _remove_if_idle(entry):
+            total -= size
+
+
+def _remove_if_idle(entry: Path) -> bool:
+    try:
+        with FileLock(entry / "lock", timeout=0), (entry / "readers").open("ab") as readers:
+            fcntl.flock(readers, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _empty(entry)
+    except (Timeout, OSError):  # it is in use, or is another user's
+        return False
+    return True

@@ -2,18 +2,20 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.config.data import DataConfig
-from lorafit.data.cache import Job, cached_store
+from lorafit.data.cache import cached_store
+from lorafit.data.job import Job
+from lorafit.data.notes import absent_ignored_columns, describe
 from lorafit.data.order import permutation
 from lorafit.data.record import Encoder, Record
-from lorafit.data.sources import open_table
+from lorafit.data.sources import Key, open_tables
 from lorafit.data.store import Store
 from lorafit.errors import InputError
 
@@ -62,7 +64,8 @@ class Splits[T]:
 
 
 def load_splits[T](data: DataConfig, encoder: Encoder, settings: list[Any], decode: Callable[[Record], T]) -> Splits[T]:
-    stores, notes = _load(data, "train", encoder, settings)
+    jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
+    stores, notes = _load("train", jobs["train"])
     picks = [start + np.arange(len(store)) for start, store in zip(_starts(stores), stores, strict=True)]
     held_out = None
     if data.eval_fraction:
@@ -70,8 +73,9 @@ def load_splits[T](data: DataConfig, encoder: Encoder, settings: list[Any], deco
         held_out = Dataset(stores, np.concatenate(picks)[np.concatenate(masks)], decode, [])
         picks = [indices[~mask] for indices, mask in zip(picks, masks, strict=True)]
     elif data.eval:
-        eval_stores, eval_notes = _load(data, "eval", encoder, settings)
+        eval_stores, eval_notes = _load("eval", jobs["eval"])
         held_out = Dataset(eval_stores, np.arange(sum(map(len, eval_stores))), decode, eval_notes)
+    notes += absent_ignored_columns(data, [*stores, *(held_out.stores if held_out else ())])
     sources = data.sources("train")
     if not sources[0].weight:
         return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out)
@@ -82,27 +86,17 @@ def load_splits[T](data: DataConfig, encoder: Encoder, settings: list[Any], deco
     return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out)
 
 
-def _load(
-    data: DataConfig, key: Literal["train", "eval"], encoder: Encoder, settings: list[Any]
-) -> tuple[list[Store], list[str]]:
+def _load(key: Key, jobs: list[Job]) -> tuple[list[Store], list[str]]:
     stores, notes = [], []
-    for source in data.sources(key):
-        table = open_table(source, key)
-        mapping = {
-            str(ours): theirs for ours, theirs in (data.columns if source.columns is None else source.columns).items()
-        }
-        store = cached_store(Job(table, mapping, encoder, data.skip_bad_rows, settings))
-        found = [f"data.{key}: {note}" for note in (*table.notes, *_describe(store))]
+    for job in jobs:
+        store = cached_store(job)
+        found = [f"data.{key}: {note}" for note in (*job.table.notes, *describe(store, trained=key == "train"))]
         if not len(store):
-            raise InputError(f"data.{key}: {table.name} has no rows{' left to use' if store.row_count else ''}", *found)
+            rest = " left to use" if store.row_count else ""
+            raise InputError(f"data.{key}: {job.table.name} has no rows{rest}", *found)
         stores.append(store)
         notes += found
     return stores, notes
-
-
-def _describe(store: Store) -> Iterator[str]:
-    for event, (count, first) in store.events.items():
-        yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
 
 
 def _starts(stores: list[Store]) -> Indices:

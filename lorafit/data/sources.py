@@ -1,36 +1,39 @@
-"""From an entry of `data.train` or `data.eval` to its files and rows."""
+"""From the entries of `data.train` and `data.eval` to their files and rows."""
 
-import glob
 import hashlib
-import re
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from lorafit.config.data import Source
+from lorafit.config.data import DataConfig, Source
 from lorafit.config.paths import FILE_NAME, HUB_ID
-from lorafit.data.arrow import read_dataset_rows, read_parquet_rows
-from lorafit.data.csv_file import read_csv_rows
 from lorafit.data.json_file import read_json_rows
+from lorafit.data.listing import files_in_folder, files_matching, listed
 from lorafit.data.row import Row
+from lorafit.data.split_names import HELD_OUT, SPLIT_WORDS, is_held_out, split_of
+from lorafit.data.table.rows import read_table_rows
+from lorafit.data.text_file import format_of
 from lorafit.errors import InputError
 
-DATA_FILE = re.compile(r".*\.(?:(jsonl?|ndjson|csv|tsv)(?:\.gz)?|parquet)", re.IGNORECASE | re.DOTALL)
-FORMATS = ".jsonl, .json, .csv or .tsv (any of them gzipped), or .parquet"
-DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "eval", "dev", "test")}
+type Key = Literal["train", "eval"]
 
 
 @dataclass(frozen=True)
 class Table:
     """One source's rows, not read yet."""
 
-    name: str
+    source: Source
     files: list[Path]  # everything that the rows depend on
+    notes: list[str]
     dataset: Any = None  # where `datasets` has opened them
-    notes: tuple[str, ...] = ()
-    split: str = ""  # of a data set; it may be a slice of the files' rows
+    split: str = ""  # of that data set; it may be a slice of the files' rows
+
+    @property
+    def name(self) -> str:
+        return f"{self.source.path} ({self.split})" if self.split else self.source.path
 
     @cached_property
     def fingerprint(self) -> str:
@@ -44,22 +47,73 @@ class Table:
                 raise InputError(f"{path}: cannot be read: {error.strerror}") from None
         return digest.hexdigest()
 
-    def rows(self, mapping: Mapping[str, str]) -> Iterator[Row]:
+    def rows(self, data: DataConfig, notes: list[str]) -> Iterator[Row]:
+        """Warnings about a whole file are added to `notes` as it is read."""
         if self.dataset is not None:
+            from lorafit.data.arrow import read_dataset_rows
+
             yield from read_dataset_rows(self.name, self.dataset)
             return
         for file in self.files:
-            suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-            if suffix == ".parquet":
+            if format_of(file) == ".parquet":
+                from lorafit.data.arrow import read_parquet_rows
+
                 yield from read_parquet_rows(file)
-            elif suffix in (".csv", ".tsv"):
-                yield from read_csv_rows(file, mapping)
+            elif format_of(file) in (".csv", ".tsv"):
+                yield from read_table_rows(file, data.columns_of(self.source), data, notes)
             else:
                 yield from read_json_rows(file)
 
 
-def open_table(source: Source, key: str) -> Table:
-    """`key` is train or eval."""
+def open_tables(data: DataConfig) -> dict[Key, list[Table]]:
+    """Each table's notes tell of rows that may be on the wrong side of the split."""
+    train = [_open_table(source, "train") for source in data.sources("train")]
+    held_out = [_open_table(source, "eval") for source in data.sources("eval")]
+    for table in train:
+        # One file, given alone, is what the user means whatever its name.
+        if len(train) > 1 or table.files != [Path(table.source.path)]:
+            _note_held_out_names(table, train)
+    for table in held_out:
+        _check_apart(table, train)
+    tables = {format_of(file) for table in train + held_out for file in table.files} & {".csv", ".tsv"}
+    if not tables and (data.csv_quoting != "auto" or data.csv_verbatim):
+        train[0].notes.append("data.csv_quoting and data.csv_verbatim have no effect, as no file is CSV or TSV")
+    return {"train": train, "eval": held_out}
+
+
+def _note_held_out_names(table: Table, train: list[Table]) -> None:
+    if table.source.split:
+        return
+    if table.dataset is not None:
+        names: list[Any] = [table.name] if is_held_out(table.split) else []
+    else:
+        folders = [file.absolute().parent for each in train if each.dataset is None for file in each.files]
+        root = os.path.commonpath(folders)  # the folders above this say nothing of one file
+        names = [name for file in table.files if is_held_out(name := file.absolute().relative_to(root))]
+    if names:
+        table.notes.append(f"these are named as held-out rows, but are trained on: {listed(names)}")
+
+
+def _check_apart(table: Table, train: list[Table]) -> None:
+    """Rows that `data.eval` shares with `data.train`: refused where we chose them, and noted where the user did."""
+    # Slices of one split, such as train[:90%] and train[90%:], have the same files.
+    trained = {file.resolve() for other in train if other.split == table.split for file in other.files}
+    shared = [file for file in table.files if file.resolve() in trained]
+    splits = {split_of(table.split)} if table.dataset is not None else {split_of(file.name) for file in table.files}
+    fell_back = splits == {"train"} and not table.source.split and (table.split or Path(table.source.path).is_dir())
+    if shared and fell_back:
+        raise InputError(
+            f"data.eval: {table.source.path} has only a train split, which data.train reads; "
+            "hold some of it out with data.eval_fraction, in place of data.eval"
+        )
+    if shared:
+        names = table.name if table.dataset is not None else listed(shared)
+        table.notes.append(f"data.train reads these too, so they are not held out: {names}")
+    elif fell_back:
+        table.notes.append(f"{table.source.path} has no validation or test split, so its train split is read")
+
+
+def _open_table(source: Source, key: Key) -> Table:
     path = Path(source.path)
     if not path.exists() and HUB_ID.fullmatch(source.path) and not FILE_NAME.fullmatch(source.path):
         return _from_hub(source, key)
@@ -67,39 +121,12 @@ def open_table(source: Source, key: str) -> Table:
         raise InputError(f"data.{key}: config and revision are for a hub id, and split also for a folder; not {path}")
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _from_disk(source, key)
-    if path.is_dir():
-        return _from_folder(source, key)
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(source.path, recursive=True)))  # noqa: PTH207
-    files = [match for match in matches if match.is_file() and DATA_FILE.fullmatch(match.name)]
-    if not files:
-        raise InputError(f"data.{key}: {path} names no file that ends in {FORMATS}")
-    return Table(source.path, files)
+    notes: list[str] = []
+    files = files_in_folder(source, key, notes) if path.is_dir() else files_matching(source.path, key, notes)
+    return Table(source, files, notes)
 
 
-def _from_folder(source: Source, key: str) -> Table:
-    folder = Path(source.path)
-    names = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if DATA_FILE.fullmatch(file.name)]
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    if not names:
-        raise InputError(f"data.{key}: {folder} holds no file that ends in {FORMATS}")
-    held_out = [_named_for(names, split) for split in DEFAULT_SPLITS["eval"] if _named_for(names, split)]
-    chosen, notes = names, []
-    if source.split:
-        chosen = _named_for(names, source.split)
-    elif held_out and _named_for(names, "train"):  # never train on a test file that lies beside the training file
-        chosen = held_out[0] if key == "eval" else _named_for(names, "train")
-        left = ", ".join(str(name) for name in names if name not in chosen)
-        notes.append(f"{folder} holds several splits, so these were not read: {left}")
-    if not chosen:
-        raise InputError(f"data.{key}: no file in {folder} has the split {source.split} in its name")
-    return Table(source.path, [folder / name for name in chosen], notes=tuple(notes))
-
-
-def _named_for(names: list[Path], split: str) -> list[Path]:
-    return [name for name in names if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", str(name).lower())]
-
-
-def _from_disk(source: Source, key: str) -> Table:
+def _from_disk(source: Source, key: Key) -> Table:
     import datasets
 
     try:
@@ -111,7 +138,7 @@ def _from_disk(source: Source, key: str) -> Table:
     return _from_dataset(loaded, source, key)
 
 
-def _from_hub(source: Source, key: str) -> Table:
+def _from_hub(source: Source, key: Key) -> Table:
     import datasets
     from datasets.exceptions import DatasetsError
 
@@ -127,13 +154,16 @@ def _from_hub(source: Source, key: str) -> Table:
     return _from_dataset(loaded, source, key)
 
 
-def _from_dataset(loaded: Any, source: Source, key: str) -> Table:
-    split = source.split
+def _from_dataset(loaded: Any, source: Source, key: Key) -> Table:
+    split, notes = source.split, []
     if isinstance(loaded, dict):
-        wanted = [split] if split else [*DEFAULT_SPLITS[key], *(loaded if len(loaded) == 1 else ())]
+        usual = [word for name in (["train"] if key == "train" else HELD_OUT) for word in SPLIT_WORDS[name]]
+        wanted = [split] if split else [*usual, *(loaded if len(loaded) == 1 else ())]
         split = next((name for name in wanted if name in loaded), None)
         if split is None:
             raise InputError(f"data.{key}: {source.path} has the splits {', '.join(loaded)}; name one as its split")
+        others = [name for name in loaded if name != split and not is_held_out(name)]
+        if others and key == "train" and not source.split:
+            notes.append(f"{source.path} has other splits, which were not read: {listed(others)}")
         loaded = loaded[split]
-    name = f"{source.path} ({split})" if split else source.path
-    return Table(name, [Path(file["filename"]) for file in loaded.cache_files], loaded, split=split or "")
+    return Table(source, [Path(file["filename"]) for file in loaded.cache_files], notes, loaded, split or "")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.data.record import Encoded, Record
+
+type Counts = dict[str, tuple[int, str]]  # how many rows, and the first
 
 TARGET_BIT = np.uint32(1 << 31)
 
@@ -22,41 +24,63 @@ class Block:
     row_count: int = 0
     tokens: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
-    index: array = field(
-        default_factory=lambda: array("q")
-    )  # a record's tokens, its extra bytes, 1 if first of its row
+    # For each record: its tokens, its extra bytes, and 1 if it is the first of its row.
+    index: array = field(default_factory=lambda: array("q"))
     lengths: array = field(default_factory=lambda: array("q"))
-    events: dict[str, tuple[int, str]] = field(default_factory=dict)  # how many rows, and the first
+    lost_targets: int = 0
+    events: Counts = field(default_factory=dict)
+    unused: Counts = field(default_factory=dict)  # by column
+    ignored: set[str] = field(default_factory=set)  # those of data.ignore_columns that some row has
     problems: list[str] = field(default_factory=list)
 
-    def add(self, where: str, encoded: Encoded) -> None:
+    def add(self, where: str, encoded: Encoded, unused: Sequence[str] = ()) -> None:
         self.row_count += 1
+        self.lost_targets += encoded.lost_targets
         self.lengths.extend(encoded.lengths)
         for number, (tokens, is_target, extra) in enumerate(encoded.records):
             self.tokens += (tokens.astype(np.uint32) | is_target * TARGET_BIT).tobytes()
             self.extras += extra
             self.index.extend((len(tokens), len(extra), number == 0))
         _count(self.events, dict.fromkeys(encoded.events, (1, where)))
+        _count(self.unused, dict.fromkeys(unused, (1, where)))
+
+    def count_targets(self) -> int:
+        return int(np.count_nonzero(np.frombuffer(self.tokens, np.uint32) >= TARGET_BIT))
 
 
-def _count(total: dict[str, tuple[int, str]], more: dict[str, tuple[int, str]]) -> None:
+def _count(total: Counts, more: Counts) -> None:
     for event, (count, where) in more.items():
         earlier, first = total.get(event, (0, where))
         total[event] = (earlier + count, first)
 
 
-def write_store(folder: Path, blocks: Iterable[Block]) -> None:
-    row_count, events = 0, Block().events
+def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None:
+    """`notes` may grow while the blocks are made."""
+    total, targets = Block(), 0
     parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths")}
     for block in blocks:
-        row_count += block.row_count
-        _count(events, block.events)
+        total.row_count += block.row_count
+        total.lost_targets += block.lost_targets
+        targets += block.count_targets()
+        _count(total.events, block.events)
+        _count(total.unused, block.unused)
+        total.ignored |= block.ignored
         for name, digest in parts.items():
             with (folder / name).open("ab") as file:
                 file.write(getattr(block, name))
             digest.update(getattr(block, name))
     fingerprint = hashlib.sha256(b"".join(parts[name].digest() for name in ("tokens", "extras", "index"))).hexdigest()
-    (folder / "summary.json").write_text(json.dumps({"rows": row_count, "events": events, "fingerprint": fingerprint}))
+    summary = {
+        "rows": total.row_count,
+        "targets": targets,
+        "lost_targets": total.lost_targets,
+        "events": total.events,
+        "unused": total.unused,
+        "ignored": sorted(total.ignored),
+        "notes": notes,
+        "fingerprint": fingerprint,
+    }
+    (folder / "summary.json").write_text(json.dumps(summary))
 
 
 class Store:
@@ -64,7 +88,12 @@ class Store:
         self.source_fingerprint = source_fingerprint
         summary = json.loads((folder / "summary.json").read_bytes())
         self.row_count: int = summary["rows"]
-        self.events: dict[str, tuple[int, str]] = summary["events"]
+        self.targets: int = summary["targets"]
+        self.lost_targets: int = summary["lost_targets"]
+        self.events: Counts = summary["events"]
+        self.unused: Counts = summary["unused"]
+        self.ignored: list[str] = summary["ignored"]
+        self.notes: list[str] = summary["notes"]
         self.fingerprint: str = summary["fingerprint"]
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
         self._tokens = _mapped(folder / "tokens", np.uint32)

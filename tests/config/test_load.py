@@ -61,6 +61,11 @@ UNREADABLE = {
     "code fence": (f"```yaml\n{RECIPE}```\n", "remove the ``` lines"),
     "python tag": ("model: !!python/name:os.getcwd ''\n", "line 1: the tag"),
     "alias bomb": (ALIAS_BOMB, "more than 10,000 values"),
+    "aliases of a long text": (
+        f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 5000}]\n",
+        "line 2: more than 4,000,000 characters",
+    ),
+    "aliases of a long key": (f"a: &a {{{'x' * 1000}: 1}}\nb: [{'*a, ' * 4500}]\n", "more than 4,000,000 characters"),
     "alias of itself": ("model: &m {path: *m}\n", "inside its own anchor"),
     "deep nesting": ("model: " + "[" * 100_000, "levels deep"),
     "huge": ("#" * 2_000_000, "at most 1 MiB"),

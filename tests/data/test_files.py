@@ -1,9 +1,13 @@
 """A file as people save it gives the clean file's tokens, or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import uuid
+from decimal import Decimal
 
 import datasets
 import pyarrow
@@ -43,6 +47,9 @@ SAVED = {
     "semicolons.csv": "sep=;\n" + table(delimiter=";") + ";\n\n",
     "titled.csv": 'Text\nExported "today\n\n' + table((" Prompt", "COMPLETION ")),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "packed.tsv.bz2": bz2.compress(table(delimiter="\t").encode()),
+    "packed.json.xz": lzma.compress(ARRAY.encode()),
     "packed.csv.gz": gzip.compress(table().encode()),
 }
 
@@ -79,6 +86,8 @@ BROKEN = {
     "cut.json": (ARRAY[:-1], "never closes"),
     "row.json": (ARRAY.replace('"008"', "null"), "line 6: "),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "cannot be read"),
+    "cut.jsonl.zst": (SAVED["packed.jsonl.zst"][:-9], "cannot be read"),
+    "twice.jsonl": ('{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: the name prompt is given twice"),
     "deep.jsonl": (LINES + '{"a":' * 100_000, "line 3: .*nested more than"),
     "huge.jsonl": (json.dumps({"text": "a" * 2 * MAX_CHARACTERS}), "line 1: .*more than 4,000,000"),
     "huge.csv": ("text\n" + "a" * 2 * MAX_CHARACTERS, "line 2: .*more than 4,000,000"),
@@ -99,6 +108,44 @@ def test_mapped_columns_find_the_header(load):
     assert mapped.train.fingerprint == load(ROWS).train.fingerprint
 
 
+def test_a_number_is_trained_as_it_is_written(shown):
+    numbers = ["1.50", "1e5", "0.10000000000000000001", "2.0", "12345678901234567890"]
+    rows = "".join(f'{{"prompt": "Q", "completion": {number}}}\n' for number in numbers)
+    assert shown(rows) == shown([{"prompt": "Q", "completion": number} for number in numbers])
+
+
+def write_parquet(path, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+
+
+@pytest.mark.parametrize(
+    ("reply", "text"), [(pyarrow.array([Decimal("1.50")]), "1.50"), (pyarrow.array([0.1], pyarrow.float32()), "0.1")]
+)
+def test_a_typed_number_is_trained_as_it_was_stored(shown, tmp_path, reply, text):
+    write_parquet(tmp_path / "a.parquet", prompt=["Q"], completion=reply)
+    assert shown(None, name="a.parquet") == shown([{"prompt": "Q", "completion": text}])
+
+
+def test_no_fault_in_an_unused_column_matters(load, tmp_path):
+    expected = load([{"prompt": "Q", "completion": "A"}]).train.fingerprint
+    write_parquet(
+        tmp_path / "a.parquet",
+        prompt=["Q"],
+        completion=["A"],
+        key=pyarrow.array([uuid.uuid4().bytes], pyarrow.uuid()),
+        seen=pyarrow.array([2**60], pyarrow.timestamp("ms")),
+        pairs=pyarrow.array([[(1, "a"), (1, "b")]], pyarrow.map_(pyarrow.int8(), pyarrow.string())),
+        raw=pyarrow.array(["{"], pyarrow.json_()),
+        page=["x" * 2 * MAX_CHARACTERS],
+        image=[{"bytes": b"PNG", "path": "a.png"}],
+    )
+    odd_json = '{"prompt": "Q", "completion": "A", "id": 1, "id": 2, "ID": 3, "note": "\\ud83d"}'
+    for name, content in {"a.parquet": None, "a.jsonl": odd_json, "a.csv": "x,prompt,x,completion\n1,Q,2,A"}.items():
+        assert load(content, name=name).train.fingerprint == expected
+    with pytest.raises(InputError, match="row 1: seen cannot be read"):
+        load(None, name="a.parquet", columns={"completion": "seen"})
+
+
 def calling(arguments, content="Q"):
     call = {"function": {"name": "f", "arguments": arguments}}
     return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "tool_calls": [call]}]}
@@ -117,52 +164,8 @@ def test_rows_of_different_structure_gain_no_nulls(shown, tmp_path):
         assert shown(None, name=name) == expected
 
 
-def test_folders_and_globs(load, tmp_path):
-    folder = tmp_path / "my [data]"
-    (folder / ".hidden").mkdir(parents=True)
-    for name, row in {"a.jsonl": ROWS[0], "b.json": ROWS[1], ".hidden/c.jsonl": {}, "README.md": {}}.items():
-        (folder / name).write_text(json.dumps(row))
-    expected = load(ROWS).train.fingerprint
-    assert load(None, name="my [data]").train.fingerprint == expected
-    assert load(None, name="my*/*").train.fingerprint == expected
-
-
-def test_a_folder_of_splits_keeps_the_test_rows_out_of_training(load, tmp_path):
-    (tmp_path / "set").mkdir()
-    (tmp_path / "set/train.jsonl").write_text(LINES * 2)
-    (tmp_path / "set/test.jsonl").write_text(LINES)
-    splits = load(None, name="set", eval=str(tmp_path / "set"))
-    assert (len(splits.train), len(splits.eval)) == (4, 2)
-    assert "not read: test.jsonl" in splits.train.notes[0]
-    assert len(load(None, train={"path": str(tmp_path / "set"), "split": "test"}).train) == 2
-
-
-def test_the_splits_of_a_saved_data_set(load, tmp_path):
-    parts = {"train": datasets.Dataset.from_list(ROWS * 2), "validation": datasets.Dataset.from_list(ROWS)}
-    datasets.DatasetDict(parts).save_to_disk(tmp_path / "saved")
-    splits = load(None, name="saved", eval=str(tmp_path / "saved"))
-    assert (len(splits.train), len(splits.eval)) == (4, 2)
-    with pytest.raises(InputError, match="has the splits train, validation"):
-        load(None, train={"path": str(tmp_path / "saved"), "split": "dev"})
-
-
-def test_a_hub_id_goes_to_datasets_with_its_config_and_split(load, tmp_path, monkeypatch):
-    """The real loader reads a local copy of a hub repository."""
-    repository = tmp_path / "hub/owner/name"
-    repository.mkdir(parents=True)
-    (repository / "rows.jsonl").write_text(LINES * 3)
-    (repository / "README.md").write_text(
-        "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: extra\n    path: rows.jsonl\n---\n"
-    )
-    real = datasets.load_dataset
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr(
-        datasets,
-        "load_dataset",
-        lambda path, *rest, **more: real(str(tmp_path / "hub" / path), *rest, cache_dir=str(tmp_path / "hf"), **more),
-    )
-    source = {"path": "owner/name", "config": "main"}
-    assert len(load(None, train=source).train) == 6
-    assert load(None, train=source | {"split": "extra[:2]"}).train.fingerprint == load(ROWS).train.fingerprint
-    with pytest.raises(InputError, match=r"data\.train: owner/name .*'other' not found"):
-        load(None, train=source | {"config": "other"})
+def test_a_null_in_a_json_column_is_kept(shown, tmp_path):
+    rows = [calling({"a": None})]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "a.parquet")
+    assert shown(None, name="a.parquet") == shown(rows)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from huggingface_hub import cached_assets_path
 
 from lorafit.config.data import DataConfig
-from lorafit.data import cache
+from lorafit.data import cache, job
 from lorafit.data.dataset import load_sft
 from lorafit.data.order import Order
 from lorafit.errors import InputError
@@ -65,6 +68,69 @@ def test_no_change_leaves_stale_tokens(load, tmp_path):
     assert len({each.train.fingerprint for each in sets}) == len(sets)
 
 
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    """Gives the test a cache of its own, and lists its finished entries."""
+    monkeypatch.setattr(cache, "cached_assets_path", partial(cached_assets_path, assets_dir=tmp_path / "assets"))
+    return lambda: set(tmp_path.glob("assets/lorafit/tokens/*/whole"))
+
+
+DAMAGE = {
+    "cut": lambda file: file.write_bytes(file.read_bytes()[:-4]),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "removed": lambda file: file.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["tokens", "index", "summary.json", "checksums"])
+def test_a_damaged_entry_is_rebuilt(load, entries, damage, name):
+    load(numbered(1, 3))
+    [entry] = entries()
+    DAMAGE[damage](entry / name)
+    train = load(None).train
+    assert numbers(train) == [1, 2, 3] and "damaged" in train.notes[0]
+    assert load(None).train.notes == []
+
+
+def test_the_least_recently_used_entries_go_unless_they_are_in_use(load, entries, monkeypatch):
+    def add(first):
+        before, splits = entries(), load(numbered(first, 1000))
+        return splits, *(entries() - before)
+
+    held, in_use = add(0)
+    reused, idle = add(1)[1], add(2)[1]
+    for entry in (in_use, reused, idle):
+        for path in entry.parent.iterdir():
+            os.utime(path, (0, 0 if entry is not idle else 1))
+    load(numbered(1, 1000))
+    monkeypatch.setenv(cache.LIMIT_VARIABLE, str(3.5 * sum(file.stat().st_size for file in idle.iterdir()) / 2**30))
+    newest = add(3)[1]
+    assert entries() == {in_use, reused, newest} and numbers(held.train[:1]) == [0]
+    monkeypatch.setenv(cache.LIMIT_VARIABLE, "20GB")
+    with pytest.raises(InputError, match=cache.LIMIT_VARIABLE):
+        load(None)
+
+
+def test_an_entry_that_other_code_wrote_is_not_reused(load, builds, monkeypatch, tmp_path):
+    code = shutil.copytree(job.CODE, tmp_path / "code")
+    monkeypatch.setattr(job, "CODE", code)
+    before = load([ROW]).train
+    (code / "table/header.py").write_text("another reading")
+    assert load(None).train.source_fingerprint == before.source_fingerprint and len(builds) == 2
+
+
+def test_the_source_fingerprint_follows_the_rows_and_not_their_reading(load):
+    row = ROW | {"context": "C"}
+    same = [load([row]), load([row], name="moved.jsonl", ignore_columns=["context"]), load([row], max_length=26)]
+    assert len({each.train.fingerprint for each in same}) == 3
+    # Checkpoints keep this value, so it may never change.
+    assert {each.train.source_fingerprint for each in same} == {
+        "d9fcd7eb244ee5d53964b3ba00fd7fe7af07102f8d1d9a18f153ab64951861fb"
+    }
+    assert load([ROW]).train.source_fingerprint != same[0].train.source_fingerprint
+
+
 def test_a_failed_build_leaves_nothing_to_reuse(load):
     for _ in range(2):
         with pytest.raises(InputError, match="line 2"):
@@ -75,7 +141,7 @@ def test_a_failed_build_leaves_nothing_to_reuse(load):
 def test_workers_keep_the_order_and_the_line_numbers(load, shown, monkeypatch):
     rows = [{"prompt": "Q", "completion": str(number)} for number in range(100)]
     alone = shown(rows, name="alone.jsonl")
-    monkeypatch.setattr(cache, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(job, "CHUNK_ROWS", 3)
     assert shown(rows) == alone
     with pytest.raises(InputError, match="line 101"):
         load([*rows, {}])

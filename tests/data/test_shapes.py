@@ -7,6 +7,7 @@ import pytest
 
 from lorafit.config.schema import ModelConfig
 from lorafit.data.dataset import load_sft
+from lorafit.data.prompts import load_prompts
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 
@@ -64,6 +65,47 @@ def test_columns_map_any_other_shape(shown):
 )
 def test_a_context_joins_the_prompt(shown, columns, asked):
     assert shown([columns | {"answer": "A"}]) == [PLAIN.replace("Q", asked)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"images": ["a.png"]},
+        {"choices": ["yes", "no"]},
+        {"passage": "P"},
+        {"input": "I"},
+        {"question": "another"},
+        {"context": {"title": "T"}},
+        {"source": "a sentence that is to be translated"},
+        {"label": 0},
+    ],
+    ids=str,
+)
+def test_a_column_that_may_change_the_meaning_is_named(load, column):
+    [name] = column
+    [note] = load([GOOD, GOOD | column]).train.notes
+    assert f"the column {name} is not used" in note and "line 2" in note
+    assert load([GOOD | column], ignore_columns=[name.upper()]).train.notes == []
+
+
+def test_bookkeeping_and_empty_columns_are_not_named(load):
+    assert (
+        load([GOOD | {"question_id": 7, "Source": "web", "images": [], "notes": "", "label": True}]).train.notes == []
+    )
+    assert load([GOOD], ignore_columns=["imgaes"]).train.notes == ["data.ignore_columns: no row has imgaes"]
+
+
+def test_grpo_names_only_the_columns_that_a_model_would_need(make_config, tokenizer):
+    config = make_config([{"question": "Q", "answer": "A", "tests": "T", "choices": ["A", "B"]}])
+    [note] = load_prompts(config, tokenizer).train.notes
+    assert "the column choices is not used" in note
+
+
+def test_a_reply_that_is_labelled_bad_is_not_trained_on(load, shown):
+    rows = [GOOD | {"label": True}, GOOD | {"completion": "B", "label": False}]
+    assert shown(rows) == shown("prompt,completion,label\nQ,A,TRUE\nQ,B,FALSE", name="a.csv") == [PLAIN]
+    assert "1 of 2 rows: left out, as label is false" in load(rows).train.notes[0]
+    assert len(shown(rows, ignore_columns=["label"])) == len(shown(rows, columns={"completion": "label"})) == 2
 
 
 def test_each_spelling_of_a_tool_call(shown):
@@ -167,6 +209,11 @@ def test_rows_that_are_cut_or_left_without_a_target_are_counted(load):
     assert "1 of 4 rows: cut" in train.notes[1]
     with pytest.raises(InputError, match=r"no rows left to use\n.*data\.max_length=30"):
         load([long_prompt], max_length=30)
+
+
+def test_the_tokens_that_a_cut_loses_are_given(load):
+    note = load([GOOD, GOOD | {"completion": "A" * 477}], max_length=30).train.notes[-1]
+    assert "470 of 524 tokens (90%), and 469 of 480 tokens to train on (98%)" in note
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the public samples in ../shared/data")

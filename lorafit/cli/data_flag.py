@@ -1,0 +1,35 @@
+"""`--data` with several files: given again, or as a glob that the shell has expanded into words."""
+
+import json
+import os
+from pathlib import Path
+
+from lorafit.config.paths import DATA_FILE
+from lorafit.config.schema import Config
+from lorafit.config.yaml_text import MAX_BYTES
+
+
+def gather_data(data: list[str] | None, words: list[str] | None) -> tuple[str | list[str] | None, list[str]]:
+    """The flag's value for `load_draft`, and the words that are left: recipes and settings."""
+    if not data:
+        return None, words or []
+    more = [word for word in words or [] if _is_data(word, like=data[0])]
+    paths = [*data, *more]
+    return paths[0] if len(paths) == 1 else paths, [word for word in words or [] if word not in more]
+
+
+def _is_data(word: str, like: str) -> bool:
+    path = Path(word)
+    if not os.path.exists(word):  # noqa: PTH110  (Path.exists raises on a long value, such as a template)
+        return False
+    if path.suffix.lower() == ".json" and path.is_file():  # JSON is YAML too
+        return not _is_recipe(path) and like.lower().endswith(".json")
+    return bool(DATA_FILE.fullmatch(path.name)) or (path.is_dir() and "/" in word and Path(like).is_dir())
+
+
+def _is_recipe(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
+    except (OSError, ValueError, RecursionError):  # whatever reads it as data says what is wrong
+        return False
+    return isinstance(content, dict) and content.keys() <= Config.model_fields.keys()

@@ -1,0 +1,104 @@
+"""The work of tokenising one source: its rows in, blocks of records out."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorafit.config.data import DataConfig
+from lorafit.data.columns import Columns
+from lorafit.data.record import Encoded, Encoder
+from lorafit.data.row import BadRow, Row, fold
+from lorafit.data.sources import Table
+from lorafit.data.store import Block, write_store
+from lorafit.data.template import UnfitTemplate
+from lorafit.data.unused import doubts, marked_bad, unused_columns
+from lorafit.data.workers import map_chunks
+from lorafit.errors import InputError
+
+CODE = Path(__file__).parent
+READING_KEYS = {"ignore_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
+CHUNK_ROWS = 256
+CHUNK_CHARACTERS = 1 << 20
+MAX_PROBLEMS = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    data: DataConfig
+    encoder: Encoder
+    settings: list[Any]  # whatever else the encoder's result depends on
+
+    def key(self) -> str:
+        """A hash of all that decides the result. That includes our own code, so a corrected reading takes effect."""
+        code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
+        table = [self.table.name, self.table.files, self.table.fingerprint]
+        reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]
+        return hashlib.sha256(json.dumps([code, table, reading, self.settings], default=str).encode()).hexdigest()[:32]
+
+    def write(self, folder: Path) -> None:
+        notes: list[str] = []
+        with closing(map_chunks(self._encode, _chunks(self.table.rows(self.data, notes)))) as blocks:
+            write_store(folder, blocks if self.data.skip_bad_rows else _sound(blocks), notes)
+
+    def _encode(self, rows: list[Row]) -> Block:
+        block = Block()
+        mapping, ignored = self.data.columns_of(self.table.source), set(map(fold, self.data.ignore_columns))
+        for row in rows:
+            if ignored and isinstance(row.fields, dict):
+                block.ignored |= ignored.intersection(map(fold, row.fields))
+            try:
+                self._add(block, row, Columns(row.fields, mapping, ignored))
+            except UnfitTemplate as error:
+                raise InputError(f"{row.where}: {error}") from None
+            except BadRow as error:
+                block.add(f"{row.where}: {error}", Encoded(events=["skipped by data.skip_bad_rows"]))
+                block.problems.append(f"{row.where}: {error}")
+        return block
+
+    def _add(self, block: Block, row: Row, columns: Columns) -> None:
+        encoded = self.encoder(columns)
+        if not columns.goes_to_rewards and (name := marked_bad(columns)):
+            event = f"left out, as {name} is false, which marks a bad reply; data.ignore_columns=[{name}] keeps them"
+            block.add(row.where, Encoded(events=[event]))
+            return
+        encoded.events += [warning for name, warning in (row.warnings or {}).items() if name in columns.used]
+        encoded.events += doubts(columns)
+        block.add(row.where, encoded, unused_columns(columns) if encoded.records else ())
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += row.size
+        if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Reads on after a bad row, so that several are reported at once."""
+    problems: list[str] = []
+    for block in blocks:
+        problems += block.problems
+        if len(problems) > MAX_PROBLEMS:
+            raise InputError(*_first_of_each(problems), "and more; data.skip_bad_rows=true leaves bad rows out")
+        yield block
+    if problems:
+        raise InputError(*problems)
+
+
+def _first_of_each(problems: list[str]) -> list[str]:
+    """A fault that every row has is said once."""
+    first: dict[str, str] = {}
+    for problem in problems:
+        first.setdefault(problem.partition(": ")[2], problem)
+    return list(first.values())[:MAX_PROBLEMS]

@@ -1,0 +1,50 @@
+"""What became of a source's rows, as warnings."""
+
+from collections.abc import Iterator
+
+from lorafit.config.data import DataConfig
+from lorafit.data.listing import MAX_NAMED, listed
+from lorafit.data.row import fold
+from lorafit.data.store import Store
+from lorafit.data.unused import HELD_OUT_ROW, is_media
+
+
+def describe(store: Store, trained: bool) -> Iterator[str]:
+    yield from store.notes[:MAX_NAMED]
+    if len(store.notes) > MAX_NAMED:
+        yield f"and {len(store.notes) - MAX_NAMED:,} more warnings about its files"
+    for event, (count, first) in store.events.items():
+        if trained or event != HELD_OUT_ROW:
+            yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
+    yield from _tokens_lost(store)
+    yield from _unused_columns(store)
+
+
+def absent_ignored_columns(data: DataConfig, stores: list[Store]) -> Iterator[str]:
+    present = {name for store in stores for name in store.ignored}
+    if absent := [name for name in data.ignore_columns if fold(name) not in present]:
+        yield f"data.ignore_columns: no row has {listed(absent)}"
+
+
+def _tokens_lost(store: Store) -> Iterator[str]:
+    whole = int(store.uncut_lengths.sum())
+    if lost := whole - int(store.lengths.sum()):
+        targets = store.targets + store.lost_targets
+        of_targets = f", and {_share(store.lost_targets, targets, 'tokens to train on')}" if store.lost_targets else ""
+        yield f"cutting and dropping rows loses {_share(lost, whole, 'tokens')}{of_targets}"
+
+
+def _share(part: int, whole: int, what: str) -> str:
+    return f"{part:,} of {whole:,} {what} ({'under 1%' if part < whole / 100 else format(part / whole, '.0%')})"
+
+
+def _unused_columns(store: Store) -> Iterator[str]:
+    media = [name for name in store.unused if is_media(name)]
+    other = [name for name in store.unused if not is_media(name)]
+    for names, advice in (media, "lorafit trains on text"), (other, "data.columns.input adds one to the prompt"):
+        if names:
+            subject = "the column {} is" if len(names) == 1 else "the columns {} are"
+            yield (
+                f"{subject.format(listed([name[:50] for name in names]))} not used in the example "
+                f"(first: {store.unused[names[0]][1]}); {advice}, and data.ignore_columns silences this"
+            )

@@ -1,0 +1,91 @@
+"""A table's header: the first record that gives rows a shape. A title may stand above it."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorafit.data.columns import HOW_TO_MAP, LEADING, NAMES, names_for
+from lorafit.data.row import fold
+from lorafit.data.table.records import BadRecord, Dialect, Record, parse_records
+from lorafit.data.text_file import format_of, read_lines
+from lorafit.errors import InputError
+
+HEADER_WITHIN = 20  # records
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    dialect: Dialect
+    record: Record
+    above: list[Record]
+    below: list[Record]  # the first few
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.record.cells[: self.record.width]]
+
+    def body(self, quoted: bool) -> Iterator[Record]:
+        lines = itertools.islice(read_lines(self.path), self.record.last_line, None)
+        return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
+
+    def rows_above(self) -> list[Record]:
+        """Records that are passed over, though they are as full as a row."""
+        full = max(self.record.width, 2)
+        return [record for record in self.above if sum(bool(cell.strip()) for cell in record.cells) >= full]
+
+
+def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
+    """None for a file with nothing in it."""
+    known, leading = names_for(NAMES, mapping), names_for(LEADING, mapping)
+
+    def known_count(header: Header) -> int:
+        return len(known.intersection(map(fold, header.names)))
+
+    candidates = [
+        header
+        for header in _possible_headers(path, quoted)
+        if leading.intersection(map(fold, header.names))
+        # One known word under a full record is more likely a cell, under a header that we do not know.
+        and (known_count(header) > 1 or not header.rows_above())
+    ]
+    if not candidates:
+        if first_line := next(filter(str.strip, read_lines(path)), "").strip()[:200]:
+            raise InputError(
+                f"{path}: no header with a column such as {', '.join(LEADING)}; the file begins {first_line!r}. "
+                + HOW_TO_MAP
+            )
+        return None
+    first, *later = sorted(candidates, key=lambda header: (header.record.line, -known_count(header)))
+    header = next((other for other in later if _is_title(first, other)), first)
+    if header is not first or header.rows_above():
+        notes.append(f"{path}: the header is on line {header.record.line}, and the lines above it are not read")
+    return header
+
+
+def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
+    """Each of the first records, under each separator."""
+    separators = "\t,;|" if format_of(path) == ".tsv" else ",\t;|"  # the first wins where there is one column
+    for separator, lines in zip(separators, itertools.tee(read_lines(path), len(separators)), strict=True):
+        records = _first_records(lines, Dialect(separator, quoted, spaced=True))
+        for index, record in enumerate(records[:HEADER_WITHIN]):
+            dialect = Dialect(separator, quoted, spaced=separator + " " in record.text)
+            yield Header(path, dialect, record, records[:index], records[index + 1 :])
+
+
+def _first_records(lines: Iterable[str], dialect: Dialect) -> list[Record]:
+    records: list[Record] = []
+    with suppress(BadRecord):  # the separator may be the wrong one; reading the rows reports a real fault
+        records.extend(itertools.islice(parse_records(lines, dialect, strict=False), 2 * HEADER_WITHIN))
+    return records
+
+
+def _is_title(first: Header, later: Header) -> bool:
+    """Whether `first` is a title with a known word in it, such as "Text", above the real header."""
+    rows = [record for record in first.below if record.width and record.line <= later.record.line]
+    if first.record.width > 1 and (not rows or any(record.fits(first.record.width) for record in rows)):
+        return False
+    width = later.record.width
+    return width > 1 and bool(later.below) and all(record.fits(width) for record in later.below)
