@@ -108,7 +108,7 @@ def _check_apart(table: Table, train: list[Table]) -> None:
         )
     if shared:
         names = table.name if table.dataset is not None else listed(shared)
-        table.notes.append(f"data.train reads these too, so they are not held out: {names}")
+        train[0].notes.append(f"data.eval reads these too, so they are not held out: {names}")
     elif fell_back:
         table.notes.append(f"{table.source.path} has no validation or test split, so its train split is read")
 

@@ -1,5 +1,6 @@
 """Figures about a data set, for people to look at."""
 
+import math
 from dataclasses import dataclass
 from itertools import batched
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.balance import share_out
 from lorafit.data.mixture import Dataset
 from lorafit.data.order import Order
+from lorafit.data.packing import plan_packs
 
-SAMPLED_BATCHES = 200
+SAMPLED_BATCHES = 50
 
 
 def length_histogram(rows: Dataset[Any]) -> list[tuple[int, int, int]]:
@@ -28,6 +29,7 @@ class PackingSummary:
     packs_per_batch: float
     fill: float  # of the packs' budget
     padded_fill: float  # of batches padded to their longest example
+    sharing: float  # the examples' tokens for each one computed; over 1 where they share prefixes
 
 
 def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
@@ -35,17 +37,18 @@ def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
     budget = config.data.max_length if stated == "auto" else stated
     order = Order(len(rows), config.train.seed, config.data.shuffle)
-    lengths = rows.lengths[order.indices(0, min(len(rows), size * SAMPLED_BATCHES))].tolist()
-    batches = list(batched(lengths, size))
-    packs = [
-        sum(batch[member] for member in pack)
-        for batch in batches
-        for pack in share_out(batch, budget, packing=config.data.packing)[0]
-        if pack
-    ]
+    indices = order.indices(0, min(len(rows), size * SAMPLED_BATCHES))
+    packs, tokens, padded = [], 0, 0
+    for members in batched(indices, size):
+        batch = [rows[index] for index in members]
+        [share] = plan_packs(batch, budget, packing=config.data.packing, share_prefixes=config.train.share_prefixes)
+        packs += [tree.size for tree in share if tree.size]
+        tokens += sum(map(len, batch))
+        padded += max(map(len, batch)) * len(batch)
     return PackingSummary(
         budget,
-        packs_per_batch=len(packs) / len(batches),
-        fill=sum(lengths) / sum(max(pack, budget) for pack in packs),
-        padded_fill=sum(lengths) / sum(max(batch) * len(batch) for batch in batches),
+        packs_per_batch=len(packs) / math.ceil(len(indices) / size),
+        fill=sum(packs) / sum(max(pack, budget) for pack in packs),
+        padded_fill=tokens / padded,
+        sharing=tokens / sum(packs),
     )

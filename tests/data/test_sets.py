@@ -14,6 +14,7 @@ from lorafit.config.data import DataConfig
 from lorafit.data import cache, job
 from lorafit.data.dataset import load_sft
 from lorafit.data.order import Order
+from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError
 from tests.tokenizer import TEMPLATE, tiny_tokenizer
 
@@ -187,6 +188,13 @@ def test_the_turns_of_one_conversation_are_held_out_together(load):
 )
 def test_settings_without_effect_are_refused(settings, problem):
     assert problem in " ".join(DataConfig(**settings).problems())
+
+
+def test_the_packing_summary_counts_a_shared_prefix_once(make_config):
+    rows = [{"input_ids": [1] * 600 + [number] * 200} for number in (2, 3)]
+    config = make_config(rows, sections={"train": {"batch_size": 2, "micro_batch_tokens": 2000}}, max_length=2000)
+    summary = packing_summary(config, load_sft(config, None).train)
+    assert summary.sharing == pytest.approx(1.6, abs=0.01) and summary.fill == pytest.approx(0.5, abs=0.01)
 
 
 def test_the_order_depends_on_the_seed_and_the_position_alone():

@@ -60,7 +60,7 @@ def test_held_out_files_that_the_user_names_are_trained_on_with_a_warning(load, 
         train = load(None, train=source).train
         assert len(train) == 3 and train.notes[0].endswith("but are trained on: test.jsonl")
     assert "are trained on" in load([ROWS[0] | {"split": "test"}]).train.notes[0]
-    assert load([ROWS[0] | {"split": "test"}], eval=str(Path(path, "../rows.jsonl"))).eval.notes[1:] == []
+    assert load(None, train=f"{path}/train.jsonl", eval=str(Path(path, "../rows.jsonl"))).eval.notes == []
 
 
 @pytest.mark.parametrize("name", ["set", "set/*"])
@@ -88,7 +88,7 @@ def test_eval_never_reads_training_rows_unannounced(load, folder, tmp_path):
         with pytest.raises(InputError, match=r"only a train split.*data\.eval_fraction"):
             load(None, train=path, eval=path)
         assert "its train split is read" in load(ROWS, eval=path).eval.notes[0]
-    assert "not held out" in load(ROWS, eval=str(tmp_path / "*.jsonl")).eval.notes[0]
+    assert "not held out" in load(ROWS, eval=str(tmp_path / "*.jsonl")).train.notes[0]
 
 
 def test_a_glob_that_the_shell_expanded_gives_every_file(folder, tmp_path):
