@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import time
 from contextlib import closing
 
 import psutil
@@ -10,7 +13,7 @@ from lorafit.rl.rewards.scorer import Scorer
 
 REWARDS = '''\
 from __future__ import annotations
-import asyncio, dataclasses, os, pathlib, signal, sys, time
+import asyncio, dataclasses, multiprocessing, os, pathlib, signal, subprocess, sys, time
 from neighbour import BONUS
 
 @dataclasses.dataclass
@@ -50,6 +53,14 @@ def meets(completion, folder):
     while len(os.listdir(folder)) < 2:
         time.sleep(0.01)
     return 1
+
+def forks(seconds):
+    child = multiprocessing.Process(target=lambda: os.system(f"sleep {seconds}"))
+    child.start()
+    return child
+
+async def waits_async(completion):
+    await (await asyncio.create_subprocess_exec("sleep", completion)).wait()
 
 everyone = asyncio.Barrier(20)
 
@@ -136,11 +147,55 @@ def test_a_sample_whose_reward_fails_is_left_out_alone(file):
         "[1]": "returned a list",
         "os._exit(3)": "status 3",
         "sys.exit(0)": "ended its process",
+        "sys.exit(4)": "status 4",
+        "sys.exit('no judge')": "no judge",
+        "os.kill(os.getpid(), signal.SIGKILL)": "killed by SIGKILL",
     }
     scores = score(f"{file}:acts", [*failures, "alarmed()", "True", "0"], timeout=2)
     assert [each.reward for each in scores] == [None] * len(failures) + [0.25, 1.0, 0.0]
     for each, reason in zip(scores, failures.values(), strict=False):
         assert reason in each.failure
+
+
+def sleeping(seconds):
+    return [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", seconds]]
+
+
+@pytest.fixture
+def seconds():
+    """A length of sleep that tells this test's processes from any other's."""
+    return f"90.{time.time_ns()}"
+
+
+def test_a_reward_ends_on_time_with_every_process_that_it_started(file, seconds):
+    failures = {
+        f"forks('{seconds}').join()": "reward_timeout",
+        f"os.system('timeout 99 sleep {seconds}')": "reward_timeout",
+        f"subprocess.run(['sleep', '{seconds}'], start_new_session=True)": "reward_timeout",
+        f"forks('{seconds}') and os._exit(3)": "status 3",
+        f"forks('{seconds}') and sys.exit(3)": "status 3",
+    }
+    with closing(Scorer(GrpoConfig(reward=f"{file}:acts", reward_timeout=2), [])) as scorer:
+        scores = scorer.score([{"prompt": "", "completion": text} for text in failures])
+        assert all(reason in each.failure for each, reason in zip(scores, failures.values(), strict=True)), scores
+        assert not sleeping(seconds)
+
+
+def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
+    with closing(Scorer(GrpoConfig(reward=f"{file}:waits_async", reward_timeout=1), [])) as scorer:
+        assert "reward_timeout" in scorer.score([{"prompt": "", "completion": seconds}])[0].failure
+        assert not sleeping(seconds)
+
+
+def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
+    script = "import os; from lorafit.rl.rewards.process import RewardProcess as P; "
+    script += f"P().run(99, os.system, 'setsid sleep {seconds}')"
+    with subprocess.Popen([sys.executable, "-c", script]) as run:
+        while not (found := sleeping(seconds)):
+            assert run.poll() is None
+            time.sleep(0.05)
+        run.kill()
+    assert not psutil.wait_procs(found, timeout=30)[1]
 
 
 def test_a_batch_function_must_score_every_sample(file):

@@ -1,18 +1,23 @@
 """A process that runs rewards. They get its main thread, so `signal.alarm` works, and a hang or crash ends it alone."""
 
-import faulthandler
 import os
 import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, NoReturn
 
 from lorafit.rl.rewards.function import timed_out
+from lorafit.rl.rewards.supervisor import supervise
 
 GRACE = 0.5  # seconds in which async calls that timed out can still say so themselves
+LONGEST_WAIT = 2_000_000  # seconds; `poll` takes no more
+# A scheduler sends these to every process of a job, and a run that is told to stop finishes its step first.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class ProcessEnded(Exception):
@@ -20,12 +25,19 @@ class ProcessEnded(Exception):
 
 
 class RewardProcess:
+    """Whenever it ends, so does every process that a reward started in it."""
+
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        # -P: a user's random.py in the working folder must not replace the standard library's.
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-        theirs.close()
+        (self.connection, calls), (self._lifeline, lifeline) = Pipe(), Pipe()
+        with calls, lifeline:
+            descriptors = [calls.fileno(), lifeline.fileno()]
+            self.process = subprocess.Popen(
+                # -P: a user's random.py in the working folder must not replace the standard library's.
+                [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # it must outlive a kill of the run's process group, to clear up
+            )
 
     @property
     def alive(self) -> bool:
@@ -34,36 +46,72 @@ class RewardProcess:
     def run[T](self, timeout: float, function: Callable[..., T], *args: Any) -> T:
         start = time.monotonic()
         try:
-            self.connection.send((timeout + GRACE, function, args))
-            return self.connection.recv()
+            self.connection.send((function, args))
+            is_answered = self.connection.poll(min(timeout + GRACE, LONGEST_WAIT))
+            result = self.connection.recv() if is_answered else ProcessEnded(timed_out(timeout))
         except (EOFError, OSError):
+            result = ProcessEnded(f"ended its process ({self._cause()})")
+        # An async call that timed out has answered, but what it started still runs.
+        if isinstance(result, ProcessEnded) or time.monotonic() - start >= timeout:
             self.close()
-        is_late = time.monotonic() - start >= timeout
-        raise ProcessEnded(timed_out(timeout) if is_late else f"ended its process (status {self.process.returncode})")
+        if isinstance(result, SystemExit):
+            self.close()
+            raise ProcessEnded(f"ended its process ({_exit_in_words(result)})")
+        if isinstance(result, ProcessEnded):
+            raise result
+        return result
 
     def close(self) -> None:
-        self.process.kill()
+        with suppress(OSError):  # it has ended already
+            self._lifeline.send(None)
         self.process.wait()
+        self._lifeline.close()
         self.connection.close()
 
-
-def _serve(connection: Connection) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: None)  # a run that is told to stop finishes its step first
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    while True:
+    def _cause(self) -> str:
         try:
-            seconds, function, args = connection.recv()
-        except EOFError:
-            os._exit(0)  # the run is over; threads that a reward left must not keep this process
-        # This watchdog needs neither the GIL, nor a signal, nor a living parent.
-        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
-        result = function(*args)
-        faulthandler.cancel_dump_traceback_later()
-        sys.stdout.flush()
-        connection.send(result)
+            if not self._lifeline.poll(GRACE):  # it has only closed its connection
+                self._lifeline.send(None)
+            code = self._lifeline.recv()
+        except (EOFError, OSError):
+            code = self.process.wait()
+        return f"status {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
+
+
+def _exit_in_words(request: SystemExit) -> str:
+    return f"status {request.code or 0}" if isinstance(request.code, int | None) else f"status 1: {request.code}"
+
+
+def _serve(connection: Connection) -> NoReturn:
+    """Never exits in order: that would wait for the threads and processes that a reward left."""
+    os.register_at_fork(after_in_child=lambda: _on_stop_signals(signal.SIG_DFL))
+    try:
+        while True:
+            function, args = connection.recv()
+            try:
+                result = function(*args)
+            except SystemExit as request:
+                result = SystemExit(request.code if isinstance(request.code, int | None) else str(request.code)[:500])
+            with suppress(OSError):  # a closed terminal is no failure of the reward
+                sys.stdout.flush()
+            connection.send(result)
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def main(connection: Connection, lifeline: Connection) -> None:
+    _on_stop_signals(lambda *_: None)  # not SIG_IGN, which the programs that a reward starts would inherit
+    supervise(lambda: _serve(connection), lifeline, closing=connection)
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), Connection(int(sys.argv[2])))
