@@ -7,10 +7,13 @@ from lorafit.config.explain import known_keys
 from lorafit.config.foreign.script import UNKNOWN
 from lorafit.config.foreign.settings import read_settings
 from lorafit.config.foreign.tools import TOOLS
+from lorafit.config.foreign.trainers import TRAINERS
 from lorafit.config.load import load_config
+from lorafit.config.yaml_text import dotted_items
 from lorafit.errors import InputError
 from tests.commands import invoke
 
+TOKEN_MEAN = {"loss": "dapo", "clip_high": 0.2, "resample_rounds": 0, "overlong_tokens": 0}
 VERL_SCRIPT = r"""
 RANK=${RANK:-8}; LENGTH=$((256 * 2))  # actor_rollout_ref.rollout.n=99
 M=actor_rollout_ref.actor.megatron
@@ -60,9 +63,9 @@ def test_a_verl_script(imported, text):
         "lora": {"rank": 8, "type": "fused", "init": "xavier"},
         "recompute": {"granularity": "full", "method": "block", "num_layers": 3},
         "parallel": {"tensor": 2},
-        "optimizer": {"lr": 3e-5, "schedule": "constant"},
+        "optimizer": {"lr": 3e-5, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0.01},
         "train": {"batch_size": 16, "steps": 40},
-        "grpo": {"group_size": 4, "steps_per_rollout": 4, "tis_cap": 3, "loss": "grpo"},
+        "grpo": {"group_size": 4, "steps_per_rollout": 4, "tis_cap": 3, **TOKEN_MEAN},
         "rollout": {"merge_lora": False, "max_new_tokens": 512},
     }
     left_out = {line.strip().rpartition(".")[2] for line in said.splitlines() if line.startswith("  ")}
@@ -112,9 +115,12 @@ def test_skyrl_with_its_own_gpus_for_sampling(imported):
     """
     recipe, said = imported(text, "sky.yml", "trainer.policy.model.lora.rank=2")
     assert recipe["lora"] == {"rank": 2, "alpha": 64, "type": "canonical"} and "no normal" in said
-    assert recipe["rollout"] == {"colocate": False, "merge_lora": False, "tensor": 2, "gpus": 4}
+    assert recipe["rollout"] == {"colocate": False, "merge_lora": False, "tensor": 2, "gpus": 4, "max_new_tokens": 1024}
     assert recipe["grpo"] == {
         "loss": "dapo",
+        "reward": "gsm8k",
+        "group_size": 5,
+        "steps_per_rollout": 4,
         "tis_cap": 4,
         "clip_high": 0.3,
         "resample_rounds": 4,
@@ -142,7 +148,8 @@ def test_nemo_rl_with_the_file_that_it_builds_on(imported, tmp_path):
     assert (recipe["backend"], recipe["recompute"]) == ("megatron", {"granularity": "none"})
     assert recipe["lora"] == {"rank": 4, "init": "xavier", "type": "fused"} and "lora_cfg.dim" in said
     assert recipe["train"] == {"batch_size": 4, "epochs": 2}
-    assert recipe["grpo"] == {"group_size": 4, "steps_per_rollout": 2, "tis_cap": None, "loss": "gspo"}
+    defaults = {"kl_coef": 0.01, "reward": "math"}
+    assert recipe["grpo"] == {"group_size": 4, "steps_per_rollout": 2, "tis_cap": None, "loss": "gspo"} | defaults
     assert recipe["rollout"] == {"max_new_tokens": 50}
 
 
@@ -157,6 +164,136 @@ def test_nemo_rl_with_the_file_that_it_builds_on(imported, tmp_path):
 )
 def test_the_loss(imported, words, loss):
     assert imported(f"run trainer.algorithm.{words}")[0]["grpo"]["loss"] == loss
+
+
+def holds(recipe, expected):
+    """`expected` has dotted keys; ... stands for one that must be absent."""
+    found = dict(dotted_items("", recipe))
+    assert {key: found.get(key, ...) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (
+            "torchrun -m verl.trainer.fsdp_sft_trainer model.lora_rank=8 trainer.total_training_steps=200",
+            {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 20, "optimizer.betas": [0.9, 0.95],
+             "optimizer.lr": 1e-5, "train.batch_size": 256, "data.max_length": 1024, "data.columns.prompt": "question"},
+        ),
+        (
+            "run model.partial_pretrain=a/b optim.lr_scheduler_type=constant",
+            {"optimizer.schedule": "cosine", "train.epochs": 4, "optimizer.lr": ..., "optimizer.warmup_steps": ...},
+        ),
+        (
+            "# not fsdp_sft_trainer.py\ntorchrun -m verl.trainer.sft_trainer model.lora_rank=8 optim.warmup_style=null",
+            {"optimizer.schedule": "constant", "optimizer.warmup_steps": 0, "optimizer.lr": 1e-3},
+        ),
+        (
+            "python -m verl.trainer.main_ppo trainer.save_freq=5",
+            {"task": "grpo", "grpo.loss": "dapo", "grpo.tis_cap": None, "train.epochs": 30},
+        ),
+        (
+            "python -m skyrl.train.main_sft model.lora.rank=8",
+            {"task": "sft", "backend": "megatron", "train.batch_size": 4, "lora.alpha": 16, "optimizer.lr": 1e-6},
+        ),
+        (
+            "uv run examples/run_sft.py policy.model_name=a/b",
+            {"optimizer.weight_decay": 0.1, "optimizer.eps": 1e-5, "optimizer.betas": [0.9, 0.98], "train.steps": 60},
+        ),
+        (
+            "uv run examples/run_grpo.py policy.model_name=a/b",
+            {"task": "grpo", "grpo.group_size": 16, "grpo.kl_coef": 0.01, "optimizer.warmup_steps": 50},
+        ),
+        ("run model.lora_rank=8 model.partial_pretrain=a/b optim.lr=$(lr)", {"optimizer.lr": ...}),
+    ],
+)  # fmt: skip
+def test_each_trainer_has_its_own_defaults(imported, script, expected):
+    holds(imported(script)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (
+            "algorithm.adv_estimator=grpo +data.apply_chat_template_kwargs.enable_thinking=False data.prompt_key=ask "
+            "data.trust_remote_code=True trainer.logger=[console,wandb] trainer.max_actor_ckpt_to_keep=2 "
+            "actor_rollout_ref.actor.optim.lr_warmup_steps=10 actor_rollout_ref.actor.tis_imp_ratio_cap=3",
+            {"model.chat_template_kwargs.enable_thinking": False, "data.columns.prompt": "ask", "checkpoint.keep": 2,
+             "model.trust_remote_code": True, "train.loggers": ["wandb"], "optimizer.warmup_steps": 40,
+             "grpo.tis_cap": 3},
+        ),
+        (
+            "data.prompt_key=extra data.prompt_dict_keys=[question] data.response_key=reply",
+            {"data.columns.prompt": "extra.question", "data.columns.completion": "reply"},
+        ),
+        (
+            "data.multiturn.enable=true data.multiturn.messages_key=turns data.multiturn.tools_key=tools",
+            {"data.columns.messages": "turns", "data.columns.tools": ..., "data.columns.prompt": ...},
+        ),
+        (
+            "dataset_name=a/b dataset_split='train[:100]' eval_dataset_name=c/d eval_dataset_split=test num_epochs=3",
+            {"data.train.split": "train[:100]", "data.eval.path": "c/d", "data.eval.split": "test", "train.epochs": 3},
+        ),
+        (
+            "train_datasets=[a/b,c/d] train_dataset_splits=[x,z]",
+            {"data.train": [{"path": "a/b", "split": "x", "weight": 1}, {"path": "c/d", "split": "z", "weight": 1}]},
+        ),
+        (
+            "generator.chat_template_kwargs='{enable_thinking: false}' "
+            "trainer.policy.optimizer_config.num_warmup_steps=5",
+            {"model.chat_template_kwargs.enable_thinking": False, "optimizer.warmup_steps": 5},
+        ),
+        (
+            "data.train.data_path=a/b data.train.subset=main data.train.split=all data.train.split_validation_size=0.1 "
+            "data.default.input_key=ask policy.tokenizer.chat_template=default policy.max_grad_norm=null "
+            "policy.tokenizer.chat_template_kwargs.enable_thinking=true",
+            {"data.train.config": "main", "data.train.split": "all", "data.eval_fraction": 0.1, "optimizer.clip": None,
+             "data.columns.prompt": "ask", "model.chat_template": ...,
+             "model.chat_template_kwargs.enable_thinking": True},
+        ),
+        (
+            "policy.megatron_cfg.enabled=true policy.megatron_cfg.optimizer.adam_beta2=0.95",
+            {"optimizer.betas": [0.9, 0.95]},
+        ),
+    ],
+)  # fmt: skip
+def test_every_key_that_we_have_is_carried(imported, words, expected):
+    recipe, said = imported(f"run {words}")
+    holds(recipe, expected)
+    assert "Not carried over" not in said
+
+
+def test_nemo_rls_chain_of_schedulers_and_a_section_set_to_null(imported):
+    text = """
+    data:
+      train: [{data_path: a/b, split: x, output_key: reply}, {dataset_name: gsm8k}]
+      validation: {data_path: c/d}
+    policy:
+      optimizer: {name: torch.optim.AdamW}
+      scheduler:
+        - {name: torch.optim.lr_scheduler.LinearLR, kwargs: {start_factor: 0.1, end_factor: 1.0, total_iters: 7}}
+        - {name: torch.optim.lr_scheduler.CosineAnnealingLR, kwargs: {T_max: 100}}
+        - {milestones: [7]}
+    """
+    recipe, _ = imported(text, "sft.yaml", "data.validation=null")
+    holds(recipe, {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 7, "data.eval": ...})
+    first, second = recipe["data"]["train"]
+    assert first == {"path": "a/b", "split": "x", "columns": {"completion": "reply"}}
+    assert second == {"path": "openai/gsm8k", "config": "main"}
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("run model.partial_pretrain=a/b", "warms up for 10% of the run"),
+        ("run actor_rollout_ref.rollout.n=4", "PPO with a critic"),
+        ("run train_datasets=[a/b]", "only a conversation's last reply"),
+        ("run sft.max_num_steps=9000", "stops sooner than train.steps"),
+        ("run data.train.dataset_name=squad data.train.split=train", "own code prepares squad"),
+    ],
+)
+def test_what_cannot_be_followed_is_said(imported, script, said):
+    assert said in imported(script)[1]
 
 
 def test_a_value_that_we_refuse_is_listed_and_lora_that_is_off_is_said(imported):
@@ -206,8 +343,9 @@ def test_an_existing_recipe_is_not_overwritten(tmp_path):
 
 
 def test_the_tables_name_only_keys_that_we_have():
-    ours = {key.partition(":")[0] for tool in TOOLS for key in tool.all_keys.values() if not key.startswith("--")}
-    assert {".".join(key.split(".")[:2]) for key in ours} <= set(known_keys())
+    named = [key for tool in TOOLS for key in tool.all_keys.values() if not key.startswith("--")]
+    named += [key for trainer in TRAINERS for keys in (*trainer.defaults.values(), trainer.notes) for key in keys]
+    assert {".".join(key.partition(":")[0].split(".")[:2]) for key in named} <= {"optimizer", *known_keys()}
 
 
 @pytest.mark.parametrize(

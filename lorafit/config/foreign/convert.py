@@ -1,22 +1,23 @@
 """Another tool's settings as one of our recipes."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from lorafit.config.foreign.rules import GRPO_RULES, SFT_RULES
-from lorafit.config.foreign.script import UNKNOWN
+from lorafit.config.foreign.script import PROGRAM, UNKNOWN
 from lorafit.config.foreign.sketch import Sketch
-from lorafit.config.foreign.tools import TOOLS, WORDS, Tool
+from lorafit.config.foreign.tools import TOOLS, WORDS, Tool, our_key
+from lorafit.config.foreign.trainers import TRAINERS, Trainer
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 
 NO_COUNTERPART = "it has no direct counterpart"
-RL_PREFIXES = ("actor_rollout_ref.", "algorithm.", "trainer.algorithm.", "trainer.policy.", "trainer.placement.",
-               "generator.", "grpo.", "loss_fn.")  # fmt: skip
 OFF: tuple[Any, ...] = (None, "", [])
-NULL_MEANS_OFF = ("grpo.tis_cap:on", "recompute.granularity", "recompute.granularity:override")
+NULL_MEANS_OFF = ("grpo.tis_cap:on", "recompute.granularity", "recompute.granularity:override", "optimizer.clip")
+NULLABLE = ("grpo.tis_cap", "optimizer.clip")  # of ours, where null is not the default
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,28 @@ class Imported:
 
 
 def convert(settings: dict[str, Any]) -> Imported:
-    tool = max(TOOLS, key=lambda tool: len(tool.all_keys.keys() & settings.keys()))
-    if not tool.all_keys.keys() & settings.keys():
-        raise InputError("found no key of verl, SkyRL or NeMo-RL; give a .yaml file, or a script with a.b=c words")
-    task = "grpo" if any(key.startswith(RL_PREFIXES) for key in settings) else "sft"
-    backend = _backend(tool, settings)
-    sketch = _first_sketch(tool, backend, settings)
-    defaults = {
-        key: value for key, value in (tool.defaults["any"] | tool.defaults[backend]).items() if not sketch.stated(key)
-    }
-    sketch.values |= {key: WORDS.get(key, {}).get(value, value) for key, value in defaults.items()}
+    program = str(settings.get(PROGRAM))
+    settings = {key: value for key, value in settings.items() if key != PROGRAM}
+    trainer = _trainer(program, settings)
+    tool, task = trainer.tool, trainer.task
+    backend = _backend(trainer, settings)
+    table = {key: ours for key, ours in (tool.keys["any"] | tool.keys[backend]).items() if key not in trainer.unread}
+    sketch = _first_sketch(trainer, table, settings)
+    # A key that is stated but not carried, such as one of unknown value, still replaces its default.
+    stated = {our_key(table, key) for key, value in settings.items() if value not in OFF} | sketch.origins.keys()
+    defaults = trainer.defaults["any"] | trainer.defaults.get(backend, {})
+    sketch.values |= {key: value for key, value in defaults.items() if key not in stated}
+    sketch.notes += [note for key, note in trainer.notes.items() if key not in stated]
     for rule in GRPO_RULES if task == "grpo" else SFT_RULES:
         rule(sketch)
     for section in ("grpo", "rollout") if task == "sft" else ():
         sketch.drop(section, "it has no effect on SFT")
     sketch.values |= {"task": task, "backend": backend}
     problems = _drop_invalid(sketch)
-    if kept := [key for key in defaults if sketch.values.get(key) is not None]:
-        sketch.notes.append(f"These are {tool.name}'s defaults, which differ from lorafit's: {', '.join(kept)}.")
+    ours = dict.fromkeys(key.partition(":")[0] for key in defaults)
+    unstated = [key for key in ours if not any(each and each.partition(":")[0] == key for each in stated)]
+    if kept := [key for key in unstated if key in sketch.values]:
+        sketch.notes.append(f"These follow the defaults of {trainer.name}, not lorafit's: {', '.join(kept)}.")
     needed = ["model.path", "data.train", *(["grpo.reward"] if task == "grpo" else [])]
     if missing := [key for key in needed if key not in sketch.values]:
         sketch.notes.append(f"Still to set: {', '.join(missing)}.")
@@ -53,8 +58,25 @@ def convert(settings: dict[str, Any]) -> Imported:
     return Imported(tool.name, _nested(sketch.values), left_out, sketch.notes + problems)
 
 
-def _backend(tool: Tool, settings: dict[str, Any]) -> str:
-    stated = [(tool.all_keys[key], value) for key, value in settings.items() if key in tool.all_keys]
+def _trainer(program: str, settings: dict[str, Any]) -> Trainer:
+    """The one that the script starts, or else the one that the keys point to."""
+
+    def known_keys(tool: Tool) -> int:
+        table = tool.all_keys
+        return sum(our_key(table, key) is not None for key in settings)
+
+    started = [trainer for trainer in TRAINERS if re.search(trainer.program, program)]
+    tool = max(TOOLS, key=lambda tool: (known_keys(tool), any(trainer.tool is tool for trainer in started)))
+    if not known_keys(tool):
+        raise InputError("found no key of verl, SkyRL or NeMo-RL; give a .yaml file, or a script with a.b=c words")
+    keys = [f"{key}." for key in settings]
+    keyed = [each for each in TRAINERS if not each.prefixes or any(key.startswith(each.prefixes) for key in keys)]
+    return next(trainer for trainer in (*started, *keyed) if trainer.tool is tool)
+
+
+def _backend(trainer: Trainer, settings: dict[str, Any]) -> str:
+    table = trainer.tool.all_keys
+    stated = [(table[key], value) for key, value in settings.items() if key in table]
     for ours, value in reversed(stated):
         if ours == "backend" and str(value) in WORDS["backend"]:
             return WORDS["backend"][value]
@@ -62,34 +84,43 @@ def _backend(tool: Tool, settings: dict[str, Any]) -> str:
         if (f"backend:{backend}", True) in stated:
             return backend
     is_off = ("backend:megatron", False) in stated
-    return "megatron" if tool.keys["megatron"].keys() & settings.keys() and not is_off else "fsdp2"
+    return "megatron" if trainer.tool.keys["megatron"].keys() & settings.keys() and not is_off else trainer.backend
 
 
-def _first_sketch(tool: Tool, backend: str, settings: dict[str, Any]) -> Sketch:
-    sketch, table = Sketch(), tool.keys["any"] | tool.keys[backend]
+def _first_sketch(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]) -> Sketch:
+    sketch = Sketch()
     for key, value in settings.items():
-        if reason := _obstacle(tool, table, key, value):
+        ours = our_key(table, key)
+        if ours is None:
+            sketch.left_out[key] = _why_unread(trainer, key)
+        elif value in OFF and ours not in NULL_MEANS_OFF:
+            continue
+        elif reason := _obstacle(ours, key, value):
             sketch.left_out[key] = reason
-            continue
-        ours = table[key]
-        if value in OFF and ours not in NULL_MEANS_OFF:
-            continue
-        sketch.origins.setdefault(ours, []).append(key)
-        if not (sketch.values.get(ours) and value in (None, False, -1)):  # an older spelling left off loses
-            sketch.values[ours] = WORDS[ours][value] if ours in WORDS and value not in OFF else value
+        else:
+            sketch.origins.setdefault(ours, []).append(key)
+            if not (sketch.values.get(ours) and value in (None, False, -1)):  # an older spelling left off loses
+                sketch.values[ours] = WORDS[ours][value] if ours in WORDS and value not in OFF else value
     return sketch
 
 
-def _obstacle(tool: Tool, table: dict[str, str], key: str, value: Any) -> str | None:
+def _why_unread(trainer: Trainer, key: str) -> str:
+    tool = trainer.tool
+    if key in trainer.unread:
+        return f"{trainer.name} does not read it"
     if key == "defaults":
         return "the config that it builds on was not read; give that file first"
-    if key not in table:
-        return f"{tool.name} does not read it with this backend" if key in tool.all_keys else NO_COUNTERPART
+    return f"{tool.name} does not read it with this backend" if our_key(tool.all_keys, key) else NO_COUNTERPART
+
+
+def _obstacle(ours: str, key: str, value: Any) -> str | None:
+    if ours.endswith(":by_hand"):
+        return f"ours takes another form; set {ours.partition(':')[0]} by hand if you need it"
     if value == UNKNOWN:
         return f"its value is not known without running something; add {key}=VALUE"
-    if table[key].startswith("--"):
-        return f"it is a flag of the command: {table[key]} {value}"
-    if table[key] in WORDS and value not in OFF and value not in list(WORDS[table[key]]):
+    if ours.startswith("--"):
+        return f"it is a flag of the command: {ours} {value}"
+    if ours in WORDS and value not in OFF and value not in list(WORDS[ours]):
         return f"lorafit has no {value}"
     return None
 
@@ -111,7 +142,7 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     """In the schema's order, without the keys that only served to work others out."""
     tree: dict[str, Any] = {}
     for key in sorted(values, key=lambda key: list(Config.model_fields).index(key.partition(":")[0].partition(".")[0])):
-        if ":" in key or (values[key] is None and key != "grpo.tis_cap"):
+        if ":" in key or (values[key] is None and key not in NULLABLE):
             continue
         *sections, name = key.split(".")
         branch = tree

@@ -1,8 +1,11 @@
 """Settings that do not carry over one for one. Each rule rewrites its part of the sketch."""
 
+from lorafit.config.foreign.data_rules import columns, sources, template
 from lorafit.config.foreign.sketch import Sketch
+from lorafit.config.yaml_text import dotted_items
 
 NO_STEP_LIMIT = 1_000_000  # NeMo-RL's way to say that epochs decide
+TORCH_SCHEDULES = {"ConstantLR": "constant", "LinearLR": "linear", "CosineAnnealingLR": "cosine"}
 
 
 def lora(sketch: Sketch) -> None:
@@ -13,6 +16,8 @@ def lora(sketch: Sketch) -> None:
         sketch.notes.append("The source sets no LoRA rank, so check lora.rank. LoRA wants about 10 times the rate.")
         sketch.drop("lora", "LoRA is off in the source")
         sketch.drop("rollout.merge_lora", "LoRA is off in the source")
+        if not sketch.stated("optimizer.lr"):
+            sketch.take("optimizer.lr")  # their default is for full fine-tuning
     if values.get("lora.type") == "dora":
         values |= {"lora.type": "fused", "lora.dora": True, "rollout.merge_lora": True}
     if values.get("lora.from_adapter"):
@@ -34,6 +39,10 @@ def recompute(sketch: Sketch) -> None:
     elif is_on:
         values.setdefault("recompute.granularity", "full")
     granularity = values.get("recompute.granularity", "auto")
+    if not values.get("recompute.offload"):
+        sketch.take("recompute.offload")
+    elif granularity in ("none", "selective"):
+        sketch.drop("recompute.offload", "ours offloads only what full recompute keeps")
     for name, needed in {"method": "full", "num_layers": "full", "modules": "selective"}.items():
         if granularity != needed and values.get(f"recompute.{name}") is not None:
             sketch.drop(f"recompute.{name}", f"it has no effect when the granularity is {granularity}")
@@ -56,17 +65,40 @@ def batches(sketch: Sketch) -> None:
     per_rollout = int(rollout // size) if rollout and size else 1
     if per_rollout > 1:
         sketch.put("grpo.steps_per_rollout", per_rollout)
-    if (steps := sketch.number("train.steps")) and steps < NO_STEP_LIMIT:
+    steps, cap = sketch.number("train.steps"), sketch.number("train.steps:cap")
+    if cap and cap < (steps or NO_STEP_LIMIT):
+        if not steps:
+            sketch.notes.append(
+                f"The source stops sooner than train.steps if its {sketch.values.get('train.epochs', 1)} epoch(s) end "
+                "first. In that case, set train.epochs in its place."
+            )
+        steps = cap
+    if steps:
         sketch.put("train.steps", steps * per_rollout)
         sketch.drop("train.epochs", "train.steps decides the run's length")
     for key in ("train.eval_every", "checkpoint.every"):
         sketch.put(key, (sketch.number(key) or 0) * per_rollout or None)
-    if sketch.values.get("optimizer.warmup_steps") == -1:
+    _warmup(sketch, per_rollout)
+
+
+def _warmup(sketch: Sketch, per_rollout: int) -> None:
+    rollouts, share = sketch.number("optimizer.warmup_steps:rollouts"), sketch.number("optimizer.warmup_steps:share")
+    if rollouts:
+        sketch.put("optimizer.warmup_steps", rollouts * per_rollout)
+    elif share and (steps := sketch.values.get("train.steps")):
+        sketch.put("optimizer.warmup_steps", int(share * steps))
+    elif share:
         sketch.take("optimizer.warmup_steps")
+        sketch.notes.append(
+            f"The source warms up for {share:.0%} of the run, and lorafit for 3%. To match, set "
+            "optimizer.warmup_steps to that share of the steps that --dry-run counts."
+        )
 
 
 def lengths(sketch: Sketch) -> None:
     prompt, reply, total = map(sketch.number, ("data.max_length:prompt", "rollout.max_new_tokens", "data.max_length"))
+    if total and not reply and "grpo.group_size" in sketch.values:
+        reply = total  # NeMo-RL's default: whatever the prompt leaves
     if not total and (prompt or reply):
         total = (prompt or 512) + (reply or 512)
     if total and reply and reply >= total:
@@ -93,7 +125,9 @@ def corrections(sketch: Sketch) -> None:
     )
     if sketch.take("grpo.kl_coef:on", True):
         sketch.put("grpo.kl_coef", kl)
-    if sketch.take("grpo.tis_cap:on", True):
+    if older_cap := sketch.number("grpo.tis_cap:with_no_switch"):
+        sketch.put("grpo.tis_cap", older_cap)
+    elif sketch.take("grpo.tis_cap:on", True):
         sketch.put("grpo.tis_cap", cap)
     else:
         sketch.values["grpo.tis_cap"] = None
@@ -110,32 +144,80 @@ def loss(sketch: Sketch) -> None:
     sketch.put("grpo.clip_high", high)
     average, by_std = values.get("grpo.loss:average"), values.get("grpo.loss:by_std")
     named = next((name for name in ("gspo", "cispo") if values.get(f"grpo.loss:{name}")), values.get("grpo.loss"))
-    like_dapo = (high or 0.2) > (low or 0.2) or values.keys() & {"grpo.resample_rounds", "grpo.overlong_tokens"}
     if named in ("gspo", "cispo"):
         name = named
-    elif average == "constant" or (by_std is False and average is None):
+    elif average == "constant" or (by_std is False and not sketch.stated("grpo.loss:average")):
         name = "dr_grpo"
-    elif average == "token" or (like_dapo and average is None):
+    elif average != "sequence":
         name = "dapo"  # GRPO averaged over tokens; the rest of DAPO is on only where the source has it
         values |= {"grpo.clip_high": 0.2, "grpo.resample_rounds": 0, "grpo.overlong_tokens": 0} | values
     else:
         name = "grpo"
-    if average is None and name == "grpo":
-        sketch.notes.append("grpo.loss=grpo averages over sequences. The source's default, over tokens, is dapo's way.")
+    cispo = {key: sketch.number(f"{key}:cispo") for key in ("grpo.clip_low", "grpo.clip_high")}
+    for key, bound in cispo.items() if name == "cispo" else ():
+        sketch.put(key, bound)
+    if sketch.take("grpo.loss:baseline"):
+        sketch.drop("grpo.loss:baseline", "lorafit's baseline is the mean of the whole group")
     if average not in (None, {"grpo": "sequence", "gspo": "sequence", "dr_grpo": "constant"}.get(name, "token")):
+        if not sketch.stated("grpo.loss:average"):
+            sketch.notes.append(f"By default the source averages its loss over tokens. {name} has its own way.")
         sketch.drop("grpo.loss:average", f"{name} has its own way to average")
     if by_std not in (None, name != "dr_grpo"):
         sketch.drop("grpo.loss:by_std", "only dr_grpo does not divide by the group's deviation")
     values["grpo.loss"] = name
 
 
-def files(sketch: Sketch) -> None:
-    for key in ("data.train", "data.eval"):
-        if isinstance(paths := sketch.values.get(key), list) and len(paths) == 1:
-            sketch.values[key] = paths[0]
-    if not sketch.values.get("data.eval"):
-        sketch.drop("train.eval_every", "no held-out rows were carried over")
+def optimizer(sketch: Sketch) -> None:
+    values = sketch.values
+    first, second = sketch.number("optimizer.betas:first"), sketch.number("optimizer.betas:second")
+    if first or second:
+        betas = values.get("optimizer.betas", (0.9, 0.999))
+        values["optimizer.betas"] = [first or betas[0], second or betas[1]]
+    if "optimizer.clip" in values:
+        values["optimizer.clip"] = sketch.number("optimizer.clip")
 
 
-SFT_RULES = (lora, recompute, layout, batches, lengths, files)
+def torch_schedule(sketch: Sketch) -> None:
+    """NeMo-RL chains torch's schedulers: a rising LinearLR is a warm-up, and the last one is the schedule."""
+    stated = sketch.take("optimizer.schedule:torch")
+    if stated is None and not sketch.stated("optimizer:torch_name"):
+        return
+    sketch.take("optimizer.warmup_steps:rollouts")  # a config that names its optimizer has only the schedule it states
+    for stage in stated if isinstance(stated, list) else [{"name": stated}]:
+        if not (isinstance(stage, dict) and stage.get("name")):
+            continue
+        name, arguments = str(stage["name"]).rpartition(".")[2], dict(dotted_items("", stage))
+        if name == "LinearLR" and arguments.get("kwargs.end_factor", 1) == 1:
+            sketch.put("optimizer.warmup_steps:rollouts", arguments.get("kwargs.total_iters"))
+        elif name in TORCH_SCHEDULES:
+            sketch.values["optimizer.schedule"] = TORCH_SCHEDULES[name]
+        else:
+            sketch.drop("optimizer.schedule:torch", f"lorafit has no {name}")
+
+
+def bookkeeping(sketch: Sketch) -> None:
+    values, named = sketch.values, str(sketch.take("train.loggers"))
+    if loggers := [name for name in ("tensorboard", "wandb") if sketch.take(f"train.loggers:{name}") or name in named]:
+        values["train.loggers"] = loggers
+    sketch.put("data.shuffle", sketch.take("data.shuffle:sampler"))
+    for key in ("checkpoint.keep", "train.micro_batch_tokens"):
+        sketch.put(key, sketch.number(key))
+    for key in ("data.packing", "train.compile"):
+        if sketch.take(key) is False:
+            sketch.drop(key, f"{key}=false would only be slower here")
+
+
+SFT_RULES = (
+    lora,
+    recompute,
+    layout,
+    optimizer,
+    torch_schedule,
+    batches,
+    lengths,
+    sources,
+    columns,
+    template,
+    bookkeeping,
+)
 GRPO_RULES = (*SFT_RULES, placement, corrections, loss)

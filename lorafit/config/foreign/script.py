@@ -9,6 +9,7 @@ from typing import Any
 from lorafit.errors import InputError
 
 UNKNOWN = "\0"  # stands in a value for what only running the script would tell
+PROGRAM = "(program)"  # a key for the modules and files that the script starts
 MAX_VALUE = 10_000  # characters, with variables filled in
 
 SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\))*+\)|`[^`]*+`"
@@ -33,7 +34,7 @@ def read_script(text: str, source: str) -> dict[str, str]:
         script.follow(command)
     if "ppo_megatron_trainer" in text:  # verl's base config decides its backend
         script.settings.setdefault("model_engine", "megatron")
-    return script.settings
+    return script.settings | ({PROGRAM: " ".join(script.programs)} if script.programs else {})
 
 
 def _commands(text: str, source: str) -> Iterator[list[str]]:
@@ -57,6 +58,7 @@ class _Script:
     def __init__(self) -> None:
         self.variables = {"HOME": "~"}
         self.settings: dict[str, str] = {}
+        self.programs: list[str] = []
         self.depth = 0  # of branches and loops
 
     def follow(self, words: list[str]) -> None:
@@ -74,6 +76,8 @@ class _Script:
                     self._set(self.settings, setting[1], setting[3])
                 elif program is None and text not in OPENING_WORDS:
                     program = text
+                if program not in (None, "echo", "printf") and re.fullmatch(r"[\w./~-]+\.\w+", text):
+                    self.programs.append(text)
 
     def _set(self, values: dict[str, str], name: str, value: str) -> None:
         depends_on_branch = self.depth > 0 and values.get(name, value) != value

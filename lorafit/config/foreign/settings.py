@@ -19,11 +19,12 @@ def read_settings(files: Sequence[Path], words: Sequence[str]) -> dict[str, Any]
     """Later ones win. A value that the text does not settle is UNKNOWN."""
     settings: dict[str, Any] = {}
     for file in files:
-        settings |= _from_yaml(file) if file.suffix.lower() in (".yaml", ".yml", ".json") else _from_script(file)
+        is_yaml = file.suffix.lower() in (".yaml", ".yml", ".json")
+        settings = _merged(settings, _from_yaml(file) if is_yaml else _from_script(file))
     for word in words:
         if not (setting := SETTING.fullmatch(word)):
             raise InputError(f"{word}: write a setting as KEY=VALUE with no spaces")
-        settings |= dotted_items(setting[1], _typed(setting[3]))
+        settings = _merged(settings, dict(dotted_items(setting[1], _typed(setting[3]))))
     return {key: _resolved(key, settings) for key in settings}
 
 
@@ -41,8 +42,15 @@ def _from_yaml(file: Path, children: int = 0) -> dict[str, Any]:
     ):  # NeMo-RL's, not Hydra's
         del tree["defaults"]
         for parent in (file.parent / name for name in parents):
-            settings |= _from_yaml(parent, children + 1) if parent.is_file() else {"defaults": str(parent)}
-    return settings | dict(dotted_items("", tree))
+            inherited = _from_yaml(parent, children + 1) if parent.is_file() else {"defaults": str(parent)}
+            settings = _merged(settings, inherited)
+    return _merged(settings, dict(dotted_items("", tree)))
+
+
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Later keys come last, so they also win over another spelling. A null or a list replaces the section before it."""
+    sections = tuple(f"{key}." for key, value in later.items() if value is None or isinstance(value, list))
+    return {key: value for key, value in earlier.items() if key not in later and not key.startswith(sections)} | later
 
 
 def _from_script(file: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Each tool's keys, and ours for them.
 
-A key of ours with a `:suffix` does not take the value as it is: `convert` works it out from all such keys together.
+A key of ours with a `:suffix` does not take the value as it is: a rule works it out from all such keys together.
+One with `:by_hand` is only named. `.*` stands for every key below, which keeps its name.
 """
 
 from dataclasses import dataclass
@@ -13,11 +14,19 @@ type Table = dict[str, str]
 class Tool:
     name: str
     keys: dict[str, Table]  # under `any`, and under the one of our backends with which the tool reads them
-    defaults: dict[str, dict[str, Any]]  # the same way: those that differ from ours and change the result
 
     @property
     def all_keys(self) -> Table:
         return {key: ours for table in self.keys.values() for key, ours in table.items()}
+
+
+def our_key(table: Table, key: str) -> str | None:
+    if key in table:
+        return table[key]
+    for theirs, ours in table.items():
+        if theirs.endswith(".*") and f"{key}.".startswith(theirs[:-1]):
+            return ours.replace(".*", key[len(theirs) - 2 :])
+    return None
 
 
 def _under(prefixes: str, table: Table) -> Table:
@@ -40,8 +49,12 @@ RECOMPUTE = {
 }
 LORA = {key: f"lora.{key}" for key in ("alpha", "dropout", "target_modules", "exclude_modules")}
 ADAMW = {key: f"optimizer.{key}" for key in ("lr", "weight_decay", "betas", "eps")}
-CONSTANT_RATE = {"optimizer.schedule": "constant"}
-VLLM = {"gpu_memory_utilization": "rollout.vllm_args.gpu_memory_utilization"}
+VLLM = {
+    key: f"rollout.vllm_args.{key}"
+    for key in ("gpu_memory_utilization", "enforce_eager", "max_num_seqs", "max_num_batched_tokens")
+}
+SOURCE = {"data_path": "", "dataset_name": ":name", "split": ":split", "subset": ":config"}
+TEMPLATE_VARIABLES = "model.chat_template_kwargs.*"
 
 VERL = Tool(
     "verl",
@@ -50,6 +63,15 @@ VERL = Tool(
             "model_engine": "backend",
             "engine": "backend",
             "engine.strategy": "backend",
+            "model.strategy": "backend",
+            "use_remove_padding": "data.packing",
+            **_under("engine . actor_rollout_ref.actor.fsdp_config", {
+                "ulysses_sequence_parallel_size": "parallel.context:by_hand",
+            }),
+            **_under("custom_reward_function reward.custom_reward_function", {"path": "grpo.reward:by_hand"}),
+            **_under("engine actor_rollout_ref.actor.fsdp_config actor_rollout_ref.actor.megatron", {
+                "dtype": "model.dtype",
+            }),
             "actor_rollout_ref.hybrid_engine": "rollout.colocate",
             "reward_model.overlong_buffer.enable": "grpo.overlong_tokens:on",
             "reward_model.overlong_buffer.len": "grpo.overlong_tokens",
@@ -61,6 +83,10 @@ VERL = Tool(
                 "path": "model.path",
                 "partial_pretrain": "model.path",
                 "enable_gradient_checkpointing": "recompute.granularity:on",
+                "enable_activation_offload": "recompute.offload",
+                "trust_remote_code": "model.trust_remote_code",
+                "custom_chat_template": "model.chat_template",
+                "use_remove_padding": "data.packing",
                 "lora.merge": "rollout.merge_lora",
             }),
             **_under("actor_rollout_ref.actor", {
@@ -73,20 +99,29 @@ VERL = Tool(
                 "kl_loss_coef": "grpo.kl_coef",
                 "loss_agg_mode": "grpo.loss:average",
                 "policy_loss.loss_mode": "grpo.loss",
-                "tis_imp_ratio_cap": "grpo.tis_cap",
+                "tis_imp_ratio_cap": "grpo.tis_cap:with_no_switch",
+                "ulysses_sequence_parallel_size": "parallel.context:by_hand",
                 "grad_clip": "optimizer.clip",
+                "ppo_max_token_len_per_gpu": "train.micro_batch_tokens",
+                "use_torch_compile": "train.compile",
             }),
             **_under("actor_rollout_ref.actor.optim optim", {
                 "lr": "optimizer.lr",
                 "weight_decay": "optimizer.weight_decay",
                 "betas": "optimizer.betas",
                 "clip_grad": "optimizer.clip",
-                "lr_warmup_steps": "optimizer.warmup_steps",
+                "optimizer": "optimizer:name",
+                "lr_warmup_steps": "optimizer.warmup_steps:rollouts",
+                "lr_warmup_steps_ratio": "optimizer.warmup_steps:share",
+                "warmup_steps_ratio": "optimizer.warmup_steps:share",
+                "warmup_style": "optimizer.schedule",
+                "lr_scheduler": "optimizer.schedule",
                 "lr_decay_style": "optimizer.schedule",
                 "lr_scheduler_type": "optimizer.schedule",
             }),
             **_under("actor_rollout_ref.rollout", VLLM | {
                 "name": "rollout.engine",
+                "engine_kwargs.vllm.*": "rollout.vllm_args.*",
                 "n": "grpo.group_size",
                 "temperature": "rollout.temperature",
                 "tensor_model_parallel_size": "rollout.tensor",
@@ -108,10 +143,29 @@ VERL = Tool(
                 "max_length": "data.max_length",
                 "max_prompt_length": "data.max_length:prompt",
                 "max_response_length": "rollout.max_new_tokens",
+                "max_token_len_per_gpu": "train.micro_batch_tokens",
+                "seed": "train.seed",
+                "trust_remote_code": "model.trust_remote_code",
+                "chat_template": "model.chat_template",
+                "apply_chat_template_kwargs.*": TEMPLATE_VARIABLES,
+                "enable_thinking_default": "model.chat_template_kwargs.enable_thinking",
+                "prompt_key": "data.columns.prompt",
+                "prompt_dict_keys": "data.columns.prompt:inner",
+                "response_key": "data.columns.completion",
+                "response_dict_keys": "data.columns.completion:inner",
+                "multiturn.enable": "data.columns:multiturn",
+            }),
+            **_under("data data.multiturn", {
+                "messages_key": "data.columns.messages",
+                "tools_key": "data.columns.tools",
             }),
             **_under("trainer", {
                 "total_epochs": "train.epochs",
-                "total_training_steps": "train.steps",
+                "total_training_steps": "train.steps:cap",
+                "default_local_dir": "output_dir",
+                "max_ckpt_to_keep": "checkpoint.keep",
+                "max_actor_ckpt_to_keep": "checkpoint.keep",
+                "logger": "train.loggers",
                 "test_freq": "train.eval_every",
                 "save_freq": "checkpoint.every",
                 "seed": "train.seed",
@@ -123,7 +177,7 @@ VERL = Tool(
             **_under("actor_rollout_ref.actor.megatron engine", LAYOUT),
             **_under(
                 "actor_rollout_ref.actor.megatron.override_transformer_config engine.override_transformer_config",
-                {key: f"{ours}:override" for key, ours in RECOMPUTE.items()},
+                {key: f"{ours}:override" for key, ours in RECOMPUTE.items()} | {"*": "megatron.overrides:by_hand"},
             ),
             **_under("actor_rollout_ref.model.gradient_checkpointing_kwargs", {
                 "activations_checkpoint_granularity": "recompute.granularity",
@@ -145,11 +199,6 @@ VERL = Tool(
             "lora_adapter_path": "lora.from_adapter",
         }),
     },
-    {
-        "any": CONSTANT_RATE | {"rollout.merge_lora": False, "grpo.kl_coef:on": False, "grpo.kl_coef": 0.001},
-        "megatron": {"lora.type": "lora", "lora.init": "xavier"},
-        "fsdp2": {"lora.alpha": 16},
-    },
 )  # fmt: skip
 
 SKYRL = Tool(
@@ -159,7 +208,20 @@ SKYRL = Tool(
             "data.train_data": "data.train",
             "data.val_data": "data.eval",
             "environment.env_class": "grpo.reward",
-            "train_datasets": "data.train",
+            **dict.fromkeys(("train_datasets", "dataset_name", "pretokenized_dataset_paths"), "data.train"),
+            **dict.fromkeys(("train_dataset_splits", "dataset_split"), "data.train:split"),
+            **dict.fromkeys(("eval_datasets", "eval_dataset_name", "eval_pretokenized_dataset_paths"), "data.eval"),
+            **dict.fromkeys(("eval_dataset_splits", "eval_dataset_split"), "data.eval:split"),
+            **{f"{name}_key": f"data.columns.{name}" for name in ("messages", "tools", "system")},
+            "train_dataset_weights": "data.train:weight",
+            "train_on_what": "data.train:turns",
+            "sampler": "data.shuffle:sampler",
+            "num_epochs": "train.epochs",
+            "use_sequence_packing": "data.packing",
+            **_under("trainer.policy .", {
+                "use_torch_compile": "train.compile",
+                "sequence_parallel_size": "parallel.context:by_hand",
+            }),
             "max_length": "data.max_length",
             "num_steps": "train.steps",
             "batch_size": "train.batch_size",
@@ -171,10 +233,16 @@ SKYRL = Tool(
                 "gradient_checkpointing": "recompute.granularity:on",
                 "eval_interval": "train.eval_every",
                 "ckpt_interval": "checkpoint.every",
+                "ckpt_path": "output_dir",
+                "max_ckpts_to_keep": "checkpoint.keep",
+                "max_training_steps": "train.steps:cap",
+                "max_tokens_per_microbatch": "train.micro_batch_tokens",
+                "remove_microbatch_padding": "data.packing",
+                "logger": "train.loggers",
             }),
             **_under("trainer", {
                 "epochs": "train.epochs",
-                "max_training_steps": "train.steps",
+                "fully_async.enabled": "rollout.overlap:by_hand",
                 "train_batch_size": "train.batch_size:rollout",
                 "policy_mini_batch_size": "train.batch_size",
                 "max_prompt_length": "data.max_length:prompt",
@@ -203,6 +271,8 @@ SKYRL = Tool(
                 "grpo_norm_by_std": "grpo.loss:by_std",
                 "eps_clip_low": "grpo.clip_low",
                 "eps_clip_high": "grpo.clip_high",
+                "cispo.cispo_eps_clip_low": "grpo.clip_low:cispo",
+                "cispo.cispo_eps_clip_high": "grpo.clip_high:cispo",
                 "use_kl_loss": "grpo.kl_coef:on",
                 "kl_loss_coef": "grpo.kl_coef",
                 "use_tis": "grpo.tis_cap:on",
@@ -215,6 +285,9 @@ SKYRL = Tool(
             }),
             **_under("generator", {
                 "n_samples_per_prompt": "grpo.group_size",
+                "chat_template.source": "model.chat_template:source",
+                "chat_template.name_or_path": "model.chat_template",
+                "chat_template_kwargs.*": TEMPLATE_VARIABLES,
                 "apply_overlong_filtering": "grpo.mask_truncated",
                 "sampling_params.max_generate_length": "rollout.max_new_tokens",
                 "sampling_params.temperature": "rollout.temperature",
@@ -224,19 +297,18 @@ SKYRL = Tool(
                 "inference_engine.num_engines": "rollout.gpus:engines",
                 "inference_engine.tensor_parallel_size": "rollout.tensor",
             }),
-            **_under("generator generator.inference_engine", VLLM | {"backend": "rollout.engine"}),
+            **_under("generator generator.inference_engine", VLLM | {
+                "backend": "rollout.engine",
+                "engine_init_kwargs.*": "rollout.vllm_args.*",
+                "external_server_urls": "rollout.server_url:by_hand",
+            }),
         },
         "megatron": _under("trainer.policy.megatron_config megatron_config", LAYOUT | {
             "lora_config.lora_type": "lora.type",
             "lora_config.merge_lora": "rollout.merge_lora",
-            **_under("transformer_config_kwargs", RECOMPUTE),
+            **_under("transformer_config_kwargs", RECOMPUTE | {"*": "megatron.overrides:by_hand"}),
         }),
         "fsdp2": {},
-    },
-    {
-        "any": CONSTANT_RATE | {"lora.alpha": 16, "grpo.kl_coef": 0.001},
-        "megatron": {"lora.type": "lora"},
-        "fsdp2": {"rollout.merge_lora": False},
     },
 )  # fmt: skip
 
@@ -245,13 +317,38 @@ NEMO_RL = Tool(
     {
         "any": {
             "data.shuffle": "data.shuffle",
-            "data.default.env_name": "grpo.reward",
+            "data.train": "data.train",
+            "data.validation": "data.eval",
+            "data.train_data_path": "data.train",
+            "data.train_split": "data.train:split",
+            "data.val_data_path": "data.eval",
+            "data.val_split": "data.eval:split",
+            **{
+                f"data.{theirs}.{key}": f"data.{ours}{part}"
+                for theirs, ours in {"train": "train", "validation": "eval"}.items()
+                for key, part in SOURCE.items()
+            },
+            **_under("data data.default data.train", {
+                "dataset_name": "data.train:name",
+                "env_name": "grpo.reward",
+                "split_validation_size": "data.eval_fraction",
+                "input_key": "data.columns.prompt",
+                "output_key": "data.columns.completion",
+                "chat_key": "data.columns.messages",
+                "system_key": "data.columns.system",
+                "tool_key": "data.columns.tools",
+            }),
+            "sft.only_unmask_final": "data.train:turns",
+            "logger.wandb_enabled": "train.loggers:wandb",
+            "logger.tensorboard_enabled": "train.loggers:tensorboard",
+            "checkpointing.checkpoint_dir": "output_dir",
+            "checkpointing.keep_top_k": "checkpoint.keep",
             "checkpointing.save_period": "checkpoint.every",
             "cluster.gpus_per_node": "--nproc",
             "cluster.num_nodes": "--nnodes",
             **_under("grpo sft", {
                 "max_num_epochs": "train.epochs",
-                "max_num_steps": "train.steps",
+                "max_num_steps": "train.steps:cap",
                 "val_period": "train.eval_every",
                 "seed": "train.seed",
             }),
@@ -259,6 +356,9 @@ NEMO_RL = Tool(
                 "num_prompts_per_step": "train.batch_size:rollout",
                 "num_generations_per_prompt": "grpo.group_size",
                 "normalize_rewards": "grpo.loss:by_std",
+                "use_leave_one_out_baseline": "grpo.loss:baseline",
+                "async_grpo.enabled": "rollout.overlap:by_hand",
+                "adv_estimator.normalize_rewards": "grpo.loss:by_std",
                 "adv_estimator.name": "grpo.loss:advantage",
                 "overlong_filtering": "grpo.mask_truncated",
                 "use_dynamic_sampling": "grpo.resample_rounds:on",
@@ -278,6 +378,11 @@ NEMO_RL = Tool(
             }),
             **_under("policy", {
                 "model_name": "model.path",
+                "precision": "model.dtype",
+                "tokenizer.chat_template": "model.chat_template",
+                "tokenizer.chat_template_kwargs.*": TEMPLATE_VARIABLES,
+                "sequence_packing.enabled": "data.packing",
+                "sequence_packing.train_mb_tokens": "train.micro_batch_tokens",
                 "train_global_batch_size": "train.batch_size:samples",
                 "max_total_sequence_length": "data.max_length",
                 "max_grad_norm": "optimizer.clip",
@@ -288,6 +393,7 @@ NEMO_RL = Tool(
                 "backend": "rollout.engine",
                 "max_new_tokens": "rollout.max_new_tokens",
                 "temperature": "rollout.temperature",
+                "vllm_kwargs.*": "rollout.vllm_args.*",
                 "stop_strings": "rollout.stop",
                 "vllm_cfg.tensor_parallel_size": "rollout.tensor",
                 "colocated.enabled": "rollout.colocate",
@@ -301,25 +407,28 @@ NEMO_RL = Tool(
             "peft.lora_A_init_method": "lora.init",
             "optimizer.lr": "optimizer.lr",
             "optimizer.weight_decay": "optimizer.weight_decay",
+            "optimizer.optimizer": "optimizer:name",
+            "optimizer.adam_beta1": "optimizer.betas:first",
+            "optimizer.adam_beta2": "optimizer.betas:second",
             "optimizer.adam_eps": "optimizer.eps",
+            "optimizer.clip_grad": "optimizer.clip",
             "scheduler.lr_decay_style": "optimizer.schedule",
-            "scheduler.lr_warmup_iters": "optimizer.warmup_steps",
+            "scheduler.lr_warmup_iters": "optimizer.warmup_steps:rollouts",
         }),
         "fsdp2": {
             **_under("policy.dtensor_cfg", _under("lora_cfg", LORA) | {
                 "tensor_parallel_size": "parallel.tensor",
+                "context_parallel_size": "parallel.context:by_hand",
                 "activation_checkpointing": "recompute.granularity:on",
                 "lora_cfg.enabled": "lora.rank:on",
                 "lora_cfg.dim": "lora.rank",
                 "lora_cfg.lora_A_init": "lora.init",
             }),
             **_under("policy.optimizer.kwargs", ADAMW),
+            "policy.optimizer.name": "optimizer:torch_name",
+            "policy.scheduler": "optimizer.schedule:torch",
+            "policy.scheduler.name": "optimizer.schedule:torch",
         },
-    },
-    {
-        "any": CONSTANT_RATE | {"lora.rank": 8, "lora.init": "xavier"},
-        "megatron": {"lora.type": "lora"},
-        "fsdp2": {},
     },
 )  # fmt: skip
 
@@ -332,12 +441,16 @@ WORDS: dict[str, dict[Any, Any]] = {
     "lora.type": {"lora": "fused", "canonical_lora": "canonical", "dora": "dora"},
     "lora.init": {"xavier": "xavier", "kaiming": "kaiming", "uniform": "kaiming"},
     "optimizer.schedule": {"constant_with_warmup": "constant"} | {name: name for name in SCHEDULES},
+    "optimizer:name": dict.fromkeys(("AdamW", "adam"), "AdamW"),
+    "optimizer:torch_name": {"torch.optim.AdamW": "AdamW"},
+    "data.shuffle:sampler": {"random": True, "sequential": False},
+    "model.dtype": {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": "float32", "fp32": "float32"},
     "rollout.engine": {"vllm": "vllm"},
     "grpo.reward": {"gsm8k": "gsm8k", "math": "math", "aime": "math"},
     "grpo.loss": {"vanilla": "grpo", "regular": "grpo", "gspo": "gspo", "cispo": "cispo"},
     "grpo.loss:advantage": {"grpo": "grpo"},
     "grpo.loss:average": {
-        **dict.fromkeys(("token-mean", "token_mean", True), "token"),
+        **dict.fromkeys(("token-mean", "token_mean", "token_mean_legacy", True), "token"),
         **dict.fromkeys(("seq-mean-token-mean", "sequence_mean", False), "sequence"),
         **dict.fromkeys(("seq-mean-token-sum-norm", "seq_mean_token_sum_norm"), "constant"),
     },
