@@ -12,6 +12,7 @@ from lorafit.plan.forecast import Forecast, forecast
 from lorafit.plan.memory import LABELS, Phase, estimate
 from lorafit.plan.parallel import AXES
 from lorafit.plan.plan import Plan
+from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.speed import Workload
 
 
@@ -52,6 +53,8 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     ranks += f" on {plan.nodes} nodes" * (plan.nodes > 1)
     sizes = [f"{axis} {getattr(layout, axis)}" for axis in ("data", *AXES) if getattr(layout, axis) > 1]
     yield "layout", ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
+    if config.task == "grpo":
+        yield "sampler", describe_sampler(config)
     yield "memory", plan.choices()
 
 

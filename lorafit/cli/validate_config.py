@@ -19,6 +19,7 @@ from lorafit.plan.gpus import stated_gpu
 from lorafit.plan.memory import estimate
 from lorafit.plan.plan import Plan
 from lorafit.plan.record import plan_record
+from lorafit.plan.rollout import describe_sampler
 from lorafit.runs.loggers import logger_problems
 
 NPROC = "Ranks on each of --nnodes nodes; without that flag, in the whole job. [default: as for a run here]"
@@ -67,6 +68,7 @@ def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...
         "errors": problems,
         "warnings": plan.warnings if plan else [],
         "assumed": list(assumptions(plan)) if plan else [],
+        "sampler": describe_sampler(plan.config) if plan and plan.config.task == "grpo" else None,
         "config": plan and plan.config.as_recipe(),
         "plan": plan and plan_record(plan),
         "estimated_speed": speed and asdict(speed),

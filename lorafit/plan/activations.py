@@ -1,6 +1,6 @@
 """The bytes that one micro-batch holds between forward and the end of backward, counted from kernels/ and backends/.
 
-Every token is taken for a target, and the router is taken to spread the tokens evenly.
+Every token is taken for a target.
 """
 
 import math
@@ -14,6 +14,8 @@ from lorafit.plan.weights import Layer, Product
 
 CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # as in kernels/logprobs.py
 FP32 = 4
+BUSIEST_EXPERT_RANK = 1.2  # times an even share of the routed tokens
+COPIED_KEYS, SMALLEST_PACK = 2, 4096  # as in kernels/attention_schedule.py: the bound on keys copied from prefixes
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,16 @@ class Activations:
         self.modules = plan.recompute.modules or []
         self.is_megatron = plan.config.backend == "megatron"  # fsdp2 has transformers' norms and activation
         self.tokens = plan.largest_pack / self.layout.context
-        self.stream_tokens = self.tokens / (self.layout.tensor if self.layout.sequence else 1)
-        self.column = self.tokens * plan.value_bytes  # one value for each token
-        self.stream = self.stream_tokens * shape.hidden * plan.value_bytes  # the hidden states between layers
+        self.residual_tokens = self.tokens / (self.layout.tensor if self.layout.sequence else 1)
+        self.bytes_per_feature = self.tokens * plan.value_bytes  # one value for each token
+        self.residual = self.residual_tokens * shape.hidden * plan.value_bytes  # the hidden states between layers
         self.norm_factor = 1 if self.is_megatron else FP32 / plan.value_bytes  # transformers' norms keep fp32
 
     def peak(self, layers: Sequence[Layer], stage: int) -> float:
         """A pipeline stage starts one micro-batch for each later stage before its own first backward."""
         waiting = self.layout.pipeline - 1 - stage
-        ending = Cost(0, self.stream) if waiting else self._head()
-        output = Cost(self.stream, self.stream)  # the schedule holds it until backward has ended
+        ending = Cost(0, self.residual) if waiting else self._head()
+        output = Cost(self.residual, self.residual)  # the schedule holds it until backward has ended
         whole = chain([output, *self._segments(layers), ending])
         return waiting * whole.kept + whole.peak
 
@@ -58,8 +60,8 @@ class Activations:
         return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else 4 * FP32 + 1)
 
     def _head(self) -> Cost:
-        whole = self.column * self.shape.hidden
-        held = self.norm_factor * self.stream + (2 + self.layout.sequence) * whole
+        whole = self.bytes_per_feature * self.shape.hidden
+        held = self.norm_factor * self.residual + (2 + self.layout.sequence) * whole
         derivative = whole + self.tokens * self.shape.hidden * FP32
         return Cost(0, max(held + max(self.chunk(), derivative), self._norm().peak))
 
@@ -81,12 +83,12 @@ class Activations:
     def _recomputed(self, cost: Cost) -> Cost:
         """It keeps only its input. Backward also holds its output, and the next input on its way from the host."""
         offload = self.plan.recompute.offload
-        return Cost(0 if offload else self.stream, cost.peak + (1 + offload) * self.stream)
+        return Cost(0 if offload else self.residual, cost.peak + (1 + offload) * self.residual)
 
     def _norm(self) -> Cost:
-        kept = self.stream * self.norm_factor
-        working = self.stream if self.plan.compile else 4 * FP32 * self.stream_tokens * self.shape.hidden
-        return Cost(kept, kept + self.stream + working)
+        kept = self.residual * self.norm_factor
+        working = self.residual if self.plan.compile else 4 * FP32 * self.residual_tokens * self.shape.hidden
+        return Cost(kept, kept + self.residual + working)
 
     def _input(self, product: Product, normed: bool = False) -> float:
         """Only an adapter makes a product keep anything: its input, its narrow result, and copies of A and B."""
@@ -104,13 +106,26 @@ class Activations:
 
     def _attention(self, layer: Layer) -> Cost:
         shape = self.shape
-        queries = self.column * shape.heads * shape.head_dim / self.layout.tensor
-        keys, out = queries * shape.kv_heads / shape.heads, self.column * layer["out"].columns
+        queries = self.bytes_per_feature * shape.heads * shape.head_dim / self.layout.tensor
+        keys, out = queries * shape.kv_heads / shape.heads, self.bytes_per_feature * layer["out"].columns
         kept = sum(self._input(layer[name], normed=True) for name in ("qkv", "q_down") if name in layer)
         kept += self._latent(layer, queries) if shape.latent else self._grouped_query(queries, keys)
-        kept += 2 * self.column * (shape.latent.rope_dim if shape.latent else shape.head_dim)  # RoPE's signed sines
+        kept += (
+            2 * self.bytes_per_feature * (shape.latent.rope_dim if shape.latent else shape.head_dim)
+        )  # RoPE's signed sines
         kept += max(self._input(layer["out"]) - out, 0)  # its input is the kernel's output, which is counted
-        return chain([self._norm(), Cost(kept, kept + self.stream + 2 * queries + 4 * keys)])
+        working = self.residual + 2 * queries + 4 * keys + self._attention_workspace(queries, keys)
+        return chain([self._norm(), Cost(kept, kept + working)])
+
+    def _attention_workspace(self, queries: float, keys: float) -> float:
+        """Of a GPU's backward: the queries' gradient in fp32, and the keys' and values' for each query head."""
+        config, widen = self.plan.config, FP32 / self.plan.value_bytes
+        if self.plan.gpu is None:
+            return 0
+        if not (config.data.packing and config.train.share_prefixes):
+            return (widen + 2) * queries
+        copies = COPIED_KEYS * max(1, SMALLEST_PACK / self.plan.largest_pack)
+        return (widen + 1 + 2 * copies) * queries + (2 * widen + (4 + widen) * copies) * keys
 
     def _grouped_query(self, queries: float, keys: float) -> float:
         """The kernel's queries, keys, values and output, and what the steps around it keep."""
@@ -124,12 +139,12 @@ class Activations:
         return kept + (queries + keys) * (context == 1 and self.is_megatron)  # v is a view of the whole product
 
     def _latent(self, layer: Layer, queries: float) -> float:
-        out = self.column * layer["out"].columns
+        out = self.bytes_per_feature * layer["out"].columns
         # Narrower values are padded to the queries' size, and the output is cut back. Others are a view.
-        kept = 4 * queries + (out if out != queries else self.column * layer["kv_up"].rows - queries)
+        kept = 4 * queries + (out if out != queries else self.bytes_per_feature * layer["kv_up"].rows - queries)
         for down, up in (("q_down", "q_up"), ("kv_down", "kv_up")):
             if down in layer:
-                kept += self.column * layer[down].rows + self._input(layer[up])
+                kept += self.bytes_per_feature * layer[down].rows + self._input(layer[up])
         return kept
 
     def _feed_forward(self, layer: Layer) -> Cost:
@@ -140,25 +155,28 @@ class Activations:
         if module not in self.modules:
             return chain([self._norm(), cost])
         if not self.is_megatron:
-            return chain([self._norm(), Cost(self.stream, cost.peak)])
+            return chain([self._norm(), Cost(self.residual, cost.peak)])
         if module == "mlp":  # its norm is recomputed with it
             return self._recomputed(chain([self._norm(), cost]))
         return chain(
-            [self._norm(), Cost(0 if "layernorm" in self.modules else self.stream, cost.peak + 2 * self.stream)]
+            [self._norm(), Cost(0 if "layernorm" in self.modules else self.residual, cost.peak + 2 * self.residual)]
         )
 
     def _mlp(self, gate_up: Product, down: Product) -> Cost:
-        units = self.column * down.columns
+        units = self.bytes_per_feature * down.columns
         kept = self._input(gate_up, normed=True) + (2 if self.is_megatron else 3) * units + self._input(down)
         working = (4 if self.is_megatron and not self.plan.compile else 2) * units
+        if self.plan.config.lora.dropout and down.rank:
+            working += units  # the gradient on its way through the mask
         if self.plan.config.model.quantize == "nf4":
             working += gate_up.rows * gate_up.columns * self.plan.value_bytes  # dequantised for each use
-        return Cost(kept, kept + working + self.stream)
+        return Cost(kept, kept + working + self.residual)
 
     def _routed_rows(self) -> float:
         assert self.shape.experts is not None
         gathered = self.layout.expert_tensor if self.is_megatron else 1
-        return self.stream_tokens * self.shape.experts.per_token * gathered
+        unevenness = BUSIEST_EXPERT_RANK if self.layout.expert > 1 else 1
+        return self.residual_tokens * self.shape.experts.per_token * gathered * unevenness
 
     def _mixture(self, layer: Layer) -> Cost:
         experts = self._experts(layer["expert_gate_up"], layer["expert_down"])
@@ -171,7 +189,7 @@ class Activations:
         assert self.shape.experts is not None
         layout, routed = self.layout, self._routed_rows() * self.plan.value_bytes
         units, spread = routed * down.columns, routed * self.shape.hidden  # a token has a row for each of its experts
-        scores = self.stream_tokens * self.shape.experts.count * 2 * FP32
+        scores = self.residual_tokens * self.shape.experts.count * 2 * FP32
         kept = scores + self._input(gate_up) + 3 * units + self._input(down)
         if "moe_act" in self.modules and down.rank:
             kept -= units
@@ -180,4 +198,4 @@ class Activations:
             kept, working = kept + spread, working - spread  # it weights the results, where Megatron weights the units
         elif max(layout.expert, layout.expert_tensor, layout.pipeline) > 1:
             working += spread / layout.expert_tensor + spread * (layout.expert > 1)  # the rows as sent and as received
-        return Cost(kept, kept + working + self.stream)
+        return Cost(kept, kept + working + self.residual)

@@ -24,11 +24,11 @@ GROWTH_LIMIT = 0.9  # of the rest: a larger micro-batch gains too little to fill
 GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
 SLOW_HOST = 2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
 SHORT_EXAMPLE = 256  # tokens
-RETREAT = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
+RESTART_MARGIN = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
 MOST_RANKS = 128  # in a suggestion
 
 
-def settle(plan: Plan, limit: float | None = None) -> Plan:
+def resolve_autos(plan: Plan, limit: float | None = None) -> Plan:
     """The fastest choices whose training leaves the GPU its headroom and fits in `limit` GiB, or else the leanest."""
     plan = _leanest(plan)
     choices = recompute_choices(plan.config.recompute, plan.sizes, plan.stage_layers)
@@ -50,7 +50,7 @@ def leaner_plan(plan: Plan) -> Plan | None:
     """The plan to restart with after running out of memory; None if no `auto` is left to give way."""
     leaner = _leanest(plan)
     if plan.gpu_memory is not None and plan.sizes is not None:
-        leaner = settle(plan, training_phase(plan).total - RETREAT * plan.gpu_memory)
+        leaner = resolve_autos(plan, training_phase(plan).total - RESTART_MARGIN * plan.gpu_memory)
     return None if leaner.choices() == plan.choices() else leaner
 
 
@@ -59,7 +59,7 @@ def memory_advice(plan: Plan) -> str:
     general = "Close other programs that use the GPU, or lower data.max_length. docs/layouts.md has more ways."
     if plan.gpu_memory is None or plan.sizes is None:
         return f"Try recompute.granularity=full, a lower train.micro_batch_tokens or model.quantize=nf4. {general}"
-    limit = min(training_phase(plan).total - RETREAT * plan.gpu_memory, plan.gpu_memory)
+    limit = min(training_phase(plan).total - RESTART_MARGIN * plan.gpu_memory, plan.gpu_memory)
     return "\n".join([*nearest_fits(plan, limit), general])
 
 
@@ -130,7 +130,7 @@ def _first_fit(candidates: Iterable[Plan], limit: float) -> Plan | None:
             for variant in _samplers(candidate):
                 sampling = sampling_phase(_leanest(variant))
                 if sampling is None or sampling.fits():
-                    return settle(variant, limit)
+                    return resolve_autos(variant, limit)
     return None
 
 

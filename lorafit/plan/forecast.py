@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from lorafit.plan.fit import on_layout, settle
+from lorafit.plan.fit import on_layout, resolve_autos
 from lorafit.plan.gpus import GIB
 from lorafit.plan.layout import Layout
 from lorafit.plan.memory import TRANSFORMERS_SEQUENCES, cache_values, estimate, sampling_phase
@@ -78,13 +78,13 @@ def _faster_layout(plan: Plan, shape: ModelShape, workload: Workload, seconds: f
         return None
     others = [on_layout(plan, layout) for layout in _usual_layouts(plan, shape) if layout != plan.layout]
     best, to_beat = None, seconds / CLEARLY_FASTER
-    # Settling a layout's memory is slow, so first bound each by its time with all the memory that it could use.
+    # Fitting a layout to memory is slow, so first bound each by its time with all the memory that it could use.
     for bound, other in sorted(((_least_seconds(each, shape, workload), each) for each in others), key=lambda x: x[0]):
         if bound >= to_beat:
             break
         if any(recompute_problems(other.config.recompute, other.stage_layers)):
             continue
-        other = settle(other)
+        other = resolve_autos(other)
         time = StepTime(other, shape, workload).seconds()
         if time < to_beat and all(phase.fits() for phase in estimate(other)):
             best, to_beat = other, time

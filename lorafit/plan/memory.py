@@ -17,7 +17,7 @@ VLLM_CONTEXT = 1.5  # which it holds even asleep
 SYNC_BUCKET = 0.5
 # As shares of the activations and the log-prob chunk, whose sizes change with every pack.
 FRAGMENTATION = 0.1
-UNEVEN_ROUTING = 0.25  # under expert parallelism some rank gets more than its share of the tokens
+UNEVEN_ROUTING = 0.15  # under expert parallelism, for a pack that is routed more unevenly than the count allows
 
 TRANSFORMERS_SEQUENCES = 64  # that its sampler decodes together
 

@@ -12,7 +12,7 @@ from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.files import read_config
 from lorafit.plan.families import is_native, read_shape, rough_shape
-from lorafit.plan.fit import nearest_fits, settle
+from lorafit.plan.fit import nearest_fits, resolve_autos
 from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
 from lorafit.plan.parallel import fewest_ranks, layout_problems, stated_layout
@@ -53,7 +53,7 @@ def make_plan(
         nodes=nodes,
         is_elsewhere=stated is not None,
     )
-    plan = settle(_checked(plan, len(gpus)))
+    plan = resolve_autos(_checked(plan, len(gpus)))
     problems = list(_memory_problems(plan))
     if problems and check_memory and (plan.shape or any(_memory_problems(plan, ROUGH_EXCESS))):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
@@ -173,6 +173,8 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
         yield "recompute.offload saves no memory on a CPU."
     if not config.data.packing and config.train.micro_batch_tokens != "auto":
         yield "train.micro_batch_tokens has no effect with data.packing=false: each example goes alone."
+    if not config.data.packing and config.train.share_prefixes and "share_prefixes" in config.train.model_fields_set:
+        yield "train.share_prefixes has no effect with data.packing=false: each example goes alone."
     if config.model.quantize and plan.sizes and plan.sizes.experts:
         yield "model.quantize leaves the routed experts, which are most of this model, as they are."
     positions = config_json.get("max_position_embeddings")

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import shutil
 import subprocess
@@ -80,6 +81,35 @@ def test_a_dry_run_shows_the_resolved_config_and_writes_nothing(recipe):
     result = invoke("sft", recipe, "lora.rank=12", "train.steps=2", "train.epochs=3", "--dry-run")
     assert result.exit_code == 0 and "rank: 12" in result.stdout and "train.epochs has no effect" in result.stderr
     assert not Path("runs").exists()
+
+
+def test_a_dry_run_counts_steps_from_the_rows_and_hours_for_a_named_card(recipe):
+    def run_line(*words):
+        result = invoke("sft", recipe, "train.batch_size=5", *words, "--dry-run")
+        assert result.exit_code == 0, result.output
+        return next(line for line in result.stdout.splitlines() if line.startswith("run "))
+
+    assert run_line("train.steps=null", "train.epochs=3").split() == ["run", "8", "steps"]  # of 12 rows
+    flags = ("--gpu", "L4", "--gpu-memory", 20, "--nproc", 2, "--nnodes", 2)
+    lines = [run_line(f"train.steps={steps}", *flags) for steps in (10**7, 2 * 10**7)]
+    short, long = (float(re.search(r"about ([\d.]+) hours", line)[1]) for line in lines)
+    assert long == pytest.approx(2 * short, rel=0.01)
+
+
+def test_a_dry_run_refuses_the_rows_that_the_run_would(recipe, tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"prompt": "1+1", "completion": \n')
+    result = invoke("sft", recipe, "--dry-run")
+    assert result.exit_code == 2 and "train.jsonl" in result.stderr and "base weights" in result.stdout
+
+
+def test_a_dry_run_of_grpo_counts_sampling(recipe):
+    words = ("grpo.reward=exact_match", "rollout.max_new_tokens=8", "--gpu=H100", "--dry-run")
+    assert re.search(r"sampler +\w+(.|\n)*A step samples for(.|\n)*steps, about", invoke("grpo", recipe, *words).output)
+
+
+def test_a_real_run_takes_no_other_card(recipe):
+    result = invoke("sft", recipe, "--gpu", "H100")
+    assert result.exit_code == 2 and "--dry-run" in result.stderr
 
 
 def test_a_folder_with_files_in_it_is_not_taken_unasked(recipe, tmp_path):

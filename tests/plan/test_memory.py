@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from lorafit.backends.build import build_trainer
 from lorafit.config.load import load_config
-from lorafit.kernels import logprobs, lora
+from lorafit.kernels import attention_schedule, logprobs, lora
 from lorafit.plan import activations, weights
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
@@ -20,6 +20,7 @@ from tests.plan.live_bytes import LiveBytes
 from tests.plan.shapes import SHAPES
 from tests.ranks import run_on_ranks
 
+TOO_LOW, TOO_HIGH = 0.03, 0.1  # too low an estimate runs out of memory, so that side must lie within `auto`'s headroom
 # Small enough to run, and in a real model's proportions. Activations are most of the peak, so that they are tested.
 SIZES = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 4}
 EXPERTS = {"qwen3_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 48}}
@@ -87,10 +88,10 @@ def compare(world, folder, overrides, fake=False):
     return training_phase(plan).total * GIB, memory.peak
 
 
-def assert_within_a_tenth(figures):
+def assert_close_and_not_too_low(figures):
     estimate, measured = max(figures, key=lambda pair: pair[1])
     print(f"estimate {estimate / 2**20:.2f} MiB, measured {measured / 2**20:.2f} MiB: {estimate / measured - 1:+.1%}")
-    assert estimate == pytest.approx(measured, rel=0.1)
+    assert 1 - TOO_LOW <= estimate / measured <= 1 + TOO_HIGH
 
 
 @pytest.fixture(scope="module")
@@ -117,20 +118,22 @@ def two_ranks(small, tmp_path_factory):
 @pytest.mark.parametrize("case", ONE_RANK)
 def test_estimate_on_one_rank(on_cpu, small, case):
     family, *overrides = case.split()
-    assert_within_a_tenth([compare(on_cpu, small[family], overrides)])
+    assert_close_and_not_too_low([compare(on_cpu, small[family], overrides)])
 
 
 @pytest.mark.parametrize("case", TWO_RANKS)
 def test_estimate_of_the_fullest_rank(two_ranks, case):
-    assert_within_a_tenth(two_ranks[case])
+    assert_close_and_not_too_low(two_ranks[case])
 
 
 @pytest.mark.parametrize("case", FULL_SIZE)
 def test_estimate_of_a_full_size_model(on_cpu, case):
     name, *overrides = case.split()
-    assert_within_a_tenth([compare(on_cpu, SHAPES / name, [*overrides, "model.dtype=bfloat16"], fake=True)])
+    assert_close_and_not_too_low([compare(on_cpu, SHAPES / name, [*overrides, "model.dtype=bfloat16"], fake=True)])
 
 
 def test_the_plan_has_the_kernels_constants():
     """It cannot import them, as that would import torch."""
     assert (activations.CHUNK_TOKENS, weights.SPARE_MULTIPLE) == (logprobs.CHUNK_TOKENS, lora.SPARE_MULTIPLE)
+    for name in ("COPIED_KEYS", "SMALLEST_PACK"):
+        assert getattr(activations, name) == getattr(attention_schedule, name)

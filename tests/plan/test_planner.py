@@ -74,6 +74,7 @@ def test_the_nearest_layout_for_the_ranks_at_hand_works(model, ranks, layout):
         ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[moe,mlp]", "has no moe"),
         ("Qwen3-8B", "data.packing=false train.micro_batch_tokens=4096", "micro_batch_tokens has no effect"),
         ("Qwen3-8B", "backend=fsdp2 recompute.granularity=full recompute.num_layers=2", "each layer alone"),
+        ("Qwen3-8B", "data.packing=false train.share_prefixes=true", "share_prefixes has no effect"),
         ("Qwen3-8B", "recompute.offload=true", "saves no memory on a CPU"),
         ("Qwen3-8B", "train.batch_size=2 --nproc 4", "fewer sequences than the 4"),
         ("Qwen3-8B", "data.max_length=50000", "beyond the 40960 positions"),

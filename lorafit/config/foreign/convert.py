@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lorafit.config.foreign.partial_recipe import PartialRecipe
 from lorafit.config.foreign.rules import GRPO_RULES, SFT_RULES
 from lorafit.config.foreign.script import PROGRAM, UNKNOWN
-from lorafit.config.foreign.sketch import Sketch
 from lorafit.config.foreign.tools import TOOLS, WORDS, Tool, our_key
 from lorafit.config.foreign.trainers import TRAINERS, Trainer
 from lorafit.config.schema import Config
@@ -35,27 +35,27 @@ def convert(settings: dict[str, Any]) -> Imported:
     tool, task = trainer.tool, trainer.task
     backend = _backend(trainer, settings)
     table = {key: ours for key, ours in (tool.keys["any"] | tool.keys[backend]).items() if key not in trainer.unread}
-    sketch = _first_sketch(trainer, table, settings)
+    recipe = _translate(trainer, table, settings)
     # A key that is stated but not carried, such as one of unknown value, still replaces its default.
-    stated = {our_key(table, key) for key, value in settings.items() if value not in OFF} | sketch.origins.keys()
+    stated = {our_key(table, key) for key, value in settings.items() if value not in OFF} | recipe.origins.keys()
     defaults = trainer.defaults["any"] | trainer.defaults.get(backend, {})
-    sketch.values |= {key: value for key, value in defaults.items() if key not in stated}
-    sketch.notes += [note for key, note in trainer.notes.items() if key not in stated]
+    recipe.values |= {key: value for key, value in defaults.items() if key not in stated}
+    recipe.notes += [note for key, note in trainer.notes.items() if key not in stated]
     for rule in GRPO_RULES if task == "grpo" else SFT_RULES:
-        rule(sketch)
+        rule(recipe)
     for section in ("grpo", "rollout") if task == "sft" else ():
-        sketch.drop(section, "it has no effect on SFT")
-    sketch.values |= {"task": task, "backend": backend}
-    problems = _drop_invalid(sketch)
+        recipe.drop(section, "it has no effect on SFT")
+    recipe.values |= {"task": task, "backend": backend}
+    problems = _drop_invalid(recipe)
     ours = dict.fromkeys(key.partition(":")[0] for key in defaults)
     unstated = [key for key in ours if not any(each and each.partition(":")[0] == key for each in stated)]
-    if kept := [key for key in unstated if key in sketch.values]:
-        sketch.notes.append(f"These follow the defaults of {trainer.name}, not lorafit's: {', '.join(kept)}.")
+    if kept := [key for key in unstated if key in recipe.values]:
+        recipe.notes.append(f"These follow the defaults of {trainer.name}, not lorafit's: {', '.join(kept)}.")
     needed = ["model.path", "data.train", *(["grpo.reward"] if task == "grpo" else [])]
-    if missing := [key for key in needed if key not in sketch.values]:
-        sketch.notes.append(f"Still to set: {', '.join(missing)}.")
-    left_out = {key: sketch.left_out[key] for key in settings if key in sketch.left_out}
-    return Imported(tool.name, _nested(sketch.values), left_out, sketch.notes + problems)
+    if missing := [key for key in needed if key not in recipe.values]:
+        recipe.notes.append(f"Still to set: {', '.join(missing)}.")
+    left_out = {key: recipe.left_out[key] for key in settings if key in recipe.left_out}
+    return Imported(tool.name, _nested(recipe.values), left_out, recipe.notes + problems)
 
 
 def _trainer(program: str, settings: dict[str, Any]) -> Trainer:
@@ -87,21 +87,21 @@ def _backend(trainer: Trainer, settings: dict[str, Any]) -> str:
     return "megatron" if trainer.tool.keys["megatron"].keys() & settings.keys() and not is_off else trainer.backend
 
 
-def _first_sketch(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]) -> Sketch:
-    sketch = Sketch()
+def _translate(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]) -> PartialRecipe:
+    recipe = PartialRecipe()
     for key, value in settings.items():
         ours = our_key(table, key)
         if ours is None:
-            sketch.left_out[key] = _why_unread(trainer, key)
+            recipe.left_out[key] = _why_unread(trainer, key)
         elif value in OFF and ours not in NULL_MEANS_OFF:
             continue
         elif reason := _obstacle(ours, key, value):
-            sketch.left_out[key] = reason
+            recipe.left_out[key] = reason
         else:
-            sketch.origins.setdefault(ours, []).append(key)
-            if not (sketch.values.get(ours) and value in (None, False, -1)):  # an older spelling left off loses
-                sketch.values[ours] = WORDS[ours][value] if ours in WORDS and value not in OFF else value
-    return sketch
+            recipe.origins.setdefault(ours, []).append(key)
+            if not (recipe.values.get(ours) and value in (None, False, -1)):  # an older spelling left off loses
+                recipe.values[ours] = WORDS[ours][value] if ours in WORDS and value not in OFF else value
+    return recipe
 
 
 def _why_unread(trainer: Trainer, key: str) -> str:
@@ -125,17 +125,17 @@ def _obstacle(ours: str, key: str, value: Any) -> str | None:
     return None
 
 
-def _drop_invalid(sketch: Sketch) -> list[str]:
+def _drop_invalid(recipe: PartialRecipe) -> list[str]:
     """Takes out what our schema refuses, and returns what is wrong with the rest."""
     while True:
         try:
             return list(
-                Config.model_validate(_nested({"model.path": "-", "data.train": "-"} | sketch.values)).problems()
+                Config.model_validate(_nested({"model.path": "-", "data.train": "-"} | recipe.values)).problems()
             )
         except ValidationError as error:
             for details in error.errors():
                 key = ".".join(map(str, details["loc"][:2]))
-                sketch.drop(key, f"{key} does not take its value: {details['msg'].removeprefix('Value error, ')}")
+                recipe.drop(key, f"{key} does not take its value: {details['msg'].removeprefix('Value error, ')}")
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,210 +1,210 @@
-"""Settings that do not carry over one for one. Each rule rewrites its part of the sketch."""
+"""Settings that do not carry over one for one. Each rule rewrites its part of the recipe."""
 
 from lorafit.config.foreign.data_rules import columns, sources, template
-from lorafit.config.foreign.sketch import Sketch
+from lorafit.config.foreign.partial_recipe import PartialRecipe
 from lorafit.config.yaml_text import dotted_items
 
 NO_STEP_LIMIT = 1_000_000  # NeMo-RL's way to say that epochs decide
 TORCH_SCHEDULES = {"ConstantLR": "constant", "LinearLR": "linear", "CosineAnnealingLR": "cosine"}
 
 
-def lora(sketch: Sketch) -> None:
-    values = sketch.values
-    is_unmentioned = not any(key.startswith("lora.") or key == "rollout.merge_lora" for key in sketch.origins)
-    is_off = sketch.take("lora.rank:on") is False or values.get("lora.rank") == 0
+def lora(recipe: PartialRecipe) -> None:
+    values = recipe.values
+    is_unmentioned = not any(key.startswith("lora.") or key == "rollout.merge_lora" for key in recipe.origins)
+    is_off = recipe.take("lora.rank:on") is False or values.get("lora.rank") == 0
     if (is_off or is_unmentioned) and not values.get("lora.from_adapter"):
-        sketch.notes.append("The source sets no LoRA rank, so check lora.rank. LoRA wants about 10 times the rate.")
-        sketch.drop("lora", "LoRA is off in the source")
-        sketch.drop("rollout.merge_lora", "LoRA is off in the source")
-        if not sketch.stated("optimizer.lr"):
-            sketch.take("optimizer.lr")  # their default is for full fine-tuning
+        recipe.notes.append("The source sets no LoRA rank, so check lora.rank. LoRA wants about 10 times the rate.")
+        recipe.drop("lora", "LoRA is off in the source")
+        recipe.drop("rollout.merge_lora", "LoRA is off in the source")
+        if not recipe.stated("optimizer.lr"):
+            recipe.take("optimizer.lr")  # their default is for full fine-tuning
     if values.get("lora.type") == "dora":
         values |= {"lora.type": "fused", "lora.dora": True, "rollout.merge_lora": True}
     if values.get("lora.from_adapter"):
         for name in ("rank", "alpha", "target_modules", "exclude_modules", "init", "type"):
-            sketch.drop(f"lora.{name}", "it comes from the adapter")
+            recipe.drop(f"lora.{name}", "it comes from the adapter")
 
 
-def recompute(sketch: Sketch) -> None:
-    values, is_on = sketch.values, sketch.take("recompute.granularity:on")
+def recompute(recipe: PartialRecipe) -> None:
+    values, is_on = recipe.values, recipe.take("recompute.granularity:on")
     stated_as_null = any(
         values.get(key, "") is None for key in ("recompute.granularity", "recompute.granularity:override")
     )
     if values.get("recompute.granularity:override"):  # verl's newer spelling ignores the switch
         is_on = True
     for name in ("granularity", "method", "num_layers", "modules"):
-        sketch.put(f"recompute.{name}", sketch.take(f"recompute.{name}:override"))
+        recipe.put(f"recompute.{name}", recipe.take(f"recompute.{name}:override"))
     if is_on is False or (stated_as_null and not values.get("recompute.granularity")):
         values["recompute.granularity"] = "none"
     elif is_on:
         values.setdefault("recompute.granularity", "full")
     granularity = values.get("recompute.granularity", "auto")
     if not values.get("recompute.offload"):
-        sketch.take("recompute.offload")
+        recipe.take("recompute.offload")
     elif granularity in ("none", "selective"):
-        sketch.drop("recompute.offload", "ours offloads only what full recompute keeps")
+        recipe.drop("recompute.offload", "ours offloads only what full recompute keeps")
     for name, needed in {"method": "full", "num_layers": "full", "modules": "selective"}.items():
         if granularity != needed and values.get(f"recompute.{name}") is not None:
-            sketch.drop(f"recompute.{name}", f"it has no effect when the granularity is {granularity}")
+            recipe.drop(f"recompute.{name}", f"it has no effect when the granularity is {granularity}")
 
 
-def layout(sketch: Sketch) -> None:
-    if sketch.values.get("parallel.tensor", 1) == 1:
-        sketch.take("parallel.sequence")  # it does nothing on one tensor rank, in any tool
+def layout(recipe: PartialRecipe) -> None:
+    if recipe.values.get("parallel.tensor", 1) == 1:
+        recipe.take("parallel.sequence")  # it does nothing on one tensor rank, in any tool
 
 
-def batches(sketch: Sketch) -> None:
+def batches(recipe: PartialRecipe) -> None:
     """They count a rollout as a step; we count each optimizer step."""
-    rollout, size = sketch.number("train.batch_size:rollout"), sketch.number("train.batch_size")
-    if samples := sketch.number("train.batch_size:samples"):
-        group = sketch.number("grpo.group_size")
-        sketch.put("grpo.group_size", group)
+    rollout, size = recipe.number("train.batch_size:rollout"), recipe.number("train.batch_size")
+    if samples := recipe.number("train.batch_size:samples"):
+        group = recipe.number("grpo.group_size")
+        recipe.put("grpo.group_size", group)
         size = max(samples // (group or 1), 1)
     size = min(filter(None, (size, rollout)), default=None)
-    sketch.put("train.batch_size", size)
+    recipe.put("train.batch_size", size)
     per_rollout = int(rollout // size) if rollout and size else 1
     if per_rollout > 1:
-        sketch.put("grpo.steps_per_rollout", per_rollout)
-    steps, cap = sketch.number("train.steps"), sketch.number("train.steps:cap")
+        recipe.put("grpo.steps_per_rollout", per_rollout)
+    steps, cap = recipe.number("train.steps"), recipe.number("train.steps:cap")
     if cap and cap < (steps or NO_STEP_LIMIT):
         if not steps:
-            sketch.notes.append(
-                f"The source stops sooner than train.steps if its {sketch.values.get('train.epochs', 1)} epoch(s) end "
+            recipe.notes.append(
+                f"The source stops sooner than train.steps if its {recipe.values.get('train.epochs', 1)} epoch(s) end "
                 "first. In that case, set train.epochs in its place."
             )
         steps = cap
     if steps:
-        sketch.put("train.steps", steps * per_rollout)
-        sketch.drop("train.epochs", "train.steps decides the run's length")
+        recipe.put("train.steps", steps * per_rollout)
+        recipe.drop("train.epochs", "train.steps decides the run's length")
     for key in ("train.eval_every", "checkpoint.every"):
-        sketch.put(key, (sketch.number(key) or 0) * per_rollout or None)
-    _warmup(sketch, per_rollout)
+        recipe.put(key, (recipe.number(key) or 0) * per_rollout or None)
+    _warmup(recipe, per_rollout)
 
 
-def _warmup(sketch: Sketch, per_rollout: int) -> None:
-    rollouts, share = sketch.number("optimizer.warmup_steps:rollouts"), sketch.number("optimizer.warmup_steps:share")
+def _warmup(recipe: PartialRecipe, per_rollout: int) -> None:
+    rollouts, share = recipe.number("optimizer.warmup_steps:rollouts"), recipe.number("optimizer.warmup_steps:share")
     if rollouts:
-        sketch.put("optimizer.warmup_steps", rollouts * per_rollout)
-    elif share and (steps := sketch.values.get("train.steps")):
-        sketch.put("optimizer.warmup_steps", int(share * steps))
+        recipe.put("optimizer.warmup_steps", rollouts * per_rollout)
+    elif share and (steps := recipe.values.get("train.steps")):
+        recipe.put("optimizer.warmup_steps", int(share * steps))
     elif share:
-        sketch.take("optimizer.warmup_steps")
-        sketch.notes.append(
+        recipe.take("optimizer.warmup_steps")
+        recipe.notes.append(
             f"The source warms up for {share:.0%} of the run, and lorafit for 3%. To match, set "
             "optimizer.warmup_steps to that share of the steps that --dry-run counts."
         )
 
 
-def lengths(sketch: Sketch) -> None:
-    prompt, reply, total = map(sketch.number, ("data.max_length:prompt", "rollout.max_new_tokens", "data.max_length"))
-    if total and not reply and "grpo.group_size" in sketch.values:
+def lengths(recipe: PartialRecipe) -> None:
+    prompt, reply, total = map(recipe.number, ("data.max_length:prompt", "rollout.max_new_tokens", "data.max_length"))
+    if total and not reply and "grpo.group_size" in recipe.values:
         reply = total  # NeMo-RL's default: whatever the prompt leaves
     if not total and (prompt or reply):
         total = (prompt or 512) + (reply or 512)
     if total and reply and reply >= total:
         reply = total // 2
-        sketch.notes.append("rollout.max_new_tokens is half of data.max_length, which must also hold the prompt.")
-    sketch.put("data.max_length", total)
-    sketch.put("rollout.max_new_tokens", reply)
+        recipe.notes.append("rollout.max_new_tokens is half of data.max_length, which must also hold the prompt.")
+    recipe.put("data.max_length", total)
+    recipe.put("rollout.max_new_tokens", reply)
 
 
-def placement(sketch: Sketch) -> None:
-    engines, gpus, tensor = map(sketch.number, ("rollout.gpus:engines", "rollout.gpus", "rollout.tensor"))
-    sketch.put("rollout.tensor", tensor)
-    if sketch.values.get("rollout.colocate") is False:
-        sketch.put("rollout.gpus", gpus or (engines and engines * (tensor or 1)))
+def placement(recipe: PartialRecipe) -> None:
+    engines, gpus, tensor = map(recipe.number, ("rollout.gpus:engines", "rollout.gpus", "rollout.tensor"))
+    recipe.put("rollout.tensor", tensor)
+    if recipe.values.get("rollout.colocate") is False:
+        recipe.put("rollout.gpus", gpus or (engines and engines * (tensor or 1)))
         return
     for key in ("rollout.gpus", "rollout.sync_dir"):
-        sketch.drop(key, "it has no effect when the sampler is colocated")
+        recipe.drop(key, "it has no effect when the sampler is colocated")
 
 
-def corrections(sketch: Sketch) -> None:
+def corrections(recipe: PartialRecipe) -> None:
     """The KL term, importance sampling, and DAPO's two additions: each has a switch and an amount."""
     kl, cap, batches, overlong = map(
-        sketch.number, ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
+        recipe.number, ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
     )
-    if sketch.take("grpo.kl_coef:on", True):
-        sketch.put("grpo.kl_coef", kl)
-    if older_cap := sketch.number("grpo.tis_cap:with_no_switch"):
-        sketch.put("grpo.tis_cap", older_cap)
-    elif sketch.take("grpo.tis_cap:on", True):
-        sketch.put("grpo.tis_cap", cap)
+    if recipe.take("grpo.kl_coef:on", True):
+        recipe.put("grpo.kl_coef", kl)
+    if older_cap := recipe.number("grpo.tis_cap:with_no_switch"):
+        recipe.put("grpo.tis_cap", older_cap)
+    elif recipe.take("grpo.tis_cap:on", True):
+        recipe.put("grpo.tis_cap", cap)
     else:
-        sketch.values["grpo.tis_cap"] = None
-    if sketch.take("grpo.resample_rounds:on"):
-        sketch.put("grpo.resample_rounds", batches - 1 if batches else 10)  # they count the first round; 0 is no limit
-    if sketch.take("grpo.overlong_tokens:on", True):
-        sketch.put("grpo.overlong_tokens", overlong)
+        recipe.values["grpo.tis_cap"] = None
+    if recipe.take("grpo.resample_rounds:on"):
+        recipe.put("grpo.resample_rounds", batches - 1 if batches else 10)  # they count the first round; 0 is no limit
+    if recipe.take("grpo.overlong_tokens:on", True):
+        recipe.put("grpo.overlong_tokens", overlong)
 
 
-def loss(sketch: Sketch) -> None:
-    values, both = sketch.values, sketch.number("grpo.clip_low:both")
-    low, high = sketch.number("grpo.clip_low") or both, sketch.number("grpo.clip_high") or both
-    sketch.put("grpo.clip_low", low)
-    sketch.put("grpo.clip_high", high)
+def loss(recipe: PartialRecipe) -> None:
+    values, both = recipe.values, recipe.number("grpo.clip_low:both")
+    low, high = recipe.number("grpo.clip_low") or both, recipe.number("grpo.clip_high") or both
+    recipe.put("grpo.clip_low", low)
+    recipe.put("grpo.clip_high", high)
     average, by_std = values.get("grpo.loss:average"), values.get("grpo.loss:by_std")
     named = next((name for name in ("gspo", "cispo") if values.get(f"grpo.loss:{name}")), values.get("grpo.loss"))
     if named in ("gspo", "cispo"):
         name = named
-    elif average == "constant" or (by_std is False and not sketch.stated("grpo.loss:average")):
+    elif average == "constant" or (by_std is False and not recipe.stated("grpo.loss:average")):
         name = "dr_grpo"
     elif average != "sequence":
         name = "dapo"  # GRPO averaged over tokens; the rest of DAPO is on only where the source has it
         values |= {"grpo.clip_high": 0.2, "grpo.resample_rounds": 0, "grpo.overlong_tokens": 0} | values
     else:
         name = "grpo"
-    cispo = {key: sketch.number(f"{key}:cispo") for key in ("grpo.clip_low", "grpo.clip_high")}
+    cispo = {key: recipe.number(f"{key}:cispo") for key in ("grpo.clip_low", "grpo.clip_high")}
     for key, bound in cispo.items() if name == "cispo" else ():
-        sketch.put(key, bound)
-    if sketch.take("grpo.loss:baseline"):
-        sketch.drop("grpo.loss:baseline", "lorafit's baseline is the mean of the whole group")
+        recipe.put(key, bound)
+    if recipe.take("grpo.loss:baseline"):
+        recipe.drop("grpo.loss:baseline", "lorafit's baseline is the mean of the whole group")
     if average not in (None, {"grpo": "sequence", "gspo": "sequence", "dr_grpo": "constant"}.get(name, "token")):
-        if not sketch.stated("grpo.loss:average"):
-            sketch.notes.append(f"By default the source averages its loss over tokens. {name} has its own way.")
-        sketch.drop("grpo.loss:average", f"{name} has its own way to average")
+        if not recipe.stated("grpo.loss:average"):
+            recipe.notes.append(f"By default the source averages its loss over tokens. {name} has its own way.")
+        recipe.drop("grpo.loss:average", f"{name} has its own way to average")
     if by_std not in (None, name != "dr_grpo"):
-        sketch.drop("grpo.loss:by_std", "only dr_grpo does not divide by the group's deviation")
+        recipe.drop("grpo.loss:by_std", "only dr_grpo does not divide by the group's deviation")
     values["grpo.loss"] = name
 
 
-def optimizer(sketch: Sketch) -> None:
-    values = sketch.values
-    first, second = sketch.number("optimizer.betas:first"), sketch.number("optimizer.betas:second")
+def optimizer(recipe: PartialRecipe) -> None:
+    values = recipe.values
+    first, second = recipe.number("optimizer.betas:first"), recipe.number("optimizer.betas:second")
     if first or second:
         betas = values.get("optimizer.betas", (0.9, 0.999))
         values["optimizer.betas"] = [first or betas[0], second or betas[1]]
     if "optimizer.clip" in values:
-        values["optimizer.clip"] = sketch.number("optimizer.clip")
+        values["optimizer.clip"] = recipe.number("optimizer.clip")
 
 
-def torch_schedule(sketch: Sketch) -> None:
+def torch_schedule(recipe: PartialRecipe) -> None:
     """NeMo-RL chains torch's schedulers: a rising LinearLR is a warm-up, and the last one is the schedule."""
-    stated = sketch.take("optimizer.schedule:torch")
-    if stated is None and not sketch.stated("optimizer:torch_name"):
+    stated = recipe.take("optimizer.schedule:torch")
+    if stated is None and not recipe.stated("optimizer:torch_name"):
         return
-    sketch.take("optimizer.warmup_steps:rollouts")  # a config that names its optimizer has only the schedule it states
+    recipe.take("optimizer.warmup_steps:rollouts")  # a config that names its optimizer has only the schedule it states
     for stage in stated if isinstance(stated, list) else [{"name": stated}]:
         if not (isinstance(stage, dict) and stage.get("name")):
             continue
         name, arguments = str(stage["name"]).rpartition(".")[2], dict(dotted_items("", stage))
         if name == "LinearLR" and arguments.get("kwargs.end_factor", 1) == 1:
-            sketch.put("optimizer.warmup_steps:rollouts", arguments.get("kwargs.total_iters"))
+            recipe.put("optimizer.warmup_steps:rollouts", arguments.get("kwargs.total_iters"))
         elif name in TORCH_SCHEDULES:
-            sketch.values["optimizer.schedule"] = TORCH_SCHEDULES[name]
+            recipe.values["optimizer.schedule"] = TORCH_SCHEDULES[name]
         else:
-            sketch.drop("optimizer.schedule:torch", f"lorafit has no {name}")
+            recipe.drop("optimizer.schedule:torch", f"lorafit has no {name}")
 
 
-def bookkeeping(sketch: Sketch) -> None:
-    values, named = sketch.values, str(sketch.take("train.loggers"))
-    if loggers := [name for name in ("tensorboard", "wandb") if sketch.take(f"train.loggers:{name}") or name in named]:
+def bookkeeping(recipe: PartialRecipe) -> None:
+    values, named = recipe.values, str(recipe.take("train.loggers"))
+    if loggers := [name for name in ("tensorboard", "wandb") if recipe.take(f"train.loggers:{name}") or name in named]:
         values["train.loggers"] = loggers
-    sketch.put("data.shuffle", sketch.take("data.shuffle:sampler"))
+    recipe.put("data.shuffle", recipe.take("data.shuffle:sampler"))
     for key in ("checkpoint.keep", "train.micro_batch_tokens"):
-        sketch.put(key, sketch.number(key))
+        recipe.put(key, recipe.number(key))
     for key in ("data.packing", "train.compile"):
-        if sketch.take(key) is False:
-            sketch.drop(key, f"{key}=false would only be slower here")
+        if recipe.take(key) is False:
+            recipe.drop(key, f"{key}=false would only be slower here")
 
 
 SFT_RULES = (

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Sketch:
+class PartialRecipe:
     values: dict[str, Any] = field(default_factory=dict)  # by our keys
     origins: dict[str, list[str]] = field(default_factory=dict)  # their keys; none for one of their defaults
     left_out: dict[str, str] = field(default_factory=dict)  # their keys, and why
