@@ -285,11 +285,15 @@ class Lookalike(Decoder):
     )
     num_experts_per_tok: PositiveInt | None = None
     moe_intermediate_size: PositiveInt | None = None
+    sparse_step: PositiveInt = Field(
+        1, validation_alias=AliasChoices("decoder_sparse_step", "expert_layer_period", "interleave_moe_layer_step")
+    )
 
     def shape(self) -> ModelShape:
         if not self.experts:
             return super().shape()
-        width, layers = self.moe_intermediate_size or self.intermediate_size, frozenset(range(self.num_hidden_layers))
+        width = self.moe_intermediate_size or self.intermediate_size
+        layers = frozenset(range(0, self.num_hidden_layers, self.sparse_step))
         experts = Experts(self.experts, self.num_experts_per_tok or 1, width, layers, normalize=True)
         return replace(super().shape(), experts=experts)
 
@@ -335,6 +339,13 @@ def rough_shape(config_json: dict[str, Any]) -> ModelShape | None:
         return Lookalike.model_validate(config_json.get("text_config") or config_json).shape()
     except ValidationError:  # it names its sizes otherwise, which the plan reports
         return None
+
+
+def rough_excess(config_json: dict[str, Any]) -> float:
+    """The factor by which `rough_shape` may overstate a model's weights. Only gated MLPs are as large as a Llama's."""
+    fields = config_json.get("text_config") or config_json
+    is_gated = fields.get("hidden_act") in ("silu", "swish") or "hidden_activation" in fields  # the latter is Gemma's
+    return 1.1 if is_gated else 2.0
 
 
 def _refusal(name: str, value: Any) -> str:

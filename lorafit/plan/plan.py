@@ -28,6 +28,7 @@ class Plan:
     nodes: int = 1
     is_elsewhere: bool = False  # for GPUs that were named, in place of this machine's
     lookalike: ModelShape | None = None  # stands in for a missing shape, in checks and estimates only
+    lookalike_excess: float = 1  # the factor by which that may overstate the model
     spec: AdapterSpec | None = None  # of `shape`
     warnings: tuple[str, ...] = ()
 

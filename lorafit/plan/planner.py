@@ -11,7 +11,7 @@ from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.files import read_config
-from lorafit.plan.families import is_native, read_shape, rough_shape
+from lorafit.plan.families import is_native, read_shape, rough_excess, rough_shape
 from lorafit.plan.fit import nearest_fits, resolve_autos
 from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
@@ -20,9 +20,6 @@ from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
 from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
 from lorafit.plan.rollout import check_rollout
-
-# A family outside our table is estimated as a Llama, whose gated MLP makes it up to this much too large.
-ROUGH_EXCESS = 4 / 3
 
 
 def make_plan(
@@ -55,7 +52,7 @@ def make_plan(
     )
     plan = resolve_autos(_checked(plan, len(gpus)))
     problems = list(_memory_problems(plan))
-    if problems and check_memory and (plan.shape or any(_memory_problems(plan, ROUGH_EXCESS))):
+    if problems and check_memory and (plan.shape or _is_beyond_doubt(plan)):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
         raise InputError("\n".join([*problems, *remedies, "--no-memory-check starts the run all the same."]))
     return replace(plan, warnings=(*plan.warnings, *problems))
@@ -103,7 +100,9 @@ def _with_model(plan: Plan, config_json: dict[str, Any]) -> Plan:
     except InputError:
         if loader == "native":
             raise
-        return replace(plan, loader=loader, lookalike=rough_shape(config_json))
+        return replace(
+            plan, loader=loader, lookalike=rough_shape(config_json), lookalike_excess=rough_excess(config_json)
+        )
 
 
 def has_bridge() -> bool:
@@ -139,16 +138,21 @@ def _dtype(config: Config, gpu: Gpu | None) -> Literal["bfloat16", "float32"]:
     return config.model.dtype
 
 
-def _memory_problems(plan: Plan, excess: float = 1) -> Iterator[str]:
-    """`excess` is the factor by which the estimate may be too high."""
+def _is_beyond_doubt(plan: Plan) -> bool:
+    """Whether a rough estimate is too large even at its lowest, and without the adapter, whose size is a guess."""
+    needs = (phase.total - phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan))
+    return max(needs) > plan.lookalike_excess * (plan.gpu_memory or math.inf)
+
+
+def _memory_problems(plan: Plan) -> Iterator[str]:
     for phase in estimate(plan):
-        if phase.capacity and phase.total > excess * phase.capacity:
+        if phase.capacity and phase.total > phase.capacity:
             parts = ", ".join(f"{LABELS[key]} {gib:.1f}" for key, gib in phase.rows.items() if gib >= 0.05)
             yield (
                 f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, at "
                 f"data.max_length={plan.config.data.max_length} with {plan.choices()}: {parts}."
             )
-        elif phase.sampler_shortfall > (1 - 1 / excess) * phase.rows.get("sampler", 0):
+        elif phase.sampler_shortfall:
             yield (
                 f"Memory: vLLM's share of a GPU (rollout.vllm_args.gpu_memory_utilization) is "
                 f"{phase.sampler_shortfall:.1f} GiB short of its weights and the KV cache of one whole sequence."

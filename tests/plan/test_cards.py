@@ -76,6 +76,14 @@ def test_a_quantised_checkpoint_that_cannot_be_read_is_refused(tmp_path, backend
     assert method in problem and "model.quantize=nf4" in problem
 
 
+def test_a_rough_estimate_is_trusted_less_where_the_mlp_may_not_be_gated(tmp_path):
+    words = ("backend=fsdp2", 1, 12)
+    assert "Memory:" in problems_of(variant(tmp_path, "Qwen3-8B", model_type="olmo2"), *words)[0]
+    assert (
+        "Memory:" in plan_for(variant(tmp_path, "Qwen3-8B", model_type="phi", hidden_act="gelu"), *words).warnings[-1]
+    )
+
+
 def test_a_block_fp8_checkpoint_is_taken(tmp_path):
     folder = variant(tmp_path, "Qwen3-0.6B", quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
     assert plan_for(folder, "backend=fsdp2").shape
