@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from lorafit.backends.build import build_trainer
+from lorafit.backends.single import build_trainer
+from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
-from scripts.benchmark.contenders import random_weights
 
 SHAPES = Path(__file__).parent.parent / "tests" / "shapes"
 EAGER = "train.compile=false"

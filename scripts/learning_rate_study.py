@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from lorafit.backends.build import build_trainer
+from lorafit.backends.single import build_trainer
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft

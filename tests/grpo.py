@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lorafit.backends.build import build_trainer
+from lorafit.backends.single import build_trainer
 from lorafit.config.load import load_draft
 from lorafit.launch.prepare import checked_plan
 from lorafit.loops import grpo

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.backends.build import build_trainer
+from lorafit.backends.single import build_trainer
 from lorafit.config.schema import Config
 from lorafit.data.example import Example
 from lorafit.plan.planner import make_plan

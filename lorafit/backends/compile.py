@@ -1,6 +1,7 @@
 """Compiling a part of the model once, for packs of any size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,19 +9,35 @@ import torch
 from lorafit import __version__
 
 
-def compiled[**P, T](function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
-    """`function`, compiled with the first dimension of each tensor argument left open. Torch caches it on disk."""
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Run compiled parts within this. Torch keeps its settings by thread, and recompute compiles during backward.
+
+    So backward stays on this thread, where for a GPU it would have its own. With one device a rank, nothing is lost.
+    """
+    with (
+        torch.compiler.config.patch(
+            cache_key_tag=f"lorafit-{__version__}"
+        ),  # the cache's key omits our operators' code
+        torch._dynamo.config.patch(
+            recompile_limit=256
+        ),  # past it torch runs eagerly; layers and adapters vary in shape
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+def compiled[**P, T](function: Callable[P, T], enabled: bool = True, tokens: int = 0) -> Callable[P, T]:
+    """`function`, compiled with the dimension `tokens` of each tensor argument left open."""
     if not enabled:
         return function
-    torch.compiler.config.cache_key_tag = f"lorafit-{__version__}"  # the cache's key omits our operators' code
-    torch._dynamo.config.recompile_limit = 64  # past its limit torch runs eagerly; windows and targets vary by layer
     # Torch's own random numbers, so that dropout draws the same mask when a layer is recomputed.
     inner = torch.compile(function, options={"fallback_random": True})
 
     def call(*args: Any, **kwargs: Any) -> T:
         for argument in args:
             if isinstance(argument, torch.Tensor):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
+                torch._dynamo.maybe_mark_dynamic(argument, tokens)
         return inner(*args, **kwargs)
 
     return call

@@ -1,12 +1,22 @@
-"""Which part of a whole, named tensor a rank holds, and which ranks hold the same."""
+"""Which part of a whole, named tensor a rank holds, which ranks hold the same, and putting the parts together."""
 
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lorafit.world import World
+
 ALL = slice(None)
+
+type Side = Literal["rows", "columns"]
 
 
 def share(size: int, group: ProcessGroup | None) -> slice:
@@ -20,6 +30,16 @@ def length(part: slice) -> int:
     return part.stop - part.start
 
 
+def is_first(holders: Iterable[ProcessGroup]) -> bool:
+    """Of the ranks that hold the same values, one counts them and saves them."""
+    return all(group.rank() == 0 for group in holders)
+
+
+def layer_of(name: str) -> int:
+    """The number of the layer that a module or tensor is in."""
+    return int(re.findall(r"\.(\d+)\.", name)[0])
+
+
 @dataclass(frozen=True)
 class Split:
     """How a linear layer is spread over ranks.
@@ -27,9 +47,10 @@ class Split:
     An adapter factor that the split does not cut is whole on each tensor rank, which computes a share of its gradient.
     """
 
-    along: Literal["rows", "columns"] | None = None
+    along: Side | None = None
     tensor: ProcessGroup | None = None
     replicas: tuple[ProcessGroup, ...] = ()  # these hold the same part and see other tokens
+    repeats: int = 1  # tensor ranks that each compute the whole gradient, rather than a share of it
 
     def rows(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "rows" else None)
@@ -37,23 +58,50 @@ class Split:
     def columns(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "columns" else None)
 
-    def holders(self, cut_by: Literal["rows", "columns"]) -> tuple[ProcessGroup, ...]:
-        """The groups over which to sum the gradient of a factor that a split along `cut_by` would cut."""
+    def holders(self, cut_by: Side) -> tuple[ProcessGroup, ...]:
+        """The groups whose ranks hold the same part of a tensor that a split along `cut_by` would cut."""
         groups = self.replicas if self.along == cut_by else (self.tensor, *self.replicas)
         return tuple(group for group in groups if group is not None and group.size() > 1)
 
+    def sum_over_columns(self, sums: Tensor) -> Tensor:
+        """From sums over this rank's columns to sums over whole rows."""
+        if self.along == "columns" and self.tensor is not None and self.tensor.size() > 1:
+            dist.all_reduce(sums, group=self.tensor)
+        return sums
 
-class Piece(NamedTuple):
-    """`local[here]` is `whole[there]`, for the whole tensor of this name."""
+
+class Shard(NamedTuple):
+    """The part `index` of the whole tensor of this name."""
 
     name: str
-    there: tuple[slice, ...]
-    here: tuple[int | slice, ...]
+    index: tuple[slice, ...]
+    values: Tensor
 
 
-class Factor(NamedTuple):
-    """A trained tensor as this rank holds it: parts of several named tensors, stacked."""
+def gather_whole(
+    shards: Sequence[Shard], shapes: Mapping[str, tuple[int, ...]], world: World, device: torch.device
+) -> dict[str, Tensor]:
+    """The whole tensors that the ranks' shards make up, on rank 0's `device`. Each rank sends one bucket."""
+    bucket = torch.cat([shard.values.flatten() for shard in shards]).to(device) if shards else torch.empty(0)
+    contents = [(shard.name, shard.index, tuple(shard.values.shape)) for shard in shards]
+    group = world.host_group if device.type == "cpu" else None
+    listings = world.gather((contents, bucket.dtype))
+    if shards and not world.is_leader:
+        dist.send(bucket, 0, group)
+    found = defaultdict(list)
+    for rank, (listing, dtype) in enumerate(listings):
+        sizes = [math.prod(shape) for _, _, shape in listing]
+        if rank and listing:
+            bucket = torch.empty(sum(sizes), dtype=dtype, device=device)
+            dist.recv(bucket, rank, group)
+        for (name, index, shape), values in zip(listing, bucket.split(sizes) if listing else (), strict=True):
+            found[name].append((index, values.view(shape)))
+    return {name: _assemble(shape, found[name]) for name, shape in shapes.items() if world.is_leader}
 
-    parameter: nn.Parameter
-    pieces: list[Piece]
-    holders: tuple[ProcessGroup, ...]
+
+def _assemble(shape: tuple[int, ...], parts: list[tuple[tuple[slice, ...], Tensor]]) -> Tensor:
+    assert sum(values.numel() for _, values in parts) == math.prod(shape), "the ranks' shards must tile the tensor"
+    whole = parts[0][1].new_empty(shape)
+    for index, values in parts:
+        whole[index] = values
+    return whole

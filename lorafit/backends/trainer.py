@@ -1,26 +1,38 @@
-"""The part of a Trainer that is the same on every backend: packing, the optimizer, the guard and the state."""
+"""A frozen base on this rank, and any number of adapters that take turns on it.
+
+Every rank makes the same calls with the same whole batch, and gets the same answers; the Trainer shares out the work.
+This is the part that is the same on every backend: packing, switching adapters, and the guard.
+"""
 
 import math
 import resource
+import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorafit.adapters.spec import AdapterSpec
-from lorafit.backends.adapter import Adapter
+from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.backends.adapter import AdapterState
+from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.backends.guard import describe, first_bad_output
+from lorafit.backends.merging import merged_shards
 from lorafit.backends.pack import DevicePack
-from lorafit.backends.parameters import Parameters
+from lorafit.backends.products import DenseProduct, Product
 from lorafit.backends.protocol import LossFn, NamedTensors, StepResult, Targets
+from lorafit.backends.sharding import gather_whole, layer_of
+from lorafit.config.schema import OptimizerConfig
 from lorafit.data.example import Example
 from lorafit.data.packing import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
+from lorafit.kernels import choice
+from lorafit.kernels.logprobs import softmax_parts
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -28,7 +40,7 @@ from lorafit.world import World
 type Finish = Callable[[DevicePack, Tensor, Tensor | None], Tensor]
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """This rank's place in the layout."""
 
     data_rank: int
@@ -36,83 +48,123 @@ class Seat(NamedTuple):
     dropout_stream: int  # the same on tensor ranks, and different on all others
 
 
-class BaseTrainer(ABC):
-    """A backend supplies the model, with its Adapters in place, and runs packs through it."""
+class Trainer(ABC):
+    """A backend supplies the model and this rank's Products in it, and runs packs through it."""
 
-    def __init__(self, plan: Plan, world: World, spec: AdapterSpec, model: nn.Module, seat: Seat) -> None:
-        self.plan, self.world, self.spec, self.model, self.seat = plan, world, spec, model, seat
-        self.packing = plan.config.data.packing
-        factors = [factor for module in model.modules() if isinstance(module, Adapter) for factor in module.factors]
-        self.parameters = Parameters(factors, spec, world)
-        values, settings = self.parameters.values, plan.config.optimizer
-        self.optimizer = torch.optim.AdamW(
-            [values], betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
-        )
-        self._moments = {"exp_avg": torch.zeros_like(values), "exp_avg_sq": torch.zeros_like(values)}
-        self._sums: dict[str, Tensor] = {}
-        self._batch: Sequence[Example] = ()
-        self._begin_step(0)
+    def __init__(
+        self,
+        plan: Plan,
+        world: World,
+        model: nn.Module,
+        products: Sequence[Product],
+        projections: Sequence[Projection],
+        rank: RankInfo,
+    ) -> None:
+        self.plan, self.world, self.model, self.products, self.rank = plan, world, model, products, rank
+        self.projections = projections  # of the whole model: all that can take an adapter
+        self.packing, self.dtype = plan.config.data.packing, getattr(torch, plan.dtype)
+        self.kernels: dict[str, str] = {}  # what the check before step 1 chose
+        fuses = plan.compile and "compiled" in choice.usable("logprobs", world.device, self.dtype)
+        self.softmax = compiled(softmax_parts, fuses)
+        self._active: Callable[[], AdapterState | None] = lambda: None
 
     @abstractmethod
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
         """Run each pack forward, call `finish` where log-probs come out and, if gradients are on, run backward."""
 
     @abstractmethod
-    def reset_magnitudes(self) -> None:
-        """Call each Adapter's `reset_magnitude` with its base weight."""
-
-    @abstractmethod
     def layers(self) -> dict[str, nn.Module]:
         """This rank's layers in order, under names that a user knows."""
+
+    def unsharded(self, product: Product) -> AbstractContextManager[None]:
+        """Meanwhile the frozen weights of this product's layer can be read."""
+        return nullcontext()
 
     def padded_size(self, tokens: int) -> int:
         multiple = self.plan.layout.token_multiple
         return max(math.ceil(tokens / multiple), 2) * multiple  # one token on a rank would be compiled apart
 
+    @property
+    def active(self) -> AdapterState | None:
+        """The adapter that the model runs with. The Trainer does not keep it alive."""
+        return self._active()
+
+    def add_adapter(self, spec: AdapterSpec, optimizer: OptimizerConfig | None, seed: int = 0) -> AdapterState:
+        """Zeros, until `load_adapter`. With no `optimizer` it is frozen. `seed` is for dropout."""
+        known = set(self.projections)
+        if foreign := [module for module, site in spec.sites.items() if site.projection not in known]:
+            raise InputError(f"The adapter does not fit this model, at {describe(foreign)}.")
+        return AdapterState(spec, optimizer, seed, self.products, self.dtype, self.world)
+
+    def load_adapter(self, adapter: AdapterState, tensors: NamedTensors) -> None:
+        """From whole tensors, which every rank supplies. They may be safetensors slices."""
+        missing = adapter.fill(tensors, moments=False)
+        if adapter.spec.dora and missing == {site.magnitude_name for site in adapter.spec.sites.values()}:
+            self._reset_magnitudes(adapter)  # a fresh adapter takes them from the base
+        elif missing:
+            raise InputError(f"The adapter being loaded lacks {describe(sorted(missing))}.")
+
+    def load_state(self, adapter: AdapterState, tensors: NamedTensors, steps: int) -> None:
+        """Continue from `adapter.state()` after `steps` optimizer steps."""
+        if missing := adapter.fill(tensors, moments=True):
+            raise InputError(f"The checkpoint lacks {describe(sorted(missing))}.")
+        adapter.steps = steps
+        adapter.discard_gradient()
+
     def forward_backward(
-        self, batch: Sequence[Example], loss_fn: LossFn, *, temperature: float = 1.0, entropy: bool = False
-    ) -> None:
+        self,
+        adapter: AdapterState,
+        batch: Sequence[Example],
+        loss_fn: LossFn,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+    ) -> dict[str, Tensor]:
+        """Add this batch's gradient to the step's, and return this rank's share of its loss and metrics.
+
+        On a GPU it returns before the work is done.
+        """
         offsets = target_offsets(batch)
+        sums: dict[str, Tensor] = {}
 
         def finish(pack: DevicePack, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
             targets = Targets(logprobs, entropies, pack.sequence, pack.index, int(offsets[-1]), len(batch))
             loss, metrics = loss_fn(targets)
-            if self.seat.reports:
-                for name, value in {"loss": loss, **metrics}.items():
-                    self._sums[name] = value.detach().double() + self._sums.get(name, 0)
+            if self.rank.reports:
+                _add_up(sums, {name: value.detach().double() for name, value in {"loss": loss, **metrics}.items()})
             return loss
 
-        self._batch = batch
-        self._seed_dropout()
-        self._set_training(True)
+        adapter.batch, adapter.passes = batch, adapter.passes + 1
+        if adapter.spec.dropout:  # the masks follow from the step's number, so a checkpoint needs no generator's state
+            key = [adapter.seed, adapter.steps, adapter.passes, self.rank.dropout_stream]
+            torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         packs, computed = self._packs(batch, offsets)
-        self._computed_tokens += computed
-        with torch.enable_grad():
+        adapter.computed_tokens += computed
+        with self._running(adapter, training=True):
             self.run_packs(packs, finish, temperature, entropy)
+        adapter.flat.add_gradients()
+        _add_up(adapter.sums, sums)
+        return sums
 
-    def step(self, lr: float) -> StepResult:
+    def step(self, adapter: AdapterState, lr: float, clip: float | None) -> StepResult:
+        """Check the gradient, clip it and update the adapter. A failed check raises RunError and updates nothing."""
         try:
-            result = self._checked_result()
-            clip = self.plan.config.optimizer.clip
-            if clip and result.grad_norm > clip:
-                self.parameters.gradients.mul_(clip / (result.grad_norm + 1e-6))
-            self.optimizer.param_groups[0]["lr"] = lr
-            self.optimizer.step()
-            self._steps += 1
+            result = self._checked_result(adapter)
+            adapter.update(lr, clip / (result.grad_norm + 1e-6) if clip and result.grad_norm > clip else 1)
         finally:
-            self._begin_step(self._steps)
+            adapter.discard_gradient()
         return result
 
-    def logprobs(self, batch: Sequence[Example], *, adapter: bool | Tensor = True, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, adapter: AdapterState | None, batch: Sequence[Example], *, temperature: float = 1.0) -> Tensor:
+        """Of all the batch's targets, on the CPU. With no adapter, they are the base's."""
         offsets, found = target_offsets(batch), []
 
         def finish(pack: DevicePack, logprobs: Tensor, _: Tensor | None) -> Tensor:
-            if self.seat.reports:
+            if self.rank.reports:
                 found.append((pack.index, logprobs))
             return logprobs.sum()
 
-        self._set_training(False)
-        with torch.no_grad(), self._using(adapter):
+        with self._running(adapter, training=False):
             self.run_packs(self._packs(batch, offsets)[0], finish, temperature, False)
         result = np.empty(offsets[-1], np.float32)
         for parts in self.world.share([(index.cpu().numpy(), values.cpu().numpy()) for index, values in found]):
@@ -120,42 +172,34 @@ class BaseTrainer(ABC):
                 result[index] = values
         return torch.from_numpy(result)
 
-    def rehearse(self, longest: int) -> None:
+    def rehearse(self, adapter: AdapterState, longest: int) -> None:
         """Run the largest micro-batches and discard their gradient, so that a lack of memory shows before step 1."""
         budget, layout = max(self.plan.micro_batch_tokens, longest), self.plan.layout
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
-        lengths *= layout.data * layout.pipeline
-        random = np.random.default_rng(0)  # so that a router spreads the tokens, and no prefix is shared
-        batch = [Example(random.integers(97, size=length), np.ones(length, bool)) for length in lengths if length > 1]
-        self.forward_backward(batch, lambda targets: (targets.logprobs.mean(), {}))
-        self._begin_step(self._steps)
+        # Varied tokens, so that a router spreads them, and no two examples start alike.
+        random, lengths = np.random.default_rng(0), [n for n in lengths if n > 1] * layout.data * layout.pipeline
+        batch = [Example(random.integers(97, size=n), np.ones(n, bool)) for n in lengths]
+        self.forward_backward(adapter, batch, lambda targets: (targets.logprobs.mean(), {}))
+        adapter.discard_gradient()
 
-    def snapshot(self) -> Tensor:
-        return self.parameters.values.clone()
+    def merged_tensors(self, adapter: AdapterState, everything: bool = False) -> Iterator[dict[str, Tensor]]:
+        """The adapted projections' merged weights, or all projections', on rank 0's device, a layer at a time.
 
-    def restore(self, snapshot: Tensor) -> None:
-        self.parameters.values.copy_(snapshot)
-
-    def adapter_state(self) -> Iterator[tuple[str, Tensor]]:
-        return self.parameters.gather({"": self.parameters.values})
-
-    def load_adapter(self, tensors: NamedTensors) -> None:
-        missing = self.parameters.scatter(tensors, {"": self.parameters.values})
-        if self.spec.dora and missing == {site.magnitude_name for site in self.spec.sites.values()}:
-            self.reset_magnitudes()  # a fresh adapter takes them from the base
-        elif missing:
-            raise InputError(f"The adapter being loaded lacks {describe(sorted(missing))}.")
-
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        return self.parameters.gather(self._state_buffers())
-
-    def load_state(self, tensors: NamedTensors, steps: int) -> None:
-        if missing := self.parameters.scatter(tensors, self._state_buffers()):
-            raise InputError(f"The checkpoint lacks {describe(sorted(missing))}.")
-        self._begin_step(steps)
+        Every rank must exhaust it, and gets as many items; off rank 0 they are empty. The base must not be quantised.
+        """
+        mine = dict(_by_layer(self.products))
+        wanted = (each for each in self.projections if everything or each.module in adapter.spec.sites)
+        for layer, projections in groupby(wanted, key=lambda projection: layer_of(projection.module)):
+            shapes = {f"{each.module}.weight": (each.out_features, each.in_features) for each in projections}
+            with self.unsharded(mine[layer][0]) if layer in mine else nullcontext():
+                shards = list(merged_shards(mine.get(layer, ()), adapter, everything))
+                whole = gather_whole(shards, shapes, self.world, self.world.device)
+            del shards
+            yield whole
 
     @contextmanager
     def base_offloaded(self) -> Iterator[None]:
+        """Keep the frozen base on the host meanwhile."""
         frozen = [t for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda and not t.requires_grad]
         for tensor in frozen:
             tensor.data = tensor.data.to("cpu", non_blocking=True)  # into pinned memory, which torch keeps for reuse
@@ -168,26 +212,36 @@ class BaseTrainer(ABC):
             for tensor in frozen:
                 tensor.data = tensor.data.to(self.world.device, non_blocking=True)
 
-    def _state_buffers(self) -> dict[str, Tensor]:
-        return {"": self.parameters.values} | {f".{name}": moment for name, moment in self._moments.items()}
+    @contextmanager
+    def _running(self, adapter: AdapterState | None, training: bool) -> Iterator[None]:
+        self._activate(adapter)
+        for lora in adapter.loras.values() if adapter else ():
+            lora.training = training
+        with torch.set_grad_enabled(training), compiler_settings():
+            yield
 
-    def _begin_step(self, steps: int) -> None:
-        self._steps, self._passes, self._computed_tokens = steps, 0, 0
-        self._sums.clear()
-        self.parameters.clear_gradients()
-        count = torch.full((), float(steps), device=self.world.device)
-        self.optimizer.state[self.parameters.values] = {"step": count, **self._moments}
+    def _activate(self, adapter: AdapterState | None) -> None:
+        if adapter is not None and adapter is self.active and adapter.is_laid_out:
+            return
+        if adapter is not None and not adapter.is_laid_out:
+            adapter.flat.lay_out()
+            adapter.is_laid_out = True
+        for product in self.products:
+            product.attach(adapter.loras.get(product) if adapter else None)
+        self._active = weakref.ref(adapter) if adapter else lambda: None
 
-    def _seed_dropout(self) -> None:
-        """The masks follow from the seed and the step's number, so a checkpoint needs no generator's state."""
-        self._passes += 1
-        if self.spec.dropout:
-            entropy = [self.plan.config.train.seed, self._steps, self._passes, self.seat.dropout_stream]
-            torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-
-    def _set_training(self, training: bool) -> None:
-        if self.model.training != training:
-            self.model.train(training)
+    def _reset_magnitudes(self, adapter: AdapterState) -> None:
+        """Set DoRA's magnitudes to the rows' norms, so that they change nothing."""
+        flat = adapter.flat
+        flat.lay_out()
+        for _, products in _by_layer(adapter.loras):
+            with self.unsharded(products[0]):
+                for product in products:
+                    assert isinstance(product, DenseProduct)
+                    lora = adapter.loras[product]
+                    norms = lora.row_norms(product.base)
+                    for place in lora.factors[-1].places:
+                        flat.local(flat.values, place.name).copy_(norms[place.here])
 
     def _packs(self, batch: Sequence[Example], offsets: Indices) -> tuple[list[DevicePack], int]:
         """This rank's packs, and the tokens that all the ranks compute."""
@@ -195,56 +249,54 @@ class BaseTrainer(ABC):
         shares = plan_packs(
             batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.config.train.share_prefixes
         )
-        packs = (make_pack(batch, tree, offsets, self.padded_size(tree.size)) for tree in shares[self.seat.data_rank])
+        packs = (make_pack(batch, tree, offsets, self.padded_size(tree.size)) for tree in shares[self.rank.data_rank])
         return [DevicePack.send(pack, self.world.device) for pack in packs], computed_tokens(shares)
 
-    @contextmanager
-    def _using(self, adapter: bool | Tensor) -> Iterator[None]:
-        """The base is the model with a zero adapter: it runs the same code, and nothing is compiled for it."""
-        if adapter is True:
-            yield
-            return
-        own = self.snapshot()
-        try:
-            self.restore(adapter if isinstance(adapter, Tensor) else torch.zeros_like(own))
-            if adapter is False and self.spec.dora:
-                self.reset_magnitudes()
-            yield
-        finally:
-            self.restore(own)
-
-    def _checked_result(self) -> StepResult:
+    def _checked_result(self, adapter: AdapterState) -> StepResult:
         """The step's one wait for the device."""
-        squares, *sums = torch.stack([self.parameters.sum_gradients(), *self._sums.values()]).tolist()
-        report = (squares, dict(zip(self._sums, sums, strict=True)), self.parameters.unreached(), self._peak_gib())
-        all_squares, all_sums, unreached, peaks = zip(*self.world.share(report), strict=True)
-        if names := self._in_model_order(unreached):
-            raise RunError(f"Step {self._steps + 1}: backward did not reach {describe(names)}. Nothing was updated.")
+        unreached, peak = adapter.flat.unreached(), self._peak_gib()  # while the device still works
+        squares, *sums = torch.stack([adapter.flat.sum_gradients(), *adapter.sums.values()]).tolist()
+        report = (squares, dict(zip(adapter.sums, sums, strict=True)), unreached, peak)
+        all_squares, all_sums, all_unreached, peaks = zip(*self.world.share(report), strict=True)
+        step = adapter.steps + 1
+        if names := _in_model_order(adapter, all_unreached):
+            raise RunError(f"Step {step}: backward did not reach {describe(names)}. Nothing was updated.")
         totals: dict[str, float] = defaultdict(float)
         for name, value in (item for sums in all_sums for item in sums.items()):
             totals[name] += value
         loss, norm = totals.pop("loss"), math.sqrt(sum(all_squares))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise RunError(
-                f"Step {self._steps + 1}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. {self._diagnose()} "
+                f"Step {step}: the loss is {loss:.4g} and the gradient norm {norm:.4g}. {self._diagnose(adapter)} "
                 "Nothing was updated. Try a lower optimizer.lr, or model.dtype=float32."
             )
-        return StepResult(loss, norm, dict(totals), max(peaks), self._computed_tokens)
+        return StepResult(loss, norm, dict(totals), max(peaks), adapter.computed_tokens)
 
-    def _diagnose(self) -> str:
+    def _diagnose(self, adapter: AdapterState) -> str:
         with first_bad_output(self.layers()) as found:
-            self.logprobs(self._batch)
+            self.logprobs(adapter, adapter.batch)
         if layers := [name for names in self.world.share(found) for name in names]:
             return f"The first output that is not finite is that of {layers[0]}."
-        if names := self._in_model_order(self.world.share(self.parameters.not_finite())):
+        if names := _in_model_order(adapter, self.world.share(adapter.flat.not_finite())):
             return f"The gradient is not finite in {describe(names[::-1])}."
         return "Every layer's output and gradient is finite, so the loss function overflowed."
-
-    def _in_model_order(self, names_by_rank: Sequence[list[str]]) -> list[str]:
-        names = {name for names in names_by_rank for name in names}
-        return [name for name in self.parameters.shapes if name in names] if names else []
 
     def _peak_gib(self) -> float:
         if self.world.device.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**30
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _add_up(sums: dict[str, Tensor], more: dict[str, Tensor]) -> None:
+    for name, value in more.items():
+        sums[name] = sums[name] + value if name in sums else value
+
+
+def _by_layer(products: Iterable[Product]) -> Iterator[tuple[int, list[Product]]]:
+    for layer, some in groupby(products, key=lambda product: layer_of(product.stacks[0][0].module)):
+        yield layer, list(some)
+
+
+def _in_model_order(adapter: AdapterState, names_by_rank: Sequence[list[str]]) -> list[str]:
+    names = {name for names in names_by_rank for name in names}
+    return [name for name in adapter.flat.shapes if name in names] if names else []

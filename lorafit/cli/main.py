@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from lorafit import __version__
+from lorafit.cli.benchmark import benchmark
 from lorafit.cli.console import console, show_error, show_log_records
 from lorafit.cli.doctor import doctor
 from lorafit.cli.eval import evaluate
@@ -61,3 +62,4 @@ app.command("report")(report)
 app.command("eval")(evaluate)
 app.command("recipes")(recipes)
 app.command("doctor")(doctor)
+app.command("benchmark")(benchmark)

@@ -15,6 +15,10 @@ AMPERE, ADA = 80, 89  # the first with bf16, and with FP8
 PLAIN = "plain"  # ordinary torch operations, which run anywhere
 BF16, ANY_DTYPE = ("bfloat16",), ("bfloat16", "float32")
 
+RANK_MULTIPLE = 8  # the tensor cores need rows of a multiple of 16 bytes
+SPARE_MULTIPLE = 64  # of a weight's spare rows or columns: they are fastest on rows of a multiple of 128 bytes
+CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # whose logits exist at once
+
 
 def _since(capability: int) -> range:
     return range(capability, 1000)
@@ -41,6 +45,8 @@ KERNELS = {
         Kernel("cutlass", (90, 100, 103), BF16, multiple=8),
         Kernel("triton", _since(AMPERE)),
     ),
+    # CUTLASS's tiles are too wide for an adapter, and on sm_100 it leaves an idle expert's gradient unwritten.
+    "grouped_lora": (Kernel("triton", _since(AMPERE)),),
     "fp8": (Kernel("scaled_mm", _since(ADA), BF16, multiple=16),),
     "logprobs": (Kernel("compiled", _since(CPU)),),
 }

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}
+from lorafit.kernels.choice import CHUNK_TOKENS
 
 type Softmax = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -64,11 +64,14 @@ def token_logprobs(
         step = CHUNK_TOKENS[hidden.device.type]
         for start in range(0, len(hidden), step):
             chunk = slice(start, start + step)
-            figures[chunk], weights = softmax(
-                hidden[chunk] @ head.T, labels[chunk], scale, cap, temperature, entropy, gradient
-            )
+            rows, wanted = hidden[chunk], labels[chunk]
+            count = len(rows)
+            if count == 1:  # a size of 1 would be compiled apart
+                rows, wanted = rows.repeat(2, 1), wanted.repeat(2)
+            found, weights = softmax(rows @ head.T, wanted, scale, cap, temperature, entropy, gradient)
+            figures[chunk] = found[:count]
             if others is not None and weights is not None:
-                torch.mm(weights, head, out=others[chunk])
+                torch.mm(weights[:count], head, out=others[chunk])
             del weights  # or two chunks of them would be alive at once
         logprobs, entropies, share = _over_vocabulary(figures, group)
         if others is not None:

@@ -1,8 +1,8 @@
-"""A frozen linear layer and its adapter as one operator: `x W' + (x down') up'`.
+"""A frozen linear layer and its adapter together: `x W' + (x down') up'`.
 
-Adding the adapter's product to the output costs a pass over the output. Where the output is the wider side we widen
-the input instead, `[x, x down'] [W, up]'`, which costs a pass over the input. For that W has spare columns, into which
-each call writes `up`. The input's gradient is the same operator on the transposes, where spare rows serve.
+Adding the adapter's product to the output costs a pass over the output. Where the output is the wider side, one
+product does both: `[x, x down'] [W, up]'`. For that, W is stored with spare columns, which hold `up`. The input's
+gradient is the same sum on the transposes, so a weight with the wider input has spare rows, which hold `down`.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SPARE_MULTIPLE = 64  # keeps the weight's rows aligned for the tensor cores
+from lorafit.kernels.choice import SPARE_MULTIPLE
 
 
 def with_spare(out_features: int, in_features: int, rank: int) -> tuple[int, int]:
@@ -21,37 +21,51 @@ def with_spare(out_features: int, in_features: int, rank: int) -> tuple[int, int
     return (out_features, in_features + spare) if out_features > in_features else (out_features + spare, in_features)
 
 
+def widened(stored: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """A weight stored `with_spare`, cut to the spare rows or columns that this adapter takes."""
+    return stored[: len(up) + len(down), : down.shape[1] + len(down)]
+
+
+@torch.no_grad()
+def fill_spare(stored: Tensor, down: Tensor, up: Tensor) -> None:
+    """Call this whenever the adapter changes."""
+    if len(stored) == len(up):
+        widened(stored, down, up)[:, down.shape[1] :] = up
+    else:
+        widened(stored, down, up)[len(up) :] = down
+
+
 def lora_linear(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `with_spare` and zeroed there."""
-    return _product(x, weight, down, up)[0]
+    """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `widened` after `fill_spare`."""
+    return _LoraLinear.apply(x, weight, down, up)
 
 
-@torch.library.custom_op("lorafit::lora_product", mutates_args=())
-def _product(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    (out_features, rank), in_features = up.shape, x.shape[1]
-    low = x @ down.T
-    spare = weight.shape[1] - in_features
-    if spare == 0:
-        return (x @ weight[:out_features].T).addmm_(low, up.T), low
-    # The spare part is scratch, written before every read; `.data` keeps autograd from taking it for a changed weight.
-    weight.data[:, in_features : in_features + rank] = up
-    return torch.cat([x, low, low.new_zeros(len(x), spare - rank)], dim=1) @ weight.T, low
+class _LoraLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        low = x @ down.T
+        ctx.save_for_backward(x, weight, down, up, low)
+        return _product(x, weight, low, up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
+        x, weight, down, up, low = ctx.saved_tensors
+        grad_low = grad @ up
+        grad_x = _product(grad, weight.T, grad_low, down.T) if ctx.needs_input_grad[0] else None
+        return grad_x, None, grad_low.T @ x, grad.T @ low
 
 
-@_product.register_fake
-def _(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], up.shape[0]), x.new_empty(x.shape[0], up.shape[1])
+def _product(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+    if weight.shape[1] > x.shape[1]:
+        return torch.cat([x, low], dim=1) @ weight.T  # compiled, what makes x writes it in place, with no copy
+    return torch.ops.lorafit.sum_of_products(x, weight[: len(up)], low, up)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[1])
-    ctx.set_materialize_grads(False)
+def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+    """The large product adds itself to the small one, so reading that is hidden behind its arithmetic."""
+    return (low @ up.T).addmm_(x, weight.T)
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor, None, Tensor, Tensor]:
-    x, weight, down, up, low = ctx.saved_tensors
-    grad_x, grad_low = _product(grad, weight.T, up.T, down.T)
-    return grad_x, None, grad_low.T @ x, grad.T @ low
-
-
-_product.register_autograd(_backward, setup_context=_save)
+# An operator, as the compiler would make the sum in a pass of its own.
+torch.library.define("lorafit::sum_of_products", "(Tensor x, Tensor weight, Tensor low, Tensor up) -> Tensor")
+torch.library.impl("lorafit::sum_of_products", "default", _sum_of_products)

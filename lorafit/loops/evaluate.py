@@ -6,8 +6,7 @@ from itertools import batched
 from pathlib import Path
 
 from lorafit.adapters.init import initial_adapter
-from lorafit.backends.build import build_trainer
-from lorafit.backends.protocol import Trainer
+from lorafit.backends.single import Trainer, build_trainer
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
 from lorafit.data.mixture import Dataset, Splits

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
+from lorafit.backends.single import build_trainer
 from lorafit.data.mixture import Splits
 from lorafit.data.prompts import Prompt, load_prompts
 from lorafit.loops.job import Job

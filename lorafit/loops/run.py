@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from lorafit.adapters.peft_config import serving_rank
-from lorafit.backends.protocol import StepResult, Trainer
+from lorafit.backends.protocol import StepResult
+from lorafit.backends.single import Trainer
 from lorafit.data.mixture import Splits
 from lorafit.loops.job import Job
 from lorafit.loops.schedule import learning_rate

@@ -7,8 +7,8 @@ from itertools import batched
 
 from torch import Tensor
 
-from lorafit.backends.build import build_trainer
-from lorafit.backends.protocol import Targets, Trainer
+from lorafit.backends.protocol import Targets
+from lorafit.backends.single import Trainer, build_trainer
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
 from lorafit.data.order import Order

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from lorafit.backends.protocol import Trainer
+from lorafit.backends.single import Trainer
 from lorafit.errors import RunError
 from lorafit.rl.samples import Completion
 from lorafit.rollout.protocol import Request, Sampler

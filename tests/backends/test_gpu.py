@@ -29,7 +29,7 @@ def steps(world, folder, dtype, compile=False, model=None, packs=PACKS, **sectio
     for seed, lengths in enumerate(packs):
         trainer.load_adapter(random_adapter(trainer.spec, seed).items())
         trainer.forward_backward(random_batch(seed, lengths), mean_loss)
-        gradient = trainer.parameters.gradients.clone()
+        gradient = trainer.adapter.flat.gradients.clone()
         found.append((trainer.step(LR).loss, gradient))
     return found
 

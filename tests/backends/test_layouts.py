@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lorafit.data.example import Example
+from tests.backends.test_adapters import merges_as_export_does
 from tests.ranks import run_on_ranks
 from tests.reference import (
     TOLERANCE,
@@ -35,6 +36,7 @@ PARITY = {
         "tp_dora": ("llama2", {"tensor": 2}, {"lora": {"dora": True, "rslora": True}}),
         "pp": ("llama3", {"pipeline": 2}),
         "pp_one_stage_adapted": ("qwen3", {"pipeline": 2}, {"lora": {"target_modules": ["layers.0.*"]}}),
+        "pp_last_layer_adapted": ("qwen3", {"pipeline": 2}, {"lora": {"target_modules": ["layers.2.*.down_proj"]}}),
         "pp_offload": ("qwen2", {"pipeline": 2}, {"recompute": FULL | {"offload": True}}),
         "cp": ("qwen3", {"context": 2}),
         "cp_window": ("mistral", {"context": 2}),
@@ -58,6 +60,21 @@ PARITY = {
         "cp_ep4": ("qwen3_moe", {"context": 2, "expert": 4}),
     },
 }
+BACKENDS = ("megatron", "fsdp2")
+MERGES = {
+    "merge_tp_dora": ("qwen3", {"tensor": 2}, {"lora": {"dora": True}}),
+    "merge_pp": ("deepseek_v3", {"pipeline": 2}, {"everything": True, "lora": {"target_modules": ["layers.2.*"]}}),
+    "merge_ep": ("qwen3_moe", {"expert": 2}, {}),
+    "merge_tp_latent": ("deepseek_v3", {"tensor": 2}, {}),
+    "merge_sharded": ("qwen3_moe", {}, {"backend": "fsdp2"}),
+    "merge_fsdp2_tp": ("qwen3", {"tensor": 2}, {"backend": "fsdp2", "lora": {"type": "fused"}}),
+}
+
+
+def nf4_logprobs(world, folder, parallel, backend):
+    """The MLP is 96 wide, so blocks of 64 straddle both the rows and the cut between two ranks."""
+    trainer = make_trainer(world, folder, parallel=parallel, backend=backend, model={"quantize": "nf4"})
+    return trainer.logprobs(random_batch()).tolist()
 
 
 def digest(tensors):
@@ -74,11 +91,11 @@ def copies_agree(world, folder, parallel):
     trainer.load_adapter(random_adapter(trainer.spec).items())
     train(trainer, [random_batch(seed) for seed in range(3)])
     agree = []
-    for holders, place in trainer.parameters.buckets.items():
+    for holders, place in trainer.adapter.flat.buckets.items():
         for group in holders:
-            first = trainer.parameters.values[place].clone()
+            first = trainer.adapter.flat.values[place].clone()
             dist.broadcast(first, group=group, group_src=0)
-            agree.append(torch.equal(first, trainer.parameters.values[place]))
+            agree.append(torch.equal(first, trainer.adapter.flat.values[place]))
     return agree
 
 
@@ -110,7 +127,7 @@ def saved_bytes(world, folder, parallel):
 
 def values_read(world, folder, parallel):
     """The share of the checkpoint that this rank reads."""
-    from lorafit.backends.build import build_trainer
+    from lorafit.backends.single import build_trainer
 
     read, state = [], base_model(folder).state_dict()
 
@@ -154,6 +171,8 @@ def two(tiny, tmp_path_factory):
         "saved_dp": (saved_bytes, on("qwen3", {})),
         "saved_cp": (saved_bytes, on("qwen3", {"context": 2})),
         "read_tp": (values_read, on("llama2", {"tensor": 2})),
+        **{f"nf4_{name}": (nf4_logprobs, on("qwen3", {"tensor": 2}, backend=name)) for name in BACKENDS},
+        **{name: (merges_as_export_does, on(family, parallel, **more)) for name, (family, parallel, more) in MERGES.items()},
     }
     return run_on_ranks(2, scratch, checks)
 
@@ -192,6 +211,17 @@ def test_recompute_draws_the_same_dropout_under_tensor_parallelism(two):
 @pytest.mark.parametrize(("name", "lengths"), [("uneven", [4, 301]), ("idle", [2])])
 def test_uneven_ranks_and_idle_experts_give_the_one_rank_result(two, world, tiny, name, lengths):
     assert two[name][0] == pytest.approx(one_step(world, tiny("qwen3_moe"), {}, lengths), rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", MERGES)
+def test_the_ranks_merge_their_shards_as_export_does(two, name):
+    assert len(two[name]) == 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nf4_rounds_alike_at_every_layout(two, world, tiny, backend):
+    expected = nf4_logprobs(world, tiny("qwen3"), {}, backend)
+    assert two[f"nf4_{backend}"][0] == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_context_parallelism_splits_the_activations(two):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorafit.backends.adapter import let_gradients_reach_adapters
+from lorafit.backends.flat import ROW
 from lorafit.backends.megatron.linear import Linear
+from lorafit.backends.megatron.model import let_gradients_reach_adapters
 from lorafit.data.example import Example
 from lorafit.errors import InputError, RunError
 from tests.models import save_tiny_model
@@ -82,7 +83,8 @@ def test_a_loss_that_is_not_finite_names_the_layer(world, tiny, tmp_path):
 def test_a_gradient_that_is_not_finite_names_the_layer(started):
     trainer = started()
     trainer.forward_backward(BATCHES[0], mean_loss)
-    trainer.model.decoder.layers[3].mlp.body.linear_fc2.adapter.b.grad[0, 0] = torch.inf
+    flat = trainer.adapter.flat
+    flat.local(flat.gradients, "model.layers.1.mlp.down_proj.lora_B.weight")[0, 0] = torch.inf
     with pytest.raises(RunError, match=r"not finite in model\.layers\.1\.mlp\.down_proj\.lora_B"):
         trainer.step(LR)
 
@@ -149,8 +151,9 @@ def test_offload_moves_each_layer_input_out_and_back(started):
 
 def test_only_adapters_have_gradients(started):
     trainer = started("deepseek_v3")
-    trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
-    assert trained == sum(np.prod(shape) for shape in trainer.spec.shapes().values())
+    assert not any(parameter.requires_grad for parameter in trainer.model.parameters())
+    trained = sum(np.prod(shape) for shape in trainer.spec.shapes().values())
+    assert len(trainer.adapter.flat.gradients) == trained + -trained % ROW
 
 
 def test_nf4_layers_take_under_30_percent_of_bf16(started):

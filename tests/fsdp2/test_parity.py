@@ -52,7 +52,7 @@ def gradient_and_kept_bytes(world, folder, recompute):
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         trainer.forward_backward(random_batch(), mean_loss)
-    return trainer, trainer.parameters.gradients, sum(sizes)
+    return trainer, trainer.adapter.flat.gradients, sum(sizes)
 
 
 @pytest.mark.parametrize("recompute", RECOMPUTE)

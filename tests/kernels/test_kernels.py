@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lorafit.kernels import fp8, logprobs
-from lorafit.kernels.experts import collect, grouped_linear, sort_by_expert, spread
-from lorafit.kernels.lora import lora_linear, with_spare
+from lorafit.kernels import choice, fp8, logprobs
+from lorafit.kernels.experts import collect, sort_by_expert, spread
+from lorafit.kernels.grouped import grouped_linear
+from lorafit.kernels.lora import fill_spare, lora_linear, widened, with_spare
 from lorafit.kernels.pointwise import rms_norm, rotate, swiglu
 
 ERROR = {torch.float32: 1e-5, torch.bfloat16: 1e-2}  # relative, in norm
@@ -42,13 +43,17 @@ def assert_same(kernel, formula, *inputs, error=None):
 @pytest.mark.parametrize(("outputs", "inputs"), [(96, 32), (32, 96), (64, 64)])
 def test_lora_linear(normal, outputs, inputs, spare):
     weight = normal(outputs, inputs)
-    stored = weight.new_zeros(with_spare(outputs, inputs, 8 * spare))
+    stored = weight.new_zeros(with_spare(outputs, inputs, 16 * spare))
     stored[:outputs, :inputs] = weight
-    for _ in range(2):  # the second adapter must not meet what the first left in the spare part
+    for rank in (16, 8):  # the second adapter must not meet what the first left in the spare part
+        down, up, used = normal(rank, inputs), normal(outputs, rank), stored
+        if stored.shape != weight.shape:
+            fill_spare(stored, down, up)
+            used = widened(stored, down, up)
         assert_same(
-            lambda x, down, up: lora_linear(x, stored, down, up),
+            lambda x, down, up, used=used: lora_linear(x, used, down, up),
             lambda x, down, up: x @ (weight.double() + up @ down).T,
-            *(normal(19, inputs), normal(8, inputs), normal(outputs, 8)),
+            *(normal(19, inputs), down, up),
         )
     assert torch.equal(stored[:outputs, :inputs], weight)
 
@@ -110,15 +115,17 @@ def test_swiglu(normal):
     assert_same(swiglu, lambda x: F.silu(x[:, :12]) * x[:, 12:], normal(7, 24))
 
 
-@pytest.mark.parametrize("counts", [[3, 0, 21, 1], [0, 0, 5, 0]], ids=str)
-def test_grouped_linear_with_idle_experts(normal, counts):
-    x, weights = normal(sum(counts), 16), normal(4, 8, 16)
+@pytest.mark.parametrize(("outputs", "inputs"), [(8, 16), (264, 136)])
+@pytest.mark.parametrize("counts", [[3, 0, 21, 1], [0, 0, 5, 0], [300, 0, 128]], ids=str)
+def test_grouped_linear_with_idle_experts(normal, counts, outputs, inputs):
+    x, weights = normal(sum(counts), inputs), normal(len(counts), outputs, inputs)
     ends = torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32)
-    assert_same(
-        lambda x, weights: grouped_linear(x, weights, ends),
-        lambda x, weights: torch.cat([part @ w.T for part, w in zip(x.split(counts), weights, strict=True)]),
-        *(x, weights),
-    )
+    for kernel in choice.usable("grouped", x.device, x.dtype):
+        assert_same(
+            lambda x, weights, kernel=kernel: grouped_linear(x, weights, ends, kernel),
+            lambda x, weights: torch.cat([part @ w.T for part, w in zip(x.split(counts), weights, strict=True)]),
+            *(x, weights),
+        )
 
 
 def test_tokens_reach_their_experts_and_come_back(normal):
@@ -127,14 +134,15 @@ def test_tokens_reach_their_experts_and_come_back(normal):
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(2).indices, True)
     routes = sort_by_expert(chosen, 2)
     assert_same(
-        lambda x, weights: collect(grouped_linear(spread(x, routes), weights, routes.ends), routes),
+        lambda x, weights: collect(grouped_linear(spread(x, routes), weights, routes.ends, choice.PLAIN), routes),
         lambda x, weights: torch.einsum("ti,eoi,te->to", x, weights, chosen.double()),
         *(x, weights),
     )
 
 
+@pytest.mark.parametrize("kernel", ["scaled_mm", choice.PLAIN])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_fp8_equals_quantising_then_dequantising(device):
+def test_fp8_equals_quantising_then_dequantising(device, kernel):
     def rounded(x):
         values, scales = fp8.quantize_rows(x)
         return values.double() * scales
@@ -142,7 +150,7 @@ def test_fp8_equals_quantising_then_dequantising(device):
     torch.manual_seed(0)
     x, grad, weight = (torch.randn(size, device=device).bfloat16() for size in ((37, 64), (37, 96), (96, 64)))
     values, scales = fp8.quantize_rows(weight * torch.rand_like(weight[:, :1]))
-    y = fp8.fp8_linear(x.requires_grad_(), values, values.T.contiguous(), scales[:, 0])
+    y = fp8.fp8_linear(x.requires_grad_(), values, values.T.contiguous(), scales[:, 0], kernel)
     y.backward(grad)
     expected = rounded(x.detach()) @ (values.double() * scales).T, rounded(grad * scales.T) @ values.double()
     for found, wanted in zip((y, x.grad), expected, strict=True):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorafit.backends.trainer import BaseTrainer
+from lorafit.backends.single import Trainer as BaseTrainer
 from lorafit.errors import InputError, RunError
 from lorafit.loops import grpo
 from lorafit.rollout.build import open_sampler

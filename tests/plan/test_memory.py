@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from lorafit.backends.build import build_trainer
+from lorafit.backends.single import build_trainer
+from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
 from lorafit.kernels import attention_schedule, logprobs, lora
 from lorafit.plan import activations, weights
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
-from scripts.benchmark.contenders import random_weights
 from tests.models import save_tiny_model
 from tests.plan.live_bytes import LiveBytes
 from tests.plan.shapes import SHAPES

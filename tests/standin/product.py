@@ -6,7 +6,8 @@ import torch
 
 import lorafit.backends.fsdp2.trainer
 import lorafit.backends.megatron.trainer  # noqa: F401  (both are imported before a case is forked)
-from lorafit.backends.build import build_trainer
+from lorafit.adapters.resolve import adapter_spec
+from lorafit.backends.build import load_base
 from lorafit.config.load import load_config
 from lorafit.data.example import Example
 from lorafit.plan.planner import make_plan
@@ -31,7 +32,8 @@ def build_step(case, device, folder, weights):
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
-    trainer = build_trainer(plan, AmongPeers(case.rank, case.ranks, CUDA, device.host_group), weights)
+    trainer = load_base(plan, AmongPeers(case.rank, case.ranks, CUDA, device.host_group), weights)
+    adapter = trainer.add_adapter(adapter_spec(config.lora, trainer.projections), config.optimizer)
 
     run_packs = trainer.run_packs
 
@@ -41,8 +43,8 @@ def build_step(case, device, folder, weights):
 
     def step(rows):
         batch = [Example(tokens, is_target) for tokens, is_target in rows]
-        trainer.forward_backward(batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
-        trainer.step(1e-5)
+        trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
+        trainer.step(adapter, 1e-5, clip=1.0)
 
     trainer.run_packs = run_packs_with_answers
     return step

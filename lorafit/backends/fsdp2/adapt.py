@@ -1,7 +1,6 @@
-"""Finding the projections in a model of any family, and putting our layers and adapters in their place."""
+"""Finding the projections in a model of any family, and putting our layers in their place."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,8 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lorafit.adapters.peft_config import EXPERT_NAMES
-from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.backends.adapter import Adapter, is_adapted
+from lorafit.adapters.spec import Projection
 from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model
 from lorafit.backends.fsdp2.sources import Sources
@@ -39,8 +37,9 @@ def replace_layers(
         new: Linear | Experts
         if _is_projection(model, name, old):
             module = sources.module_name(name)
-            new = Linear(name, old, styles.pop(name, Style()), meshes, quantize if module else None)
-            ours[new] = [Projection(module, old.in_features, old.out_features)] if module else []
+            projection = Projection(module or name, old.in_features, old.out_features)
+            new = Linear(name, projection, old, styles.pop(name, Style()), meshes, quantize if module else None)
+            ours[new] = [projection] if module else []
             unnamed += [] if module else [name]
         elif stacks := _expert_stacks(name, old, sources):
             new = Experts(name, old, stacks, meshes)
@@ -63,21 +62,6 @@ def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]
     model = empty_model(folder, torch.float32, trust_remote_code)
     ours = replace_layers(model, decoder_layers(model), Sources(model, base_tensors(folder)), Meshes(), None)
     return [projection for projections in ours.values() for projection in projections]
-
-
-def attach_adapters(ours: Ours, spec: AdapterSpec, meshes: Meshes, device: torch.device) -> nn.ModuleList:
-    adapters = nn.ModuleList()
-    owners: dict[str, Adapter] = {}
-    for module, projections in ours.items():
-        if isinstance(module, Experts):
-            module.adapters = dict(_expert_adapters(module, spec, meshes, device))
-        elif is_adapted(spec, projections):
-            adapter = module.adapters["weight"] = Adapter(spec, [projections], module.split, device)
-            _share_a(adapter, owners.setdefault(spec.sites[projections[0].module].a_owner, adapter))
-            if meshes.tensor and module.style.along is None:
-                _count_once(adapter, meshes.tensor.size())
-        adapters.extend(module.adapters.values())
-    return adapters
 
 
 def _is_projection(model: PreTrainedModel, name: str, module: nn.Module) -> bool:
@@ -108,28 +92,3 @@ def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[
     ]
     stored = all(f"{projection.module}.weight" in sources.stored for stack in stacks for projection in stack)
     return stacks if names and stored else []
-
-
-def _expert_adapters(
-    experts: Experts, spec: AdapterSpec, meshes: Meshes, device: torch.device
-) -> Iterator[tuple[str, Adapter]]:
-    for key, part, split in (
-        ("gate_up", slice(2), meshes.split("rows")),
-        ("down", slice(2, 3), meshes.split("columns")),
-    ):
-        stacks = [stack[part] for stack in experts.stacks]
-        if is_adapted(spec, stacks[0]):
-            yield key, Adapter(spec, stacks, split, device)
-
-
-def _share_a(adapter: Adapter, owner: Adapter) -> None:
-    """transformers calls q, k and v apart, so in the fused form they are three adapters with one A."""
-    if adapter is not owner:
-        adapter.factors = [factor for factor in adapter.factors if factor.parameter is not adapter.a]
-        adapter.a = owner.a
-
-
-def _count_once(adapter: Adapter, ranks: int) -> None:
-    """Of a layer that the plan leaves whole, each tensor rank gets the whole gradient, and the step sums them."""
-    for factor in adapter.factors:
-        factor.parameter.register_hook(lambda gradient: gradient / ranks)

@@ -1,55 +1,59 @@
-"""What replaces the model's linear layers and routed experts: this tensor rank's part of each, with its adapter."""
+"""What replaces the model's linear layers and routed experts: this tensor rank's part of each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lorafit.adapters.spec import Projection
-from lorafit.backends.adapter import Adapter
-from lorafit.backends.frozen import PlainWeight, frozen_weight
+from lorafit.backends.frozen import Fp8Weight, PlainWeight, frozen_weight
 from lorafit.backends.fsdp2.sources import Sources, fill, own_rows
 from lorafit.backends.fsdp2.tensor_parallel import Style, add_up, cut_columns, fan_out, gather_columns
-from lorafit.backends.sharding import Split, length
+from lorafit.backends.products import DenseProduct, GroupedProduct
+from lorafit.backends.sharding import Side, Split, length
 from lorafit.errors import InputError
-from lorafit.kernels.experts import grouped_linear
 
 META = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class Meshes:
-    """Each is None where it has one rank."""
+    """Each mesh is None where it has one rank."""
 
+    device: torch.device = META
     data: DeviceMesh | None = None
     tensor: DeviceMesh | None = None
 
-    def split(self, along: Literal["rows", "columns"] | None) -> Split:
+    def split(self, along: Side | None) -> Split:
         tensor = self.tensor.get_group() if self.tensor else None
-        return Split(along, tensor, (self.data.get_group(),) if self.data else ())
+        # Of a layer that the model's plan leaves whole, each tensor rank gets the whole gradient.
+        repeats = tensor.size() if tensor and along is None else 1
+        return Split(along, tensor, (self.data.get_group(),) if self.data else (), repeats)
 
     def check_divides(self, size: int, name: str) -> None:
         if self.tensor and size % self.tensor.size():
             raise InputError(f"parallel.tensor: {self.tensor.size()} does not divide the {size} units of {name}.")
 
 
-class Linear(nn.Module):
-    def __init__(self, name: str, old: nn.Linear, style: Style, meshes: Meshes, quantize: str | None) -> None:
-        super().__init__()
+class Linear(DenseProduct):
+    """`name` is the model's for it. `projection` has the checkpoint's, where that holds it as a plain matrix."""
+
+    def __init__(
+        self, name: str, projection: Projection, old: nn.Linear, style: Style, meshes: Meshes, quantize: str | None
+    ) -> None:
         if style.along:
             meshes.check_divides(old.out_features if style.along == "rows" else old.in_features, name)
-        self.name, self.style, self.mesh, self.split = name, style, meshes.tensor, meshes.split(style.along)
-        self.rows, self.columns = self.split.rows(old.out_features), self.split.columns(old.in_features)
-        self.dtype, self.quantize = old.weight.dtype, quantize
-        self.base = frozen_weight(length(self.rows), length(self.columns), 0, quantize, self.dtype, META)
+        split, dtype = meshes.split(style.along), old.weight.dtype
+        rows, columns = split.rows(old.out_features), split.columns(old.in_features)
+        make_base = partial(frozen_weight, length(rows), columns, old.in_features, 0, quantize, dtype)
+        super().__init__([projection], split, make_base(META))
+        self.name, self.style, self.mesh, self.rows, self._make_base = name, style, meshes.tensor, rows, make_base
         for key, buffer in list(self.base.named_buffers()):
             setattr(self.base, key, _frozen(buffer))  # fully_shard shards parameters, not buffers
-        self.bias = None if old.bias is None else _frozen(old.bias[self.rows])
-        # In a plain dict, so that adapters stay out of the module tree that is sharded and offloaded.
-        self.adapters: dict[str, Adapter] = {}
+        self.bias = None if old.bias is None else _frozen(old.bias[rows])
 
     @property
     def weight(self) -> Tensor:
@@ -57,9 +61,7 @@ class Linear(nn.Module):
         return self.base.dense()
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self._enter(x.reshape(-1, x.shape[-1]))
-        adapter = self.adapters.get("weight")
-        y = self._leave(self.base(tokens) if adapter is None else adapter(tokens, self.base))
+        y = self._leave(self.multiply(self._enter(x.reshape(-1, x.shape[-1]))))
         return y.view(*x.shape[:-1], -1)
 
     def load(self, sources: Sources, device: torch.device) -> None:
@@ -68,8 +70,10 @@ class Linear(nn.Module):
             fill(self.base.stored, weight, self.rows.start, self.columns)
         else:
             # A shard of the quantised form need not be whole rows, so quantise this one matrix and keep our shard.
-            whole = frozen_weight(length(self.rows), length(self.columns), 0, self.quantize, self.dtype, device)
-            whole.load(slice(0, length(self.rows)), weight[self.rows, self.columns])
+            whole = self._make_base(device)
+            whole.load(slice(0, length(self.rows)), weight[self.rows, whole.columns])
+            if isinstance(self.base, Fp8Weight) and isinstance(whole, Fp8Weight):
+                self.base.kernel = whole.kernel  # chosen for the real device
             for key, values in whole.named_buffers():
                 fill(self.base.get_parameter(key), values)
         if self.bias is not None:
@@ -97,14 +101,15 @@ class Experts(nn.Module):
 
     def __init__(self, name: str, old: nn.Module, stacks: list[list[Projection]], meshes: Meshes) -> None:
         super().__init__()
-        hidden, width = stacks[0][0].in_features, stacks[0][0].out_features
+        width = stacks[0][0].out_features
         meshes.check_divides(width, name)
         self.stacks, self.mesh, self.units = stacks, meshes.tensor, meshes.split("rows").rows(width)
         self.activate: Callable[[Tensor], Tensor] = getattr(old, "_apply_gate")  # noqa: B009
-        like = old.get_parameter("down_proj")
-        self.gate_up = _frozen(like.new_empty(len(stacks), 2 * length(self.units), hidden))
-        self.down = _frozen(like.new_empty(len(stacks), hidden, length(self.units)))
-        self.adapters: dict[str, Adapter] = {}
+        dtype = old.get_parameter("down_proj").dtype
+        self.gate_up = GroupedProduct([stack[:2] for stack in stacks], meshes.split("rows"), dtype, meshes.device)
+        self.down = GroupedProduct([stack[2:] for stack in stacks], meshes.split("columns"), dtype, meshes.device)
+        for product in (self.gate_up, self.down):
+            product.stored = _frozen(product.stored)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x: [tokens, hidden]; chosen and weights: [tokens, experts per token]."""
@@ -112,21 +117,17 @@ class Experts(nn.Module):
             x, weights = fan_out(x, self.mesh), fan_out(weights, self.mesh)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(self.stacks), device=x.device), right=True, out_int32=True)
-        inner = self.activate(self._product("gate_up", x[order // chosen.shape[1]], ends))
-        y = self._product("down", inner, ends)[order.argsort()].view(*chosen.shape, -1)
+        inner = self.activate(self.gate_up(x[order // chosen.shape[1]], ends))
+        y = self.down(inner, ends)[order.argsort()].view(*chosen.shape, -1)
         y = (y * weights[..., None]).sum(dim=1).to(x.dtype)
         return add_up(y, self.mesh) if self.mesh else y
 
     def load(self, sources: Sources, _device: torch.device) -> None:
-        (gate_up, mine), (down, _) = own_rows(self.gate_up), own_rows(self.down)
+        (gate_up, mine), (down, _) = own_rows(self.gate_up.stored), own_rows(self.down.stored)
         for expert, stack in enumerate(self.stacks[mine]):
             gate, up, out = (sources.stored[f"{projection.module}.weight"] for projection in stack)
             gate_up[expert] = torch.cat([gate[self.units], up[self.units]])
             down[expert] = out[:, self.units]
-
-    def _product(self, key: str, x: Tensor, ends: Tensor) -> Tensor:
-        y = grouped_linear(x, getattr(self, key), ends)
-        return y + self.adapters[key].grouped(x, ends) if key in self.adapters else y
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

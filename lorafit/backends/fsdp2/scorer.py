@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from lorafit.backends.compile import compiled
 from lorafit.backends.fsdp2.tensor_parallel import fan_out
 from lorafit.backends.pack import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention
-from lorafit.kernels.logprobs import softmax_parts, token_logprobs
+from lorafit.kernels.logprobs import Softmax, token_logprobs
 
 ATTENTION = "lorafit"
 # What the head returns in place of logits. The first shows the family's scale, the last its cap; the rest check them.
@@ -22,10 +21,9 @@ PROBE = (2.0**-10, -40.0, -1.0, 0.0, 5.0, 2.0**30)
 class Scorer(nn.Module):
     """The model's own forward runs up to its head, whose input we keep: no tokens x vocabulary tensor is made."""
 
-    def __init__(self, model: PreTrainedModel, packed: bool, mesh: DeviceMesh | None, compile: bool) -> None:
+    def __init__(self, model: PreTrainedModel, packed: bool, mesh: DeviceMesh | None) -> None:
         super().__init__()
         self.model, self.packed, self.mesh = model, packed, mesh
-        self.softmax = compiled(softmax_parts, compile)
         self.scale = 1.0
         self.cap: float | None = None
         self._hidden: list[Tensor] = []
@@ -38,7 +36,9 @@ class Scorer(nn.Module):
         elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # sdpa would skip the cap
 
-    def forward(self, pack: DevicePack, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, pack: DevicePack, temperature: float, entropy: bool, softmax: Softmax
+    ) -> tuple[Tensor, Tensor | None]:
         layout = {"position_ids": pack.positions[None], "runs": pack.runs} if self.packed else {}
         logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout).logits
         if not self._hidden:
@@ -57,7 +57,7 @@ class Scorer(nn.Module):
             scale=self.scale,
             cap=self.cap,
             group=group,
-            softmax=self.softmax,
+            softmax=softmax,
         )
         return pack.for_each_target(*results)
 

@@ -1,6 +1,6 @@
 """The Trainer for any causal language model of transformers.
 
-`fully_shard` shards the frozen base over the data-parallel ranks. The adapters stay outside it, in the flat buffer that
+`fully_shard` shards the frozen base over the data-parallel ranks. Adapters stay outside it, in the flat buffers that
 every backend has, so they are made after the base is loaded and are the same at every world size.
 """
 
@@ -8,6 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +16,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import PreTrainedModel
 
-from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.compile import compiled
-from lorafit.backends.fsdp2.adapt import attach_adapters, replace_layers
+from lorafit.backends.fsdp2.adapt import replace_layers
 from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_packed
 from lorafit.backends.fsdp2.recompute import Recompute, parts
 from lorafit.backends.fsdp2.scorer import Scorer
 from lorafit.backends.fsdp2.sources import Sources, fill
 from lorafit.backends.pack import DevicePack
-from lorafit.backends.trainer import BaseTrainer, Finish, Seat
+from lorafit.backends.products import Product
+from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.layout import Layout
@@ -34,7 +35,7 @@ from lorafit.world import World
 log = logging.getLogger(__name__)
 
 
-class FSDP2Trainer(BaseTrainer):
+class FSDP2Trainer(Trainer):
     def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
         config, meshes = plan.config, _meshes(plan.layout, world.device)
         folder = model_folder(config.model.path, config.model.revision)
@@ -43,9 +44,8 @@ class FSDP2Trainer(BaseTrainer):
         self._layers = decoder_layers(model)
         packed = config.data.packing and _can_pack(model)
         ours = replace_layers(model, self._layers, sources, meshes, config.model.quantize)
-        spec = adapter_spec(config.lora, (projection for projections in ours.values() for projection in projections))
 
-        self.scorer = Scorer(model, packed, meshes.tensor, plan.compile)
+        self.scorer = Scorer(model, packed, meshes.tensor)
         if plan.compile:
             _compile(self._layers.values(), meshes)
         self.recompute = Recompute(list(self._layers.values()), plan.recompute, world.device)
@@ -56,24 +56,32 @@ class FSDP2Trainer(BaseTrainer):
         _load(model, ours, sources, world.device)
 
         data_rank, tensor_rank = divmod(world.rank, plan.layout.tensor)
-        seat = Seat(data_rank, reports=tensor_rank == 0, dropout_stream=data_rank)
-        super().__init__(plan, world, spec, attach_adapters(ours, spec, meshes, world.device), seat)
+        rank = RankInfo(data_rank, reports=tensor_rank == 0, dropout_stream=data_rank)
+        products = [part for module in ours if ours[module] for part in module.modules() if isinstance(part, Product)]
+        super().__init__(plan, world, self.scorer, products, [*chain.from_iterable(ours.values())], rank)
         self.packing = packed
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
         for pack in packs:
             with self.recompute.forward_context():
-                logprobs, entropies = self.scorer(pack, temperature, entropy)
+                logprobs, entropies = self.scorer(pack, temperature, entropy, self.softmax)
             loss = finish(pack, logprobs, entropies)
             if torch.is_grad_enabled():
                 loss.backward()
 
-    def reset_magnitudes(self) -> None:
-        for layer in self._layers.values():
-            with _whole(layer):
-                for linear in (module for module in layer.modules() if isinstance(module, Linear)):
-                    for adapter in linear.adapters.values():
-                        adapter.reset_magnitude(linear.base, linear.dtype)
+    @contextmanager
+    def unsharded(self, product: Product) -> Iterator[None]:
+        layer = next(layer for layer in self._layers.values() if product in layer.modules())
+        if not isinstance(layer, FSDPModule):
+            yield
+            return
+        home = next(layer.parameters()).device  # the base may be on the host
+        layer.to(self.world.device).unshard()
+        try:
+            yield
+        finally:
+            layer.reshard()
+            layer.to(home)
 
     def layers(self) -> dict[str, nn.Module]:
         return self._layers
@@ -90,9 +98,9 @@ class FSDP2Trainer(BaseTrainer):
 
 def _meshes(layout: Layout, device: torch.device) -> Meshes:
     if layout.ranks == 1:
-        return Meshes()
+        return Meshes(device)
     mesh = init_device_mesh(device.type, (layout.data, layout.tensor), mesh_dim_names=("data", "tensor"))
-    return Meshes(mesh["data"] if layout.data > 1 else None, mesh["tensor"] if layout.tensor > 1 else None)
+    return Meshes(device, mesh["data"] if layout.data > 1 else None, mesh["tensor"] if layout.tensor > 1 else None)
 
 
 def _can_pack(model: PreTrainedModel) -> bool:
@@ -105,7 +113,7 @@ def _compile(layers: Iterable[nn.Module], meshes: Meshes) -> None:
     """The parts that are alike in every family and hold no collective."""
     wanted = ("layernorm",) if meshes.tensor else ("layernorm", "mlp")
     for part in (part for layer in layers for part, name in parts(layer) if name in wanted):
-        part.forward = compiled(part.forward)
+        part.forward = compiled(part.forward, tokens=1)
 
 
 @torch.no_grad()
@@ -130,12 +138,3 @@ def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     saved = model.state_dict().keys()
     yield from model.named_parameters(remove_duplicate=False)
     yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
-
-
-@contextmanager
-def _whole(layer: nn.Module) -> Iterator[None]:
-    if isinstance(layer, FSDPModule):
-        layer.unshard()
-    yield
-    if isinstance(layer, FSDPModule):
-        layer.reshard()

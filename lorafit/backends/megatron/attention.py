@@ -63,7 +63,7 @@ class GroupedQuery(nn.Module):
         self.k_norm = Norm(parts, f"{module}.k_norm", shape.head_dim) if shape.qk_norm else nn.Identity()
         self.core = Core(parts, layer, scale)
         self.linear_proj = Linear(parts, [f"{module}.o_proj"], "columns", shape.out_bias)
-        self.head_dim, self.heads = shape.head_dim, [length(rows) // shape.head_dim for rows in self.linear_qkv.places]
+        self.head_dim, self.heads = shape.head_dim, [length(rows) // shape.head_dim for rows in self.linear_qkv.spans]
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
         q, k, v = self.linear_qkv(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)

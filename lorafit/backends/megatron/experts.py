@@ -55,10 +55,8 @@ class Experts(nn.Module):
         self.linear_fc1 = ExpertLinear(parts, experts, [gate, up], "rows")
         self.linear_fc2 = ExpertLinear(parts, experts, [down], "columns")
         self.recompute = parts.recomputes("moe_act")
-        # Torch runs grouped products in fp32, but its compiler refuses them.
-        self.is_compiled = parts.plan.compile and parts.dtype == torch.bfloat16
         self._expand, self._activate, self._reduce = (
-            compiled(function, self.is_compiled)
+            compiled(function, parts.plan.compile)
             for function in (self.linear_fc1.forward, _activate, self.linear_fc2.forward)
         )
 
@@ -96,7 +94,7 @@ class Mixture(MoELayer):
         self.recompute_norm = parts.recomputes("layernorm")
         keeps_all = config.moe_token_dispatcher_type == "allgather" and config.moe_expert_capacity_factor is None
         self.routes_locally = keeps_all and not self.experts.recompute
-        self._through_experts = compiled(self._route, self.experts.is_compiled)
+        self._through_experts = compiled(self._route, parts.plan.compile)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         x = self.norm(hidden)

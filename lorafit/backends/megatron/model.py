@@ -6,14 +6,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
 
-from lorafit.backends.adapter import let_gradients_reach_adapters
 from lorafit.backends.guard import describe
 from lorafit.backends.megatron.attention import Attention
 from lorafit.backends.megatron.config import layer_pattern, transformer_config
@@ -59,6 +60,20 @@ def build_model(parts: Parts, softmax_scale: float) -> HybridModel:
     if model.pre_process:
         let_gradients_reach_adapters(model.embedding)
     return model
+
+
+def let_gradients_reach_adapters(embedding: nn.Module) -> None:
+    """Make the frozen embedding's output require a gradient. A second call changes nothing.
+
+    A recomputed block whose input needs no gradient is never run backward, so its adapters would silently get none.
+    """
+    if _require_gradient not in embedding._forward_hooks.values():
+        embedding.register_forward_hook(_require_gradient)
+
+
+def _require_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    # With the strides that later layers' inputs have, or the first layer would be compiled apart.
+    return output.flatten().view(output.shape).detach().requires_grad_(torch.is_grad_enabled())
 
 
 def head_weight(model: HybridModel) -> torch.Tensor:

@@ -11,26 +11,26 @@ from megatron.core.tensor_parallel.mappings import reduce_from_tensor_model_para
 from torch import Tensor, nn
 
 from lorafit.backends.activations import HostOffload
-from lorafit.backends.compile import compiled
 from lorafit.backends.megatron.attention import PackParams
+from lorafit.backends.megatron.below import bypassed, run_frozen
 from lorafit.backends.megatron.config import process_groups
 from lorafit.backends.megatron.cpu import without_cuda
 from lorafit.backends.megatron.layers import enter_tensor_region
-from lorafit.backends.megatron.linear import Linear
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows
 from lorafit.backends.megatron.parts import Parts
 from lorafit.backends.megatron.rope import Rope
 from lorafit.backends.pack import DevicePack
-from lorafit.backends.sharding import length, share
-from lorafit.backends.trainer import BaseTrainer, Finish, Seat
-from lorafit.kernels.logprobs import softmax_parts, token_logprobs
+from lorafit.backends.products import Product
+from lorafit.backends.sharding import layer_of, length, share
+from lorafit.backends.trainer import Finish, RankInfo, Trainer
+from lorafit.kernels.logprobs import token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
 
-class MegatronTrainer(BaseTrainer):
+class MegatronTrainer(Trainer):
     model: Any  # a HybridModel
 
     def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
@@ -44,22 +44,24 @@ class MegatronTrainer(BaseTrainer):
             weights = base_tensors(model_folder(plan.config.model.path, plan.config.model.revision))
         load_base(model, self.parts, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
-        self._softmax = compiled(softmax_parts, plan.compile)
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
-        seat = Seat(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
-        super().__init__(plan, world, plan.spec, model, seat)
+        rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
+        products = [module for module in model.modules() if isinstance(module, Product)]
+        super().__init__(plan, world, model, products, list(self.parts.projections.values()), rank)
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
+        frozen = self._layers_below_adapter()
+
         def loss(pack: DevicePack, hidden: Tensor) -> tuple[Tensor, int, None]:
             return finish(pack, *self._logprobs(pack, hidden, temperature, entropy)), 0, None
 
         def forward(remaining: Iterator[DevicePack], _model: nn.Module) -> tuple[Tensor, Any]:
             pack = next(remaining)
-            return self._hidden(pack), partial(loss, pack)
+            return self._hidden(pack, frozen), partial(loss, pack)
 
         if not packs:
             return
-        with without_cuda(self.world.device):
+        with without_cuda(self.world.device), bypassed(frozen):
             get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iter(packs),
@@ -70,24 +72,32 @@ class MegatronTrainer(BaseTrainer):
                 forward_only=not torch.is_grad_enabled(),
             )
 
-    def reset_magnitudes(self) -> None:
-        for linear in self.model.modules():
-            if isinstance(linear, Linear) and linear.adapter is not None:
-                linear.adapter.reset_magnitude(linear.base, self.parts.dtype)
-
     def layers(self) -> dict[str, nn.Module]:
         names = [f"model.layers.{layer}.{half}" for layer in self.parts.layers for half in ("self_attn", "mlp")]
         embedding = {"model.embed_tokens": self.model.embedding} if self.model.pre_process else {}
         return embedding | dict(zip(names, self.model.decoder.layers, strict=True))
 
-    def _hidden(self, pack: DevicePack) -> Tensor:
+    def _layers_below_adapter(self) -> list[nn.Module]:
+        """Of this stage's half layers."""
+        if self.active is None or not torch.is_grad_enabled():
+            return []
+        lowest = next(iter(self.active.spec.sites))
+        below = 2 * (layer_of(lowest) - self.parts.layers.start) + (".self_attn." not in lowest)
+        return list(self.model.decoder.layers)[: max(below, 0)]
+
+    def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
         mine = share(len(pack.tokens), self.parts.groups.cp)
         params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.runs))
+        tokens, decoder = pack.tokens[None, mine], self.model.decoder
+        hidden = self.model.embedding(tokens, None) if self.model.pre_process else decoder.input_tensor
+        if frozen:
+            hidden = run_frozen(frozen, hidden, packed_seq_params=params)
+        decoder.set_input_tensor(hidden)  # where a later pipeline stage looks for its input
         with self._parking():
-            return self.model(
-                pack.tokens[None, mine], None, None, packed_seq_params=params, output_processor=_hand_over
-            )
+            hidden = decoder(hidden, None, packed_seq_params=params)
+        decoder.set_input_tensor(None)
+        return hidden
 
     def _parking(self) -> AbstractContextManager[None]:
         if self.offload is None:
@@ -111,7 +121,7 @@ class MegatronTrainer(BaseTrainer):
             temperature=temperature,
             entropy=entropy,
             group=groups.tp,
-            softmax=self._softmax,
+            softmax=self.softmax,
         )
         if self.plan.layout.context == 1:
             return pack.for_each_target(*results)
@@ -123,7 +133,3 @@ class MegatronTrainer(BaseTrainer):
 
         logprobs, entropies = results
         return pack.for_each_target(spread(logprobs), None if entropies is None else spread(entropies))
-
-
-def _hand_over(hidden_states: Tensor, **_: Any) -> Tensor:
-    return hidden_states

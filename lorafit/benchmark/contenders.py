@@ -1,7 +1,9 @@
 """Each contender builds a model of real shapes with random weights, and returns its training step."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from itertools import batched
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from lorafit.adapters.init import starting_adapter
+from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import build_trainer
 from lorafit.data.example import Example
 from lorafit.plan.plan import Plan
@@ -44,20 +48,27 @@ def random_weights(shape: ModelShape, dtype: torch.dtype, device: torch.device) 
             yield f"model.layers.{layer}.{shape.experts.block}.gate.weight", normal(shape.experts.count, shape.hidden)
 
 
+def build(name: str, plan: Plan, world: World) -> Step:
+    """Variants of lorafit differ only in their plan."""
+    return {"floor": floor, "peft": peft, "liger": liger, "unsloth": unsloth}.get(name, lorafit)(plan, world)
+
+
 def lorafit(plan: Plan, world: World) -> Step:
     assert plan.shape is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
+    adapter = trainer.add_adapter(adapter_spec(plan.config.lora, trainer.projections), plan.config.optimizer)
+    trainer.load_adapter(adapter, starting_adapter(plan.config.lora, adapter.spec, seed=0))
 
     def step(batch: Sequence[Example]) -> object:
-        trainer.forward_backward(batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
-        return trainer.step(LR)
+        trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
+        return trainer.step(adapter, LR, clip=1.0)
 
     return step
 
 
 def peft(plan: Plan, world: World) -> Step:
     model = _with_peft(_random_model(plan, world), plan)
-    return _padded_step(model, world, lambda tokens, mask, labels: model(tokens, mask, labels=labels).loss)
+    return _padded_step(model, plan, world, lambda tokens, labels: model(tokens, labels=labels).loss)
 
 
 def liger(plan: Plan, world: World) -> Step:
@@ -69,15 +80,15 @@ def liger(plan: Plan, world: World) -> Step:
     for layer in base.model.layers:
         layer.compile()
 
-    def loss(tokens: Tensor, mask: Tensor | None, labels: Tensor) -> Tensor:
-        hidden = base.model(tokens, mask).last_hidden_state
+    def loss(tokens: Tensor, labels: Tensor) -> Tensor:
+        hidden = base.model(tokens).last_hidden_state
         return head_loss(base.lm_head.weight, hidden.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
 
-    return _padded_step(model, world, loss)
+    return _padded_step(model, plan, world, loss)
 
 
 def unsloth(plan: Plan, world: World) -> Step:
-    """It patches transformers for the rest of the process, so it runs last. It loads from disk, with a tokenizer."""
+    """It loads from disk, with a tokenizer."""
     from transformers import AutoTokenizer
     from unsloth import FastLanguageModel
 
@@ -89,7 +100,7 @@ def unsloth(plan: Plan, world: World) -> Step:
     model = FastLanguageModel.get_peft_model(
         base, r=lora.rank, lora_alpha=lora.alpha, target_modules=PROJECTIONS, use_gradient_checkpointing=False
     )
-    return _padded_step(model, world, lambda tokens, mask, labels: model(tokens, mask, labels=labels).loss)
+    return _padded_step(model, plan, world, lambda tokens, labels: model(tokens, labels=labels).loss)
 
 
 def floor(plan: Plan, world: World) -> Step:
@@ -144,8 +155,8 @@ def _with_peft(base: Any, plan: Plan) -> Any:
         return get_peft_model(base, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **settings)).train()
 
 
-def _padded_step(model: Any, world: World, loss: Callable[[Tensor, Tensor | None, Tensor], Tensor]) -> Step:
-    """As transformers' Trainer does it: one padded batch, autocast on a GPU, clipping and fused AdamW."""
+def _padded_step(model: Any, plan: Plan, world: World, loss: Callable[[Tensor, Tensor], Tensor]) -> Step:
+    """As transformers' Trainer does it: padded micro-batches, autocast on a GPU, clipping and fused AdamW."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=LR, fused=True)
 
@@ -153,15 +164,20 @@ def _padded_step(model: Any, world: World, loss: Callable[[Tensor, Tensor | None
         return pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True).to(world.device)
 
     def step(batch: Sequence[Example]) -> object:
-        tokens = padded([example.tokens for example in batch])
-        labels = tokens.masked_fill(padded([example.is_target for example in batch]) == 0, -100)
-        # Padding is on the right, where causal attention hides it; without a mask the peer gets its fastest kernel.
-        with torch.autocast("cuda", torch.bfloat16, enabled=world.device.type == "cuda"):
-            value = loss(tokens, None, labels)
-        value.backward()
+        # Padding included, a micro-batch may have half as many tokens again as lorafit's.
+        rows = max(3 * plan.micro_batch_tokens // (2 * max(map(len, batch))), 1)
+        parts, total = math.ceil(len(batch) / rows), torch.zeros((), device=world.device)
+        for some in batched(sorted(batch, key=len), math.ceil(len(batch) / parts)):
+            tokens = padded([example.tokens for example in some])
+            labels = tokens.masked_fill(padded([example.is_target for example in some]) == 0, -100)
+            # Padding is on the right, where causal attention hides it; with no mask the peer gets its fastest kernel.
+            with torch.autocast("cuda", torch.bfloat16, enabled=world.device.type == "cuda"):
+                value = loss(tokens, labels) / parts
+            value.backward()
+            total += value.detach()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return value.item()
+        return total.item()
 
     return step

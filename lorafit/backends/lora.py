@@ -1,0 +1,123 @@
+"""This rank's part of the adapters of one product: one projection, or several stacked (q, k and v; gate and up).
+
+The stacked projections' A's make one matrix, `down`, and their scaled B's one block-diagonal matrix, `up`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.backends.flat import Block, Factor, Place
+from lorafit.backends.frozen import FrozenWeight, PlainWeight
+from lorafit.backends.sharding import ALL, Side, Split, length
+from lorafit.kernels import choice
+from lorafit.kernels.grouped import best_kernel, grouped_linear
+from lorafit.kernels.lora import lora_linear, widened
+
+
+def stack_rows(projections: Sequence[Projection], split: Split) -> list[slice]:
+    """Where this rank's rows of each projection lie in the stacked product."""
+    places, end = [], 0
+    for projection in projections:
+        start, end = end, end + length(split.rows(projection.out_features))
+        places.append(slice(start, end))
+    return places
+
+
+def stacked_rank(spec: AdapterSpec, projections: Sequence[Projection]) -> int:
+    """The rows of all the projections' A's together."""
+    sites = [spec.sites[projection.module] for projection in projections if projection.module in spec.sites]
+    return sum({site.a_name: site.rank for site in sites}.values())
+
+
+class Lora(nn.Module):
+    """`stacks` has the product's projections: one list, or one for each of this rank's experts.
+
+    The parameters are working copies, to which a FlatBuffer gives memory and values. `spare` is the base weight's.
+    """
+
+    def __init__(
+        self,
+        spec: AdapterSpec,
+        stacks: Sequence[Sequence[Projection]],
+        split: Split,
+        spare: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        first, spans = stacks[0], stack_rows(stacks[0], split)
+        sites = {n: spec.sites[each.module] for n, each in enumerate(first) if each.module in spec.sites}
+        rank, total = next(iter(sites.values())).rank, stacked_rank(spec, first)
+        owners = list(dict.fromkeys(site.a_owner for site in sites.values()))
+        blocks = {n: owners.index(site.a_owner) for n, site in sites.items()}
+        ranks = {n: slice(block * rank, (block + 1) * rank) for n, block in blocks.items()}
+        self.columns, self.in_features = split.columns(first[0].in_features), first[0].in_features
+        self.dropout, self.split = spec.dropout, split
+        self.widens = total <= spare and "widened" in choice.usable("lora", device, dtype)
+        self.grouped_kernel = best_kernel("grouped_lora", device, dtype)
+        padded = total + -total % (
+            choice.SPARE_MULTIPLE if self.widens and device.type == "cuda" else choice.RANK_MULTIPLE
+        )
+
+        def factor(shape: tuple[int, ...], working: tuple[int, ...], cut_by: Side, *blocks: Block) -> Factor:
+            experts = (len(stacks),) if first[0].is_expert else ()
+            unfilled = torch.empty((), dtype=dtype if len(shape) == 2 else torch.float32, device=device)
+            parameter = nn.Parameter(unfilled.expand(*experts, *working))
+            return Factor((*experts, *shape), [], parameter, blocks, split.holders(cut_by), split.repeats)
+
+        rows, columns = spans[-1].stop, length(self.columns)
+        a = factor((total, columns), (padded, columns), "columns", Block((ALL, ALL), (slice(total), ALL)))
+        diagonal = (Block((spans[n], ALL), (spans[n], ranks[n]), site.scale) for n, site in sites.items())
+        b = factor((rows, rank), (rows, padded), "rows", *diagonal)
+        magnitude = factor((rows,), (rows,), "rows", Block((ALL,), (ALL,)))
+        for expert, stack in enumerate(stacks):
+            at = (expert,) if stack[0].is_expert else ()
+            for n in sites:
+                site, there = spec.sites[stack[n].module], split.rows(stack[n].out_features)
+                a.places.append(Place(site.a_name, (ALL, self.columns), (*at, ranks[n])))
+                b.places.append(Place(site.b_name, (there, ALL), (*at, spans[n])))
+                magnitude.places.append(Place(site.magnitude_name, (there,), (spans[n],)))
+        self.factors = [a, b, magnitude] if spec.dora else [a, b]
+        self.down, self.up, self.magnitude = a.working, b.working, magnitude.working if spec.dora else None
+        if spec.dora:
+            self.is_adapted = nn.Buffer(torch.zeros(rows, dtype=torch.bool, device=device))
+            for n in sites:
+                self.is_adapted[spans[n]] = True
+
+    def share_a(self, owner: "Lora") -> None:
+        """For a backend that calls q, k and v apart: in the fused form they are three products with one A."""
+        self.down, self.factors = owner.down, self.factors[1:]
+
+    def forward(self, x: Tensor, base: FrozenWeight) -> Tensor:
+        """The whole layer but its bias, on [tokens, in]."""
+        if isinstance(base, PlainWeight) and not (self.dropout and self.training):
+            weight = widened(base.stored, self.down, self.up) if self.widens else base.dense()
+            y = lora_linear(x, weight, self.down, self.up)
+        else:
+            y = base(x) + self._dropped(x) @ self.down.T @ self.up.T
+        if self.magnitude is None:
+            return y
+        return (y * torch.where(self.is_adapted, self.magnitude / self.row_norms(base), 1)).to(y.dtype)
+
+    def grouped(self, x: Tensor, ends: Tensor) -> Tensor:
+        """What the experts' adapters add."""
+        low = grouped_linear(self._dropped(x), self.down, ends, self.grouped_kernel)
+        return grouped_linear(low, self.up, ends, self.grouped_kernel)
+
+    @torch.no_grad()
+    def row_norms(self, base: FrozenWeight) -> Tensor:
+        """Of `W + up down`, expanded so that the sum is never made. DoRA treats them as constants."""
+        weight, down, up = base.dense(), self.down, self.up
+        across = 2 * (weight @ down.T).float() + up.float() @ (down.float() @ down.float().T)
+        squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (across * up).sum(dim=1)
+        return self.split.sum_over_columns(squares).sqrt()
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        if not (self.dropout and self.training):
+            return x
+        # Drawn for the whole input, so that tensor ranks, which share a seed, cut one mask between them.
+        kept = torch.rand(x.shape[0], self.in_features, device=x.device)[:, self.columns] >= self.dropout
+        return x * kept / (1 - self.dropout)

@@ -1,0 +1,75 @@
+"""This rank's part of a frozen linear layer, in either backend, with a slot for the active adapter's part."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lorafit.adapters.spec import Projection
+from lorafit.backends.frozen import FrozenWeight, PlainWeight
+from lorafit.backends.lora import Lora, stack_rows
+from lorafit.backends.sharding import Split, length
+from lorafit.kernels.grouped import best_kernel, grouped_linear
+from lorafit.kernels.lora import fill_spare
+
+
+class Product(nn.Module):
+    """One product for projections that take the same input. `stacks` lists them: once, or for each routed expert."""
+
+    lora: Lora | None = None
+
+    def __init__(self, stacks: Sequence[Sequence[Projection]], split: Split) -> None:
+        super().__init__()
+        self.stacks, self.split = stacks, split
+        self.spans, self.columns = stack_rows(stacks[0], split), split.columns(stacks[0][0].in_features)
+        self.spare = 0
+
+    def attach(self, lora: Lora | None) -> None:
+        """Call this again whenever the adapter's values change."""
+        self.__dict__["lora"] = lora  # not as a submodule: the module tree is what gets sharded and offloaded
+
+    def dense(self) -> Tensor:
+        """The frozen weight, as [stacks, rows, columns]."""
+        raise NotImplementedError
+
+    def weights(self) -> Iterator[tuple[Projection, Tensor]]:
+        for weight, stack in zip(self.dense(), self.stacks, strict=True):
+            yield from ((projection, weight[rows]) for projection, rows in zip(stack, self.spans, strict=True))
+
+
+class DenseProduct(Product):
+    def __init__(self, stack: Sequence[Projection], split: Split, base: FrozenWeight) -> None:
+        super().__init__([stack], split)
+        self.base = base
+        self.spare = base.spare if isinstance(base, PlainWeight) else 0
+
+    def attach(self, lora: Lora | None) -> None:
+        super().attach(lora)
+        if lora is not None and lora.widens:
+            assert isinstance(self.base, PlainWeight)
+            fill_spare(self.base.stored, lora.down, lora.up)
+
+    def dense(self) -> Tensor:
+        return self.base.dense()[None]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.base(x) if self.lora is None else self.lora(x, self.base)
+
+
+class GroupedProduct(Product):
+    """The same product in each of this rank's experts, on tokens sorted by expert."""
+
+    def __init__(
+        self, stacks: Sequence[Sequence[Projection]], split: Split, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(stacks, split)
+        rows, columns = self.spans[-1].stop, length(self.columns)
+        self.kernel = best_kernel("grouped", device, dtype, rows, columns)
+        self.stored = nn.Buffer(torch.empty(len(stacks), rows, columns, dtype=dtype, device="meta"))
+
+    def dense(self) -> Tensor:
+        return self.stored
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        y = grouped_linear(x, self.stored, ends, self.kernel)
+        return y if self.lora is None else y + self.lora.grouped(x, ends)

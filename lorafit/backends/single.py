@@ -1,0 +1,67 @@
+"""A Trainer with the one adapter that a recipe trains."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lorafit.adapters.init import starting_adapter
+from lorafit.adapters.resolve import adapter_spec
+from lorafit.backends import build
+from lorafit.backends.protocol import LossFn, NamedTensors, StepResult
+from lorafit.data.example import Example
+from lorafit.models.weights import Sliceable
+from lorafit.plan.plan import Plan
+from lorafit.world import World
+
+
+class Trainer:
+    def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
+        config, self.base = plan.config, build.build_trainer(plan, world, weights)
+        self.spec = adapter_spec(config.lora, self.base.projections)
+        self.adapter = self.base.add_adapter(self.spec, config.optimizer, config.train.seed)
+        self.load_adapter(starting_adapter(config.lora, self.spec, config.train.seed))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base, name)
+
+    def forward_backward(self, batch: Sequence[Example], loss_fn: LossFn, **settings: Any) -> None:
+        self.base.forward_backward(self.adapter, batch, loss_fn, **settings)
+
+    def step(self, lr: float) -> StepResult:
+        return self.base.step(self.adapter, lr, self.base.plan.config.optimizer.clip)
+
+    def logprobs(self, batch: Sequence[Example], *, adapter: bool | Tensor = True, temperature: float = 1.0) -> Tensor:
+        if isinstance(adapter, bool):
+            return self.base.logprobs(self.adapter if adapter else None, batch, temperature=temperature)
+        other = self.base.add_adapter(self.spec, None)
+        other.flat.values.copy_(adapter)
+        return self.base.logprobs(other, batch, temperature=temperature)
+
+    def rehearse(self, longest: int) -> None:
+        self.base.rehearse(self.adapter, longest)
+
+    def snapshot(self) -> Tensor:
+        return self.adapter.flat.values.clone()
+
+    def restore(self, snapshot: Tensor) -> None:
+        self.adapter.flat.values.copy_(snapshot)
+        self.adapter.is_laid_out = False
+
+    def adapter_state(self) -> Iterator[tuple[str, Tensor]]:
+        return self.adapter.tensors()
+
+    def load_adapter(self, tensors: NamedTensors) -> None:
+        self.base.load_adapter(self.adapter, tensors)
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        return self.adapter.state()
+
+    def load_state(self, tensors: NamedTensors, steps: int) -> None:
+        self.base.load_state(self.adapter, tensors, steps)
+
+    def merged_tensors(self, everything: bool = False) -> Iterator[dict[str, Tensor]]:
+        return self.base.merged_tensors(self.adapter, everything)
+
+
+build_trainer = Trainer

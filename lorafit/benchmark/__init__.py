@@ -1,0 +1,1 @@
+"""Timing the training step beside its peers and the floor."""

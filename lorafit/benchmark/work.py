@@ -1,0 +1,74 @@
+"""The batches that every contender trains on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import batched
+
+import numpy as np
+
+from lorafit.config.schema import Config
+from lorafit.data.example import Example
+
+# Median and log-normal spread of GSM8K's rows in SmolLM2's chat template, in tokens.
+PROMPT, ANSWER = (86, 0.23), (114, 0.42)
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    batches: list[list[Example]]
+
+    @property
+    def tokens(self) -> float:
+        """Real tokens in a step, on average."""
+        return sum(len(example) for batch in self.batches for example in batch) / len(self.batches)
+
+
+def long_sequence(vocab: int, tokens: int, batches: int) -> Work:
+    """One sequence, in which every token is a target."""
+    return _filled("long", vocab, tokens, batches, lambda _: (0, tokens))
+
+
+def short_examples(vocab: int, tokens: int, batches: int) -> Work:
+    """Examples of GSM8K's lengths."""
+    return _filled("packs", vocab, tokens, batches, lambda random: (_draw(random, PROMPT), _draw(random, ANSWER)))
+
+
+def mixed_lengths(vocab: int, tokens: int, batches: int) -> Work:
+    """Long and short conversations together, with a median of a quarter of the step."""
+    return _filled(
+        "mixed", vocab, tokens, batches, lambda random: (_draw(random, PROMPT), _draw(random, (tokens / 4, 1)))
+    )
+
+
+def real_rows(config: Config, batches: int) -> Work:
+    """The first rows of `data.train`, in steps of `train.batch_size`."""
+    from lorafit.data.dataset import load_sft
+    from lorafit.models.tokenizer import load_tokenizer
+
+    rows, size = load_sft(config, load_tokenizer(config.model)).train, config.train.batch_size
+    first = (rows[n] for n in range(min(batches * size, len(rows))))
+    return Work("rows", [list(batch) for batch in batched(first, size)])
+
+
+SYNTHETIC = {"long": long_sequence, "packs": short_examples, "mixed": mixed_lengths}
+
+
+def _draw(random: np.random.Generator, median_and_spread: tuple[float, float]) -> int:
+    median, spread = median_and_spread
+    return math.ceil(random.lognormal(math.log(median), spread))
+
+
+def _filled(
+    name: str, vocab: int, tokens: int, batches: int, lengths: Callable[[np.random.Generator], tuple[int, int]]
+) -> Work:
+    """Steps of exactly `tokens`. `lengths` draws a prompt's and an answer's; a step's last example is cut to fit."""
+    random = np.random.default_rng(0)
+    steps: list[list[Example]] = [[] for _ in range(batches)]
+    for step in steps:
+        while (room := tokens - sum(map(len, step))) > 1:
+            prompt, answer = lengths(random)
+            size = min(prompt + answer, room)
+            step.append(Example(random.integers(vocab, size=size), np.arange(size) >= min(prompt, size - 1)))
+    return Work(name, steps)

@@ -1,0 +1,126 @@
+"""`lorafit benchmark`."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Table
+
+from lorafit.benchmark.work import SYNTHETIC, real_rows
+from lorafit.cli.console import console
+from lorafit.config.load import load_config
+from lorafit.errors import InputError, RunError
+from lorafit.models.files import read_config
+from lorafit.plan.plan import Plan
+from lorafit.plan.planner import make_plan
+
+if TYPE_CHECKING:
+    from lorafit.benchmark.measure import Timing
+
+# Each contender's own recipe keys.
+CONTENDERS = {"lorafit": [], "lorafit-fp8": ["model.quantize=fp8"], "floor": [], "peft": [], "liger": [], "unsloth": []}
+PEERS = {"peft": ["peft"], "liger": ["peft", "liger_kernel"], "unsloth": ["unsloth"]}  # and the packages they need
+
+
+def benchmark(
+    model: Annotated[str, typer.Argument(help="A hub id, or a folder with a config.json. The weights are random.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys.")] = None,
+    tokens: Annotated[int, typer.Option(min=16, help="In a step.")] = 4096,
+    layers: Annotated[int | None, typer.Option(min=1, help="Cut the model down to this many.")] = None,
+    data: Annotated[str | None, typer.Option(help="Real rows to time, train.batch_size of them a step.")] = None,
+    work: Annotated[str | None, typer.Option(help=f"Some of {', '.join(SYNTHETIC)}, with commas between.")] = None,
+    only: Annotated[str | None, typer.Option(help=f"Some of {', '.join(CONTENDERS)}, with commas between.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed passes over the batches.")] = 3,
+    batches: Annotated[int, typer.Option(min=1, help="Steps in a pass.")] = 3,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where lorafit's step spends its time.")] = False,
+) -> None:
+    """Time a training step beside other trainers', on this machine."""
+    names = _chosen("--only", only, list(CONTENDERS))
+    kinds = _chosen("--work", work, list(SYNTHETIC)) if work or not data else []
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = [f"data.max_length={tokens}", f"train.micro_batch_tokens={tokens}", *(overrides or ())]
+        keys += [] if any(key.startswith("recompute.") for key in keys) else ["recompute.granularity=none"]
+        flags = {"model.path": model, "data.train": data or __file__}
+        config = load_config(None, keys, flags)
+        flags["model.path"] = _with_layers(model, layers, Path(scratch)) if layers else model
+        plan = make_plan(load_config(None, keys, flags), 1, check_memory=False)
+        if plan.shape is None:
+            raise InputError(f"{model}: the benchmark needs a family that the Megatron backend knows.")
+        works = [SYNTHETIC[kind](plan.shape.vocab, tokens, batches) for kind in kinds]
+        works += [real_rows(config, batches)] if data else []
+
+        from lorafit.benchmark.measure import Timing, measure_apart
+
+        results: list[Timing | str] = []
+        for name in names:
+            own = [each for each in works if name != "floor" or each.name == "long"]
+            if reason := next(_reasons_to_skip(name, plan), None if own else "it is for the work `long` alone"):
+                console.print(f"Leaving out {name}: {reason}.")
+                continue
+            own_plan = make_plan(load_config(None, [*keys, *CONTENDERS[name]], flags), 1, check_memory=False)
+            for result in measure_apart(name, own_plan, own, rounds, profile and name.startswith("lorafit")):
+                results.append(result)
+                console.print(result if isinstance(result, str) else _line(result))
+    console.print(f"\n{model}, {plan.shape.layers} layers, {plan.dtype}, on {_machine(plan)}")
+    console.print(_table([result for result in results if isinstance(result, Timing)]))
+    if failures := [result for result in results if isinstance(result, str)]:
+        raise RunError("\n".join(failures))
+
+
+def _chosen(flag: str, stated: str | None, known: list[str]) -> list[str]:
+    names = [name.strip() for name in stated.split(",")] if stated else known
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"{flag}: there is no {unknown[0]!r}. Choose from {', '.join(known)}.")
+    return names
+
+
+def _with_layers(model: str, layers: int, folder: Path) -> str:
+    config = read_config(model) | {"num_hidden_layers": layers}
+    config.pop("layer_types", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def _reasons_to_skip(name: str, plan: Plan) -> Iterator[str]:
+    if name in ("lorafit-fp8", "floor", "liger", "unsloth") and plan.gpu is None:
+        yield "it needs a GPU"
+    yield from (f"{package} is not installed" for package in PEERS.get(name, ()) if not find_spec(package))
+    if name in ("floor", "lorafit-fp8") and plan.shape and plan.shape.experts:
+        yield "it is for dense models"
+    if name in ("floor", "lorafit-fp8") and plan.dtype != "bfloat16":
+        yield "it needs bfloat16"
+    if name == "lorafit-fp8" and plan.kernel("fp8") != "scaled_mm":
+        yield "this GPU has no FP8"
+
+
+def _machine(plan: Plan) -> str:
+    import torch
+
+    return f"{plan.gpu.name if plan.gpu else f'{torch.get_num_threads()} CPU threads'}, torch {torch.__version__}"
+
+
+def _line(timing: "Timing") -> str:
+    line = f"{timing.contender}, {timing.work}: {timing.tokens_per_s:,.0f} tokens/s"
+    return f"{line}\n{timing.profile}" if timing.profile else line
+
+
+def _table(timings: list["Timing"]) -> Table:
+    table = Table("work", "contender", "tokens/s", "spread", "GiB", "first step", "of floor", "to best peer", box=None)
+    for timing in sorted(timings, key=lambda timing: timing.work):
+        speeds = {other.contender: other.tokens_per_s for other in timings if other.work == timing.work}
+        peer = max(speeds.get(name, 0) for name in PEERS)
+        table.add_row(
+            timing.work,
+            timing.contender,
+            f"{timing.tokens_per_s:,.0f}",
+            f"{timing.spread:.1%}",
+            f"{timing.peak_gib:.1f}" if timing.peak_gib else "",
+            f"{timing.first_step_s:.0f} s",
+            f"{timing.tokens_per_s / speeds['floor']:.1%}" if "floor" in speeds else "",
+            f"{timing.tokens_per_s / peer:.2f}x" if peer else "",
+        )
+    return table
