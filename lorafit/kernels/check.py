@@ -84,7 +84,9 @@ class Check:
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(std=std, generator=self.random)
 
-    def _compare(self, kernel: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: Tensor) -> Iterator[float]:
+    def _compare(
+        self, kernel: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: Tensor
+    ) -> Iterator[float]:
         ours, exact = ([x.detach().to(dtype).requires_grad_() for x in inputs] for dtype in (self.dtype, torch.float32))
         value, expected = kernel(*ours), formula(*exact)
         grad = self._normal(*value.shape)
@@ -123,7 +125,9 @@ class Check:
         x, frozen = self._normal(sum(EXPERT_TOKENS), inputs), self._normal(len(ends), outputs, inputs)
 
         def formula(x: Tensor, weights: Tensor = frozen) -> Tensor:
-            return torch.cat([rows @ each.float().T for rows, each in zip(x.split(EXPERT_TOKENS), weights, strict=True)])
+            return torch.cat(
+                [rows @ each.float().T for rows, each in zip(x.split(EXPERT_TOKENS), weights, strict=True)]
+            )
 
         def grouped(x: Tensor, weights: Tensor = frozen) -> Tensor:
             return grouped_linear(x, weights, ends, kernel)

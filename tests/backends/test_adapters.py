@@ -121,7 +121,9 @@ def merges_as_export_does(world, folder, everything=False, **sections):
     if not world.is_leader:
         assert not found
         return
-    wanted = {f"{each.module}.weight" for each in trainer.projections if everything or each.module in trainer.spec.sites}
+    wanted = {
+        f"{each.module}.weight" for each in trainer.projections if everything or each.module in trainer.spec.sites
+    }
     assert set(found) == wanted
     for name, expected in merged_tensors(base_tensors(folder), trainer.spec, tensors, dtype=torch.bfloat16):
         if name in wanted:

@@ -172,7 +172,10 @@ def two(tiny, tmp_path_factory):
         "saved_cp": (saved_bytes, on("qwen3", {"context": 2})),
         "read_tp": (values_read, on("llama2", {"tensor": 2})),
         **{f"nf4_{name}": (nf4_logprobs, on("qwen3", {"tensor": 2}, backend=name)) for name in BACKENDS},
-        **{name: (merges_as_export_does, on(family, parallel, **more)) for name, (family, parallel, more) in MERGES.items()},
+        **{
+            name: (merges_as_export_does, on(family, parallel, **more))
+            for name, (family, parallel, more) in MERGES.items()
+        },
     }
     return run_on_ranks(2, scratch, checks)
 
