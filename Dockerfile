@@ -1,4 +1,4 @@
-# lorafit with vLLM on CUDA 13, at the versions in constraints.txt. It passes hadolint, but has never been built.
+# lorafit with vLLM on CUDA 13, at the versions in constraints.txt.
 #
 #   docker build -t lorafit .
 #   docker run --gpus all --ipc host --user "$(id -u)" -v "$PWD:/work" lorafit grpo grpo-qwen3-0.6b-gsm8k
@@ -22,6 +22,10 @@ RUN python3 -m venv "$VIRTUAL_ENV" \
     && pip install --no-cache-dir --constraint constraints.txt uv \
     && uv pip install --constraint constraints.txt --requirements pyproject.toml \
         --extra vllm --extra qlora --extra tensorboard --extra wandb
+
+# What `vllm download-kernels` runs; that command itself fails without a GPU, which a build does not have. Without these
+# kernels, vLLM would fetch or compile them each time it starts on Hopper and later cards.
+RUN python -m flashinfer download-kernels
 
 COPY . .
 RUN uv pip install --no-deps .

@@ -11,8 +11,10 @@
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-# Five minutes before the limit, the run is told to finish its step and save. Submit it again to continue.
-#SBATCH --signal=TERM@300
+# Half an hour before the limit, the run is told to finish its step and save. Submit it again to continue. If a step, an
+# evaluation and a save can take longer, give more: sbatch --signal=USR1@3600. Slurm signals every process of the job,
+# and TERM would shut vLLM down in the middle of that last step.
+#SBATCH --signal=USR1@1800
 set -euo pipefail
 
 # --resume starts from step 1 if there is no checkpoint yet, so one command serves the first start and every requeue.

@@ -15,6 +15,8 @@ GRACE_SECONDS = 5
 
 def main(command: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):  # of a time limit; the child ignores them too, so the step can end
+        signal.signal(warning, signal.SIG_IGN)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     while child.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
         pass
