@@ -40,3 +40,14 @@ def tiny_tokenizer(template=TEMPLATE, special=()):
 def save_tiny_tokenizer(folder, template=TEMPLATE, special=()):
     tiny_tokenizer(template, special).save_pretrained(folder)
     return folder
+
+
+def byte_tokenizer(template, eos, special, added=()):
+    """One token a byte, so any text survives. `added` are tokens too, but not special ones."""
+    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<bos>", eos, *special])
+    backend.add_tokens([token for token in added if token not in special])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token=eos, chat_template=template)

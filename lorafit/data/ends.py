@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lorafit.data.messages import Message
@@ -29,6 +30,10 @@ class TurnEnds:
     reply: str | None = None  # ends a reply that the user answers. It is no stop if it also ends the reasoning
     call: str | None = None  # ends a turn that calls a tool
     separators: set[str] = field(default_factory=set)  # all the tokens between a reply and the user's next words
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return any_of(self.stops)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -18,7 +18,7 @@ def omissions(
     placed: Placed, conversation: Conversation, trained: Collection[int], trained_apart: Collection[int]
 ) -> Iterator[str]:
     """Raises UnfitTemplate where a reply would answer a message that is not there, or a trained call is lost."""
-    messages = conversation.messages
+    messages, has_tools = conversation.messages, _has_tools(placed, conversation)
     for number, piece in enumerate(placed.pieces):
         if number in placed.places:
             if not placed.is_whole(number):
@@ -31,9 +31,9 @@ def omissions(
             if piece.message not in trained_apart:
                 hint = "; data.split_turns=true trains on it too" if piece.message in trained else ""
                 yield f"the template leaves out earlier turns' reasoning{hint}"
-        elif piece.kind != "tool" or _has_tools(placed, conversation):
+        elif piece.kind != "tool" or has_tools:
             yield f"the template leaves out {_name(piece, messages)}; {SEE}"
-    if conversation.tools and not _has_tools(placed, conversation):
+    if not has_tools:
         yield f"the template leaves out the list of tools; {SEE}"
 
 

@@ -25,6 +25,10 @@ WORD = re.compile(r"[A-Za-z0-9]+")
 NO_MESSAGE = -1
 
 
+class Untraceable(BadRow):
+    """The marks change what the template does, so they tell nothing."""
+
+
 class Piece(NamedTuple):
     message: int  # its index; a tool's description has NO_MESSAGE
     kind: Kind
@@ -68,16 +72,13 @@ class MarkedConversation:
             change["name"] = self._mark(function["name"], index, "call")
         return call | {"function": function | change}
 
-    def _strings(self, value: Any, index: int, kind: Kind) -> Any:
+    def _strings(self, value: Any, index: int, kind: Kind, key: str = "") -> Any:
         if isinstance(value, list):
             return [self._strings(item, index, kind) for item in value]
         if isinstance(value, dict):
-            # A tool's other strings are its schema, which templates interpret.
-            skipped = [
-                key for key, item in value.items() if kind == "tool" and isinstance(item, str) and key != "description"
-            ]
-            return {key: item if key in skipped else self._strings(item, index, kind) for key, item in value.items()}
-        return self._mark(value, index, kind) if isinstance(value, str) and value.strip() else value
+            return {name: self._strings(item, index, kind, name) for name, item in value.items()}
+        is_schema = kind == "tool" and key != "description"  # which templates interpret
+        return self._mark(value, index, kind) if isinstance(value, str) and value.strip() and not is_schema else value
 
     def _mark(self, text: str, index: int, kind: Kind) -> str:
         at = opening.end() if (opening := OPENING.match(text)) else 0
@@ -91,7 +92,9 @@ def without_marks(marked_text: str) -> str:
 
 def check_marks(marked_text: str, real_text: str) -> None:
     if without_marks(marked_text) != real_text:
-        raise BadRow("the chat template (model.chat_template) rewrites a message, so the assistant's turns are unclear")
+        raise Untraceable(
+            "the chat template (model.chat_template) rewrites a message, so the assistant's turns are unclear"
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,7 @@ class SftEncoder:
             done.add(turn)
             yield record
             # No later turn has room either. They share one example, so that they are counted at a linear cost.
-            if messages[turn - 1]["role"] == "user" and not record.is_target[: self.max_length].any():
+            if not record.is_target[: self.max_length].any() and _only_grows(messages, turn):
                 break
         yield self._from_turns(conversation, trained[len(done) :], done, events)
 
@@ -110,6 +111,13 @@ class SftEncoder:
         record, notes = self.vocabulary.encode_chat(render_turns(self.vocabulary.template, part, turns, done))
         events += notes
         return record
+
+
+def _only_grows(messages: list[Message], turn: int) -> bool:
+    """Whether later prompts are longer than this turn's. A tool loop loses its reasoning when the user speaks."""
+    earlier = takewhile(lambda message: message["role"] != "user", reversed(messages[:turn]))
+    has_reasoning = any("reasoning_content" in message or "</think>" in message["content"] for message in earlier)
+    return not has_reasoning or all(message["role"] != "user" for message in messages[turn:])
 
 
 def _whole_numbers(value: Any, column: str, length: int | None = None) -> list[int]:

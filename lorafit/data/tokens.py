@@ -76,7 +76,12 @@ class Vocabulary:
         is_target = np.zeros(len(tokens), dtype=bool)
         starts, ends = np.ascontiguousarray(offsets.T)
         for start, end in rendered.spans:
-            is_target[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
+            first = ends.searchsorted(start, side="right")
+            is_target[first : starts.searchsorted(end)] = True
+            if starts[first] < start:
+                notes.append(
+                    "one token holds the end of the prompt and the start of the reply, as none does in serving"
+                )
         return Record(tokens, is_target), notes
 
     def _encode_mentions_as_text(self, rendered: Rendered) -> tuple[NDArray[np.integer], NDArray[np.integer]]:

@@ -7,22 +7,27 @@ drop reasoning, or move the system message), so a prompt is matched from the mar
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from lorafit.data.conversation import Conversation
-from lorafit.data.ends import TurnEnds, any_of
+from lorafit.data.ends import TurnEnds
 from lorafit.data.messages import Message, is_reply
 from lorafit.data.omissions import misplaced, omissions, unread_settings
-from lorafit.data.pieces import MARK, MarkedConversation, Placed, Span, check_marks, without_marks
+from lorafit.data.pieces import MARK, MarkedConversation, Placed, Span, Untraceable, check_marks, without_marks
+from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate, UnfitTemplate
 
 TAG = r"<[^<>]*>|\[[^\[\]]*\]"
+LAST_TAG = re.compile(r"<[^<>]*>\w*\s*$")
 UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 EMPTY_BLOCK = re.compile(r"\s*[<\[]\W*(\w+)\W*[>\]][\w\s]*[<\[]\W*\1\W*[>\]]\s*")  # <think></think> and the like
 OPEN_BLOCK = re.compile(r"<(\w+)>(\s*)")
-# Past this many messages, a turn's prompt is rendered from its latest messages only, to keep the cost linear.
-WHOLE_PROMPTS = 16
+# After this many turns, a turn's prompt is rendered from its latest messages only, to keep the cost linear.
+WHOLE_PROMPTS = 4
+UNTRACED = "the template rewrites a message, so what it leaves out is unknown, and special tokens are not looked for"
 SPLIT_TURNS = "data.split_turns=true trains each turn as it is served"
 
 
@@ -36,8 +41,11 @@ class Rendered:
 
 def render_prompt(template: ChatTemplate, conversation: Conversation) -> Rendered:
     """The text after which the assistant writes the conversation's next turn."""
-    renderer = _Renderer(template, conversation)
-    placed = Placed.of(renderer.checked(len(conversation.messages), as_prompt=True), renderer.marked.pieces)
+    renderer, count = _Renderer(template, conversation), len(conversation.messages)
+    try:
+        placed = Placed.of(renderer.checked(count, as_prompt=True), renderer.marked.pieces)
+    except Untraceable:
+        return Rendered(renderer.real(count, as_prompt=True), [], [], [UNTRACED])
     notes = [*omissions(placed, conversation, (), ()), *unread_settings(template, conversation)]
     return Rendered(placed.text, [], list(placed.occurrences(template.control_tokens)), notes)
 
@@ -50,7 +58,14 @@ def render_turns(
     Other examples train on the turns in `trained_apart`, so it is no loss if this one lacks their reasoning.
     """
     renderer = _Renderer(template, conversation)
-    marked_text, last_start = renderer.served_and_reply()
+    try:
+        marked_text, last_start = renderer.served_and_reply()
+    except Untraceable:
+        served, whole = renderer.real(turns[-1], as_prompt=True), renderer.real(turns[-1] + 1, as_prompt=False)
+        if len(turns) > 1 or not whole.startswith(served):
+            raise
+        text, span = _SpanFinder(renderer, Placed(whole, [], {}), []).last_turn(len(served))
+        return Rendered(text, [span], [], [UNTRACED])
     placed = Placed.of(marked_text, renderer.marked.pieces)
     notes = [*omissions(placed, conversation, set(turns), trained_apart), *unread_settings(template, conversation)]
     mentions = list(placed.occurrences(template.control_tokens))
@@ -72,10 +87,13 @@ class _Renderer:
     def render(self, messages: list[Message], as_prompt: bool) -> str:
         return self.template.render(messages, self.marked.tools, as_prompt, self.conversation.variables)
 
-    def checked(self, count: int, as_prompt: bool) -> str:
-        """The first `count` messages."""
+    def real(self, count: int, as_prompt: bool) -> str:
+        """The first `count` messages, without marks."""
         row = self.conversation
-        real = self.template.render(row.messages[:count], row.tools, as_prompt, row.variables)
+        return self.template.render(row.messages[:count], row.tools, as_prompt, row.variables)
+
+    def checked(self, count: int, as_prompt: bool) -> str:
+        real = self.real(count, as_prompt)
         marked = self.render(self.marked.messages[:count], as_prompt)
         check_marks(marked, real)
         return marked
@@ -87,8 +105,7 @@ class _Renderer:
         served = self.render(self.marked.messages[:turn], as_prompt=True)
         if whole.startswith(served):
             return whole, len(without_marks(served))
-        row = self.conversation
-        check_marks(served, self.template.render(row.messages[:turn], row.tools, True, row.variables))
+        check_marks(served, self.real(turn, as_prompt=True))
         in_served, in_whole = self.anchor(turn, served, whole)
         limit = next(
             (mark.start() for mark in MARK.finditer(whole, in_whole) if self.marked.piece(mark).message == turn),
@@ -99,22 +116,20 @@ class _Renderer:
         if lacking and (bridge := self._bridge(lacking, reply)) is not None:
             reply = bridge + reply
         elif lacking:
-            served = served.removesuffix(lacking)
             self.notes.append(
-                f"the prompt that the model is served ends in {_shown(lacking)}, and the template writes the reply "
-                "without that; set model.chat_template_kwargs (such as enable_thinking) to suit the rows and serving"
+                f"the model is served a prompt that ends in {_ending(served, lacking)}, and the template writes the "
+                "reply after another; set model.chat_template_kwargs, such as enable_thinking, to suit the rows"
             )
+            served = served.removesuffix(lacking)
         return served + reply, len(without_marks(served))
 
     def _bridge(self, lacking: str, reply: str) -> str | None:
         """What leads from a served prompt that ends in `lacking` to the reply, where that is plain."""
         turn = len(self.marked.messages) - 1
-        if any(self.marked.piece(mark).kind == "reasoning" for mark in MARK.finditer(reply)):
-            return None
         if EMPTY_BLOCK.fullmatch(lacking):
             return ""
         message, opened = self.marked.messages[turn], OPEN_BLOCK.fullmatch(lacking)
-        if not opened:
+        if not opened or any(self.marked.piece(mark).kind == "reasoning" for mark in MARK.finditer(reply)):
             return None
         # The prompt opens the reasoning, which the template then leaves out as it would from an earlier turn.
         closing, space = f"</{opened[1]}>", opened[2]
@@ -139,16 +154,11 @@ class _SpanFinder:
         self.messages, self.notes = renderer.conversation.messages, renderer.notes
         self.mentioned = {start for start, _ in mentions}
         self.ends = self._turn_ends()
-        self.stops = any_of(self.ends.stops)
         self.confirmed: set[str] = set()  # what whole prompts were seen to end in, and the text to lack
         self.first_place: dict[int, int] = {}  # by message
         for number, places in placed.places.items():
             self.first_place.setdefault(placed.pieces[number].message, places[-1])
-        # For each message, the index of the user's latest, and of the assistant's.
-        self.latest = {
-            role: list(accumulate((index * (turn["role"] == role) for index, turn in enumerate(self.messages)), max))
-            for role in (("user", "assistant") if len(self.messages) > WHOLE_PROMPTS else ())
-        }
+        self.whole_prompts = 0
 
     def _turn_ends(self) -> TurnEnds:
         template, row = self.renderer.template, self.renderer.conversation
@@ -181,26 +191,37 @@ class _SpanFinder:
         raise UnfitTemplate(f"leaves message {turn + 1} without an end-of-turn token")
 
     def _first_stop(self, start: int, limit: int) -> int | None:
-        stops = self.stops.finditer(self.text, start, limit)
+        stops = self.ends.pattern.finditer(self.text, start, limit)
         return next((stop.end() for stop in stops if stop.start() not in self.mentioned), None)
 
     def _start(self, turn: int) -> int:
-        marked = self.renderer.marked.messages
-        if turn > WHOLE_PROMPTS:
-            asked, replied = self.latest["user"][turn - 1], self.latest["assistant"][turn - 1]
-            system = marked[:1] if marked[0]["role"] == "system" and asked else []
-            recent = [*system, marked[asked], *(marked[replied:turn] if replied > asked else marked[asked + 1 : turn])]
-            start, lacking = self._after(turn, self.renderer.render(recent, as_prompt=True))
-            if not lacking or lacking in self.confirmed:
-                return start
-        served = self.renderer.render(marked[:turn], as_prompt=True)
+        if self.whole_prompts >= WHOLE_PROMPTS:
+            with suppress(BadRow):  # a template may refuse the part, and take the whole
+                start, lacking = self._after(turn, self.renderer.render(self._recent(turn), as_prompt=True))
+                if not lacking or lacking in self.confirmed:
+                    return start
+        self.whole_prompts += 1
+        served = self.renderer.render(self.renderer.marked.messages[:turn], as_prompt=True)
         start, lacking = self._after(turn, served)
         if lacking:
             self.confirmed.add(lacking)
-            self.notes.append(f"earlier turns are served after {_shown(lacking)}, and trained without; {SPLIT_TURNS}")
+            ending = _ending(without_marks(served), lacking)
+            self.notes.append(f"earlier turns are served after {ending}, and trained after other text; {SPLIT_TURNS}")
         elif self.text[:start] != without_marks(served):
             self.notes.append(f"the template rewrites the prompts of earlier turns; {SPLIT_TURNS}")
         return start
+
+    def _recent(self, turn: int) -> list[Message]:
+        """A short conversation that ends as the turn's prompt does: the user's last words, and the last exchange."""
+        marked, asked = self.renderer.marked.messages, self._last_asked[turn - 1]
+        replied = next((index for index in range(turn - 1, asked, -1) if is_reply(marked[index])), asked + 1)
+        system = marked[:1] if marked[0]["role"] == "system" and asked else []
+        return [*system, marked[asked], *marked[replied:turn]]
+
+    @cached_property
+    def _last_asked(self) -> list[int]:
+        """For each message, the index of the user's latest."""
+        return list(accumulate((index * (turn["role"] == "user") for index, turn in enumerate(self.messages)), max))
 
     def _after(self, turn: int, served: str) -> tuple[int, str]:
         for mark in reversed(list(MARK.finditer(served))):
@@ -225,5 +246,8 @@ def _follow(lead: str, text: str, start: int, limit: int) -> tuple[int, str]:
     return start + shared, lead[shared:]
 
 
-def _shown(text: str) -> str:
-    return repr(without_marks(text)[-60:])
+def _ending(served: str, lacking: str) -> str:
+    """The end of a prompt for a warning, from the tag before the part that is lacking."""
+    cut = len(served) - len(lacking)
+    tag = LAST_TAG.search(served, max(cut - 20, 0), cut)
+    return repr(without_marks(served[tag.start() if tag else cut :])[-60:])
