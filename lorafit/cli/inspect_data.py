@@ -8,6 +8,7 @@ from rich.text import Text
 
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.cli.console import console, printable, show_warning
+from lorafit.cli.data_flag import gather_data
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
@@ -21,14 +22,17 @@ BAR_WIDTH = 40
 def inspect_data(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...")] = None,
     model: Annotated[str | None, typer.Option(help="Sets model.path.")] = None,
-    data: Annotated[str | None, typer.Option(help="Sets data.train.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="Sets data.train: a file, folder, glob or hub id, or several.")
+    ] = None,
     examples: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
 ) -> None:
     """Show the data as the model will see it: trained tokens, lengths, what is cut or dropped, and packing."""
+    paths, words = gather_data(data, words)
     recipes, overrides = recipes_and_overrides(words)
     if len(recipes) > 1:
         raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
-    config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": data})
+    config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
     from lorafit.data.dataset import load_sft
     from lorafit.data.prompts import load_prompts
@@ -95,3 +99,9 @@ def _show_packing(config: Config, rows: "Dataset[Any]") -> None:
         f"of {summary.budget:,} tokens to {summary.fill:.0%}. Padded to its longest example, it would be "
         f"{summary.padded_fill:.0%} real tokens."
     )
+    if not config.train.share_prefixes:
+        console.print("Shared prefixes: off (train.share_prefixes).")
+    elif summary.sharing > 1:
+        console.print(f"Shared prefixes save {1 - 1 / summary.sharing:.0%} of a step's tokens (train.share_prefixes).")
+    else:
+        console.print("Shared prefixes save nothing on these examples (train.share_prefixes).")

@@ -23,6 +23,7 @@ OPENING = re.compile(r"\s*(<\w+>)?")
 INLINE_REASONING = re.compile(r"(\s*<think>)?(.*)(</think>)(.*)", re.DOTALL)
 WORD = re.compile(r"[A-Za-z0-9]+")
 NO_MESSAGE = -1
+FEW_PIECES = 8  # each is searched for in the whole text
 
 
 class Untraceable(BadRow):
@@ -45,11 +46,25 @@ class MarkedConversation:
     def piece(self, mark: re.Match[str]) -> Piece:
         return self.pieces[int(mark[1])]
 
+    def find_in(self, text: str) -> str | None:
+        """A real rendering with the marks put in, if a search leaves no doubt where. That spares rendering it again."""
+        if len(self.pieces) > FEW_PIECES:
+            return None
+        parts, done, end = [], 0, 0
+        for number, piece in enumerate(self.pieces):
+            own = piece.text.strip()
+            if piece.kind != "content" or text.count(own) != 1 or (start := text.find(own, end)) < 0:
+                return None
+            at, end = start + len(piece.text[: piece.opening].lstrip()), start + len(own)
+            parts += [text[done:at], _mark(number)]
+            done = at
+        return None if MARK.search(text) else "".join(parts) + text[done:]
+
     def _message(self, message: Message, index: int) -> Message:
         marked, content = dict(message), message["content"]
         if message["role"] != "assistant":
             if content.strip() or message["role"] != "system":  # a reply is found from the message before it
-                marked["content"] = self._mark(content, index, "content")
+                marked["content"] = self._add_piece(content, index, "content")
             return marked
         if message.get("reasoning_content"):
             reasoning = self._strings(message["reasoning_content"], index, "reasoning")
@@ -69,7 +84,7 @@ class MarkedConversation:
         function, count = call["function"], len(self.pieces)
         change = {"arguments": self._strings(function["arguments"], index, "call")}
         if len(self.pieces) == count:
-            change["name"] = self._mark(function["name"], index, "call")
+            change["name"] = self._add_piece(function["name"], index, "call")
         return call | {"function": function | change}
 
     def _strings(self, value: Any, index: int, kind: Kind, key: str = "") -> Any:
@@ -78,12 +93,18 @@ class MarkedConversation:
         if isinstance(value, dict):
             return {name: self._strings(item, index, kind, name) for name, item in value.items()}
         is_schema = kind == "tool" and key != "description"  # which templates interpret
-        return self._mark(value, index, kind) if isinstance(value, str) and value.strip() and not is_schema else value
+        return (
+            self._add_piece(value, index, kind) if isinstance(value, str) and value.strip() and not is_schema else value
+        )
 
-    def _mark(self, text: str, index: int, kind: Kind) -> str:
+    def _add_piece(self, text: str, index: int, kind: Kind) -> str:
         at = opening.end() if (opening := OPENING.match(text)) else 0
         self.pieces.append(Piece(index, kind, text, at))
-        return f"{text[:at]}zq7mark{len(self.pieces) - 1}x{text[at:]}"
+        return text[:at] + _mark(len(self.pieces) - 1) + text[at:]
+
+
+def _mark(number: int) -> str:
+    return f"zq7mark{number}x"
 
 
 def without_marks(marked_text: str) -> str:

@@ -41,6 +41,12 @@ class Vocabulary:
         return self._tokenizer
 
     @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        """Called directly, since transformers' wrapper takes as long as a short row's tokenising."""
+        self.tokenizer("")  # transformers clears a saved truncation or padding on first use
+        return self.tokenizer.backend_tokenizer
+
+    @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.model.chat_template_kwargs, self._stop_ids)
 
@@ -52,14 +58,13 @@ class Vocabulary:
         """Everything here that decides a text's tokens."""
         if self._tokenizer is None or not self._tokenizer.is_fast:
             return [self.size]
-        self.encode("")  # transformers clears a saved truncation or padding on first use
         settings = [self.tokenizer.special_tokens_map, self.tokenizer.chat_template, self.model.chat_template_kwargs]
         settings += [self._stop_ids, self.special_tokens_as_text]
-        return [self.size, self.tokenizer.backend_tokenizer.to_str(), *settings]
+        return [self.size, self._backend.to_str(), *settings]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
         """The ids, and where each token starts and ends in the text."""
-        return self._arrays(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).encodings[0])
+        return self._arrays(self._backend.encode(text, add_special_tokens=add_special_tokens))
 
     def encode_chat(self, rendered: Rendered) -> tuple[Record, list[str]]:
         """The tokens, with those in the spans as targets, and what to warn of."""
@@ -97,8 +102,7 @@ class Vocabulary:
 
         Special tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text.
         """
-        self.encode("")
-        spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        spec = json.loads(self._backend.to_str())
         control = [token for token in spec["added_tokens"] if self.template.control_tokens.fullmatch(token["content"])]
         for token in control:
             token["normalized"] = False

@@ -42,10 +42,11 @@ class Rendered:
 def render_prompt(template: ChatTemplate, conversation: Conversation) -> Rendered:
     """The text after which the assistant writes the conversation's next turn."""
     renderer, count = _Renderer(template, conversation), len(conversation.messages)
+    text = renderer.real(count, as_prompt=True)
     try:
-        placed = Placed.of(renderer.checked(count, as_prompt=True), renderer.marked.pieces)
+        placed = Placed.of(renderer.traced(count, True, text), renderer.marked.pieces)
     except Untraceable:
-        return Rendered(renderer.real(count, as_prompt=True), [], [], [UNTRACED])
+        return Rendered(text, [], [], [UNTRACED])
     notes = [*omissions(placed, conversation, (), ()), *unread_settings(template, conversation)]
     return Rendered(placed.text, [], list(placed.occurrences(template.control_tokens)), notes)
 
@@ -58,10 +59,10 @@ def render_turns(
     Other examples train on the turns in `trained_apart`, so it is no loss if this one lacks their reasoning.
     """
     renderer = _Renderer(template, conversation)
+    whole, served = renderer.real(turns[-1] + 1, as_prompt=False), renderer.real(turns[-1], as_prompt=True)
     try:
-        marked_text, last_start = renderer.served_and_reply()
+        marked_text, last_start = renderer.served_and_reply(served, whole)
     except Untraceable:
-        served, whole = renderer.real(turns[-1], as_prompt=True), renderer.real(turns[-1] + 1, as_prompt=False)
         if len(turns) > 1 or not whole.startswith(served):
             raise
         text, span = _SpanFinder(renderer, Placed(whole, [], {}), []).last_turn(len(served))
@@ -92,20 +93,21 @@ class _Renderer:
         row = self.conversation
         return self.template.render(row.messages[:count], row.tools, as_prompt, row.variables)
 
-    def checked(self, count: int, as_prompt: bool) -> str:
-        real = self.real(count, as_prompt)
+    def traced(self, count: int, as_prompt: bool, real: str) -> str:
+        """That same text with marks."""
+        if count == len(self.marked.messages) and (found := self.marked.find_in(real)):
+            return found
         marked = self.render(self.marked.messages[:count], as_prompt)
         check_marks(marked, real)
         return marked
 
-    def served_and_reply(self) -> tuple[str, int]:
+    def served_and_reply(self, real_served: str, real_whole: str) -> tuple[str, int]:
         """The text with marks, and where the last turn starts in the text without them."""
         turn = len(self.marked.messages) - 1
-        whole = self.checked(turn + 1, as_prompt=False)
-        served = self.render(self.marked.messages[:turn], as_prompt=True)
-        if whole.startswith(served):
-            return whole, len(without_marks(served))
-        check_marks(served, self.real(turn, as_prompt=True))
+        whole = self.traced(turn + 1, False, real_whole)
+        if real_whole.startswith(real_served):
+            return whole, len(real_served)
+        served = self.traced(turn, True, real_served)
         in_served, in_whole = self.anchor(turn, served, whole)
         limit = next(
             (mark.start() for mark in MARK.finditer(whole, in_whole) if self.marked.piece(mark).message == turn),
