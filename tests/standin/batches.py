@@ -5,16 +5,21 @@
 300:1        an example whose last token alone is a target
 90+200,35    examples of 200 and 35 tokens after one prompt of 90 that they share
 gsm8k        32 rows of GSM8K's lengths after one system prompt; gsm8k7 is another 7
+forest3      random prefix trees, from seed 3
 """
 
 import numpy as np
+
+from tests.trees import random_forest
 
 # Tokens of GSM8K's rows in SmolLM2's chat template: the system prompt, then a median and a log-normal spread each.
 SYSTEM, QUESTION, ANSWER = 24, (62, 0.3), (114, 0.42)
 
 
-def read_batch(text, vocab, seed=0):
-    random = np.random.default_rng(seed)
+def read_batch(text, vocab):
+    if text.startswith("forest"):
+        return [(row.tokens, row.is_target) for row in random_forest(int(text.removeprefix("forest")), 12, 400, vocab)]
+    random = np.random.default_rng(0)
     if text.startswith("gsm8k"):
         shared, count = SYSTEM, int(text.removeprefix("gsm8k") or 32)
         questions, answers = (

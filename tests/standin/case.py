@@ -31,7 +31,7 @@ class Case:
     changes: dict = field(default_factory=dict)  # to the model's config
     ranks: int = 1
     rank: int = 0
-    batches: tuple[str, ...] = ("300,40,170", "1100,1500,30,2")  # one a step, as batches.py reads them
+    batches: tuple[str, ...] = ("300,40,170", "50+1100,1500,30,2")  # one a step, as batches.py reads them
     waits: int = 1  # allowed in a step
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
     plant: str | None = None  # a function of planted.py

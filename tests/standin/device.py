@@ -84,6 +84,8 @@ class Device(TorchDispatchMode):
             self._fake_result(aten._scaled_mm.default, args, kwargs)
             return out
         with self.fake:
+            if op is aten._efficient_attention_backward.default:  # its meta function lacks one of its arguments
+                return *(x.new_empty(x.shape) for x in args[1:4]), None
             return op(*args, **kwargs)
 
     def _run_body(self, op, args, kwargs):

@@ -37,6 +37,8 @@ def cudnn(capability, query, key, value, **_):
 def efficient(capability, query, key, value, **_):
     if query.dtype == torch.bfloat16 and capability < (8, 0):
         yield "bfloat16 needs sm_80"
+    if query.shape[-2] != key.shape[-2]:
+        yield "it needs as many key heads as query heads"
     if any(x.stride(-1) != 1 or x.shape[-1] * x.itemsize % 16 for x in (query, key, value)):
         yield "each head must be contiguous and a multiple of 16 bytes"
 

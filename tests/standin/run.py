@@ -1,6 +1,7 @@
 """One case, in a process that ends with it."""
 
 import faulthandler
+import logging
 import tempfile
 import traceback
 import warnings
@@ -20,6 +21,7 @@ from tests.standin.models import checkpoint_shapes, model_config
 def run_case(case):
     faulthandler.enable()
     warnings.simplefilter("ignore")  # torch has many for fake tensors
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs each error that it raises
     outcome = Outcome(case)
     device = Device(CARDS[case.card], outcome, product.OPERATORS)
     replace_driver(device)

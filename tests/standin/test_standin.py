@@ -11,8 +11,9 @@ from tests.standin.case import Case
 OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
-# Other sizes, long beside short, and two prefix trees.
-SIZES = ("300,40,170", "1100,1500,30,2", "90+200,35,60", "gsm8k7")
+# Other sizes, long beside short, and prefix trees.
+SIZES = ("300,40,170", "1100,1500,30,2", "90+1100,35,60", "forest1", "forest2")
+WIDE_HEADS = {"head_dim": 512, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def eager(model, *settings, **options):
@@ -30,18 +31,24 @@ CASES = {
     "compiled experts": compiled("deepseek_v3"),
     "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
     "compiled nf4, dora, sm_80": compiled("llama3", NF4, DORA, card="A100"),
+    "compiled tensor, context, sm_80": compiled(
+        "mistral", "parallel.tensor=2 parallel.context=2", ranks=4, card="A100"
+    ),
     "llama2, first stage": eager("llama2", "parallel.pipeline=2", DORA, ranks=2, waits=5),
     "llama2, last stage, sm_80": eager("llama2", "parallel.pipeline=2", OFFLOAD, ranks=4, rank=3, card="A100", waits=5),
     "llama3, tensor, fp8": eager("llama3", "parallel.tensor=2 parallel.sequence=false", FP8, ranks=2, rank=1),
+    "mistral, context, nf4": eager("mistral", "parallel.context=2", NF4, ranks=2, rank=1),
     "qwen2, data, sm_80": eager("qwen2", f"{SELECTIVE}[core_attn,layernorm,mlp]", ranks=2, card="A100"),
     "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false lora.type=fused"),
+    "qwen3, sm_75": eager("qwen3", card="T4"),
     "qwen3_moe": eager("qwen3_moe", OFFLOAD),
     "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
     "mixtral, tensor": eager("mixtral", "parallel.tensor=2", ranks=2, waits=3),
-    "glm4_moe_lite": eager("glm4_moe_lite"),
+    "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
     "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
     "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
     "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
+    "fsdp2, wide heads": eager("gemma3_text", FSDP2, changes=WIDE_HEADS),
 }
 
 PLAIN = eager("qwen3", batches=("30", "50"))
