@@ -198,6 +198,12 @@ def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
     assert not psutil.wait_procs(found, timeout=30)[1]
 
 
+def test_what_a_reward_prints_goes_to_its_log(file, tmp_path, capfd):
+    with closing(Scorer(GrpoConfig(reward=f"{file}:length"), [], tmp_path / "logs/rewards.log")) as scorer:
+        scorer.score([{"prompt": "", "completion": ""}])
+    assert (tmp_path / "logs/rewards.log").read_text() == "a reward may print\n" and not capfd.readouterr().out
+
+
 def test_a_batch_function_must_score_every_sample(file):
     assert {each.failure for each in score(f"{file}:short_batch", ["x", "y"])} == {
         "short_batch did not return 2 rewards"

@@ -7,8 +7,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lorafit.rl.rewards.function import timed_out
@@ -27,14 +28,17 @@ class ProcessEnded(Exception):
 class RewardProcess:
     """Whenever it ends, so does every process that a reward started in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, log_file: Path | None = None) -> None:
+        """What rewards print is appended to `log_file`, or without one goes where this process's output does."""
         (self.connection, calls), (self._lifeline, lifeline) = Pipe(), Pipe()
-        with calls, lifeline:
+        with calls, lifeline, log_file.open("ab") if log_file else nullcontext() as output:
             descriptors = [calls.fileno(), lifeline.fileno()]
             self.process = subprocess.Popen(
                 # -P: a user's random.py in the working folder must not replace the standard library's.
                 [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=descriptors,
                 start_new_session=True,  # it must outlive a kill of the run's process group, to clear up
             )
@@ -92,7 +96,7 @@ def _serve(connection: Connection) -> NoReturn:
                 result = function(*args)
             except SystemExit as request:
                 result = SystemExit(request.code if isinstance(request.code, int | None) else str(request.code)[:500])
-            with suppress(OSError):  # a closed terminal is no failure of the reward
+            with suppress(OSError):  # a closed terminal or a full disk is no failure of the reward
                 sys.stdout.flush()
             connection.send(result)
     except EOFError:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import batched
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from queue import LifoQueue
 from typing import Any
 
 from lorafit.config.grpo import GrpoConfig, Reward
 from lorafit.errors import InputError
-from lorafit.rl.rewards.function import Keywords, Outcome, Signature, call, describe
+from lorafit.rl.rewards.function import Keywords, Outcome, Signature, call, describe, timed_out
 from lorafit.rl.rewards.process import ProcessEnded, RewardProcess
 from lorafit.rl.samples import Score
 
@@ -18,9 +19,11 @@ IMPORT_SECONDS = 600.0  # a reward's file may load a model
 
 
 class Scorer:
-    def __init__(self, grpo: GrpoConfig, columns: Collection[str]) -> None:
+    def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
         """Imports the rewards, and checks that rows with these columns give them what they need."""
-        self.grpo = grpo
+        self.grpo, self.log_file = grpo, log_file
+        if log_file:
+            log_file.parent.mkdir(parents=True, exist_ok=True)
         self.rewards = dict(zip(_labels(grpo.reward), grpo.reward, strict=True))
         self.signatures: dict[str, Signature] = {}
         self.processes: list[RewardProcess] = []
@@ -79,13 +82,14 @@ class Scorer:
             return process
         if process:
             self.processes.remove(process)
-        process = RewardProcess()
+        process = RewardProcess(self.log_file)
         self.processes.append(process)
         for reward in self.grpo.reward:
             try:
                 signature = process.run(IMPORT_SECONDS, describe, reward.name)
-            except ProcessEnded:
-                signature = "cannot be loaded: importing its file exits or hangs"
+            except ProcessEnded as ended:
+                is_late = str(ended) == timed_out(IMPORT_SECONDS)
+                signature = f"cannot be loaded: importing its file {'hangs' if is_late else f'exits: it {ended}'}"
             if isinstance(signature, str):
                 raise InputError(f"grpo.reward: {reward.name} {signature}")
             self.signatures[reward.name] = signature
