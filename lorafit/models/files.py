@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from lorafit.errors import InputError
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-# Offline, each match must be in the cache, so these keep close to what transformers itself fetches.
-SMALL_FILES = ["config.json", "generation_config.json", "*processor_config.json", WEIGHT_INDEX, "*.py"]
+# If the repository has one of these, a cached copy cannot do without it. transformers fetches them all.
+NEEDED_FILES = ["config.json", "generation_config.json", WEIGHT_INDEX, "tokenizer_config.json", "chat_template.jinja"]
+SMALL_FILES = [*NEEDED_FILES, "*processor_config.json", "*.py"]
 SMALL_FILES += ["tokenizer*", "*.model", "vocab.json", "merges.txt", "tekken.json", "*tokens*.json", "*.jinja"]
 
 
@@ -79,10 +81,23 @@ def _download(repo: str, revision: str | None) -> Path:
 
     with _hub_errors(repo, revision):
         with disable_progress_bars():
-            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*"))
+            folder = _small_files(repo, revision)
         if missing := [file.name for file in weight_files(folder) or [folder / WEIGHTS] if not file.is_file()]:
             snapshot_download(repo, revision=folder.name, allow_patterns=missing)  # the folder is named by its commit
     return folder
+
+
+def _small_files(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    fetch = partial(snapshot_download, repo, revision=revision, ignore_patterns="*/*")
+    try:
+        return Path(fetch(allow_patterns=SMALL_FILES))
+    except errors.LocalEntryNotFoundError as offline:
+        try:  # whoever filled the cache fetched only the files that it loads
+            return Path(fetch(allow_patterns=NEEDED_FILES, local_files_only=True))
+        except errors.LocalEntryNotFoundError:
+            raise offline from None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.torch import load_file, save_file
 
 from lorafit.errors import InputError
@@ -57,6 +58,23 @@ def test_missing_and_damaged_weights_are_named(tiny, tmp_path):
     (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="Only safetensors are read"):
         model_folder(str(tmp_path))
+
+
+@pytest.mark.parametrize("absent", ["convert.py", "chat_template.jinja"])
+def test_offline_a_cached_model_needs_only_the_files_that_transformers_loads(tiny, tmp_path, monkeypatch, absent):
+    repo, commit = tmp_path / "models--org--tiny", "a" * 40
+    snapshot = shutil.copytree(tiny("qwen3"), repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    names = [*(file.name for file in snapshot.iterdir()), absent, "tokenizer.model"]
+    write_tree_cache(str(repo), commit, dict.fromkeys(names, TreeCacheEntry(size=1, blob_id="b" * 40)))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if absent == "convert.py":
+        assert model_folder("org/tiny") == model_folder("org/tiny", commit) == snapshot
+    else:
+        with pytest.raises(InputError, match=absent):
+            model_folder("org/tiny")
 
 
 def test_a_path_that_is_not_a_model_is_explained(tmp_path):
