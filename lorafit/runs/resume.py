@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 FIXED = ("task", "lora.", "model.quantize")
 FREE = ("output_dir", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens", "data.packing")
 TOKENS_DEPEND_ON = ("data.", "model.chat")
+SOURCES = {"data.train", "data.eval"}
 READING_LIBRARIES = ("transformers", "tokenizers")
 
 
@@ -88,7 +89,8 @@ def is_base_of(checkpoint: Checkpoint, folder: Path) -> bool:
         return model_fingerprint(folder) == expected
     # Format 1's fingerprint can miss a merge, so the original has the last word while it is where it was.
     original = Path(checkpoint.config.model.path)
-    if weight_files(original) and format_1_model_fingerprint(original) == expected:
+    is_there = (files := weight_files(original)) and all(map(Path.is_file, [*files, original / "config.json"]))
+    if is_there and format_1_model_fingerprint(original) == expected:
         return model_fingerprint(folder) == model_fingerprint(original)
     return format_1_model_fingerprint(folder) == expected
 
@@ -113,7 +115,8 @@ def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> 
 
 
 def _reading_was_changed(changes: dict[str, str]) -> bool:
-    return any(key.startswith(TOKENS_DEPEND_ON) and not key.startswith(FREE) for key in changes)
+    """`data.train` and `data.eval` say where the files are, and those may move."""
+    return any(key.startswith(TOKENS_DEPEND_ON) and not key.startswith(FREE) for key in changes.keys() - SOURCES)
 
 
 def _causes(changes: dict[str, str], *prefixes: str) -> str:

@@ -14,6 +14,7 @@ from tests.commands import checkpoints_of, curve, train_here
 
 # Written by lorafit 0.1.0 and never to be written again: a run stopped after step 2 of 4, and the same run unbroken.
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_2 = Path(__file__).parent / "format-2"  # the same stopped run; never to be written again either
 
 
 @pytest.fixture
@@ -21,8 +22,9 @@ def saved():
     return find_checkpoint(FORMAT_1 / "stopped")
 
 
-def test_a_checkpoint_of_format_1_still_resumes(world, tmp_path):
-    run = shutil.copytree(FORMAT_1 / "stopped", tmp_path / "run")
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=lambda path: path.name)
+def test_a_checkpoint_of_each_format_still_resumes(world, tmp_path, fixture):
+    run = shutil.copytree(fixture / "stopped", tmp_path / "run")
     train_here(world, FORMAT_1 / "recipe.yaml", run, resume=True)
     assert len(curve(run)) == 20 and curve(run) == pytest.approx(curve(FORMAT_1 / "unbroken"), rel=1e-4)
 
