@@ -1,8 +1,10 @@
 """A run as it goes: a progress bar on a terminal, plain lines elsewhere."""
 
+import json
 import shlex
 import time
 from datetime import timedelta
+from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -75,11 +77,20 @@ def closing_message(config: Config, finished: Finished) -> str:
         commands.append(["vllm", "serve", merged])
     else:
         limit = min(rank for rank in VLLM_RANKS if rank >= finished.rank)
-        how = f"To serve it as the model `{adapter.parent.name}`:"
+        name = adapter.parent.name
+        how = f"To serve it as the model `{name}`:"
         serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
-        serve += ["--lora-modules", f"{adapter.parent.name}={adapter}"]
+        serve += ["--lora-modules", _lora_module(name, adapter)]
         serve += ["--revision", model.revision] if model.revision else []
         serve += ["--trust-remote-code"] if model.trust_remote_code else []
+        serve += ["--generation-config", str(adapter)] if (adapter / "generation_config.json").exists() else []
         template = adapter / "chat_template.jinja"
         commands = [serve + (["--chat-template", str(template)] if template.exists() else [])]
     return "\n".join([f"The adapter is in {adapter}", how, *(f"  {shlex.join(command)}" for command in commands)])
+
+
+def _lora_module(name: str, adapter: Path) -> str:
+    """vLLM splits NAME=PATH at the first `=`, and reads it as JSON only if it has a comma."""
+    if name and "=" not in name and not name.startswith("-") and "," not in str(adapter):
+        return f"{name}={adapter}"
+    return json.dumps({"name": name, "path": str(adapter)})

@@ -19,11 +19,11 @@ def export_adapter(
     """Write a checkpoint's adapter for PEFT and vLLM, or merged into its base model. Needs no GPU."""
     if not is_vacant(output):
         raise InputError(f"--output: {output} is not an empty folder. Name a new one.")
-    from lorafit.runs.deliver import deliver
+    from lorafit.runs.export_checkpoint import export_checkpoint
     from lorafit.runs.history import find_checkpoint
 
     checkpoint = find_checkpoint(source)
-    deliver(checkpoint, output.resolve(), merge, model)
+    export_checkpoint(checkpoint, output.resolve(), merge, model)
     console.print(
         printable(f"Wrote the {'merged model' if merge else 'adapter'} of step {checkpoint.step} to {output}")
     )

@@ -10,8 +10,10 @@ from torch import Tensor
 from lorafit import __version__
 from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import Config
+from lorafit.config.schema import Config, ModelConfig
+from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
+from lorafit.models.files import read_config
 from lorafit.runs.files import new_folder
 
 CARD = """\
@@ -27,10 +29,11 @@ Prompt it with the chat template in this folder, if there is one: that is the te
 
 ```python
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 model = AutoPeftModelForCausalLM.from_pretrained("path/to/this/folder")
 tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+stops = GenerationConfig.from_pretrained("path/to/this/folder").eos_token_id  # pass to generate as eos_token_id
 ```
 """
 
@@ -52,9 +55,25 @@ def export_adapter(
         if different := trained.items() ^ exported.items():
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
         if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+            write_prompting(partial, config.model, tokenizer)
         card = CARD.format(base=config.model.path, task=config.task.upper(), version=__version__, spec=spec)
         (partial / "README.md").write_text(card, encoding="utf-8")
+
+
+def write_prompting(folder: Path, model: ModelConfig, tokenizer: Any) -> None:
+    """The tokenizer and its template, and the base's generation config with the tokens that end a trained turn."""
+    from transformers import GenerationConfig
+
+    tokenizer.save_pretrained(folder)
+    try:
+        generation = GenerationConfig.from_pretrained(model.path, revision=model.revision)
+    except OSError:  # many models have none; transformers then reads config.json too
+        generation = GenerationConfig.from_model_config(read_config(model.path, model.revision))
+    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    # The base's stay first: `generate` pads with the first if there is no pad token.
+    stops = sorted(stop_token_ids(tokenizer, model), key=lambda token: own.index(token) if token in own else len(own))
+    generation.eos_token_id = stops or None
+    generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses settings that many bases have
 
 
 def _digest(tensor: Tensor) -> bytes:

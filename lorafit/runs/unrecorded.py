@@ -13,7 +13,7 @@ WRITTEN = re.compile(
     r"config\.yaml|plan\.json|metrics\.jsonl|rollouts/step-\d{6,}\.jsonl"
     r"|tensorboard/events\.out\.tfevents\.[^/]+|wandb/run-id"
     r"|checkpoints/step-\d{6,}(\.damaged)*(/(checkpoint\.json|state-\d{5}\.safetensors))?"
-    rf"|adapter(/(adapter_config\.json|adapter_model\.safetensors|README\.md|{TOKENIZER}))?"
+    rf"|adapter(/(adapter_config\.json|adapter_model\.safetensors|README\.md|generation_config\.json|{TOKENIZER}))?"
 )
 
 

@@ -1,23 +1,35 @@
 """`lorafit export-adapter`, and merging."""
 
+import json
+import resource
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 from lorafit.adapters.merge import merged_tensors
+from lorafit.cli.display import closing_message
 from lorafit.cli.main import app
+from lorafit.config.schema import Config
 from lorafit.models.weights import base_tensors
 from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
-from lorafit.runs.fingerprint import model_fingerprint
+from lorafit.runs.events import Finished
+from lorafit.runs.fingerprint import format_1_model_fingerprint, model_fingerprint
+from lorafit.runs.history import find_checkpoint
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs
 from tests.tokenizer import TEMPLATE, save_tiny_tokenizer
 from tests.weights.fp8 import save_as_fp8
+
+FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
+ADAPTER = "adapter_model.safetensors"
+CONFIG = Config(model={"path": "m"}, data={"train": "d"})
 
 
 def save_step(world, base, run, step=1, **sections):
@@ -132,3 +144,75 @@ def test_nothing_is_overwritten(world, tiny, tmp_path):
     assert "not an empty folder" in export(tmp_path / "run", "--output", tmp_path / "run", status=2)
     assert "holds no checkpoint" in export(tmp_path, "--output", tmp_path / "out", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("name", [".", "volume"])
+@pytest.mark.parametrize("merge", [[], ["--merge"]])
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch, name, merge):
+    (tmp_path / name / "lost+found").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / name)  # as a shell that stands in it
+    export(
+        FORMAT_1 / "stopped", "--model", FORMAT_1 / "model", "--output", "." if name == "." else tmp_path / name, *merge
+    )
+    files = {"config.json", "model.safetensors"} if merge else {"README.md", "adapter_config.json", ADAPTER}
+    assert {path.name for path in Path().iterdir()} == {"lost+found", *files}
+
+
+def test_a_disk_that_fills_at_the_tokenizer_gives_a_message_and_leaves_nothing(tmp_path):
+    base = save_tiny_tokenizer(shutil.copytree(FORMAT_1 / "model", tmp_path / "base"))
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"word{number}" for number in range(10_000)])
+    tokenizer.save_pretrained(base)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((base / "tokenizer.json").stat().st_size // 2, limits[1]))
+    try:
+        message = export(FORMAT_1 / "stopped", "--model", base, "--output", tmp_path / "out", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "out could not be written: File too large" in message and list(tmp_path.iterdir()) == [base]
+
+
+@pytest.mark.parametrize("base_has_one", [True, False])
+def test_exports_stop_where_the_trained_turns_end(tmp_path, base_has_one):
+    base = shutil.copytree(FORMAT_1 / "model", tmp_path / "base")
+    save_tiny_tokenizer(base, TEMPLATE.replace("eos_token", "'<end>'"), special=["<end>"])
+    if base_has_one:
+        (base / "generation_config.json").write_text('{"eos_token_id": [7, 2], "temperature": 0.6}')
+    for name, flags in (("adapter", []), ("merged", ["--merge"])):
+        export(FORMAT_1 / "stopped", "--model", base, "--output", tmp_path / name, *flags)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").generation_config
+    for generation in (merged, GenerationConfig.from_pretrained(tmp_path / "adapter")):
+        assert generation.eos_token_id == [7] * base_has_one + [2, 101]
+        assert (generation.temperature == 0.6) == base_has_one
+    assert f"--generation-config {tmp_path}/adapter " in closing_message(
+        CONFIG, Finished(tmp_path / "adapter", 8, False)
+    )
+
+
+@pytest.mark.parametrize("run", ["lr=1e-4", "a,b/run", "-1.5"])
+def test_the_serving_command_parses_whatever_the_run_is_named(run):
+    adapter = Path("/runs", run, "adapter")
+    module = shlex.split(closing_message(CONFIG, Finished(adapter, 8, False)).splitlines()[-1])[-1]
+    assert "," in module and json.loads(module) == {"name": adapter.parent.name, "path": str(adapter)}
+
+
+@pytest.mark.parametrize("version", [1, FORMAT_VERSION])
+def test_a_base_that_already_has_the_adapter_is_refused(tmp_path, version):
+    """Nearly all of this base is a tensor that no merge changes."""
+    base = shutil.copytree(FORMAT_1 / "model", tmp_path / "base")
+    bulk = {name: torch.zeros(1 << 20) for name in ("a.bulk", "z.bulk")} | {"a.more": torch.zeros(1 << 17)}
+    save_file(load_file(base / "model.safetensors") | bulk, base / "model.safetensors", {"format": "pt"})
+    saved = find_checkpoint(FORMAT_1 / "stopped")
+    fingerprint = format_1_model_fingerprint if version == 1 else model_fingerprint
+    config = saved.config.model_copy(update={"model": saved.config.model.model_copy(update={"path": str(base)})})
+    changes = {"format_version": version, "fingerprints": {"model.path": fingerprint(base)}, "config": config}
+    write_checkpoint(tmp_path / "step-000002", saved.manifest.model_copy(update=changes), saved.state())
+    export(tmp_path, "--output", tmp_path / "merged", "--merge")
+    unmarked = shutil.copytree(tmp_path / "merged", tmp_path / "as 0.1 merged it")
+    save_file(load_file(tmp_path / "merged/model.safetensors"), unmarked / "model.safetensors", {"format": "pt"})
+    assert format_1_model_fingerprint(unmarked) == format_1_model_fingerprint(base)
+    again = [tmp_path, "--output", tmp_path / "twice", "--merge", "--model"]
+    assert "before any merge" in export(*again, unmarked, status=2)
+    moved = base.rename(tmp_path / "moved")
+    assert "before any merge" in export(*again, tmp_path / "merged", status=2)
+    export(*again, moved)

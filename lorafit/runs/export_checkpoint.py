@@ -19,7 +19,7 @@ from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_confi
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.models.weights import BlockScaledTensor, Sliceable, base_tensors, stored_tensors
 from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.export import export_adapter
+from lorafit.runs.export import export_adapter, write_prompting
 from lorafit.runs.files import new_folder
 from lorafit.runs.resume import is_base_of
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 COPIED = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
-def deliver(checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None) -> None:
+def export_checkpoint(checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None) -> None:
     """`output` appears whole or not at all."""
     model = _find_model(checkpoint.config.model, moved_model)
     tokenizer = load_tokenizer(model)
@@ -46,7 +46,7 @@ def deliver(checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str 
         _write_weights(partial, base, _merged(checkpoint, model, base))
         _write_settings(partial, base)
         if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+            write_prompting(partial, model, tokenizer)
 
 
 def _find_model(model: ModelConfig, moved: str | None) -> ModelConfig:
