@@ -22,7 +22,6 @@ DIALECTS = {
     "semicolons.csv": {"delimiter": ";"},
     "bars.csv": {"delimiter": "|", "quoting": csv.QUOTE_NONNUMERIC},
 }
-# A lone column's header shows no separator, so there the file's extension decides.
 HEADERS = [["text"], ["prompt", "completion"], ["id", "Question", "answer", "category"]]
 MESSAGES = [{"role": "system", "content": "S"}, {"role": "user", "content": "It's Q"}]
 
@@ -55,7 +54,7 @@ def tidied(cell):
 def test_arbitrary_cells_come_back(read, tmp_path, name):
     generator = random.Random(0)
     for _ in range(150):
-        header = generator.choice(HEADERS if name.startswith(("excel", "unix")) else HEADERS[1:])
+        header = generator.choice(HEADERS)
         cells = [
             ["".join(generator.choices(PIECES, k=generator.randrange(6))) for _ in header]
             for _ in range(generator.randint(1, 8))

@@ -62,12 +62,25 @@ def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: lis
     header = next((other for other in later if _is_title(first, other)), first)
     if header is not first or header.rows_above():
         notes.append(f"{path}: the header is on line {header.record.line}, and the lines above it are not read")
+    if header.record.width == 1 and not _has_one_column(header):
+        # A lone name shows no separator. Where Excel separates with semicolons, it leaves commas unquoted.
+        same = (other for other in later if other.record == header.record)
+        if whole := next(filter(_has_one_column, same), None):
+            notes.append(f"{path}: the header names one column, so each {header.dialect.separator!r} is read as text")
+            return whole
     return header
+
+
+def _has_one_column(header: Header) -> bool:
+    try:
+        return all(len(record.cells) <= len(header.record.cells) for record in header.body(header.dialect.quoted))
+    except BadRecord:
+        return False
 
 
 def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
     """Each of the first records, under each separator."""
-    separators = "\t,;|" if format_of(path) == ".tsv" else ",\t;|"  # the first wins where there is one column
+    separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"  # the first wins where there is one column
     for separator, lines in zip(separators, itertools.tee(read_lines(path), len(separators)), strict=True):
         records = _first_records(lines, Dialect(separator, quoted, spaced=True))
         for index, record in enumerate(records[:HEADER_WITHIN]):
