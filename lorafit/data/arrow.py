@@ -74,7 +74,7 @@ def _struct_converter(kind: Any) -> Convert:
 
 
 def _map_converter(convert: Convert) -> Convert:
-    return lambda value: {key: convert(item) for key, item in value.items()}
+    return lambda value: {str(key): convert(item) for key, item in value.items()}
 
 
 def _list_converter(convert: Convert) -> Convert:

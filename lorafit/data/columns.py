@@ -61,7 +61,7 @@ class Columns:
         if not isinstance(fields, dict):
             raise BadRow(f"a row should be an object with named columns, not {kind_of(fields)}")
         check_depth(fields)
-        self.fields = {key: value for key, value in fields.items() if fold(key) not in ignored}
+        self.fields = {key: value for key, value in fields.items() if fold(key) not in ignored} if ignored else fields
         self.values = _by_folded_key(self.fields)
         self.mapped = {SYNONYMS.get(ours, ours): theirs for ours, theirs in mapping.items()}
         self.used: set[str] = set()  # folded names

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
@@ -9,6 +10,7 @@ from typing import NoReturn
 from lorafit.config.data import Source
 from lorafit.config.paths import DATA_FILE
 from lorafit.data.split_names import HELD_OUT, SPLIT_OF, split_of
+from lorafit.data.text_file import format_of
 from lorafit.errors import InputError
 
 FORMATS = ".jsonl, .json, .csv or .tsv (any of them with .gz, .bz2, .xz or .zst), or .parquet"
@@ -46,6 +48,13 @@ def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
     if left := [match for match in matches if match not in read and not MARKER.fullmatch(match.name)]:
         notes.append(f"these match {pattern} but are not data files, so were not read: {listed(left)}")
     return list(dict.fromkeys(files))
+
+
+def same_stems(files: list[Path]) -> list[Path]:
+    """Those that differ from another only in their extensions, as `a.jsonl` and `a.jsonl.gz` do."""
+    stems = [file.parent / file.name.lower().rpartition(format_of(file) or ".")[0] for file in files]
+    counts = Counter(stems)
+    return [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]
 
 
 def listed(names: Collection[object]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from lorafit.config.data import DataConfig, Source
 from lorafit.config.paths import FILE_NAME, HUB_ID
 from lorafit.data.json_file import read_json_rows
-from lorafit.data.listing import files_in_folder, files_matching, listed
+from lorafit.data.listing import files_in_folder, files_matching, listed, same_stems
 from lorafit.data.row import Row
 from lorafit.data.split_names import HELD_OUT, SPLIT_WORDS, is_held_out, split_of
 from lorafit.data.table.rows import read_table_rows
@@ -99,8 +99,9 @@ def _check_apart(table: Table, train: list[Table]) -> None:
     # Slices of one split, such as train[:90%] and train[90%:], have the same files.
     trained = {file.resolve() for other in train if other.split == table.split for file in other.files}
     shared = [file for file in table.files if file.resolve() in trained]
-    splits = {split_of(table.split)} if table.dataset is not None else {split_of(file.name) for file in table.files}
-    fell_back = splits == {"train"} and not table.source.split and (table.split or Path(table.source.path).is_dir())
+    folder = Path(table.source.path)
+    in_folder = [file.relative_to(folder) for file in table.files] if table.dataset is None and folder.is_dir() else []
+    fell_back = not table.source.split and {split_of(name) for name in in_folder or [table.split]} == {"train"}
     if shared and fell_back:
         raise InputError(
             f"data.eval: {table.source.path} has only a train split, which data.train reads; "
@@ -123,6 +124,8 @@ def _open_table(source: Source, key: Key) -> Table:
         return _from_disk(source, key)
     notes: list[str] = []
     files = files_in_folder(source, key, notes) if path.is_dir() else files_matching(source.path, key, notes)
+    if copies := same_stems(files):
+        notes.append(f"these may be the same rows in several formats, and all are read: {listed(copies)}")
     return Table(source, files, notes)
 
 

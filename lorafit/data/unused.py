@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, spells_messages
-from lorafit.data.row import Unreadable, fold, is_blank
+from lorafit.data.row import Unreadable, WrittenNumber, fold, is_blank
 from lorafit.data.split_names import is_held_out, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
@@ -30,6 +30,8 @@ HELD_OUT_ROW = "their split column marks them as held out, but they are trained 
 
 def marked_bad(row: Columns) -> str | None:
     """The column in which KTO's format says that the reply is an example of what not to write."""
+    if "label" not in row.values and "kto_tag" not in row.values:
+        return None
     is_kto = row.name("completion", ["completion"]) or row.name("messages")
     for name in ("kto_tag", "label") if is_kto else ("kto_tag",):
         if row.name(name, [name]) and (verdict := _boolean(row.values[name])) is not None:
@@ -41,6 +43,8 @@ def marked_bad(row: Columns) -> str | None:
 
 def unused_columns(row: Columns) -> list[str]:
     """Call after the row has been encoded."""
+    if row.used.issuperset(row.values):
+        return []
     read = {name.partition(".")[0] for name in row.used} | row.used
     return [name for name, value in row.values.items() if name not in read and _may_matter(name, value, row)]
 
@@ -62,6 +66,9 @@ def doubts(row: Columns) -> Iterator[str]:
         name = fold(row.name(part) or "")
         if name in row.used and isinstance(text := row.values.get(name), str) and spells_messages(text):
             yield f"{name} is text that spells a list of messages, and is used as text; store it as a list"
+    for name, value in row.values.items() if row.goes_to_rewards else ():
+        if name in row.used and isinstance(value, WrittenNumber):
+            yield f"{name} is a number, so rewards get 1.50 as 1.5; put it in quotes where its spelling matters"
     if isinstance(split := row.values.get("split"), str) and is_held_out(split):
         yield HELD_OUT_ROW
 

@@ -101,6 +101,11 @@ def test_grpo_names_only_the_columns_that_a_model_would_need(make_config, tokeni
     assert "the column choices is not used" in note
 
 
+def test_a_reference_that_rewards_get_in_another_spelling_is_counted(make_config, tokenizer):
+    config = make_config('{"prompt": "Q", "answer": 3.1}\n{"prompt": "Q", "answer": 3.10}')
+    assert "1 of 2 rows: answer is a number" in load_prompts(config, tokenizer).train.notes[0]
+
+
 def test_a_reply_that_is_labelled_bad_is_not_trained_on(load, shown):
     rows = [GOOD | {"label": True}, GOOD | {"completion": "B", "label": False}]
     assert shown(rows) == shown("prompt,completion,label\nQ,A,TRUE\nQ,B,FALSE", name="a.csv") == [PLAIN]

@@ -54,6 +54,12 @@ def test_a_word_that_only_contains_a_splits_name_is_not_one(load, folder):
     assert len(train) == 6 and train.notes == []
 
 
+def test_one_file_in_two_formats_is_named(load, folder):
+    folder("a.jsonl", "a.json", "b.json")
+    [note] = load(None, name="set").train.notes
+    assert "several formats" in note and "a.jsonl" in note and "b.json" not in note
+
+
 def test_held_out_files_that_the_user_names_are_trained_on_with_a_warning(load, folder):
     path = folder("train.jsonl", "test.jsonl")
     for source in (f"{path}/*.jsonl", [f"{path}/train.jsonl", f"{path}/test.jsonl"]):
@@ -84,7 +90,7 @@ def test_a_table_that_spark_wrote_as_a_folder(load, folder, name):
 
 def test_eval_never_reads_training_rows_unannounced(load, folder, tmp_path):
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
-    for path in (str(tmp_path / "saved"), folder("train.jsonl")):
+    for path in (str(tmp_path / "saved"), folder("train/0.jsonl")):
         with pytest.raises(InputError, match=r"only a train split.*data\.eval_fraction"):
             load(None, train=path, eval=path)
         assert "its train split is read" in load(ROWS, eval=path).eval.notes[0]

@@ -88,6 +88,10 @@ def test_lines_that_might_be_rows_are_not_passed_over_in_silence(read, above):
     assert rows == [["Q", "A"]] and "the lines above it are not read" in note
 
 
+def test_a_second_header_that_is_read_as_a_row_is_named(read):
+    assert "line 2: looks like a second header" in read("a.csv", "Input,Output\nprompt,completion\nQ,A\n")[1][0]
+
+
 def test_the_header_of_a_joined_file_is_left_out_and_counted(read):
     rows, [note] = read("a.csv", "prompt,completion\nQ,A\n\ufeffprompt,completion\nR,B\n")
     assert rows == [["Q", "A"], ["R", "B"]] and "(1, from line 3)" in note

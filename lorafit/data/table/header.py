@@ -62,6 +62,10 @@ def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: lis
     header = next((other for other in later if _is_title(first, other)), first)
     if header is not first or header.rows_above():
         notes.append(f"{path}: the header is on line {header.record.line}, and the lines above it are not read")
+    for other in later:
+        is_next = other.record.line == header.record.last_line + 1 and other.dialect == header.dialect
+        if is_next and known_count(other) > 1 and other.names != header.names:
+            notes.append(f"{path}, line {other.record.line}: looks like a second header, but is read as a row")
     if header.record.width == 1 and not _has_one_column(header):
         # A lone name shows no separator. Where Excel separates with semicolons, it leaves commas unquoted.
         same = (other for other in later if other.record == header.record)
