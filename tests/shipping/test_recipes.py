@@ -32,8 +32,8 @@ def test_recipe_is_valid_and_fits_where_it_says(name):
     assert (report["errors"], report["warnings"]) == ([], [])
 
 
-def test_the_long_grpo_recipe_of_32b_does_not_fit_on_one_gpu():
-    words = ("parallel.tensor=1", "rollout.tensor=1", "recompute.offload=true", "--nproc", 1, "--gpu-memory", 79)
+def test_the_long_grpo_recipe_of_32b_does_not_fit_on_one_gpu_of_70_gib():
+    words = ("parallel.tensor=1", "rollout.tensor=1", "recompute.offload=true", "--nproc", 1, "--gpu-memory", 70)
     (error,) = validate("grpo-qwen2.5-32b-16k", *words)["errors"]
     assert error.startswith("Memory:")
 
