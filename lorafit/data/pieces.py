@@ -111,13 +111,6 @@ def without_marks(marked_text: str) -> str:
     return MARK.sub("", marked_text)
 
 
-def check_marks(marked_text: str, real_text: str) -> None:
-    if without_marks(marked_text) != real_text:
-        raise Untraceable(
-            "the chat template (model.chat_template) rewrites a message, so the assistant's turns are unclear"
-        )
-
-
 @dataclass(frozen=True)
 class Placed:
     """A rendering without its marks."""
@@ -151,7 +144,9 @@ class Placed:
                 continue
             for place in places:
                 at = place - len(piece.text[: piece.opening].lstrip())
-                limit = at + len(json.dumps(piece.text))  # the longest that escaping makes it
+                own = piece.text.strip()
+                forms = [own, *(json.dumps(own, ensure_ascii=escaped)[1:-1] for escaped in (False, True))]
+                limit = at + len(next((form for form in forms if self.text.startswith(form, at)), own))
                 for token in found:
                     if (start := self.text.find(token, at, limit)) >= 0:
                         at = start + len(token)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,8 @@ class Vocabulary:
         return tokenizers.Tokenizer.from_str(json.dumps(spec)), disguises
 
     def _arrays(self, encoding: tokenizers.Encoding) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-        return self.checked(encoding.ids, "the tokenizer gives"), np.array(encoding.offsets).reshape(-1, 2)
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), dtype=np.int64).reshape(-1, 2)
+        return self.checked(encoding.ids, "the tokenizer gives"), offsets
 
     def checked(self, ids: Sequence[int], source: str) -> NDArray[np.integer]:
         size = self.size or 2**31

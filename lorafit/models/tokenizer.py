@@ -11,6 +11,7 @@ from lorafit.models.files import read_config, read_json
 
 type Tokenizer = Any  # one of transformers' tokenizer classes
 
+GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 # Turns end in EOS because a frozen head cannot learn to produce an end-of-turn token that it never trained on.
@@ -52,15 +53,23 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
     """Where `generate` stops: `eos_token_id` of generation_config.json, or of config.json if there is no such file."""
-    from transformers.utils import cached_file
-
-    try:
-        file = cached_file(model.path, "generation_config.json", revision=model.revision)
-    except OSError:  # many models have none; transformers then reads config.json too
-        file = None
-    config = read_json(Path(file)) if file else read_config(model.path, model.revision)
+    file = _generation_config(model)
+    config = read_json(file) if file and file.is_file() else read_config(model.path, model.revision)
     ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
     return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int) and token >= 0]
+
+
+def _generation_config(model: ModelConfig) -> Path | None:
+    if Path(model.path).is_dir():
+        return Path(model.path, GENERATION_CONFIG)
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if (cached := try_to_load_from_cache(model.path, GENERATION_CONFIG, revision=model.revision)) is not None:
+        return Path(cached) if isinstance(cached, str) else None  # the cache also knows what a repository lacks
+    try:
+        return Path(hf_hub_download(model.path, GENERATION_CONFIG, revision=model.revision))
+    except errors.EntryNotFoundError:  # the repository has none; or, offline, the cached copy has none
+        return None
 
 
 def _read_template(value: str) -> str:

@@ -10,7 +10,7 @@ from lorafit.config.schema import ModelConfig
 from lorafit.data.prompts import load_prompts
 from lorafit.data.template import ChatTemplate, stop_token_ids
 from lorafit.errors import InputError
-from tests.data.test_turns import CALL, FORGETS, SIMPLE, chat, targets
+from tests.data.test_turns import CALL, FORGETS, NO_CLOSING, SIMPLE, chat, targets
 from tests.tokenizer import CHARACTERS, TEMPLATE, tiny_tokenizer
 
 ENDED = SIMPLE.replace("END", "</s>")
@@ -132,6 +132,18 @@ def test_a_special_token_in_a_message_is_named_or_kept_as_text(load, tokenizer):
     for example in (tokens[0], as_text[0]):
         written = 'End with </s> always</s></s>{"name": "add", "arguments": {"a": "say \\"</s>\\""}}</s>'
         assert tokenizer.decode(example.tokens[example.is_target]) == written
+
+
+def test_a_template_that_disarms_a_special_token_keeps_its_own_end_of_turn(shown, notes):
+    tokenizer = tiny_tokenizer(ENDED.replace("m.content", "m.content | replace('</', '< /')"))
+    rows = chat("a", "\n".join("b" * 9) + "</s>", "c", "d")
+    assert targets(shown(rows, tokenizer)[0])[0].endswith("b< /s></s>") and not notes(rows, tokenizer)
+
+
+def test_a_turn_that_runs_into_a_system_message_is_warned_of(shown, notes):
+    tokenizer = tiny_tokenizer(NO_CLOSING, special=["<user>", "<assistant>", "<system>"])
+    rows = chat("a", "b", {"role": "system", "content": "s"}, "d")
+    assert targets(shown(rows, tokenizer)[0]) == ["b", "d<user>"] and "run into <system>" in notes(rows, tokenizer)
 
 
 def test_special_tokens_around_reasoning_stay_tokens(load):

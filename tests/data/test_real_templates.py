@@ -89,6 +89,7 @@ ROWS = {
     "reasoning and a call": [ASK, CALLING | THOUGHT, result(OSLO, "Drizzle"), REPLY | MORE_THOUGHT, AGAIN, LATER],
     "words beside a call": [ASK, CALLING | {"content": "One moment."}, result(OSLO, "Drizzle"), REPLY],
     "words beside a last call": [ASK, CALLING | {"content": "One moment."}],
+    "a long tool loop": [ASK, *[CALLING, result(OSLO, "Drizzle")] * 6, REPLY],
     "parallel calls": [
         *[ASK, said("assistant", "", tool_calls=[OSLO, LIMA])],
         *[result(OSLO, "Drizzle"), result(LIMA, "Sunny"), REPLY],
