@@ -1,3 +1,51 @@
-"""Train LoRA adapters by SFT and GRPO."""
+"""Train LoRA adapters: by one call such as `sft`, or step by step on an `Engine`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lorafit.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from lorafit.api.training import RunResult, grpo, sft
+    from lorafit.engine.adapter import Adapter, Policy
+    from lorafit.engine.datum import Datum
+    from lorafit.engine.engine import Engine
+    from lorafit.engine.sampler import Sampler
+    from lorafit.sampling.protocol import Completion, Request
 
 __version__ = "0.1.0"
+__all__ = [
+    "Adapter",
+    "Completion",
+    "Datum",
+    "Engine",
+    "InputError",
+    "Policy",
+    "Request",
+    "RunError",
+    "RunResult",
+    "Sampler",
+    "grpo",
+    "sft",
+]
+
+# Each is imported when it is first used, so that `import lorafit` imports no torch.
+_MODULES = {
+    "api.training": ("RunResult", "grpo", "sft"),
+    "engine.adapter": ("Adapter", "Policy"),
+    "engine.datum": ("Datum",),
+    "engine.engine": ("Engine",),
+    "engine.sampler": ("Sampler",),
+    "sampling.protocol": ("Completion", "Request"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"lorafit.{module}"), name)
+    raise AttributeError(f"module 'lorafit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -9,12 +9,8 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-# Ranks wait this long for the leader to tokenise, sample or save. A dead rank is the launcher's to notice.
-PATIENCE = timedelta(days=7)
-
-
-def new_host_group() -> dist.ProcessGroup:
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
+# Ranks wait this long for the next command, or for the leader to save. A dead rank is the launcher's to notice.
+PATIENCE = timedelta(days=365)
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,8 @@ class World:
                 dist.init_process_group(backend)
             else:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        return cls(dist.get_rank(), dist.get_world_size(), device, new_host_group())
+        host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
+        return cls(dist.get_rank(), dist.get_world_size(), device, host_group)
 
     @property
     def is_leader(self) -> bool:
@@ -64,6 +61,10 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.host_group)
 
     def any(self, flag: bool) -> bool:
         """Whether any rank raised the flag."""

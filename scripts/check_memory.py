@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from lorafit.backends.single import build_trainer
+from lorafit.adapters.init import starting_adapter
+from lorafit.backends.build import build_trainer
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
 from lorafit.plan.gpus import GIB
@@ -40,13 +41,15 @@ def plan_of(case: str) -> Plan:
 
 def measure(plan: Plan, world: World) -> tuple[float, float]:
     """The peak of the tensors, and all that the process then holds on the GPU, in GiB."""
-    assert plan.shape is not None
+    assert plan.shape is not None and plan.spec is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
+    adapter = trainer.add_adapter(plan.spec, plan.config.optimizer)
+    trainer.load_adapter(adapter, starting_adapter(plan.config.lora, plan.spec, seed=0))
     if plan.compile:
-        trainer.rehearse(plan.config.data.max_length)  # the compiler times its kernels on tensors of their own
+        trainer.rehearse(adapter, plan.config.data.max_length)  # the compiler times its kernels on tensors of their own
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    trainer.rehearse(plan.config.data.max_length)
+    trainer.rehearse(adapter, plan.config.data.max_length)
     free, total = torch.cuda.mem_get_info()
     return torch.cuda.max_memory_allocated() / GIB, (total - free) / GIB
 

@@ -1,7 +1,7 @@
 """Test loss by learning rate, for LoRA at three ranks and for full fine-tuning, on SmolLM2-135M and GSM8K.
 
 A small repeat of the central comparison of "LoRA Without Regret": alpha 32, a constant rate, no warmup. LoRA runs on
-lorafit's Trainer and full fine-tuning on plain transformers, from the same tokens in the same order. Each result is
+lorafit's Engine and full fine-tuning on plain transformers, from the same tokens in the same order. Each result is
 saved as it comes, and a second call runs only those that are missing.
 
     python scripts/learning_rate_study.py GSM8K_FOLDER [--arms 1 16 128 full]
@@ -17,13 +17,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from lorafit.backends.single import build_trainer
+from lorafit import Datum, Engine
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.plan.planner import make_plan
 from lorafit.world import World
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -34,9 +33,9 @@ RATES = {"1": LORA_RATES, "16": LORA_RATES, "128": LORA_RATES, "full": (3e-5, 1e
 type Batch = list[Example]
 
 
-def recipe(data: Path, *overrides: str) -> Config:
+def recipe(data: Path) -> Config:
     flags = {"model.path": MODEL, "data.train": str(data / "train.jsonl"), "data.eval": str(data / "test.jsonl")}
-    return load_config(None, ["model.dtype=bfloat16", "train.compile=false", *overrides], flags)
+    return load_config(flags=flags)
 
 
 def shortest(rows: Sequence[Example], count: int) -> Batch:
@@ -45,12 +44,14 @@ def shortest(rows: Sequence[Example], count: int) -> Batch:
     return [rows[row] for row in sorted(chosen)]
 
 
-def lora_loss(config: Config, world: World, batches: list[Batch], test: Batch, rate: float) -> float:
-    trainer = build_trainer(make_plan(config, 1), world)
-    for batch in batches:
-        trainer.forward_backward(batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
-        trainer.step(rate)
-    return -trainer.logprobs(test).mean().item()
+def lora_loss(rank: int, batches: list[Batch], test: Batch, rate: float) -> float:
+    with Engine({"path": MODEL, "dtype": "bfloat16"}, nproc=1, max_rank=rank, train={"compile": False}) as engine:
+        adapter = engine.adapter(rank=rank)
+        for batch in batches:
+            targets = sum(example.target_count for example in batch)
+            adapter.forward_backward([Datum(example.tokens, example.is_target / targets) for example in batch])
+            adapter.step(rate)
+        return -torch.cat(adapter.logprobs([Datum(each.tokens, each.is_target) for each in test])).mean().item()
 
 
 def summed_loss(model: PreTrainedModel, example: Example) -> Tensor:
@@ -100,14 +101,11 @@ def main() -> None:
     batches = [train[start : start + BATCH] for start in range(0, len(train), BATCH)]
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
     if "base" not in results:
-        results["base"] = {"0": lora_loss(config, world, [], test, 0)}
+        results["base"] = {"0": lora_loss(1, [], test, 0)}
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for arm in arguments.arms:
         for rate in (rate for rate in RATES[arm] if f"{rate:g}" not in results.setdefault(arm, {})):
-            if arm == "full":
-                loss = full_loss(world, batches, test, rate)
-            else:
-                loss = lora_loss(recipe(arguments.data, f"lora.rank={arm}"), world, batches, test, rate)
+            loss = full_loss(world, batches, test, rate) if arm == "full" else lora_loss(int(arm), batches, test, rate)
             results[arm][f"{rate:g}"] = round(loss, 4)
             arguments.results.write_text(json.dumps(results, indent=2) + "\n")
             print(f"{arm:>4}  rate {rate:g}  test loss {loss:.4f}", flush=True)

@@ -50,14 +50,10 @@ def invoke(*words):
 
 
 def train_here(world, recipe, output, *overrides, resume=False, **hooks):
-    """The SFT loop in this process, which saves starting one."""
-    from lorafit.config.load import load_draft
-    from lorafit.launch.prepare import checked_plan
-    from lorafit.loops.job import Job
-    from lorafit.loops.sft import train
+    """The recipe's task in this process, which saves starting one."""
+    from tests.engines import train_on
 
-    train(Job(checked_plan(load_draft(recipe, overrides, {"output_dir": str(output)}), 1), world, resume, **hooks))
-    return Path(output)
+    return train_on(world, recipe, output, *overrides, resume=resume, **hooks)
 
 
 def read_metrics(run):
@@ -81,11 +77,10 @@ def checkpoints_of(run):
 class Launched:
     """A command in the background, with its own process group, as a shell would start it."""
 
-    def __init__(self, *words, **options):
+    def __init__(self, *words, command=(sys.executable, "-m", "lorafit"), **options):
         self._output = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        command = [sys.executable, "-m", "lorafit", *map(str, words)]
         options = {"stdout": self._output, "stderr": self._output, "start_new_session": True} | options
-        self.process = psutil.Popen(command, stdin=subprocess.DEVNULL, **options)
+        self.process = psutil.Popen([*command, *map(str, words)], **{"stdin": subprocess.DEVNULL} | options)
         self.descendants = set()
 
     def __enter__(self):

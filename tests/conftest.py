@@ -32,3 +32,12 @@ def tiny(tmp_path_factory):
     from tests.models import save_tiny_model
 
     return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    """Real ranks on the CPU, which the session shares. `tests.engines` opens engines on them."""
+    from tests.ranks import shared_ranks
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the plan
+    return shared_ranks(2)

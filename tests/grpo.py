@@ -3,21 +3,16 @@
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from lorafit.backends.single import build_trainer
-from lorafit.config.load import load_draft
-from lorafit.launch.prepare import checked_plan
-from lorafit.loops import grpo
-from lorafit.loops.job import Job
-from lorafit.models.tokenizer import load_tokenizer
-from lorafit.rl.samples import as_example
-from lorafit.rollout.build import open_sampler
-from lorafit.rollout.policy import Policy
-from lorafit.rollout.protocol import Request
+from lorafit import Adapter, Engine
+from lorafit.sampling.protocol import Request
+from lorafit.tasks.grpo.batch import as_datum
 from tests.commands import write_sums
+from tests.engines import open_engine
 from tests.reference import random_adapter
 from tests.tokenizer import save_tiny_tokenizer
 
@@ -59,34 +54,44 @@ def make_project(folder, model):
     return folder / "capitals.yaml"
 
 
-def plan_for(recipe, output, *overrides, ranks=1):
-    return checked_plan(load_draft(Path(recipe), overrides, {"output_dir": str(output)}), ranks)
-
-
-def train_here(world, recipe, output, *overrides, resume=False, **hooks):
-    grpo.train(Job(plan_for(recipe, output, *overrides, ranks=world.size), world, resume, **hooks))
-    return Path(output)
-
-
 def read_rollouts(run):
     files = sorted(Path(run, "rollouts").iterdir())
     return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
 
 
+@dataclass
+class Policy:
+    """An adapter on an engine in this process, and the insides of its rank."""
+
+    engine: Engine
+    adapter: Adapter
+
+    @property
+    def rank(self):
+        return self.engine._session.ranks.rank
+
+    @property
+    def state(self):
+        return self.rank.adapters[self.adapter._handle]
+
+    def randomize(self, seed=0):
+        self.rank.trainer.load_adapter(self.state, random_adapter(self.adapter.spec, seed).items())
+
+
 @contextmanager
 def open_policy(world, plan):
-    with open_sampler(plan, world, load_tokenizer(plan.config.model)) as sampler:
-        yield Policy(build_trainer(plan, world), sampler, world, plan.offload_base)
+    with open_engine(world, plan) as engine:
+        yield Policy(engine, engine.adapter_for(plan.config))
 
 
 def sample(policy, requests=REQUESTS):
-    with policy.serving():
-        return policy.sample(requests)
+    with policy.adapter.serving() as sampler:
+        return sampler.sample(requests)
 
 
-def rollout_kl(policy, groups, requests=REQUESTS, temperature=0.7, adapter=True):
+def rollout_kl(policy, groups, requests=REQUESTS, temperature=0.7, adapter=None):
     pairs = [(request.tokens, c) for request, group in zip(requests, groups, strict=True) for c in group]
-    ours = policy.trainer.logprobs([as_example(*pair) for pair in pairs], temperature=temperature, adapter=adapter)
+    ours = torch.cat((adapter or policy.adapter).logprobs([as_datum(*pair) for pair in pairs], temperature=temperature))
     ratio = (ours - torch.tensor([value for _, completion in pairs for value in completion.logprobs])).double().exp()
     return (ratio - 1 - ratio.log()).mean().item()
 
@@ -95,8 +100,8 @@ def check_follows_updates(policy, limit=KL_LIMIT):
     """The same prompts after each of some updates so large that the weights before would fail by far."""
     found = []
     for seed in range(3):
-        before = policy.trainer.snapshot()
-        policy.trainer.load_adapter(random_adapter(policy.trainer.spec, seed).items())
+        before = policy.adapter.copy()
+        policy.randomize(seed)
         groups = sample(policy)
         assert [len(group) for group in groups] == [request.count for request in REQUESTS]
         found.append(rollout_kl(policy, groups))

@@ -1,57 +1,79 @@
-"""Many checks in one torchrun launch, since starting the ranks costs more than a check does."""
+"""One launch of two ranks serves the whole session, since starting ranks costs more than a check does."""
 
+import atexit
 import importlib
 import json
 import os
-import subprocess
-import sys
+import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from lorafit.config.schema import Config
+from lorafit.engine.rank import Rank
+from lorafit.errors import InputError, RunError
+from lorafit.launch.assignment import Assignment
+from lorafit.launch.cluster import Cluster
+from lorafit.launch.nodes import Nodes
+from lorafit.plan.planner import make_plan
+
 ROOT = Path(__file__).parent.parent
+_CLUSTERS = {}
 
 
-class Outcomes:
-    def __init__(self, folder, output):
-        self.folder, self.output = folder, output
+class CheckingRank(Rank):
+    """An Engine's rank, which also runs the tests' own functions."""
 
+    def check(self, module, function, keywords):
+        try:
+            value = getattr(importlib.import_module(module), function)(self.world, **json.loads(keywords))
+            outcome = {"value": json.loads(json.dumps(value))}
+        except AssertionError:
+            outcome = {"error": traceback.format_exc()}
+        return self.world.gather(outcome)
+
+
+def start_ranks(count):
+    """On the CPU, over gloo."""
+    config = Config(model={"path": str(ROOT / "tests/runs/format-1-grpo/model")}, data={"train": "none"})
+    assignment = Assignment(make_plan(config, count, check_memory=False), entry=f"{__name__}:CheckingRank")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PYTHONPATH=path):
+        return Cluster(assignment, Nodes(), Path(tempfile.mkdtemp(prefix="lorafit-test-ranks-"), "log"))
+
+
+def shared_ranks(count):
+    """Started again if a test has ended them."""
+    if count not in _CLUSTERS or _CLUSTERS[count].ended.done():
+        _CLUSTERS[count] = start_ranks(count)
+        atexit.register(_CLUSTERS[count].close, KeyboardInterrupt())
+    return _CLUSTERS[count]
+
+
+class Outcomes(dict):
     def __getitem__(self, name):
-        """What the check returned on each rank. Fails the test if it raised, or never ended."""
-        records = [json.loads(file.read_text()) for file in sorted(self.folder.glob("rank-*.json"))]
-        for record in records:
-            if "error" in record.get(name, {}):
-                pytest.fail(record[name]["error"], pytrace=False)
-        if not records or not all(name in record for record in records):
-            pytest.fail(f"{name} did not run to its end:\n{self.output[-6000:]}", pytrace=False)
-        return [record[name]["value"] for record in records]
+        """What the check returned on each rank. Fails the test if it raised."""
+        outcomes = super().__getitem__(name)
+        for outcome in outcomes:
+            if "error" in outcome:
+                pytest.fail(outcome["error"], pytrace=False)
+        return [outcome["value"] for outcome in outcomes]
 
 
 def run_on_ranks(ranks, folder, checks):
     """`checks` maps a name to (a module-level function, its keywords as JSON). Each is called with the World first."""
     folder.mkdir(parents=True, exist_ok=True)
-    listed = {name: (function.__module__, function.__name__, keywords) for name, (function, keywords) in checks.items()}
-    (folder / "checks.json").write_text(json.dumps(listed, default=str))
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.ranks", str(folder)]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return Outcomes(folder, done.stdout)
-
-
-def main(folder):
-    from lorafit.world import World
-
-    world, record = World.join(), {}
-    for name, (module, function, keywords) in json.loads((folder / "checks.json").read_text()).items():
+    outcomes = Outcomes()
+    for name, (function, keywords) in checks.items():
+        arguments = function.__module__, function.__name__, json.dumps(keywords, default=str)
         try:
-            record[name] = {"value": getattr(importlib.import_module(module), function)(world, **keywords)}
-        except AssertionError:
-            record[name] = {"error": traceback.format_exc()}
-        finally:
-            (folder / f"rank-{world.rank}.json").write_text(json.dumps(record))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+            outcomes[name] = shared_ranks(ranks).submit("check", *arguments).result()
+        except (InputError, RunError) as error:
+            shared = _CLUSTERS[ranks]
+            shared.close(error)
+            outcomes[name] = [{"error": f"{error}\n{shared.log_file.read_text()[-4000:]}"}]
+    if ranks > 2:  # few tests need so many, so they do not stay
+        shared_ranks(ranks).close()
+    return outcomes

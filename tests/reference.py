@@ -9,11 +9,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.backends.single import build_trainer
 from lorafit.config.schema import Config
 from lorafit.data.example import Example
 from lorafit.plan.planner import make_plan
 from tests.models import VOCAB
+from tests.single import build_trainer
 from tests.trees import random_forest
 
 LR, STEPS, TOLERANCE = 3e-3, 3, 1e-4

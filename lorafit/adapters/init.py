@@ -34,3 +34,11 @@ def _random_a(rank: int, fan_in: int, init: str, key: str) -> Tensor:
     if init == "xavier":
         return torch.nn.init.xavier_normal_(a, generator=generator)
     return torch.nn.init.kaiming_uniform_(a, a=math.sqrt(5), generator=generator)
+
+
+def random_adapter(spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
+    """The same on every rank. It adds a few percent of its input's size to each projection's output."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = {site.b_name: 0.1 / (site.scale * math.sqrt(site.rank)) for site in spec.sites.values()}
+    for name, tensor in initial_adapter(spec, "kaiming", seed=0):
+        yield name, tensor.normal_(std=sizes[name], generator=generator) if name in sizes else tensor

@@ -1,7 +1,9 @@
 """A Trainer for a plan."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
+from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
 from lorafit.models.weights import Sliceable
@@ -32,3 +34,10 @@ def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
 
         plan, weights = through_bridge(plan, weights)
     return MegatronTrainer(plan, world, weights)
+
+
+def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
+    """Those of a model of any family, found without reading a weight."""
+    from lorafit.backends.fsdp2 import adapt
+
+    return adapt.model_projections(folder, trust_remote_code)

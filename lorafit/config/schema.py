@@ -146,6 +146,11 @@ class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     rollout: RolloutConfig = RolloutConfig()
 
+    @property
+    def samples(self) -> bool:
+        """Whether the task needs a sampler."""
+        return self.task == "grpo"
+
     def problems(self) -> Iterator[str]:
         for _, value in self:
             if isinstance(value, Section):

@@ -8,9 +8,9 @@ from lorafit.plan.plan import Plan
 
 @dataclass(frozen=True)
 class Assignment:
-    entry: str  # `module:function`; the function takes a Job
     plan: Plan
     resume: bool = False
+    entry: str = "lorafit.engine.rank:Rank"  # `module:class`; made with the World, its methods are the commands
 
     def differences(self, other: "Assignment") -> list[str]:
         keys = [key for key in changed_keys(other.plan.config, self.plan.config) if key != "output_dir"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from lorafit.launch.failure import Failure
 from lorafit.launch.signals import stop_signals
 
 STOP = "stop"
@@ -36,7 +37,7 @@ class Logged:
 
 @dataclass(frozen=True)
 class Done:
-    pass
+    failure: Failure | None  # of the task, which only node 0 has seen
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,41 @@ import json
 import logging
 import os
 import signal
+import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from lorafit.errors import InputError, RunError
+
 log = logging.getLogger(__name__)
+
+
+class OutOfMemory(RunError):
+    def __init__(self, message: str, was_training: bool = False) -> None:
+        super().__init__(message)
+        self.was_training = was_training
 
 
 @dataclass(frozen=True)
 class Failure:
-    # `lost peer` is what the other ranks see of a failure; the cause is elsewhere.
-    kind: Literal["input", "run", "memory", "lost peer"]
+    # `lost peer` is what the other ranks see of a failure; the cause is elsewhere. `closed` is no fault at all.
+    kind: Literal["input", "run", "memory", "lost peer", "closed"]
     problems: list[str]
     was_training: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException, who: str) -> "Failure":
+        if isinstance(error, InputError):
+            return cls("input", list(error.problems))
+        if isinstance(error, RunError):
+            return cls("run", [str(error)])
+        summary = f"{who} failed: {type(error).__name__}: {error}"
+        if type(error).__name__ == "OutOfMemoryError":  # by name, as torch itself may be what failed to import
+            return cls("memory", [f"{who} ran out of GPU memory."])
+        if type(error).__name__.startswith("Dist") or "gloo/transport" in str(error):
+            return cls("lost peer", [summary])
+        return cls("run", [f"{summary}\n\n{''.join(traceback.format_exception(error))}"])
 
 
 def death_of(rank: int, code: int | None) -> Failure:

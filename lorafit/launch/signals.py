@@ -1,6 +1,7 @@
 """The signals that tell a run to save and stop, as the launcher hears them."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,30 +17,34 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *(each for each in others if signal.getsignal(each) == signal.SIG_DFL)]
 
 
-class Interrupted(Exception):
-    """The job was ended by a signal, without a checkpoint."""
+class Interrupted(BaseException):
+    """A signal ended the job."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_status = 128 + number  # the shell's convention
 
 
 @dataclass
 class StopSignals:
     received: int | None = None
-    insisted: bool = False
+    can_save: bool = False  # until training has begun there is nothing to save, so a signal ends the job at once
     _since: float = 0.0
-
-    @property
-    def exit_status(self) -> int:
-        """The shell's convention. Without a signal here, it was a rank or another node that was told to stop."""
-        return 128 + (self.received or signal.SIGTERM)
 
     def _note(self, number: int, _: Any) -> None:
         if self.received is None:
             self.received, self._since = number, time.monotonic()
+            if not self.can_save:
+                raise Interrupted(self.received)
         elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
-            self.insisted = True
+            self._since = time.monotonic()
+            raise Interrupted(self.received)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before = {number: signal.signal(number, self._note) for number in stop_signals()}
+        """Only the main thread can hear signals; on another, they keep the meaning that its program gives them."""
+        numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
+        before = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
         finally:

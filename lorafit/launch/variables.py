@@ -33,7 +33,7 @@ def _defaults(plan: Plan, nodes: Nodes) -> dict[str, str]:
     variables = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if (nproc := plan.layout.ranks // nodes.count) > 1:
         variables["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // nproc, 1))
-    if plan.config.task != "grpo" and os.environ.keys().isdisjoint(ALLOCATOR):
+    if not plan.config.samples and os.environ.keys().isdisjoint(ALLOCATOR):
         variables[ALLOCATOR[0]] = "expandable_segments:True"  # packs of varying size fragment memory
     if nodes.on_loopback:
         variables["GLOO_SOCKET_IFNAME"] = "lo"

@@ -1,4 +1,4 @@
-"""One rank. torchrun starts it as `python -m lorafit.launch.worker CHANNEL`.
+"""One rank. torchrun starts it as `python -m lorafit.launch.worker CHANNEL`, and it obeys commands until the last.
 
 torch is imported only once the line to the launcher is open, so that a rank cannot be orphaned while it imports.
 """
@@ -6,17 +6,19 @@ torch is imported only once the line to the launcher is open, so that a rank can
 import faulthandler
 import logging
 import os
+import pickle
 import pkgutil
 import sys
 import traceback
 import uuid
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from lorafit.errors import InputError, RunError
+from lorafit.errors import InputError
 from lorafit.launch.assignment import Assignment
 from lorafit.launch.channel import Channel, Done, Joined, Logged
+from lorafit.launch.commands import Command, Refused, Reply
 from lorafit.launch.failure import Failure
 from lorafit.runs.events import Event, Started
 from lorafit.runs.folder import RunFolder
@@ -34,59 +36,64 @@ class ToLauncher(logging.Handler):
         self.channel.send(Logged(record.levelno, record.getMessage()))
 
 
-@dataclass
 class Worker:
-    channel: Channel
-    rank: int
-    is_training: bool = False
+    world: "World"
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.is_training = False
 
     def work(self) -> None:
         assignment: Assignment = self.channel.inbox.get()
         import torch.distributed as dist
 
-        from lorafit.loops.job import Job
         from lorafit.world import World
 
-        world = World.join()
-        assignment = self._agree(assignment, world)
-        job = Job(assignment.plan, world, assignment.resume, self._show, lambda: self.channel.told_to_stop)
-        pkgutil.resolve_name(assignment.entry)(job)
-        world.any(False)  # no rank leaves while another may still need it
-        self.channel.send(Done())
+        self.world = World.join()
+        self._agree(assignment)
+        with closing(pkgutil.resolve_name(assignment.entry)(self.world)) as service:
+            while (command := self._next_command()).method != "finish":
+                self._obey(command, service)
+        self.world.barrier()  # no rank leaves while another may still need it
+        self.channel.send(Done(*command.arguments))
         dist.destroy_process_group()
 
-    def _agree(self, own: Assignment, world: "World") -> Assignment:
+    def _agree(self, own: Assignment) -> None:
         """Each node planned for itself. All follow node 0, once it is clear that they were asked for the same run."""
-        first, attempt = world.on_leader(lambda: (own, uuid.uuid4().hex[:8]))
+        first, attempt = self.world.on_leader(lambda: (own, uuid.uuid4().hex[:8]))
         self.channel.send(Joined(RunFolder(first.plan.config.output_dir).logs / f"failure-{attempt}.json"))
         if different := own.differences(first):
             raise InputError(
-                f"{', '.join(different)}: rank {self.rank} differs from node 0; give all nodes one command"
+                f"{', '.join(different)}: rank {self.world.rank} differs from node 0; give all nodes one command"
             )
-        return first
 
-    def _show(self, event: Event) -> None:
+    def _next_command(self) -> Command:
+        """It reaches rank 0 as bytes, which that passes on without encoding them again."""
+        return pickle.loads(self.world.on_leader(self.channel.inbox.get))
+
+    def _obey(self, command: Command, service: Any) -> None:
+        own: dict[str, Any] = {"announce": self._announce, "told_to_stop": self._told_to_stop}
+        method = own.get(command.method) or getattr(service, command.method)
+        try:
+            reply = Reply(command.number, method(*command.arguments))
+        except Refused as refusal:
+            reply = Reply(command.number, error=refusal.error)
+        if self.world.is_leader:
+            self.channel.send(reply)
+
+    def _announce(self, event: Event) -> None:
         self.is_training |= isinstance(event, Started)
-        if os.environ["LOCAL_RANK"] == "0":
+        if os.environ["LOCAL_RANK"] == "0" and not self.world.is_leader:
             self.channel.send(event)
 
-    def describe(self, error: BaseException) -> Failure:
-        if isinstance(error, InputError):
-            return Failure("input", list(error.problems))
-        if isinstance(error, RunError):
-            return Failure("run", [str(error)])
-        summary = f"Rank {self.rank} failed: {type(error).__name__}: {error}"
-        if type(error).__name__ == "OutOfMemoryError":  # by name, as torch itself may be what failed to import
-            return Failure("memory", [f"Rank {self.rank} ran out of GPU memory."], self.is_training)
-        if type(error).__name__.startswith("Dist") or "gloo/transport" in str(error):
-            return Failure("lost peer", [summary])
-        return Failure("run", [f"{summary}\n\n{''.join(traceback.format_exception(error))}"])
+    def _told_to_stop(self) -> bool:
+        return self.world.any(self.channel.told_to_stop)
 
 
 def main(address: str) -> None:
     faulthandler.enable()
     rank = int(os.environ["RANK"])
-    worker = Worker(Channel(address, rank), rank)
+    worker = Worker(Channel(address, rank))
     if rank == 0:
         logging.getLogger("lorafit").setLevel(logging.INFO)
         logging.getLogger("lorafit").addHandler(ToLauncher(worker.channel))
@@ -95,7 +102,7 @@ def main(address: str) -> None:
     except (Exception, SystemExit) as error:
         with suppress(OSError):  # the log may be on the disk whose filling is the error
             traceback.print_exc()
-        worker.channel.send(worker.describe(error))
+        worker.channel.send(replace(Failure.of(error, f"Rank {rank}"), was_training=worker.is_training))
         os._exit(1)  # an orderly exit could wait for ever on the other ranks
 
 

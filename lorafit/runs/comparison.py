@@ -6,8 +6,6 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-FILE = "comparison.json"
-
 
 class Figure(BaseModel):
     mean: float

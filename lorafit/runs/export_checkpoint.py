@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.adapters.merge import merged_tensors
+from lorafit.backends.build import model_projections
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
@@ -70,8 +71,6 @@ def _merged(checkpoint: Checkpoint, model: ModelConfig, base: Path) -> Iterator[
 
 def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -> Iterator[tuple[str, Sliceable]]:
     """The adapter was fitted to the quantised weights, so those are what it is added to."""
-    from lorafit.backends.fsdp2.adapt import model_projections  # imports transformers' models, which takes seconds
-
     log.info("Merging into the weights as NF4 rounds them, which is the model that was trained.")
     projections = model_projections(base, model.trust_remote_code)
     quantized = {f"{projection.module}.weight" for projection in projections if not projection.is_expert}

@@ -27,7 +27,7 @@ from tests.reference import (
     random_batch,
     reference_logprobs,
 )
-from tests.rollout.conftest import vllm  # noqa: F401
+from tests.sampling.conftest import vllm  # noqa: F401
 
 FORMS = {
     "plain": {},

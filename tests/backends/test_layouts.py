@@ -127,7 +127,7 @@ def saved_bytes(world, folder, parallel):
 
 def values_read(world, folder, parallel):
     """The share of the checkpoint that this rank reads."""
-    from lorafit.backends.single import build_trainer
+    from tests.single import build_trainer
 
     read, state = [], base_model(folder).state_dict()
 

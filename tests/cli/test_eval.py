@@ -11,14 +11,13 @@ from peft import PeftModel
 
 from lorafit.config.load import load_config
 from lorafit.data.dataset import load_sft
-from lorafit.launch.evaluation import evaluation_plan
-from lorafit.loops.evaluate import evaluate
-from lorafit.loops.job import Job
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.runs.comparison import FILE, compare, weighted_mean
+from lorafit.runs.comparison import compare, weighted_mean
 from lorafit.runs.history import find_checkpoint
+from lorafit.tasks.evaluate import evaluate, evaluation_plan
 from tests import grpo
 from tests.commands import invoke, make_project, read_metrics, train_here, write_sums
+from tests.engines import open_engine
 from tests.models import save_tiny_model
 from tests.reference import base_model
 
@@ -32,8 +31,9 @@ def run(world, tiny, tmp_path_factory):
 
 def evaluate_here(world, source, scratch, *overrides, data=None):
     scratch.mkdir()
-    evaluate(Job(evaluation_plan(find_checkpoint(source), scratch, overrides, data and str(data), 1), world))
-    return json.loads((scratch / FILE).read_text())
+    plan = evaluation_plan(find_checkpoint(source), scratch, overrides, data and str(data), 1)
+    with open_engine(world, plan) as engine:
+        return evaluate(engine).model_dump()
 
 
 def mean_loss(model, examples):
@@ -78,8 +78,8 @@ def test_an_earlier_checkpoint_is_scored_without_the_training_rows(world, run, t
 def test_rewards_are_those_that_the_run_logged(world, tiny, tmp_path):
     recipe = grpo.make_project(tmp_path, tiny("qwen3"))
     held_out = f"data.eval={tmp_path / 'eval.jsonl'}"
-    trained = grpo.train_here(world, recipe, tmp_path / "run", held_out, "train.steps=3")
-    untrained = grpo.train_here(world, recipe, tmp_path / "still", held_out, "train.steps=1", "optimizer.lr=1e-12")
+    trained = train_here(world, recipe, tmp_path / "run", held_out, "train.steps=3")
+    untrained = train_here(world, recipe, tmp_path / "still", held_out, "train.steps=1", "optimizer.lr=1e-12")
     report = evaluate_here(world, trained, tmp_path / "scratch")
     logged = [read_metrics(each)[-1]["eval_reward"] for each in (untrained, trained)]
     assert [report["base"]["mean"], report["adapter"]["mean"]] == pytest.approx(logged)

@@ -10,14 +10,13 @@ import pytest
 from lorafit.config.load import load_draft
 from lorafit.errors import InputError, RunError
 from lorafit.launch.assignment import Assignment
-from lorafit.launch.attempt import Attempt
-from lorafit.launch.launcher import run_job
 from lorafit.launch.nodes import Nodes, find_nodes
 from lorafit.launch.prepare import checked_plan
-from lorafit.launch.signals import StopSignals
+from lorafit.launch.signals import Interrupted, StopSignals
 from lorafit.launch.variables import rank_variables
 from lorafit.plan.fit import leaner_plan, memory_advice
 from lorafit.runs.events import Started, Stepped
+from lorafit.tasks.launcher import run_on_engine
 from tests.commands import Launched, adapter_of, curve, make_project, train_here
 
 
@@ -28,9 +27,9 @@ def recipe(tiny, tmp_path, monkeypatch):
     return make_project(tmp_path, tiny("qwen3"))
 
 
-def failing(job, recipe, ranks=1, *overrides):
+def failing(recipe, ranks=1, *overrides):
     draft = load_draft(recipe, ["train.micro_batch_tokens=64", *overrides], {"output_dir": str(recipe.parent / "run")})
-    return Assignment(f"tests.launch.jobs:{job}", checked_plan(draft, ranks, gpu_memory=80))
+    return Assignment(checked_plan(draft, ranks, gpu_memory=80), entry="tests.launch.jobs:FailingRank")
 
 
 def test_two_nodes_continue_a_one_node_run_on_another_layout(world, recipe, tmp_path, free_port):
@@ -49,34 +48,48 @@ def test_two_nodes_continue_a_one_node_run_on_another_layout(world, recipe, tmp_
         np.testing.assert_allclose(adapter_of(run)[name], tensor, atol=1e-4)
 
 
-def test_every_node_ends_with_the_first_real_error(recipe, tmp_path, free_port):
-    assignment = failing("last_rank_raises_while_the_first_hangs", recipe, 2)
-
+def errors_of_two_nodes(work, recipe, port):
     def node(rank):
-        nodes = Nodes(2, rank, "127.0.0.1", free_port)
-        return Attempt(assignment, nodes, print, tmp_path / f"run/logs/node-{rank}.log").run(StopSignals())
+        with pytest.raises((InputError, RunError)) as error:
+            log_file = recipe.parent / f"run/logs/node-{rank}.log"
+            run_on_engine(work, assignment, Nodes(2, rank, "127.0.0.1", port), log_file, StopSignals())
+        return type(error.value), str(error.value).partition("The ranks' own output")[0]
 
+    assignment = failing(recipe, 2)
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(node, (0, 1))
+        return list(pool.map(node, (0, 1)))
+
+
+def test_every_node_ends_with_the_first_real_error(recipe, free_port):
+    first, second = errors_of_two_nodes(
+        lambda _, ranks: ranks.submit("raise_while_the_first_hangs").result(), recipe, free_port
+    )
     assert first == second
-    assert first.problems[0].startswith("Rank 1 failed: ZeroDivisionError: the real cause")
+    assert first[1].startswith("Rank 1 failed: ZeroDivisionError: the real cause")
+
+
+def test_every_node_ends_with_an_error_that_the_task_had_before_they_met(recipe, free_port):
+    def work(engine, ranks):
+        raise InputError("rows.jsonl, line 3: is no row")
+
+    assert errors_of_two_nodes(work, recipe, free_port) == [(InputError, "rows.jsonl, line 3: is no row")] * 2
 
 
 def test_only_a_second_ctrl_c_insists_and_not_an_echo_of_the_first(monkeypatch):
-    signals = StopSignals()
+    signals = StopSignals(can_save=True)
     with signals.listening():
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
-        assert (signals.exit_status, signals.insisted) == (130, False)
+        assert signals.received == signal.SIGINT
         monkeypatch.setattr("lorafit.launch.signals.ECHO_SECONDS", -1)
         signal.raise_signal(signal.SIGTERM)
-        assert not signals.insisted
-        signal.raise_signal(signal.SIGINT)
-        assert signals.insisted
+        with pytest.raises(Interrupted) as interrupted:
+            signal.raise_signal(signal.SIGINT)
+    assert interrupted.value.exit_status == 130
 
 
 def test_a_schedulers_warning_stops_the_run_and_a_hangup_under_nohup_does_not():
-    before, signals = signal.signal(signal.SIGHUP, signal.SIG_IGN), StopSignals()
+    before, signals = signal.signal(signal.SIGHUP, signal.SIG_IGN), StopSignals(can_save=True)
     with signals.listening():
         signal.raise_signal(signal.SIGHUP)
         assert callable(signal.getsignal(signal.SIGUSR1))
@@ -88,7 +101,7 @@ def test_a_schedulers_warning_stops_the_run_and_a_hangup_under_nohup_does_not():
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_expandable_segments_do_not_reach_ranks_that_share_memory_with_vllm(recipe, name, monkeypatch, caplog):
     monkeypatch.setenv(name, "max_split_size_mb:64, expandable_segments: True")
-    sft = failing("any", recipe).plan
+    sft = failing(recipe).plan
     assert rank_variables(sft, Nodes())[name] == os.environ[name]
     rollout = sft.config.rollout.model_copy(update={"engine": "vllm"})
     grpo = replace(sft, config=sft.config.model_copy(update={"task": "grpo", "rollout": rollout}))
@@ -108,22 +121,30 @@ def test_without_srun_a_job_does_not_wait_for_the_allocations_other_nodes(place,
 
 
 def test_nodes_that_were_given_different_commands_are_told_apart(recipe):
-    first, second = failing("any", recipe), failing("any", recipe, 2, "lora.rank=2")
+    first, second = failing(recipe), failing(recipe, 2, "lora.rank=2")
     assert second.differences(first) == ["lora.rank", "--nproc"]
 
 
 def test_a_failed_rehearsal_starts_again_with_the_next_setting(recipe, tmp_path, caplog):
-    events = []
-    assignment = failing("fits_only_once_leaner", recipe)
-    run_job(assignment, Nodes(), events.append, tmp_path / "log", StopSignals())
-    assert events == [Started(0, 1)]
-    assert "Out of memory with recompute none" in caplog.text and leaner_plan(assignment.plan).choices() in caplog.text
+    def fits_only_once_leaner(engine, ranks):
+        if engine.plan.recompute.granularity == "none":
+            ranks.submit("run_out_of_memory").result()
+        return engine.plan.choices()
+
+    assignment = failing(recipe)
+    choices = run_on_engine(fits_only_once_leaner, assignment, Nodes(), tmp_path / "log", StopSignals())
+    assert choices == leaner_plan(assignment.plan).choices()
+    assert "Out of memory with recompute none" in caplog.text and choices in caplog.text
 
 
 def test_running_out_of_memory_later_gives_the_plans_advice(recipe, tmp_path):
-    assignment, events = failing("runs_out_of_memory_while_training", recipe), []
+    def runs_out_while_training(engine, ranks):
+        ranks.announce(Started(0, 1))
+        ranks.submit("run_out_of_memory").result()
+
+    assignment, events = failing(recipe), []
     with pytest.raises(RunError) as failure:
-        run_job(assignment, Nodes(), events.append, tmp_path / "log", StopSignals())
+        run_on_engine(runs_out_while_training, assignment, Nodes(), tmp_path / "log", StopSignals(), events.append)
     assert len(events) == 1
     assert memory_advice(assignment.plan) in str(failure.value) and "Traceback" not in str(failure.value)
 

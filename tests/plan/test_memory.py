@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from lorafit.backends.single import build_trainer
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
 from lorafit.kernels import attention_schedule, logprobs, lora
@@ -19,6 +18,7 @@ from tests.models import save_tiny_model
 from tests.plan.live_bytes import LiveBytes
 from tests.plan.shapes import SHAPES
 from tests.ranks import run_on_ranks
+from tests.single import build_trainer
 
 TOO_LOW, TOO_HIGH = 0.03, 0.1  # too low an estimate runs out of memory, so that side must lie within `auto`'s headroom
 # Small enough to run, and in a real model's proportions. Activations are most of the peak, so that they are tested.

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from lorafit.launch.signals import stop_signals
-from lorafit.rollout.vllm.process import VllmProcess
+from lorafit.sampling.vllm.process import VllmProcess
 
 SBATCH = Path(__file__).parents[2] / "scripts" / "slurm.sbatch"
 # As vLLM does, it sets a handler of its own that ends it on SIGTERM.

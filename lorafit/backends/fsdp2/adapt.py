@@ -11,10 +11,10 @@ from lorafit.adapters.peft_config import EXPERT_NAMES
 from lorafit.adapters.spec import Projection
 from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model
-from lorafit.backends.fsdp2.sources import Sources
 from lorafit.backends.fsdp2.tensor_parallel import Style, planned_styles
 from lorafit.backends.guard import describe
 from lorafit.errors import InputError
+from lorafit.models.sources import Sources
 from lorafit.models.weights import base_tensors
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lorafit.adapters.spec import Projection
 from lorafit.backends.frozen import Fp8Weight, PlainWeight, frozen_weight
-from lorafit.backends.fsdp2.sources import Sources, fill, own_rows
+from lorafit.backends.fsdp2.shards import fill, own_rows
 from lorafit.backends.fsdp2.tensor_parallel import Style, add_up, cut_columns, fan_out, gather_columns
 from lorafit.backends.products import DenseProduct, GroupedProduct
 from lorafit.backends.sharding import Side, Split, length
 from lorafit.errors import InputError
+from lorafit.models.sources import Sources
 
 META = torch.device("meta")
 

@@ -22,11 +22,12 @@ from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_packed
 from lorafit.backends.fsdp2.recompute import Recompute, parts
 from lorafit.backends.fsdp2.scorer import Scorer
-from lorafit.backends.fsdp2.sources import Sources, fill
+from lorafit.backends.fsdp2.shards import fill
 from lorafit.backends.pack import DevicePack
 from lorafit.backends.products import Product
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.models.files import model_folder
+from lorafit.models.sources import Sources
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan

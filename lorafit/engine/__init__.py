@@ -1,0 +1,1 @@
+"""A frozen base on its ranks, and adapters as handles on it."""

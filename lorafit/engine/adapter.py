@@ -1,0 +1,246 @@
+"""Handles on an Engine's base."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.backends.protocol import StepResult
+from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import Config
+from lorafit.engine.arguments import check_count, check_number
+from lorafit.engine.datum import Batch, Datum, token_ids
+from lorafit.engine.losses import checked_options, linearized, named_loss
+from lorafit.engine.sampler import Sampler
+from lorafit.engine.session import LossResult, Session
+from lorafit.errors import InputError
+from lorafit.plan.rollout import engine
+from lorafit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Manifest
+from lorafit.runs.fingerprint import model_fingerprint
+from lorafit.runs.saved import replace_saved
+from lorafit.sampling.protocol import Completion, Request
+
+type OwnLoss = Callable[[list[Tensor]], Tensor]
+
+
+class Policy:
+    """A model that can be scored and sampled. By itself it is the base, with no adapter."""
+
+    def __init__(self, session: Session, config: Config) -> None:
+        self.config = config
+        self._session = session
+
+    @property
+    def _handle(self) -> int | None:
+        return None
+
+    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
+        """A tensor for each Datum, with the log-prob of each of its targets. There is no dropout."""
+        values = self._logprobs(self._session.batch(data), check_number("temperature", temperature))
+        return list(values.split([datum.target_count for datum in data]))
+
+    def sample(
+        self,
+        prompts: Sequence[ArrayLike],
+        *,
+        n: int = 1,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | None = None,
+    ) -> list[list[Completion]]:
+        """`n` completions of each prompt, which is a list of token ids, drawn by temperature alone.
+
+        What is not given comes from the `rollout` section. Without a `seed`, each call draws anew, and a script that
+        runs again draws the same.
+        """
+        rollout, room = self.config.rollout, self.config.data.max_length
+        entropy = (
+            [self.config.train.seed, next(self._session.samplings)] if seed is None else [check_count("seed", seed, 0)]
+        )
+        requests = []
+        for number, prompt in enumerate(prompts):
+            tokens = token_ids(prompt, f"prompts[{number}]").tolist()
+            request = Request(
+                tokens,
+                count=n,
+                max_tokens=max(min(rollout.max_new_tokens, room - len(tokens)), 1)
+                if max_tokens is None
+                else max_tokens,
+                seed=int(np.random.SeedSequence([*entropy, number]).generate_state(1)[0]),
+                temperature=rollout.temperature if temperature is None else temperature,
+                stop=(stop,) if isinstance(stop, str) else tuple(rollout.stop if stop is None else stop),
+            )
+            requests.append(request)
+        with self.serving() as sampler:
+            return sampler.sample(requests)
+
+    @contextmanager
+    def serving(self) -> Iterator[Sampler]:
+        """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
+        lora = LoraConfig(rank=1, target_modules=self.config.lora.target_modules)  # B starts at zero
+        zero = Adapter.new(self._session, self.config.model_copy(update={"lora": lora}), trainable=False)
+        with zero, zero.serving() as sampler:
+            yield sampler
+
+    def close(self) -> None:
+        """The base holds nothing of its own."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _logprobs(self, batch: Batch, temperature: float) -> Tensor:
+        values = self._session.call("logprobs", self._handle, replace(batch, inputs={}), temperature)
+        return torch.from_numpy(values)
+
+
+class Adapter(Policy):
+    """A LoRA adapter with its own optimizer, which gives the results that it would give alone on the base.
+
+    `Engine.adapter` and `Engine.load` make one. It holds its memory until it is closed, or its engine is.
+    """
+
+    def __init__(self, session: Session, config: Config, number: int, spec: AdapterSpec, trainable: bool) -> None:
+        super().__init__(session, config)
+        self.spec, self.trainable = spec, trainable
+        self.steps = 0  # of the optimizer
+        self._number: int | None = number
+        self._has_gradient = False
+
+    @classmethod
+    def new(cls, session: Session, config: Config, trainable: bool) -> Self:
+        number = next(session.numbers)
+        return cls(session, config, number, session.call("add_adapter", number, config, trainable), trainable)
+
+    @property
+    def _handle(self) -> int:
+        if self._number is None:
+            raise InputError("The adapter is closed.")
+        return self._number
+
+    def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss: str | OwnLoss = "cross_entropy",
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        **options: Any,
+    ) -> LossResult:
+        """Add the gradient of a loss on `data` to that of the next `step`. It does not wait for the device.
+
+        `loss` is the name of a loss, with its `options`; `entropy` adds that metric to those that report it. Or it is
+        a function from `logprobs(data)` to a scalar, which runs in this process and costs one more forward pass.
+        """
+        self._require_trainable()
+        batch, temperature = self._session.batch(data), check_number("temperature", temperature)
+        if callable(loss):
+            if options:
+                raise InputError(f"{min(options)}: options are for named losses; your own function can close over it")
+            value, gradient = _differentiated(loss, self._logprobs(batch, temperature), data)
+            function, options = linearized, {"value": value}
+            batch = replace(batch, inputs={"gradient": gradient.numpy()})
+        else:
+            function = named_loss(loss)
+            options = checked_options(function, batch.inputs, options)
+        scoring = {"temperature": temperature, "entropy": bool(entropy)}
+        result = self._session.forward_backward(self._handle, batch, function, options, scoring)
+        self._has_gradient = True
+        return result
+
+    def step(self, lr: float, clip: float | None = 1.0) -> StepResult:
+        """Update the adapter by AdamW, with the gradient added up since the last step and clipped to the norm `clip`.
+
+        If the loss or the gradient is not finite, it raises RunError, drops the gradient and updates nothing.
+        """
+        self._require_trainable()
+        lr, clip = check_number("lr", lr, or_zero=True), None if clip is None else check_number("clip", clip)
+        if not self._has_gradient:
+            raise InputError("step: there is no gradient yet; call forward_backward first")
+        self._session.ask_for_losses()
+        self._has_gradient = False
+        result = self._session.call("step", self._handle, lr, clip)
+        self.steps += 1
+        return result
+
+    @contextmanager
+    def serving(self) -> Iterator[Sampler]:
+        """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
+        config = self._session.plan.config
+        needs_merging = self.spec.dora or (self.spec.expert_rank and engine(config) == "transformers")
+        if needs_merging and not config.rollout.merge_lora:
+            raise InputError("rollout.merge_lora: the sampler takes this kind of adapter only merged. Set it to true.")
+        with self._session.serving(self._handle) as sampler:
+            yield sampler
+
+    def copy(self, noise: float = 0.0) -> "Adapter":
+        """The weights as they are now, frozen. `noise` moves them that share of the way to a random adapter."""
+        number = next(self._session.numbers)
+        self._session.call("add_copy", number, self._handle, check_number("noise", noise, or_zero=True))
+        return Adapter(self._session, self.config, number, self.spec, trainable=False)
+
+    def export(self, path: str | PathLike[str]) -> Path:
+        """Write the folder that PEFT and vLLM load. It must be new, empty or hold only an earlier export."""
+        return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, self.config))
+
+    def save(self, path: str | PathLike[str], manifest: Manifest | None = None) -> Path:
+        """Write the weights and the optimizer's state, for `Engine.load` at any layout.
+
+        The folder must be new, empty or hold only an earlier save. A run passes the `manifest` that it resumes by.
+        """
+        self._require_trainable()
+        manifest = manifest or Manifest(
+            format_version=FORMAT_VERSION,
+            step=self.steps,
+            progress={},
+            score=None,
+            fingerprints={"model.path": model_fingerprint(self._session.model_folder)},
+            config=self.config,
+            spec=self.spec,
+        )
+        return replace_saved(path, lambda folder: self._session.call("save", self._handle, folder, manifest))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Continue from a checkpoint of an adapter with the same tensors."""
+        self._session.call("restore", self._handle, checkpoint)
+        self.steps, self._has_gradient = checkpoint.step, False
+
+    def rehearse(self, longest: int) -> None:
+        """On a GPU, run the largest micro-batches that data of this length can make, so a lack of memory shows now."""
+        self._session.call("rehearse", self._handle, longest)
+
+    def close(self) -> None:
+        """Free its memory."""
+        number, self._number = self._number, None
+        if number is not None and self._session.is_open:
+            self._session.submit("remove_adapter", number)
+
+    def _require_trainable(self) -> None:
+        if not self.trainable:
+            raise InputError(
+                "This adapter is frozen: it can be scored, sampled and exported, but not trained or saved."
+            )
+
+
+def _differentiated(loss: OwnLoss, logprobs: Tensor, data: Sequence[Datum]) -> tuple[float, Tensor]:
+    """The loss, and its gradient in the log-probs."""
+    with torch.inference_mode(False), torch.enable_grad():
+        logprobs = logprobs.clone().requires_grad_()
+        value = loss(list(logprobs.split([datum.target_count for datum in data])))
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise InputError("loss: your function must return a tensor of one number; sum or average its terms")
+        [gradient] = torch.autograd.grad(value, logprobs, allow_unused=True) if value.requires_grad else [None]
+    if gradient is None:
+        raise InputError("loss: your function's result does not depend on the log-probs; compute it from them in torch")
+    return value.item(), gradient.contiguous()

@@ -1,0 +1,169 @@
+"""The Engine."""
+
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from lorafit.config.schema import Config
+from lorafit.engine.adapter import Adapter, Policy
+from lorafit.engine.session import Session
+from lorafit.engine.settings import adapter_config, engine_plan
+from lorafit.errors import InputError
+from lorafit.launch.assignment import Assignment
+from lorafit.launch.cluster import Cluster
+from lorafit.launch.commands import Ranks
+from lorafit.launch.failure import Failure
+from lorafit.launch.nodes import Nodes
+from lorafit.launch.restart import restarting_for_memory
+from lorafit.models.files import model_folder
+from lorafit.models.tokenizer import Tokenizer
+from lorafit.plan.plan import Plan
+from lorafit.runs.history import find_checkpoint
+from lorafit.runs.resume import is_base_of
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """A frozen base model, loaded on ranks of its own, on which any number of adapters take turns.
+
+    `model` is a hub id, a folder, or the recipe's `model` section. `nproc` is the number of ranks, by default one for
+    each GPU. `max_length` bounds the tokens of a Datum and `max_rank` an adapter's rank; memory is planned for both.
+    Other keywords are sections of a recipe, as dicts: `parallel`, `recompute`, `rollout` and so on.
+
+    Use it in a `with` block, or call `close`. No rank outlives it or the calling process. Call it from one thread.
+    """
+
+    _cluster: Cluster | None = None  # if the ranks are its own
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | Mapping[str, Any],
+        *,
+        nproc: int | None = None,
+        max_length: int = 2048,
+        max_rank: int = 64,
+        no_memory_check: bool = False,
+        **sections: Any,
+    ) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="lorafit-engine-"))
+        try:
+            plan = engine_plan(model, nproc, max_length, max_rank, not no_memory_check, self._scratch, sections)
+            model_folder(plan.config.model.path, plan.config.model.revision)  # here, where a download can be seen
+            for warning in plan.warnings:
+                log.warning("%s", warning)
+            restarting_for_memory(self._start, plan, Nodes())
+        except (InputError, KeyboardInterrupt):
+            shutil.rmtree(self._scratch)
+            raise
+
+    @classmethod
+    def on(cls, ranks: Ranks, plan: Plan) -> Self:
+        """An engine on ranks that the caller started, and will end. The base loads when it is first needed."""
+        engine = cls.__new__(cls)
+        engine._session = Session(ranks, plan)
+        return engine
+
+    @property
+    def plan(self) -> Plan:
+        """The layout, and what was chosen for each `auto`."""
+        return self._session.plan
+
+    @property
+    def kernels(self) -> dict[str, Any]:
+        """Which implementation of each operation the ranks run."""
+        return self._session.call("kernels")
+
+    @property
+    def is_open(self) -> bool:
+        """False once it has been closed, or its ranks have failed."""
+        return self._session.is_open
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's, with the chat template that lorafit trains with; None if the model has none."""
+        return self._session.tokenizer
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a completion."""
+        return self._session.stop_ids
+
+    @property
+    def base(self) -> Policy:
+        """The model with no adapter."""
+        return Policy(self._session, self.plan.config)
+
+    def adapter(self, *, seed: int | None = None, optimizer: Mapping[str, Any] | None = None, **lora: Any) -> Adapter:
+        """A new adapter. The keywords are those of the `lora` section, `from_adapter` among them.
+
+        `seed` decides its first weights and its dropout. `optimizer` may give AdamW's `betas`, `eps` and
+        `weight_decay`.
+        """
+        config = adapter_config(self.plan.config, lora, optimizer, seed)
+        if not config.lora.from_adapter:
+            self._check_rank(config.lora.rank, config.lora.expert_rank)
+        adapter = self.adapter_for(config)
+        with ExitStack() as refused:
+            refused.enter_context(adapter)
+            self._check_rank(adapter.spec.rank, adapter.spec.expert_rank)
+            refused.pop_all()
+        return adapter
+
+    def adapter_for(self, config: Config, trainable: bool = True) -> Adapter:
+        """The adapter that a run of `config` starts from."""
+        return Adapter.new(self._session, config, trainable)
+
+    def load(self, path: str | PathLike[str]) -> Adapter:
+        """The adapter that `Adapter.save` wrote, or that of a checkpoint or a run, with its optimizer's state."""
+        checkpoint, config = find_checkpoint(Path(path).expanduser().absolute()), self.plan.config
+        if not is_base_of(checkpoint, self._session.model_folder):
+            raise InputError(f"model.path: {config.model.path} is not the model that {checkpoint.path} was trained on.")
+        self._check_rank(checkpoint.spec.rank, checkpoint.spec.expert_rank)
+        number = next(self._session.numbers)
+        self._session.call("add_saved", number, checkpoint)
+        own = {name: getattr(checkpoint.config, name) for name in ("lora", "optimizer", "train")}
+        adapter = Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
+        adapter.steps = checkpoint.step
+        return adapter
+
+    def close(self) -> None:
+        """End the ranks, and with them every adapter."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        was_open = self.is_open
+        self._session.close()
+        if cluster := self._cluster:
+            cluster.close(error)
+            if was_open and error is None and (failure := cluster.ended.result()):
+                raise failure
+            if was_open:  # otherwise an error has named the log
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _check_rank(self, rank: int, expert_rank: int | None) -> None:
+        if (largest := max(rank, expert_rank or 0)) > self.plan.config.lora.rank:
+            raise InputError(
+                f"lora.rank: {largest} is above the engine's max_rank, {self.plan.config.lora.rank}, for which its "
+                f"memory is planned. Lower it, or open the engine with max_rank={largest}."
+            )
+
+    def _start(self, plan: Plan, nodes: Nodes) -> None:
+        self._cluster = cluster = Cluster(Assignment(plan), nodes, self._scratch / "logs" / "ranks.log")
+        self._session = Session(cluster, plan)
+        weakref.finalize(self._session, cluster.fail, Failure("closed", []))  # a notebook may just drop its engine
+        try:
+            with self.adapter_for(plan.config) as largest:
+                largest.rehearse(plan.config.data.max_length)
+        except BaseException as error:
+            cluster.close(error)
+            raise

@@ -1,0 +1,176 @@
+"""What each rank does for each of the Engine's commands. All get the same arguments, and rank 0's answer goes back."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lorafit.adapters.init import random_adapter, starting_adapter
+from lorafit.adapters.resolve import adapter_spec
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.backends.adapter import AdapterState
+from lorafit.backends.build import build_trainer
+from lorafit.backends.protocol import StepResult
+from lorafit.backends.trainer import Trainer
+from lorafit.config.schema import Config
+from lorafit.engine.datum import Batch, Floats
+from lorafit.engine.losses import Loss, bind
+from lorafit.engine.relay import RelayServer
+from lorafit.errors import InputError, RunError
+from lorafit.launch.commands import Refused
+from lorafit.models.tokenizer import load_tokenizer
+from lorafit.plan.plan import Plan
+from lorafit.runs.checkpoint import Checkpoint, Manifest, write_checkpoint
+from lorafit.runs.export import export_adapter
+from lorafit.sampling.weights import WeightSource
+from lorafit.world import World
+
+
+class Rank:
+    plan: Plan
+    trainer: Trainer
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.adapters: dict[int, AdapterState] = {}
+        self._losses: dict[int, dict[str, Tensor]] = {}  # this rank's share of each call's, still on the device
+        self._relay: RelayServer | None = None
+        self._resources, self._offloading = ExitStack(), ExitStack()
+
+    def prepare(self, plan: Plan) -> None:
+        """The first command of an Engine. These ranks may have served another."""
+        self.close()
+        self.plan = plan
+
+    def load_base(self) -> None:
+        self.trainer = build_trainer(self.plan, self.world)
+
+    def kernels(self) -> dict[str, Any]:
+        return self.trainer.kernels
+
+    def close(self) -> None:
+        self._resources.close()
+        self.adapters.clear()
+        self._relay, self._offloading = None, ExitStack()
+
+    def add_adapter(self, handle: int, config: Config, trainable: bool) -> AdapterSpec:
+        def add() -> AdapterState:
+            spec, seed = adapter_spec(config.lora, self.trainer.projections), config.train.seed
+            adapter = self.trainer.add_adapter(spec, config.optimizer if trainable else None, seed)
+            self.trainer.load_adapter(adapter, starting_adapter(config.lora, spec, seed))
+            return adapter
+
+        self.adapters[handle] = self._agreed(add)
+        return self.adapters[handle].spec
+
+    def add_saved(self, handle: int, checkpoint: Checkpoint) -> None:
+        spec, config = checkpoint.spec, checkpoint.config
+        self.adapters[handle] = self._agreed(
+            lambda: self.trainer.add_adapter(spec, config.optimizer, config.train.seed)
+        )
+        self.restore(handle, checkpoint)
+
+    def add_copy(self, handle: int, original: int, noise: float) -> None:
+        """A frozen copy, moved by `noise` times its distance from a random adapter."""
+        source = self.adapters[original]
+        self.adapters[handle] = copy = self.trainer.add_adapter(source.spec, None, 0)
+        if noise:
+            self.trainer.load_adapter(copy, random_adapter(source.spec))
+        copy.copy_from(source, 1 - noise)
+
+    def remove_adapter(self, handle: int) -> None:
+        del self.adapters[handle]
+
+    def restore(self, handle: int, checkpoint: Checkpoint) -> None:
+        self._agreed(lambda: self.trainer.load_state(self.adapters[handle], checkpoint.state(), checkpoint.step))
+
+    def rehearse(self, handle: int, longest: int) -> None:
+        if self.world.device.type == "cuda":
+            self.trainer.rehearse(self.adapters[handle], longest)
+
+    def forward_backward(
+        self, handle: int, call: int, batch: Batch, loss: Loss, options: dict[str, Any], scoring: dict[str, Any]
+    ) -> None:
+        loss_fn = bind(loss, batch.inputs, options, self.world.device)
+        self._losses[call] = self.trainer.forward_backward(self.adapters[handle], batch.examples(), loss_fn, **scoring)
+
+    def losses(self, calls: list[int]) -> dict[int, dict[str, float]]:
+        """The loss and metrics of these calls of `forward_backward`."""
+        totals: dict[int, Any] = {call: Counter() for call in calls}
+        own = {call: {name: value.item() for name, value in self._losses.pop(call).items()} for call in calls}
+        for shares in self.world.gather(own):
+            for call, share in shares.items():
+                totals[call].update(share)
+        return {call: dict(total) for call, total in totals.items()}
+
+    def step(self, handle: int, lr: float, clip: float | None) -> StepResult:
+        self._losses.clear()  # the Engine has asked for those that anyone can still read
+        try:
+            return self.trainer.step(self.adapters[handle], lr, clip)
+        except RunError as error:  # the guard's verdict is the same on every rank
+            raise Refused(error) from None
+
+    def logprobs(self, handle: int | None, batch: Batch, temperature: float) -> Floats:
+        adapter = None if handle is None else self.adapters[handle]
+        return self.trainer.logprobs(adapter, batch.examples(), temperature=temperature).numpy()
+
+    def save(self, handle: int, path: Path, manifest: Manifest) -> None:
+        state = self.adapters[handle].state()
+        self._write(state, lambda: write_checkpoint(path, manifest, state))
+
+    def export(self, handle: int, path: Path, config: Config) -> None:
+        spec, tensors = self.adapters[handle].spec, self.adapters[handle].tensors()
+        self._write(tensors, lambda: export_adapter(path, config, spec, tensors, load_tokenizer(config.model)))
+
+    def open_sampler(self, stop_ids: list[int], address: tuple[str, int], token: bytes) -> list[int]:
+        """How many engines each rank drives. Those with any have connected to `address`."""
+        from lorafit.sampling.build import open_sampler  # imports transformers' models, which takes seconds
+
+        self.sampler = self._resources.enter_context(open_sampler(self.plan, self.world, stop_ids))
+        self._weights = WeightSource(self.plan, self.world)
+        if self.sampler.engines:
+            self._relay = RelayServer(self.sampler, self.world.rank, address, token)
+        return self.world.gather(self.sampler.engines)
+
+    def serve(self, handle: int, version: str) -> None:
+        """Give the sampler this adapter as it is now, and a colocated one the GPUs."""
+        adapter, extent = self.adapters[handle], self.world.on_leader(lambda: self.sampler.needs)
+        if self.plan.offload_base:
+            self._offloading.enter_context(self.trainer.base_offloaded())
+        self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
+        if self._relay:
+            self._relay.version = version
+        self.world.barrier()  # requests follow rank 0's answer, and may go to any rank
+
+    def rest(self) -> None:
+        if self._relay:
+            self._relay.drain()
+        self.world.barrier()  # the next command may be an NCCL collective, which would time out on a long wait
+        self.sampler.rest()
+        self._offloading.close()
+
+    def _write(self, stream: Iterator[Any], write: Callable[[], None]) -> None:
+        """Rank 0 writes what all ranks stream to it. All run the stream to its end, even if the disk fills."""
+
+        def feed() -> None:
+            try:
+                if self.world.is_leader:
+                    write()
+            finally:
+                deque(stream, maxlen=0)
+
+        self._agreed(feed)
+
+    def _agreed[T](self, work: Callable[[], T]) -> T:
+        """If `work` fails with a message on any rank, all refuse the command."""
+        error = None
+        try:
+            result = work()
+        except (InputError, RunError) as own:
+            error = own
+        if first := next(filter(None, self.world.share(error)), None):
+            raise Refused(first)
+        return result

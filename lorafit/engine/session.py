@@ -1,0 +1,138 @@
+"""The caller's side of the ranks, which an Engine and its handles share."""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from lorafit.data.template import stop_token_ids
+from lorafit.engine.datum import Batch, Datum
+from lorafit.engine.relay import Relay
+from lorafit.engine.sampler import Sampler
+from lorafit.errors import InputError, RunError
+from lorafit.launch.commands import Ranks
+from lorafit.models.files import model_folder, read_config
+from lorafit.models.tokenizer import Tokenizer, generation_stop_ids, load_tokenizer
+from lorafit.plan.plan import Plan
+
+
+class LossResult:
+    """What `forward_backward` computed. Reading it waits for the device."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self.call = session, next(session.numbers)
+        self._answer: Future[dict[int, dict[str, float]]] | None = None
+
+    @property
+    def loss(self) -> float:
+        return self._figures()["loss"]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: value for name, value in self._figures().items() if name != "loss"}
+
+    def _figures(self) -> dict[str, float]:
+        if self._answer is None:
+            self._session.ask_for_losses()
+        assert self._answer is not None
+        return self._answer.result()[self.call]
+
+
+class Session:
+    """The base loads at the first command, so that a task can make its cheap checks before."""
+
+    def __init__(self, ranks: Ranks, plan: Plan) -> None:
+        self.ranks, self.plan = ranks, plan
+        self.numbers = itertools.count()  # of handles and of calls
+        self.samplings = itertools.count()  # that had no seed of their own
+        self._is_loaded = self._is_closed = self._is_serving = False
+        self._unread: WeakValueDictionary[int, LossResult] = WeakValueDictionary()
+        self._relay: Relay | None = None
+        name = f"lorafit-{secrets.token_hex(4)}"  # servers outlive runs
+        self._versions = (f"{name}-{number}" for number in itertools.count(1))
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_closed or self.ranks.ended.done())
+
+    @cached_property
+    def model_folder(self) -> Path:
+        return model_folder(self.plan.config.model.path, self.plan.config.model.revision)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.plan.config.model)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        model = self.plan.config.model
+        return generation_stop_ids(model) if self.tokenizer is None else stop_token_ids(self.tokenizer, model)
+
+    @cached_property
+    def vocabulary(self) -> int:
+        settings = read_config(self.plan.config.model.path, self.plan.config.model.revision)
+        return settings.get("text_config", settings)["vocab_size"]
+
+    def batch(self, data: Sequence[Datum]) -> Batch:
+        if self._is_serving and self.plan.offload_base:
+            raise InputError("rollout.offload_base: the base is on the host while sampling; leave `serving()` first")
+        return Batch.of(data, self.plan.config.data.max_length, self.vocabulary)
+
+    def submit(self, method: str, *arguments: Any) -> Future[Any]:
+        """Call this method of every `Rank`."""
+        if self._is_closed:
+            raise InputError("The engine is closed.")
+        if not self._is_loaded:
+            self.ranks.submit("prepare", self.plan)
+            if self.plan.config.samples:  # first, as vLLM sizes its cache by the memory that is free
+                self._relay = Relay(self.ranks, self.stop_ids)
+            self.ranks.submit("load_base")
+            self.samplings = itertools.count()  # that had no seed of their own
+        self._is_loaded = True
+        return self.ranks.submit(method, *arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.submit(method, *arguments).result()
+
+    def forward_backward(self, handle: int, *arguments: Any) -> LossResult:
+        result = LossResult(self)
+        self.submit("forward_backward", handle, result.call, *arguments)
+        self._unread[result.call] = result
+        return result
+
+    def ask_for_losses(self) -> None:
+        """Of the results that the caller still holds. The others cost no wait for the device."""
+        if results := dict(self._unread):
+            answer = self.submit("losses", list(results))
+            self._unread.clear()
+            for result in results.values():
+                result._answer = answer
+
+    @contextmanager
+    def serving(self, handle: int) -> Iterator[Sampler]:
+        if self._is_serving:
+            raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
+        self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for
+        sampler = Sampler(self._relay, next(self._versions), self.plan.config.data.max_length, self.vocabulary)
+        try:
+            self._is_serving = True
+            self.call("serve", handle, sampler.version)
+            yield sampler
+            sampler.finish()
+        finally:
+            self._is_serving = sampler.is_open = False
+            rested = self.submit("rest") if self.is_open else None
+        if rested:
+            rested.result()
+
+    def close(self) -> None:
+        with suppress(InputError, RunError):  # ranks that have failed say so when a result is read
+            self.ask_for_losses()
+        self._is_closed = True
+        if self._relay:
+            self._relay.close()

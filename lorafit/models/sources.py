@@ -1,0 +1,66 @@
+"""Where in the checkpoint each of the model's tensors comes from. transformers renames some and stacks others."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import partial
+from operator import getitem
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from lorafit.errors import InputError
+from lorafit.models.weights import Sliceable
+
+
+class Sources:
+    def __init__(self, model: PreTrainedModel, stored: Iterable[tuple[str, Sliceable]]) -> None:
+        self.model, self.stored = model, dict(stored)
+        wanted = model.state_dict()
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in wanted.items()}
+        self.renamed: dict[str, str] = {}  # from the model's name to the checkpoint's
+        self.converted: dict[str, list[tuple[str, str]]] = defaultdict(list)  # to its parts, and their patterns
+        transforms = get_model_conversion_mapping(model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        for key in sorted(self.stored, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+            if name not in wanted:
+                self.renamed[key] = key
+            elif pattern is None:
+                self.renamed[name] = key
+            else:
+                targets = self._converters[pattern].target_patterns
+                for target in targets:
+                    self.converted[name.replace(targets[0], target)].append((key, pattern))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.renamed or name in self.converted
+
+    def __getitem__(self, name: str) -> Sliceable:
+        """Lazy if the checkpoint has the tensor as it is; otherwise put together whole."""
+        if name not in self:
+            raise InputError(f"model.path: the checkpoint has no {name}.")
+        source = self.stored[self.renamed[name]] if name in self.renamed else self._convert(name)
+        if tuple(source.shape) != self.shapes[name]:
+            raise InputError(f"model.path: {name} is {tuple(source.shape)}, but config.json gives {self.shapes[name]}.")
+        return source
+
+    def module_name(self, name: str) -> str | None:
+        """What the checkpoint calls this linear layer, if it holds its weight as it is."""
+        key = self.renamed.get(f"{name}.weight")
+        if key and f"{name}.weight" == f"{self.model.base_model_prefix}.{key}":
+            return name  # a checkpoint saved without the head lacks a prefix that PEFT needs
+        return key.removesuffix(".weight") if key else None
+
+    def _convert(self, name: str) -> Tensor:
+        parts = self.converted[name]
+        converter = deepcopy(self._converters[parts[0][1]])
+        first = next(other for other, same in self.converted.items() if same == parts)
+        for key, pattern in parts:
+            converter.add_tensor(first, key, pattern, partial(getitem, self.stored[key], slice(None)))
+        tensor = converter.convert(first, model=self.model, config=self.model.config)[name]
+        return tensor[0] if isinstance(tensor, list) else tensor

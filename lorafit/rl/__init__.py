@@ -1,1 +1,0 @@
-"""Advantages, policy losses and rewards."""

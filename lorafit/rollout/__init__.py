@@ -1,1 +1,0 @@
-"""Samplers, and keeping their weights in step with the trainer's."""

@@ -1,0 +1,1 @@
+"""Samplers on the ranks, and the sync of their weights."""

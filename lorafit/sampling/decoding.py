@@ -1,0 +1,100 @@
+"""Batched sampling from a transformers model, with a KV cache.
+
+`generate` would read a prompt once for each of its completions, run finished sequences to the end, and apply the
+model's generation_config.json.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafit.sampling.protocol import Completion, Request
+
+
+@dataclass
+class _Row:
+    request: int
+    member: int  # its place in the group
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Decoder:
+    model: Any
+    tokenizer: Any
+    stop_ids: set[int]
+
+    @torch.no_grad()
+    def decode(self, requests: Sequence[Request], version: str) -> list[list[Completion]]:
+        device = self.model.device
+        groups = [[_Row(n, member) for member in range(request.count)] for n, request in enumerate(requests)]
+        generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
+        tokens, mask = _left_padded([request.tokens for request in requests], device)
+        logits, cache = self._forward(tokens, mask, None)
+        rows = [row for group in groups for row in group]
+        sources = [row.request for row in rows]  # each row's place in the last forward pass
+        logits = logits[sources]
+        while True:
+            temperatures = torch.tensor([[requests[row.request].temperature] for row in rows], device=device)
+            logprobs = (logits.float() / temperatures).log_softmax(-1)
+            tokens = (logprobs + _gumbel(rows, requests, generators, logits.shape[1])).argmax(-1, keepdim=True)
+            self._append(rows, requests, tokens, logprobs.gather(1, tokens))
+            alive = [n for n, row in enumerate(rows) if not row.stopped and _has_room(row, requests)]
+            if not alive:
+                return [[Completion(r.tokens, r.logprobs, not r.stopped, version) for r in group] for group in groups]
+            rows, sources = [rows[n] for n in alive], [sources[n] for n in alive]
+            if sources != list(range(len(mask))):
+                cache.reorder_cache(torch.tensor(sources, device=device))
+            mask = F.pad(mask[sources], (0, 1), value=1)
+            logits, cache = self._forward(tokens[alive], mask, cache)
+            sources = list(range(len(rows)))
+
+    def _forward(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        inputs = {"attention_mask": mask, "position_ids": positions, self._cache_name: cache}
+        output = self.model(tokens, **inputs, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1], output[self._cache_name]
+
+    @cached_property
+    def _cache_name(self) -> str:
+        """transformers has renamed it."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
+    def _append(self, rows: list[_Row], requests: Sequence[Request], tokens: Tensor, logprobs: Tensor) -> None:
+        for row, [token], [logprob] in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            row.stopped = token in self.stop_ids or any(self._has_just(row, s) for s in requests[row.request].stop)
+
+    def _has_just(self, row: _Row, stop: str) -> bool:
+        """A token is at least a byte; one more keeps a leading space, which decoding may drop."""
+        return stop in self.tokenizer.decode(row.tokens[-len(stop.encode()) - 1 :])
+
+
+def _has_room(row: _Row, requests: Sequence[Request]) -> bool:
+    return len(row.tokens) < requests[row.request].max_tokens
+
+
+def _left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    tokens = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
+
+
+def _gumbel(rows: list[_Row], requests: Sequence[Request], generators: list[torch.Generator], vocab: int) -> Tensor:
+    """Each request draws its own noise, so its samples do not depend on what shares the batch, or on the ranks."""
+    uniform = []
+    for n, members in groupby(rows, lambda row: row.request):
+        drawn = torch.rand(requests[n].count, vocab, generator=generators[n], device=generators[n].device)
+        uniform.append(drawn[[row.member for row in members]])
+    return -(-torch.cat(uniform).log()).log()

@@ -1,0 +1,54 @@
+"""What is asked of a sampler, and what it answers."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from lorafit.adapters.spec import AdapterSpec
+    from lorafit.sampling.buckets import Part
+    from lorafit.sampling.weights import Extent
+
+
+@dataclass(frozen=True)
+class Request:
+    """Sample `count` completions of one prompt, by temperature alone."""
+
+    tokens: list[int]
+    count: int
+    max_tokens: int
+    seed: int
+    temperature: float = 1.0
+    stop: tuple[str, ...] = ()  # strings that end a completion, besides the model's stop tokens
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What the model wrote after a prompt."""
+
+    tokens: list[int]  # as sampled, with the token that ended it; never decoded and encoded again
+    logprobs: list[float]  # the sampler's, at the sampling temperature
+    truncated: bool  # cut off at the limit
+    version: str  # of the weights that sampled it
+
+
+class LocalSampler(Protocol):
+    """One rank's part of the sampler. All ranks call `sync` and `rest` together; `submit` is the rank's own."""
+
+    @property
+    def engines(self) -> int:
+        """How many copies of the model this rank drives. There may be none."""
+
+    @property
+    def needs(self) -> "Extent":
+        """What the next sync must bring. Rank 0's answer counts."""
+
+    def sync(self, spec: "AdapterSpec", weights: Iterable["Part"], version: str) -> None:
+        """Wake up and serve these weights, from `WeightSource.parts`. Its completions will carry `version`."""
+
+    def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
+        """Start on these, and return at once."""
+
+    def rest(self) -> None:
+        """Leave the trainer's GPUs to it, until the next sync."""

@@ -1,0 +1,180 @@
+"""One vLLM server's HTTP API."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+import httpx
+
+from lorafit.config.grpo import KEY_VARIABLE
+from lorafit.errors import RunError
+from lorafit.sampling.vllm.process import VllmProcess
+
+CONNECT_SECONDS = 10
+EXIT_SECONDS = 3  # a server that is dying drops its connections first
+RETRY_PAUSES = (0.5, 2, 8)
+BUSY = (429, 502, 503, 504)
+IN_FLIGHT = 512  # over all servers, to stay under the usual limit of open files
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+TOKEN_COUNTERS = re.compile(r"(?m)^vllm:(?:prompt|generation)_tokens_total\b.*")
+POLLS = 4  # of those counters, within one timeout
+
+
+class Refused(RunError):
+    """The server answered with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Progress:
+    """When a server last finished a request or counted a token. Its waiting requests share one poll."""
+
+    def __init__(self, read_counters: Callable[[], list[str]], interval: float) -> None:
+        self._read_counters, self._interval, self._lock = read_counters, interval, threading.Lock()
+        self._counters: list[str] = []
+        self._seen = self._polled = float("-inf")
+
+    def note(self) -> None:
+        self._seen = time.monotonic()
+
+    def last(self) -> float:
+        with self._lock:
+            if time.monotonic() - self._polled >= self._interval:
+                if (counters := self._read_counters()) and counters != self._counters:
+                    self._counters = counters
+                    self.note()
+                self._polled = time.monotonic()
+        return self._seen
+
+
+class Server:
+    def __init__(self, url: str, timeout: float, process: VllmProcess | None = None) -> None:
+        """`url` is http://HOST:PORT, or unix:PATH."""
+        self.url, self.timeout, self.process = url, timeout, process
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        socket = url.removeprefix("unix:") if url.startswith("unix:") else None
+        # No connection is kept: the server closes idle ones, and a call that meets one cannot safely be repeated.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._http = httpx.Client(
+            base_url="http://localhost" if socket else url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            limits=limits,
+            transport=httpx.HTTPTransport(uds=socket, limits=limits) if socket else None,
+            trust_env=not (process or socket) and httpx.URL(url).host not in LOOPBACK,  # no proxy reaches this machine
+        )
+        self._progress = _Progress(self._token_counters, timeout / POLLS)
+
+    def get(self, path: str, **query: Any) -> Any:
+        return self._request("GET", path, None, query, True, self.timeout).json()
+
+    def post(self, path: str, body: dict[str, Any] | None = None, repeatable: bool = False, **query: Any) -> Any:
+        """A call that is not `repeatable` is tried again only if it never reached the server."""
+        response = self._request("POST", path, body, query, repeatable, self.timeout)
+        return response.json() if response.headers.get("content-type") == "application/json" else None
+
+    def complete(self, body: dict[str, Any]) -> Any:
+        """A completion request. It may queue and run for any time, as long as the server does not stall."""
+        sent = time.monotonic()
+        response = _in_background(lambda: self._request("POST", "/v1/completions", body, {}, True, None))
+        while not wait([response], self.timeout / POLLS).done:
+            if time.monotonic() - max(self._progress.last(), sent) > self.timeout:
+                raise RunError(
+                    f"vLLM at {self.url} has stalled: for rollout.timeout, {self.timeout:g} s, it has finished no "
+                    f"request and its /metrics have counted no new token.{self._own_log()}"
+                )
+        self._progress.note()
+        return response.result().json()
+
+    def wait_until_ready(self) -> None:
+        """For a server with a process of ours."""
+        deadline = time.monotonic() + self.timeout
+        while not self._is_healthy():
+            self._require_alive(patience=0.5)
+            if time.monotonic() > deadline:
+                raise RunError(f"vLLM did not start within rollout.timeout, {self.timeout:g} s.{self._own_log()}")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _is_healthy(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=CONNECT_SECONDS).is_success
+        except httpx.TransportError:
+            return False
+
+    def _token_counters(self) -> list[str]:
+        """Empty if the server does not say, which is no sign of progress."""
+        try:
+            return TOKEN_COUNTERS.findall(self._http.get("/metrics", timeout=min(CONNECT_SECONDS, self.timeout)).text)
+        except httpx.TransportError:
+            return []
+
+    def _request(
+        self, method: str, path: str, body: Any, query: dict[str, Any], repeatable: bool, seconds: float | None
+    ) -> httpx.Response:
+        pauses = list(RETRY_PAUSES)
+        timeout = httpx.Timeout(self.timeout, connect=min(CONNECT_SECONDS, self.timeout), read=seconds)
+        while True:
+            try:
+                response = self._http.request(method, path, json=body, params=query, timeout=timeout)
+            except httpx.ReadTimeout:
+                late = f"vLLM at {self.url} did not answer {path} within rollout.timeout, {self.timeout:g} s."
+                raise RunError(late + self._own_log()) from None
+            except httpx.TransportError as error:
+                self._require_alive(patience=EXIT_SECONDS)
+                if not (pauses and (repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout))):
+                    raise RunError(self._told(f"failed on {path}: {type(error).__name__}: {error}")) from None
+            else:
+                if response.is_success:
+                    return response
+                if not (pauses and repeatable and response.status_code in BUSY):
+                    raise self._refusal(path, response)
+            time.sleep(pauses.pop(0))
+
+    def _refusal(self, path: str, response: httpx.Response) -> Refused:
+        status = response.status_code
+        reason = f"Set {KEY_VARIABLE} to its key." if status == 401 else response.text
+        return Refused(self._told(f"answered {path} with {status}. {reason}"), status)
+
+    def _told(self, what: str) -> str:
+        what = what.replace(self._key, "<key>") if self._key else what
+        return f"vLLM at {self.url} {what[:1000]}{self._own_log()}"
+
+    def _require_alive(self, patience: float) -> None:
+        if self.process and self.process.exits_within(patience):
+            raise RunError(f"vLLM has exited: {self.process.first_error()}")
+
+    def _own_log(self) -> str:
+        return f"\n{self.process.first_error()}" if self.process else ""
+
+
+def _in_background[R](work: Callable[[], R]) -> Future[R]:
+    """On a daemon thread: an executor's would hold up the exit for as long as a stalled server keeps silent."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def concurrently[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The results in order. The first failure is raised at once; its threads are daemons, so none holds up an exit."""
+    with ThreadPool(min(len(items), IN_FLIGHT) or 1) as threads:
+        results = dict(threads.imap_unordered(lambda index: (index, work(items[index])), range(len(items))))
+    return [results[index] for index in range(len(items))]
+
+
+def post_all(servers: Sequence[Server], path: str, body: dict[str, Any] | None = None, **query: Any) -> list[Any]:
+    return concurrently(lambda server: server.post(path, body, **query), servers)

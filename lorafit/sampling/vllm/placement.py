@@ -1,0 +1,47 @@
+"""Where vLLM runs: on the trainer's GPUs, on GPUs of its own, or outside the job."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.plan.plan import Plan
+from lorafit.sampling.buckets import Part
+from lorafit.sampling.protocol import LocalSampler, Request
+from lorafit.sampling.vllm.external_server import join_servers
+from lorafit.sampling.vllm.managed_server import start_servers
+from lorafit.sampling.vllm.sampler import VllmSampler
+from lorafit.sampling.weights import Extent
+from lorafit.world import World
+
+
+class Follower:
+    """A rank other than 0, when vLLM is not colocated: it only feeds the sync."""
+
+    engines = 0
+    needs: Extent = "adapter"
+
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
+        deque(weights, maxlen=0)
+
+    def submit(self, engine: int, requests: Sequence[Request]) -> NoReturn:
+        raise IndexError(engine)
+
+    def rest(self) -> None:
+        """It holds nothing."""
+
+
+def place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stack: ExitStack) -> LocalSampler:
+    """What must be closed goes on `stack`."""
+    rollout = plan.config.rollout
+    if not rollout.colocate:
+        if not world.is_leader:
+            return Follower()
+        world = replace(world, size=1)
+    servers, sync = join_servers(plan, world, stack) if rollout.servers else start_servers(plan, world, model, stack)
+    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout, stop_ids)))
+    sampler.rest()
+    return sampler

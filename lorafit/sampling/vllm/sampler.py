@@ -1,0 +1,92 @@
+"""The vLLM Sampler."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.grpo import RolloutConfig
+from lorafit.errors import RunError
+from lorafit.sampling.buckets import Part
+from lorafit.sampling.protocol import Completion, Request
+from lorafit.sampling.vllm.client import IN_FLIGHT, Server, post_all
+from lorafit.sampling.vllm.sync import Sync
+from lorafit.sampling.weights import Extent
+from lorafit.world import World
+
+# A server fills in what a request leaves out from the model's generation_config.json.
+PLAIN_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+@dataclass(frozen=True)
+class VllmSampler:
+    servers: Sequence[Server]  # those that this rank drives
+    weights: Sync
+    world: World
+    rollout: RolloutConfig
+    stop_ids: list[int]
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(IN_FLIGHT))
+
+    @property
+    def engines(self) -> int:
+        return len(self.servers)
+
+    @property
+    def needs(self) -> Extent:
+        return self.weights.needs
+
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
+        self._wake("weights")  # the cache comes after, which leaves room for the buckets
+        self.weights.push(spec, weights, version)
+        self._wake("kv_cache")
+
+    def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
+        return [self.threads.submit(self._complete, self.servers[engine], request) for request in requests]
+
+    def rest(self) -> None:
+        if self.rollout.colocate:
+            post_all(self.servers, "/sleep", level=self.weights.sleep_level)
+            self.world.barrier()  # no rank takes its GPU back before its engine has left it
+
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+
+    def _wake(self, what: str) -> None:
+        if self.rollout.colocate:
+            torch.cuda.empty_cache()
+            self.world.barrier()  # every rank has made room
+            post_all(self.servers, "/wake_up", tags=what)
+
+    def _complete(self, server: Server, request: Request) -> list[Completion]:
+        body = {
+            "prompt": request.tokens,
+            "n": request.count,
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
+            "temperature": request.temperature,
+            "stop": request.stop,
+            "skip_special_tokens": False,  # in the text that is searched for stop strings
+            "spaces_between_special_tokens": False,
+            "stop_token_ids": self.stop_ids,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        answer = server.complete(body | PLAIN_SAMPLING | self.weights.request_fields())
+        return [self._read(server, answer, choice) for choice in sorted(answer["choices"], key=lambda c: c["index"])]
+
+    def _read(self, server: Server, answer: dict[str, Any], choice: dict[str, Any]) -> Completion:
+        reason = choice["finish_reason"]
+        if reason not in ("stop", "length"):
+            raise RunError(f"vLLM at {server.url} ended a completion with {reason!r}. Is another client pausing it?")
+        logprobs = choice["logprobs"]["token_logprobs"]
+        return Completion(choice["token_ids"], logprobs, reason == "length", self.weights.version_of(answer, choice))

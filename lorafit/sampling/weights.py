@@ -1,0 +1,114 @@
+"""The tensors that a sync sends: the adapter, or as much of the merged model as the sampler needs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lorafit.adapters.merge import merged_tensors
+from lorafit.backends.adapter import AdapterState
+from lorafit.backends.trainer import Trainer
+from lorafit.errors import RunError
+from lorafit.models.files import model_folder
+from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.plan.plan import Plan
+from lorafit.sampling.buckets import Part
+from lorafit.world import World
+
+# The adapter itself; or merged weights: of the adapted modules, of the attention and MLP blocks with one, or all.
+type Extent = Literal["adapter", "modules", "blocks", "model"]
+
+BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*(?=\.)|.*")  # model.layers.3.self_attn; outside the layers, the module
+
+
+class WeightSource:
+    """Feeds one sampler. It remembers what it last merged, so that the next adapter may have other targets."""
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        self.plan, self.world = plan, world
+        self._last_merged: set[str] = set()
+        self._kept: dict[str, Tensor] = {}
+
+    def parts(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
+        """All ranks must exhaust it together. Only rank 0's parts hold tensors."""
+        if extent == "adapter":
+            yield list(adapter.tensors())
+            return
+        adapted = {f"{module}.weight" for module in adapter.spec.sites}
+        wanted = self._wanted(extent, adapted | self._last_merged) if self.world.is_leader else []
+        unsent = _Unsent(wanted, adapted, self._unadapted)
+        yield from map(unsent.whole_blocks, self._merged(trainer, adapter, extent))
+        yield unsent.remainder()
+        self._last_merged = adapted
+
+    def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
+        if not self.plan.config.model.quantize:
+            yield from (layer.items() for layer in trainer.merged_tensors(adapter, everything=extent == "model"))
+            return
+        # The ranks hold only the quantised base, so rank 0 merges into the checkpoint's.
+        tensors, dtype = dict(adapter.tensors()), getattr(torch, self.plan.dtype)
+        base = self._checkpoint.items() if self.world.is_leader else None
+        device = self.world.device
+        yield merged_tensors(base, adapter.spec, tensors, only_adapted=True, dtype=dtype, device=device) if base else ()
+
+    def _wanted(self, extent: Extent, changed: set[str]) -> Iterable[str]:
+        if extent == "modules":
+            return changed
+        blocks = set(map(_block, changed))
+        return [name for name in self._checkpoint if extent == "model" or _block(name) in blocks]
+
+    def _unadapted(self, name: str) -> Tensor:
+        """Read once and kept on the host, unless the base is quantised: then it may not fit there."""
+        if self.plan.config.model.quantize:
+            return self._checkpoint[name][:]
+        if name not in self._kept:
+            self._kept[name] = self._checkpoint[name][:].clone()  # a slice only maps the file
+        return self._kept[name]
+
+    @cached_property
+    def _checkpoint(self) -> dict[str, Sliceable]:
+        model = self.plan.config.model
+        stored = dict(base_tensors(model_folder(model.path, model.revision)))
+        is_headless = any(name.startswith("layers.") for name in stored)  # saved from the model inside the LM
+        return {f"model.{name}": tensor for name, tensor in stored.items()} if is_headless else stored
+
+
+class _Unsent:
+    """Adds the unadapted tensors to a stream of merged ones, each beside the others of its block.
+
+    vLLM holds the pieces of a fused layer (q, k, v and their biases; the experts) on its GPU until it has them all.
+    """
+
+    def __init__(self, wanted: Iterable[str], adapted: set[str], read: Callable[[str], Tensor]) -> None:
+        self._adapted, self._read, self._current = adapted, read, ""
+        self._names: defaultdict[str, set[str]] = defaultdict(set)  # by block
+        for name in wanted:
+            self._names[_block(name)].add(name)
+
+    def whole_blocks(self, part: Part) -> Part:
+        for name, tensor in part:
+            if (block := _block(name)) != self._current:
+                yield from self._rest_of(self._current)
+                self._current = block
+            if name in self._names[block]:
+                self._names[block].remove(name)
+                yield name, tensor
+
+    def remainder(self) -> Part:
+        for block in (self._current, *self._names):
+            yield from self._rest_of(block)
+        if missing := set().union(*self._names.values()):
+            raise RunError(f"The trainer gave no merged {min(missing)}, so the sampler would serve another policy.")
+
+    def _rest_of(self, block: str) -> Part:
+        rest = self._names[block] - self._adapted
+        self._names[block] -= rest
+        return ((name, self._read(name)) for name in sorted(rest))
+
+
+def _block(name: str) -> str:
+    return BLOCK.findall(name)[0]

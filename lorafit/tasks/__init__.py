@@ -1,0 +1,1 @@
+"""The training algorithms, as single-process code on an Engine."""

@@ -1,0 +1,87 @@
+"""Compare a checkpoint with its base model."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorafit.adapters.peft import write_adapter
+from lorafit.config.load import load_draft
+from lorafit.config.yaml_text import dump_yaml
+from lorafit.engine.engine import Engine
+from lorafit.errors import InputError, RunError
+from lorafit.launch.assignment import Assignment
+from lorafit.launch.nodes import Nodes
+from lorafit.launch.prepare import checked_plan, ranks_here
+from lorafit.launch.signals import StopSignals
+from lorafit.models.files import model_folder
+from lorafit.plan.plan import Plan
+from lorafit.runs.checkpoint import Checkpoint
+from lorafit.runs.comparison import Comparison
+from lorafit.runs.folder import RunFolder
+from lorafit.runs.resume import is_base_of
+from lorafit.tasks.launcher import run_on_engine
+from lorafit.tasks.task import find_task
+
+log = logging.getLogger(__name__)
+
+ADAPTER = "adapter"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Removed afterwards, but for the logs of a failed job, which its message names."""
+    scratch = unwanted = Path(tempfile.mkdtemp(prefix="lorafit-eval-"))
+    try:
+        yield scratch
+    except RunError:
+        unwanted = scratch / ADAPTER
+        raise
+    finally:
+        if unwanted.exists():
+            shutil.rmtree(unwanted)
+
+
+def evaluation_plan(
+    checkpoint: Checkpoint, scratch: Path, overrides: Sequence[str], data: str | list[str] | None, nproc: int | None
+) -> Plan:
+    """The run's own config, set to start from the checkpoint's adapter and to write only under `scratch`."""
+    config, adapter, recipe = checkpoint.config, scratch / ADAPTER, scratch / "recipe.yaml"
+    write_adapter(adapter, checkpoint.spec, checkpoint.adapter(), base_model=config.model.path)
+    settings = config.model_dump(mode="json")
+    settings["lora"] = {"from_adapter": str(adapter)}
+    flags = {"task": config.task, "output_dir": str(scratch), "data.eval": data}
+    if data:
+        settings["data"]["eval_fraction"] = None
+        # A file has no splits, so it can stand in for training rows that may be gone.
+        if all(Path(each).is_file() for each in ([data] if isinstance(data, str) else data)):
+            flags["data.train"] = data
+    recipe.write_text(dump_yaml(settings), encoding="utf-8")
+    draft, ranks = ranks_here(load_draft(recipe, overrides, flags), nproc, nodes=1)
+    if not (draft.config.data.eval or draft.config.data.eval_fraction):
+        draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
+    plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
+    model = plan.config.model
+    if not is_base_of(checkpoint, model_folder(model.path, model.revision)):
+        raise InputError(f"model.path: {model.path} is not the model that {checkpoint.path} was trained on.")
+    return plan
+
+
+def run_evaluation(plan: Plan) -> Comparison:
+    log_file = RunFolder(plan.config.output_dir).logs / "eval.log"
+    comparison = run_on_engine(lambda engine, _: evaluate(engine), Assignment(plan), Nodes(), log_file, StopSignals())
+    assert comparison is not None
+    return comparison
+
+
+def evaluate(engine: Engine) -> Comparison:
+    """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it."""
+    config, task = engine.plan.config, find_task(engine.plan.config.task)
+    data = task.load_data(config, engine.tokenizer)
+    assert data.eval is not None
+    for note in data.eval.notes:
+        log.warning("%s", note)
+    log.info("Scoring %d held-out examples with and without the adapter.", len(data.eval))
+    return task.compare_with_base(config, engine, data.eval)

@@ -1,0 +1,1 @@
+"""GRPO and its variants: the loop, rollouts, advantages and rewards."""

@@ -1,0 +1,25 @@
+"""The lines of a step's file in `rollouts/`: one for each sample trained on."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lorafit.tasks.grpo.advantages import group_advantages
+from lorafit.tasks.grpo.algorithm import Algorithm
+from lorafit.tasks.grpo.samples import Group
+
+
+def rollout_rows(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[dict[str, Any]]:
+    for number, group in enumerate(groups):
+        for sample, advantage in zip(group.samples, group_advantages(group, algorithm), strict=True):
+            yield {
+                "group": number,
+                "prompt": group.prompt,
+                "completion": sample.text,
+                "reward": sample.score.reward,
+                "rewards": sample.score.parts,
+                "failure": sample.score.failure,
+                "advantage": advantage,
+                "tokens": len(sample.completion.tokens),
+                "truncated": sample.completion.truncated,
+                "version": sample.completion.version,
+            }

@@ -1,0 +1,72 @@
+"""The share of a step that goes to sending commands to the ranks.
+
+    python -m scripts.measure_commands [RECIPE] [KEY=VALUE]... [--nproc N]
+
+It runs the recipe, by default the SFT quickstart, and sets the time that rank 0 waits between steps against a step's.
+That wait holds the step's reply, writing its metrics, the check for a signal, and sending the next batch.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from lorafit.cli.arguments import recipes_and_overrides
+from lorafit.config.load import load_draft
+from lorafit.engine.engine import Engine
+from lorafit.engine.rank import Rank
+from lorafit.launch.assignment import Assignment
+from lorafit.launch.cluster import Cluster
+from lorafit.launch.nodes import Nodes
+from lorafit.launch.prepare import checked_plan
+from lorafit.launch.signals import StopSignals
+from lorafit.tasks import sft
+from lorafit.tasks.launcher import run_on_engine
+from lorafit.tasks.task import Job
+
+BRIEFLY = ["train.steps=8", "data.eval=null", "train.eval_every=null"]
+
+
+class TimedRank(Rank):
+    spans: list[tuple[float, float]] = []  # noqa: RUF012  (a process has one)
+
+    def forward_backward(self, *arguments: Any) -> None:
+        self.began = time.perf_counter()
+        super().forward_backward(*arguments)
+
+    def step(self, *arguments: Any) -> Any:
+        result = super().step(*arguments)
+        self.spans.append((self.began, time.perf_counter()))
+        return result
+
+    def timed(self) -> list[tuple[float, float]]:
+        return self.spans
+
+
+def work(engine: Engine, cluster: Cluster) -> list[tuple[float, float]]:
+    config = engine.plan.config
+    sft.train(Job(config, told_to_stop=cluster.told_to_stop), engine, sft.load_data(config, engine.tokenizer))
+    return cluster.submit("timed").result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", default=["sft-quickstart"])
+    parser.add_argument("--nproc", type=int, default=1)
+    arguments = parser.parse_args()
+    [recipe], overrides = recipes_and_overrides(arguments.words)
+    with tempfile.TemporaryDirectory() as output:
+        plan = checked_plan(load_draft(recipe, [*BRIEFLY, *overrides], {"output_dir": output}), arguments.nproc)
+        assignment = Assignment(plan, entry="scripts.measure_commands:TimedRank")
+        spans = run_on_engine(work, assignment, Nodes(), Path(output, "logs", "ranks.log"), StopSignals())
+    assert spans is not None
+    step = statistics.median(end - start for start, end in spans[1:])
+    idle = statistics.median(after[0] - before[1] for before, after in pairwise(spans[1:]))
+    print(f"A step takes {step * 1e3:.0f} ms, and rank 0 waits {idle * 1e3:.1f} ms between steps: {idle / step:.2%}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""A real vLLM that the user started, with a key and with nothing of lorafit's in it."""
+
+import logging
+import os
+from contextlib import closing, contextmanager
+
+import pytest
+import torch
+
+from lorafit.errors import InputError, RunError
+from lorafit.sampling.vllm import external_server
+from lorafit.sampling.vllm.client import Server
+from lorafit.sampling.vllm.managed_server import CPU_VARIABLES
+from lorafit.sampling.vllm.process import VllmProcess, free_port
+from tests.commands import read_metrics, train_here
+from tests.engines import plan_for
+from tests.grpo import (
+    FAR,
+    REQUESTS,
+    VLLM_DTYPE,
+    VLLM_KL_LIMIT,
+    check_follows_updates,
+    open_policy,
+    read_rollouts,
+    rollout_kl,
+    sample,
+)
+
+pytestmark = pytest.mark.vllm
+
+KEY = "a-key-for-this-test"
+
+
+@contextmanager
+def serving(vllm, model, log, options, variables):
+    port = free_port("127.0.0.1")
+    options |= {"host": "127.0.0.1", "port": port, "dtype": VLLM_DTYPE, "enforce_eager": True}
+    variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": ""}
+    if torch.cuda.is_available():
+        options["gpu_memory_utilization"] = 0.3
+    else:
+        variables |= CPU_VARIABLES
+    with closing(VllmProcess(vllm, model, options, variables, log)) as process:
+        server = Server(f"http://127.0.0.1:{port}", 600, process)
+        server.wait_until_ready()
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(vllm, recipe, tmp_path_factory):
+    options = {"served_model_name": "theirs", "enable_lora": True, "logprobs_mode": "processed_logprobs"}
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_API_KEY", KEY)
+        with serving(
+            vllm, recipe.parent / "model", tmp_path_factory.mktemp("server") / "log", options, variables
+        ) as server:
+            yield server
+
+
+@pytest.fixture
+def settings(server, tmp_path):
+    placement = ["rollout.engine=auto", "rollout.colocate=false", f"rollout.server_url={server.url}/v1/"]
+    return [*placement, f"rollout.sync_dir={tmp_path}/shared", "data.max_length=400", f"model.dtype={VLLM_DTYPE}"]
+
+
+def adapters_on(server):
+    return [model["id"] for model in server.get("/v1/models")["data"] if model["parent"]]
+
+
+# The merged tests come last, since they overwrite the server's base.
+def test_adapters_go_through_the_folder_and_old_ones_are_removed(world, recipe, server, settings, tmp_path):
+    with open_policy(world, plan_for(recipe, tmp_path, *settings, "rollout.merge_lora=false")) as policy:
+        check_follows_updates(policy, VLLM_KL_LIMIT)
+        version = sample(policy)[0][0].version
+        assert [path.name for path in tmp_path.glob("shared/*/*")] == adapters_on(server) == [version]
+        assert all(path.stat().st_mode & 0o044 for path in tmp_path.glob("shared/**/*"))  # its user may be another
+    assert not list((tmp_path / "shared").iterdir())
+    assert not adapters_on(server)
+
+
+def test_the_key_is_neither_logged_nor_saved(world, recipe, settings, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    run = train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
+    assert max(line["rollout_kl"] for line in read_metrics(run)) < VLLM_KL_LIMIT
+    assert KEY not in caplog.text
+    assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_the_exported_adapter_gives_the_trainers_logprobs(world, recipe, server, settings, tmp_path):
+    settings += ["rollout.merge_lora=false", "lora.rslora=true"]
+    adapter = train_here(world, recipe, tmp_path / "run", *settings) / "adapter"
+    server.post("/v1/load_lora_adapter", {"lora_name": "export", "lora_path": str(adapter)})
+    with open_policy(world, plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={adapter}")) as policy:
+        policy.rank.sampler.weights.request_fields = lambda: {"model": "export"}
+        groups = [future.result() for future in policy.rank.sampler.submit(0, REQUESTS)]
+        assert rollout_kl(policy, groups) < VLLM_KL_LIMIT < FAR < rollout_kl(policy, groups, adapter=policy.engine.base)
+    server.post("/v1/unload_lora_adapter", {"lora_name": "export"})
+
+
+def test_a_missing_key_names_its_variable(world, recipe, settings, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    with pytest.raises(RunError, match="Set VLLM_API_KEY"):
+        train_here(world, recipe, tmp_path / "run", *settings)
+
+
+def test_a_folder_that_the_server_cannot_see_stops_the_run_before_step_1(world, recipe, settings, tmp_path):
+    folder = os.open(tmp_path, os.O_RDONLY)
+    private = os.dup2(folder, 900)  # a path that only this process resolves, as on another machine
+    try:
+        with pytest.raises(RunError, match=r"rollout\.sync_dir: a server cannot read"):
+            more = ["rollout.merge_lora=false", f"rollout.sync_dir=/proc/self/fd/{private}/shared"]
+            train_here(world, recipe, tmp_path / "run", *settings, *more)
+    finally:
+        os.close(folder)
+        os.close(private)
+    assert not read_metrics(tmp_path / "run")
+
+
+def test_overlap_is_one_step_stale_and_resumes_exactly(world, recipe, settings, tmp_path):
+    settings += ["rollout.merge_lora=false", "rollout.overlap=true", "checkpoint.every=1"]
+    whole = read_metrics(train_here(world, recipe, tmp_path / "whole", *settings))
+    assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < min(line["rollout_kl"] for line in whole[1:])
+    syncs = [int(row["version"].rpartition("-")[2]) for row in read_rollouts(tmp_path / "whole")[::12]]
+    assert syncs == [4, 5, 6, 7]  # three for the trial, one for the first batch, then one before each step
+
+    train_here(world, recipe, tmp_path / "broken", *settings, told_to_stop=lambda: True)
+    resumed = read_metrics(train_here(world, recipe, tmp_path / "broken", *settings, resume=True))
+    for name in ("loss", "reward", "grad_norm"):
+        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
+
+
+def test_merged_weights_go_through_the_folder_and_replace_an_earlier_runs(world, recipe, server, settings, tmp_path):
+    server.post("/pause")  # as a run that was killed during a sync leaves it
+    for modules in ("all-linear", "[layers.1.*.k_proj, layers.1.*.down_proj]"):
+        with open_policy(world, plan_for(recipe, tmp_path, *settings, f"lora.target_modules={modules}")) as policy:
+            check_follows_updates(policy, VLLM_KL_LIMIT)
+            assert not list(tmp_path.glob("shared/*/*"))
+
+
+def test_a_server_whose_base_was_overwritten_fails_the_trial(world, recipe, settings, tmp_path):
+    with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy:
+        policy.randomize()
+        sample(policy)
+    with pytest.raises(RunError, match="same base model, unmodified"):
+        train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
+
+
+def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, world, recipe, tmp_path, monkeypatch):
+    with serving(vllm, recipe.parent / "model", tmp_path / "log", {}, {}) as server:
+        settings = ["rollout.engine=vllm", "rollout.colocate=false", f"rollout.server_url={server.url}"]
+        with pytest.raises(InputError, match="VLLM_SERVER_DEV_MODE=1"):
+            train_here(world, recipe, tmp_path / "run", *settings)
+        with pytest.raises(InputError, match="--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+            train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
+        monkeypatch.setattr(external_server, "_require_lora_routes", lambda _: None)
+        with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
+            train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
