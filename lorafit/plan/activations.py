@@ -6,15 +6,16 @@ Every token is taken for a target.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import batched, groupby
+from itertools import batched, dropwhile, groupby
 
+from lorafit.kernels.choice import CHUNK_TOKENS
 from lorafit.plan.plan import Plan
 from lorafit.plan.shape import ModelShape
-from lorafit.plan.weights import Layer, Product
+from lorafit.plan.weights import Layer, Product, working_rank
 
-CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # as in kernels/logprobs.py
 FP32 = 4
-BUSIEST_EXPERT_RANK = 1.2  # times an even share of the routed tokens
+# Under expert parallelism, the busiest rank's tokens over an even share: in an average layer, and in the worst one.
+UNEVEN_MEAN, UNEVEN_WORST = 1.15, 1.4
 COPIED_KEYS, SMALLEST_PACK = 2, 4096  # as in kernels/attention_schedule.py: the bound on keys copied from prefixes
 
 
@@ -48,10 +49,13 @@ class Activations:
     def peak(self, layers: Sequence[Layer], stage: int) -> float:
         """A pipeline stage starts one micro-batch for each later stage before its own first backward."""
         waiting = self.layout.pipeline - 1 - stage
+        if stage == 0 and self.plan.recompute.granularity == "none":  # backward ends at the lowest adapter
+            layers = list(dropwhile(lambda layer: not any(product.rank for product in layer.values()), layers))
         ending = Cost(0, self.residual) if waiting else self._head()
         output = Cost(self.residual, self.residual)  # the schedule holds it until backward has ended
         whole = chain([output, *self._segments(layers), ending])
-        return waiting * whole.kept + whole.peak
+        received = self.residual * (self.layout.pipeline > 1)  # from the stage before or after
+        return waiting * whole.kept + whole.peak + received
 
     def chunk(self) -> float:
         """The logits of one chunk of tokens. Uncompiled, the softmax has three fp32 copies and a mask beside them."""
@@ -91,7 +95,7 @@ class Activations:
         return Cost(kept, kept + self.residual + working)
 
     def _input(self, product: Product, normed: bool = False) -> float:
-        """Only an adapter makes a product keep anything: its input, its narrow result, and copies of A and B."""
+        """Only an adapter makes a product keep anything: its input, and its narrow result."""
         if not product.rank:
             return 0
         rows = self._routed_rows() if product.experts else self.tokens
@@ -101,8 +105,7 @@ class Activations:
             kept = rows * product.columns * (size + 1)  # the dropped input and its mask
         if self.plan.config.lora.dora:
             kept += rows * product.rows * size
-        factors = product.rows + (product.columns if size < FP32 else 0)  # in fp32, A is used as it is
-        return kept + (rows + product.copies * factors) * product.stacked_rank * size
+        return kept + rows * working_rank(self.plan, product) * size
 
     def _attention(self, layer: Layer) -> Cost:
         shape = self.shape
@@ -113,7 +116,8 @@ class Activations:
         kept += (
             2 * self.bytes_per_feature * (shape.latent.rope_dim if shape.latent else shape.head_dim)
         )  # RoPE's signed sines
-        kept += max(self._input(layer["out"]) - out, 0)  # its input is the kernel's output, which is counted
+        # Its input is the kernel's output, which is counted, unless dropout makes a copy.
+        kept += max(self._input(layer["out"]) - out * (not self.plan.config.lora.dropout), 0)
         working = self.residual + 2 * queries + 4 * keys + self._attention_workspace(queries, keys)
         return chain([self._norm(), Cost(kept, kept + working)])
 
@@ -166,8 +170,6 @@ class Activations:
         units = self.bytes_per_feature * down.columns
         kept = self._input(gate_up, normed=True) + (2 if self.is_megatron else 3) * units + self._input(down)
         working = (4 if self.is_megatron and not self.plan.compile else 2) * units
-        if self.plan.config.lora.dropout and down.rank:
-            working += units  # the gradient on its way through the mask
         if self.plan.config.model.quantize == "nf4":
             working += gate_up.rows * gate_up.columns * self.plan.value_bytes  # dequantised for each use
         return Cost(kept, kept + working + self.residual)
@@ -175,8 +177,7 @@ class Activations:
     def _routed_rows(self) -> float:
         assert self.shape.experts is not None
         gathered = self.layout.expert_tensor if self.is_megatron else 1
-        unevenness = BUSIEST_EXPERT_RANK if self.layout.expert > 1 else 1
-        return self.residual_tokens * self.shape.experts.per_token * gathered * unevenness
+        return self.residual_tokens * self.shape.experts.per_token * gathered
 
     def _mixture(self, layer: Layer) -> Cost:
         experts = self._experts(layer["expert_gate_up"], layer["expert_down"])
@@ -198,4 +199,5 @@ class Activations:
             kept, working = kept + spread, working - spread  # it weights the results, where Megatron weights the units
         elif max(layout.expert, layout.expert_tensor, layout.pipeline) > 1:
             working += spread / layout.expert_tensor + spread * (layout.expert > 1)  # the rows as sent and as received
-        return Cost(kept, kept + working + self.residual)
+        mean, worst = (UNEVEN_MEAN, UNEVEN_WORST) if layout.expert > 1 else (1, 1)
+        return Cost(mean * kept, worst * (kept + working) + self.residual)

@@ -67,7 +67,7 @@ def training_phase(plan: Plan) -> Phase:
         chunk = activations.chunk() if stage == plan.layout.pipeline - 1 else 0
         rows = {
             "base_weights": sum(base_bytes(plan, shape, layers, stage)) / GIB,
-            "adapter_and_optimizer": adapter_bytes(layers) / GIB,
+            "adapter_and_optimizer": adapter_bytes(plan, layers) / GIB,
             "activations": (peak - chunk) / GIB,
             "logprob_chunk": chunk / GIB,
             "reserve": _reserve(plan, peak / GIB),
@@ -115,7 +115,7 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
     stages = [
         {
             "base_weights": 0 if plan.offload_base else base_bytes(plan, shape, layers, stage)[0] / GIB,
-            "adapter_and_optimizer": adapter_bytes(layers) / GIB,
+            "adapter_and_optimizer": adapter_bytes(plan, layers) / GIB,
             "reserve": _reserve(plan, 0),
         }
         for stage, layers in enumerate(stage_products(plan, shape))

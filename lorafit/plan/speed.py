@@ -173,7 +173,10 @@ class StepTime:
         return 2 * self.collective(size, self.layout.data, self.layout.tensor)
 
     def _update(self, layers: Sequence[Layer]) -> float:
-        layout, seconds = self.layout, HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(layers) / self.bandwidth
+        layout, seconds = (
+            self.layout,
+            HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers) / self.bandwidth,
+        )
         for is_expert, holders in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
             products = [p for layer in layers for p in layer.values() if bool(p.experts) == is_expert]
             replicas = layout.ranks // (layout.pipeline * holders)

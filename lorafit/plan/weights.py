@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lorafit.adapters.spec import Projection
+from lorafit.kernels.choice import RANK_MULTIPLE, SPARE_MULTIPLE
 from lorafit.plan.plan import Plan
 from lorafit.plan.shape import ModelShape
 
 TRAINED_BYTES = 16  # an adapter's value, its gradient and Adam's two moments, in fp32
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "fp8": 2}  # NF4 has a scale for 64 values; FP8 also keeps the transpose
-SPARE_MULTIPLE = 64  # of the spare rows or columns that the LoRA kernel gives a weight
 GATHERED_LAYERS = 3  # fsdp2: the layer in use, the next one, and the buffer that it arrives in
 # The projections that run as one product, and which of its sides the tensor ranks split.
 PRODUCTS: dict[str, tuple[str, Literal["rows", "columns"] | None]] = {
@@ -63,8 +63,23 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
     return (sum(sizes) + vocabulary) / layout.data, gathered
 
 
-def adapter_bytes(layers: Sequence[Layer]) -> float:
-    return TRAINED_BYTES * adapter_parameters(product for layer in layers for product in layer.values())
+def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
+    """With the working copy that the kernels read, in the base's dtype."""
+    products = [product for layer in layers for product in layer.values()]
+    working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
+    return TRAINED_BYTES * adapter_parameters(products) + working * plan.value_bytes
+
+
+def working_rank(plan: Plan, product: Product) -> int:
+    """The stacked rank, padded as the kernels want it."""
+    multiple = SPARE_MULTIPLE if plan.gpu and _has_spare(plan, product) else RANK_MULTIPLE
+    return math.ceil(product.stacked_rank / multiple) * multiple
+
+
+def _has_spare(plan: Plan, product: Product) -> bool:
+    """Whether the weight is stored with spare rows or columns for the adapter."""
+    is_plain = not (product.experts or plan.config.model.quantize)
+    return is_plain and plan.config.backend == "megatron" and product.rows != product.columns
 
 
 def adapter_parameters(products: Iterable[Product]) -> int:
@@ -113,7 +128,7 @@ def _product_bytes(plan: Plan, product: Product) -> float:
         return values * plan.value_bytes
     if quantize:
         return values * QUANTIZED_BYTES[quantize]
-    if plan.config.backend == "megatron" and product.rows != product.columns:
+    if _has_spare(plan, product):
         spare = math.ceil(product.stacked_rank / SPARE_MULTIPLE) * SPARE_MULTIPLE
         values += spare * max(product.rows, product.columns)
     return values * plan.value_bytes

@@ -42,7 +42,8 @@ def test_the_record_has_the_choice_and_the_config_keeps_auto():
 def test_the_base_has_no_gradients_or_moments():
     rows = training_phase(plan_for("Qwen2.5-7B", gpu_memory=80)).rows
     assert rows["base_weights"] == pytest.approx(7.62e9 * 2 / 2**30, rel=0.02)
-    assert rows["adapter_and_optimizer"] == pytest.approx(40_370_176 * 16 / 2**30)  # PEFT's count at rank 16
+    trained = 40_370_176 * 16 / 2**30  # PEFT's count at rank 16
+    assert trained < rows["adapter_and_optimizer"] < 1.5 * trained  # with the padded working copy
 
 
 def test_memory_is_linear_in_length():

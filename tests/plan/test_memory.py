@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
-from lorafit.kernels import attention_schedule, logprobs, lora
-from lorafit.plan import activations, weights
+from lorafit.kernels import attention_schedule
+from lorafit.plan import activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
@@ -30,6 +30,7 @@ ONE_RANK = [
     f"qwen3 {NONE}",
     f"qwen3 {NONE} model.dtype=bfloat16 data.max_length=512",
     f"llama3 {NONE} lora.target_modules=[q_proj,v_proj]",
+    f"llama3 {NONE} lora.target_modules=layers.2-3.*",
     f"llama3 {NONE} lora.dropout=0.1",
     f"llama3 {NONE} lora.dora=true",
     f"llama3 {FULL} model.quantize=nf4",
@@ -134,6 +135,5 @@ def test_estimate_of_a_full_size_model(on_cpu, case):
 
 def test_the_plan_has_the_kernels_constants():
     """It cannot import them, as that would import torch."""
-    assert (activations.CHUNK_TOKENS, weights.SPARE_MULTIPLE) == (logprobs.CHUNK_TOKENS, lora.SPARE_MULTIPLE)
     for name in ("COPIED_KEYS", "SMALLEST_PACK"):
         assert getattr(activations, name) == getattr(attention_schedule, name)
