@@ -154,7 +154,9 @@ def _other_layouts(plan: Plan, limit: float) -> Iterator[Plan]:
     ranks, base = plan.layout.ranks, training_phase(replace(plan, layout=Layout())).rows["base_weights"]
     while ranks <= max(MOST_RANKS, plan.layout.ranks):
         layouts = workable_layouts(plan.sizes, ranks, plan.config.backend) if base / ranks < limit else ()
-        for layout in by_nearness(layouts, plan.layout):
+        # Sharing out the experts is the cheapest way to make room, so start from a node's worth of it.
+        expert = max(plan.layout.expert, min(ranks, plan.node_gpus))
+        for layout in by_nearness(layouts, replace(plan.layout, expert=expert)):
             # On Megatron, ranks that only repeat a smaller layout make no room.
             if ranks == plan.layout.ranks or plan.config.backend != "megatron" or fewest_ranks(layout) == ranks:
                 yield on_layout(plan, layout)

@@ -65,7 +65,7 @@ def test_auto_recomputes_more_as_the_gpu_shrinks():
 def test_auto_recomputes_as_few_layers_as_will_do():
     layers = plan_for("Qwen2.5-7B", LONG, gpu_memory=32).recompute.num_layers
     words = f"{LONG} recompute.granularity=full recompute.method=block recompute.num_layers={layers - 1}"
-    assert training_phase(plan_for("Qwen2.5-7B", words, gpu_memory=32)).left < 0.05 * 32
+    assert training_phase(plan_for("Qwen2.5-7B", words, gpu_memory=32, check_memory=False)).left < 0.05 * 32
 
 
 @pytest.mark.parametrize("gib", range(26, 70, 4))
@@ -117,7 +117,7 @@ def test_an_outside_server_takes_no_memory_of_ours():
         ("Qwen2.5-32B", LONG, 79, ["recompute.offload=true", "--nproc 2", "model.quantize=nf4"]),
         ("Qwen2.5-32B", f"{LONG} --nproc 8", 40, ["parallel.tensor=4", "model.quantize=nf4"]),
         ("Qwen2.5-32B", "backend=fsdp2", 40, ["--nproc", "model.quantize=nf4"]),
-        ("Qwen3-30B-A3B", "--nproc 8", 40, ["parallel.expert="]),
+        ("Qwen3-30B-A3B", "--nproc 8", 40, ["parallel.expert=8"]),
         ("DeepSeek-V3", "", 80, ["--nproc 8 --nnodes 4"]),
         ("Qwen3-8B", "train.micro_batch_tokens=262144", 40, ["train.micro_batch_tokens=auto"]),
         ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[core_attn]", 24, ["recompute.modules=null"]),
