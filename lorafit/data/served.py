@@ -65,8 +65,9 @@ class Renderer:
         if lacking and (bridge := self._bridge(lacking, reply)) is not None:
             reply = bridge + reply
         elif lacking:
+            ending = prompt_ending(served, lacking)
             self.notes.append(
-                f"the model is served a prompt that ends in {prompt_ending(served, lacking)}, and the template writes the "
+                f"the model is served a prompt that ends in {ending}, and the template writes the "
                 "reply after another; set model.chat_template_kwargs, such as enable_thinking, to suit the rows"
             )
             served = served.removesuffix(lacking)
