@@ -1,4 +1,4 @@
-"""One launch of two ranks serves the whole session, since starting ranks costs more than a check does."""
+"""One launch for each number of ranks serves the whole session, since starting ranks costs more than a check does."""
 
 import atexit
 import importlib
@@ -74,6 +74,4 @@ def run_on_ranks(ranks, folder, checks):
             shared = _CLUSTERS[ranks]
             shared.close(error)
             outcomes[name] = [{"error": f"{error}\n{shared.log_file.read_text()[-4000:]}"}]
-    if ranks > 2:  # few tests need so many, so they do not stay
-        shared_ranks(ranks).close()
     return outcomes

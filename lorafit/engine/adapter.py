@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
-from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.engine.arguments import check_count, check_number
 from lorafit.engine.datum import Batch, Datum, token_ids
@@ -86,9 +85,7 @@ class Policy:
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
         """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
-        lora = LoraConfig(rank=1, target_modules=self.config.lora.target_modules)  # B starts at zero
-        zero = Adapter.new(self._session, self.config.model_copy(update={"lora": lora}), trainable=False)
-        with zero, zero.serving() as sampler:
+        with self._session.serving(self._handle) as sampler:
             yield sampler
 
     def close(self) -> None:
@@ -140,8 +137,8 @@ class Adapter(Policy):
     ) -> LossResult:
         """Add the gradient of a loss on `data` to that of the next `step`. It does not wait for the device.
 
-        `loss` is the name of a loss, with its `options`; `entropy` adds that metric to those that report it. Or it is
-        a function from `logprobs(data)` to a scalar, which runs in this process and costs one more forward pass.
+        `loss` is the name of a loss, with its `options`; or a function from `logprobs(data)` to a scalar, which runs
+        in this process and costs one more forward pass. `entropy` adds the targets' mean entropy to the metrics.
         """
         self._require_trainable()
         batch, temperature = self._session.batch(data), check_number("temperature", temperature)
@@ -181,7 +178,7 @@ class Adapter(Policy):
         needs_merging = self.spec.dora or (self.spec.expert_rank and engine(config) == "transformers")
         if needs_merging and not config.rollout.merge_lora:
             raise InputError("rollout.merge_lora: the sampler takes this kind of adapter only merged. Set it to true.")
-        with self._session.serving(self._handle) as sampler:
+        with super().serving() as sampler:
             yield sampler
 
     def copy(self, noise: float = 0.0) -> "Adapter":

@@ -33,6 +33,7 @@ def linearized(targets: Targets, gradient: Tensor, *, value: float) -> tuple[Ten
 
 
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy}
+NEEDS_INPUT = {"kl_coef": "reference"}  # options that have no effect without an input
 
 
 def named_loss(name: str) -> Loss:
@@ -53,6 +54,8 @@ def checked_options(loss: Loss, inputs: Collection[str], options: Mapping[str, A
         place = "as a keyword" if missing[0] in types else "in the inputs of each Datum"
         raise InputError(f"loss: {name} needs `{missing[0]}` {place}")
     for option, value in options.items():
+        if value and option in NEEDS_INPUT and NEEDS_INPUT[option] not in inputs:
+            raise InputError(f"{option}: has no effect without `{NEEDS_INPUT[option]}` in the inputs of each Datum")
         try:
             checked[option] = types[option].validate_python(value)
         except ValidationError as error:
@@ -65,7 +68,14 @@ def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], d
     tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
     if device.type == "cuda":  # a copy from pinned memory does not wait for the work already queued
         tensors = {name: values.pin_memory().to(device, non_blocking=True) for name, values in tensors.items()}
-    return lambda targets: loss(targets, **{name: values[targets.index] for name, values in tensors.items()}, **options)
+
+    def loss_fn(targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+        value, metrics = loss(targets, **{name: values[targets.index] for name, values in tensors.items()}, **options)
+        if targets.entropy is not None:
+            metrics["entropy"] = targets.entropy.sum() / max(targets.batch_tokens, 1)
+        return value, metrics
+
+    return loss_fn
 
 
 @cache

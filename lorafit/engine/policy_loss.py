@@ -52,8 +52,6 @@ def policy(
     if reference is not None:
         metrics["kl"] = _k3(reference - logprobs)
         losses = losses + kl_coef * metrics["kl"]
-    if targets.entropy is not None:
-        metrics["entropy"] = targets.entropy
     shares = {name: values.detach().sum() / targets.batch_tokens for name, values in metrics.items()}
     return (losses * (weights if mask is None else weights * mask)).sum(), shares
 

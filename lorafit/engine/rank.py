@@ -11,10 +11,12 @@ from torch import Tensor
 from lorafit.adapters.init import random_adapter, starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.targets import build_spec
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
+from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.engine.datum import Batch, Floats
 from lorafit.engine.losses import Loss, bind
@@ -135,9 +137,10 @@ class Rank:
             self._relay = RelayServer(self.sampler, self.world.rank, address, token)
         return self.world.gather(self.sampler.engines)
 
-    def serve(self, handle: int, version: str) -> None:
+    def serve(self, handle: int | None, version: str) -> None:
         """Give the sampler this adapter as it is now, and a colocated one the GPUs."""
-        adapter, extent = self.adapters[handle], self.world.on_leader(lambda: self.sampler.needs)
+        adapter = self._zero_adapter() if handle is None else self.adapters[handle]
+        extent = self.world.on_leader(lambda: self.sampler.needs)
         if self.plan.offload_base:
             self._offloading.enter_context(self.trainer.base_offloaded())
         self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
@@ -151,6 +154,12 @@ class Rank:
         self.world.barrier()  # the next command may be an NCCL collective, which would time out on a long wait
         self.sampler.rest()
         self._offloading.close()
+
+    def _zero_adapter(self) -> AdapterState:
+        """A sampler always serves an adapter, so the base goes as the smallest one, which changes nothing."""
+        projections = self.trainer.projections
+        first = next(projection.module for projection in projections if not projection.is_expert)
+        return self.trainer.add_adapter(build_spec(LoraConfig(rank=1), projections, {first}), None)
 
     def _write(self, stream: Iterator[Any], write: Callable[[], None]) -> None:
         """Rank 0 writes what all ranks stream to it. All run the stream to its end, even if the disk fills."""

@@ -114,7 +114,7 @@ class Session:
                 result._answer = answer
 
     @contextmanager
-    def serving(self, handle: int) -> Iterator[Sampler]:
+    def serving(self, handle: int | None) -> Iterator[Sampler]:
         if self._is_serving:
             raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
         self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for

@@ -37,7 +37,7 @@ def engine_plan(
     given = as_settings({"model": model, **sections})
     if problems := list(_misplaced(sections)):
         raise InputError(*problems)
-    largest = {
+    largest: dict[str, Any] = {
         "task": "sft",
         "output_dir": str(scratch),
         "data.train": NO_DATA,

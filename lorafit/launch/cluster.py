@@ -290,7 +290,8 @@ def _kill_group(leader: int) -> None:
 def _close_inherited_lines() -> None:
     """Otherwise a forked child that outlived a killed caller would keep the ranks alive."""
     for cluster in _CLUSTERS:
-        for line in (cluster._listener, *cluster._lines):
+        cluster._listener.close()
+        for line in cluster._lines:
             line.close()
 
 

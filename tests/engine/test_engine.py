@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -185,6 +186,28 @@ def test_a_seed_decides_an_adapter_and_a_copy_stays_as_it_was(engine):
     assert trained(first) != found == torch.cat(copy.logprobs(data)).tolist()
 
 
+def test_each_shape_of_adapter_compiles_once(world, tiny, tmp_path, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    def graphs_after_a_turn_each(adapters):
+        for seed, adapter in enumerate(adapters):
+            adapter.forward_backward(weighted(seed)[1])
+            engine.base.logprobs(weighted(seed + 1)[1])
+            adapter.step(LR)
+        return counters["stats"]["unique_graphs"]
+
+    compile = torch.compile  # its guards decide what is compiled again, so no code need be generated
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend="eager"))
+    torch.compiler.reset()
+    counters.clear()
+    with open_engine(world, replace(plan_of(tiny("qwen3"), tmp_path), compile=True)) as engine:
+        shapes = [{"rank": 8}, {"rank": 2, "target_modules": ["v_proj", "down_proj"]}]
+        first = [engine.adapter(**shape) for shape in shapes]
+        graphs = graphs_after_a_turn_each(first)
+        others = [engine.adapter(**shape, alpha=5, seed=1) for shape in shapes]
+        assert 0 < graphs == graphs_after_a_turn_each([*others, *first, *reversed(others)])
+
+
 def test_samples_are_those_of_the_handle_that_was_asked(engine, adapter, starts):
     other = engine.adapter(from_adapter=starts[1])
     for policy in (adapter, engine.base, other, adapter):
@@ -240,6 +263,9 @@ WRONG = {
     "beta: is no option": lambda e, a: a.forward_backward([GOOD], beta=1),
     "clip_low: Input should be": lambda e, a: a.forward_backward(
         [Datum([1, 2], inputs={"advantage": 1, "sampled": 0})], "policy", clip_low="wide"
+    ),
+    "kl_coef: has no effect without `reference`": lambda e, a: a.forward_backward(
+        [Datum([1, 2], inputs={"advantage": 1, "sampled": 0})], "policy", kl_coef=0.1
     ),
     "tensor of one number": lambda e, a: a.forward_backward([GOOD], lambda logprobs: logprobs[0]),
     "does not depend on the log-probs": lambda e, a: a.forward_backward([GOOD], lambda _: torch.tensor(1.0)),

@@ -2,10 +2,11 @@
 
 import json
 import re
+import runpy
 import signal
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ import lorafit
 from lorafit.api.objects import store_rows
 from tests import grpo
 from tests.commands import Launched, curve, make_project, read_metrics, train_here
+from tests.engines import open_engine
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # It has no __main__ guard, and leaves a forked child behind.
@@ -52,8 +54,13 @@ def test_killing_a_caller_that_came_from_standard_input_leaves_no_rank(tiny, tmp
             child.kill()
 
 
-def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path):
-    recipe, before = make_project(tmp_path, tiny("qwen3")), set(psutil.Process().children())
+def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path, monkeypatch):
+    def in_this_process(work, assignment, *_):
+        with open_engine(world, assignment.plan) as engine:
+            work(engine, SimpleNamespace(announce=print, told_to_stop=lambda: False))
+
+    monkeypatch.setattr("lorafit.tasks.launcher.run_on_engine", in_this_process)
+    recipe = make_project(tmp_path, tiny("qwen3"))
     data = {"train": Dataset.from_list(rows_of(tmp_path / "train.jsonl")), "eval": rows_of(tmp_path / "eval.jsonl")}
     run = lorafit.sft(recipe, data=data, output=tmp_path / "run", lora={"target_modules": ("q_proj",)}, nproc=1)
     settings = [f"data.eval={tmp_path}/eval.jsonl", "lora.target_modules=[q_proj]"]
@@ -61,13 +68,14 @@ def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path):
     assert curve(run.output) == pytest.approx(curve(expected), rel=1e-5)
     assert run.metrics[-1]["eval_loss"] == pytest.approx(read_metrics(expected)[-1]["eval_loss"], rel=1e-5)
     assert (run.adapter / "adapter_model.safetensors").is_file()
-    assert set(psutil.Process().children()) <= before
 
 
 def test_grpo_takes_a_closure_as_its_reward_and_its_saved_config_runs_again(world, tiny, tmp_path):
     recipe, test = grpo.make_project(tmp_path, tiny("qwen3")), str.isupper
     reward = [{"name": lambda completion: sum(map(test, completion)) / 8}]
+    before = set(psutil.Process().children())
     run = lorafit.grpo(recipe, output=tmp_path / "run", grpo={"reward": reward}, train={"steps": 2}, nproc=1)
+    assert set(psutil.Process().children()) <= before
     assert all(row["reward"] == sum(map(test, row["completion"])) / 8 for row in grpo.read_rollouts(run.output))
     again = read_metrics(train_here(world, run.output / "config.yaml", tmp_path / "again"))
     assert [line["reward"] for line in again] == [line["reward"] for line in run.metrics]
@@ -98,10 +106,13 @@ def test_paths_and_sources_are_not_taken_for_rows():
 
 
 @pytest.mark.parametrize("name", ["sft_loop.py", "rl_loop.py"])
-def test_each_example_is_short_and_learns(name, tiny, tmp_path):
+def test_each_example_is_short_and_learns(name, tiny, tmp_path, monkeypatch, capsys):
     make_project(tmp_path, tiny("qwen3"))
-    command = [sys.executable, EXAMPLES / name, tmp_path / "model", tmp_path / "adapter"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    monkeypatch.setattr(sys, "argv", [name, f"{tmp_path}/model", f"{tmp_path}/adapter"])
+    before = set(psutil.Process().children())
+    runpy.run_path(EXAMPLES / name)
+    assert set(psutil.Process().children()) <= before
+    output = capsys.readouterr().out
     figures = [float(figure) for figure in re.findall(r"step \d+: \w+ ([\d.]+)", output)]
     first, last = sum(figures[:3]), sum(figures[-3:])
     assert last < 0.9 * first if name == "sft_loop.py" else last > 1.3 * first

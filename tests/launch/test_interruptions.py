@@ -10,7 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.commands import Launched, adapter_of, checkpoints_of, curve, invoke, make_project, read_metrics, run_to_end
+from tests.commands import Launched, adapter_of, checkpoints_of, curve, invoke, make_project, read_metrics
+from tests.engines import train_on
+from tests.ranks import shared_ranks
 
 # The rate does not depend on the run's length, so that can be set once the breaks are over.
 # Checkpoints fall at the ends of epochs.
@@ -70,20 +72,22 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_run_survives_every_kind_of_interruption(name, tiny, tmp_path):
+def test_a_run_survives_every_kind_of_interruption(name, tiny, tmp_path, monkeypatch):
     ranks, layout = LAYOUTS[name]
     command = ["sft", make_project(tmp_path, tiny("llama3")), *SETTINGS, *layout, "--nproc", ranks, "--output"]
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as on the shared ranks, which must give the same bits
     for interrupt in BREAKS[name]:
-        with Launched(*command, run, "train.steps=100000", "--resume", env=environment) as job:
+        with Launched(*command, run, "train.steps=100000", "--resume") as job:
             job.wait_until(lambda: "/100000" in job.output)
+            assert ("Resuming after step" in job.output) == (interrupt != kill_the_launcher)
             interrupt(job, run, ranks)
             assert "damaged" not in job.output
         assert checkpoints_of(run) and not (run / "adapter").exists()
     steps = f"train.steps={len(read_metrics(run)) + 2}"
-    assert "Resuming after step" in run_to_end(*command, run, steps, "--resume", env=environment)
-    run_to_end(*command, unbroken, steps, env=environment)
+    for folder in (run, unbroken):
+        train_on(shared_ranks(ranks), tmp_path / "sums.yaml", folder, *SETTINGS, *layout, steps, resume=folder == run)
     assert curve(run) == curve(unbroken)
     np.testing.assert_equal(adapter_of(run), adapter_of(unbroken))
 

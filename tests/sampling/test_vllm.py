@@ -1,5 +1,6 @@
 """Real vLLM that lorafit starts, in each placement and mode. On a GPU these run sleep, IPC and NCCL."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,6 +60,14 @@ def case(request, vllm, world, recipe, tmp_path_factory):
 
 def test_the_sampler_follows_large_updates(case, record_property):
     record_property("rollout_kl", check_follows_updates(case.policy, VLLM_KL_LIMIT))
+
+
+def test_the_base_is_served_after_an_adapter(case):
+    case.policy.randomize()
+    sample(case.policy)
+    base = replace(case.policy, adapter=case.policy.engine.base)
+    groups = sample(base)
+    assert rollout_kl(base, groups) < VLLM_KL_LIMIT < FAR < rollout_kl(case.policy, groups)
 
 
 def test_completions_end_where_they_should(case):
