@@ -13,7 +13,7 @@ from lorafit.plan.speed import Workload
 if TYPE_CHECKING:
     from lorafit.data.mixture import Dataset
 
-SAMPLED_EXAMPLES = 1000  # for the share of tokens that are targets
+SAMPLED_EXAMPLES = 1000
 
 
 def show_dry_run(plan: Plan) -> None:
@@ -38,9 +38,31 @@ def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:
     if config.task == "grpo":
         lengths += config.rollout.max_new_tokens
         target_share = config.rollout.max_new_tokens / lengths.mean()
+        shares_prompts = config.data.packing and config.train.share_prefixes
+        sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
     else:
-        sample = rows[:: math.ceil(len(rows) / SAMPLED_EXAMPLES)]
-        target_share = sum(example.target_count for example in sample) / sum(map(len, sample))
+        target_share, sharing = _sample_batches(plan, rows)
         if not config.train.steps:  # the last step is short
             sequences = math.ceil(config.train.epochs * len(rows) / steps)
-    return Workload(sequences, float(lengths.mean()), float((lengths**2).sum() / lengths.sum()), float(target_share))
+    span = (lengths**2).sum() / lengths.sum()
+    return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
+
+
+def _sample_batches(plan: Plan, rows: "Dataset[Any]") -> tuple[float, float]:
+    """Of the run's first batches: the share of their tokens that are targets, and the tokens for each one computed."""
+    from lorafit.data.order import Order
+    from lorafit.data.packing import computed_tokens, plan_packs
+
+    config, size = plan.config, plan.config.train.batch_size
+    order = Order(len(rows), config.train.seed, config.data.shuffle)
+    tokens = targets = computed = 0
+    for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
+        batch = [rows[index] for index in order.indices(start, min(size, len(rows)))]
+        tokens += sum(map(len, batch))
+        targets += sum(example.target_count for example in batch)
+        computed += computed_tokens(
+            plan_packs(
+                batch, plan.micro_batch_tokens, plan.layout.data, config.data.packing, config.train.share_prefixes
+            )
+        )
+    return targets / tokens, tokens / computed

@@ -9,6 +9,7 @@ import typer
 
 from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
 from lorafit.cli.console import console, printable, show_error
+from lorafit.cli.data_flag import gather_data
 from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import Draft, load_draft
 from lorafit.errors import InputError
@@ -28,7 +29,7 @@ NPROC = "Ranks on each of --nnodes nodes; without that flag, in the whole job. [
 def validate_config(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE]... [KEY=VALUE]...")] = None,
     model: Annotated[str | None, typer.Option(help="Sets model.path.")] = None,
-    data: Annotated[str | None, typer.Option(help="Sets data.train.")] = None,
+    data: Annotated[list[str] | None, typer.Option(help="Sets data.train.")] = None,
     nproc: Annotated[int | None, typer.Option(min=1, help=NPROC)] = None,
     nnodes: Annotated[int | None, typer.Option(min=1, help="Nodes in the job.")] = None,
     gpu: GpuName = None,
@@ -46,13 +47,14 @@ def validate_config(
             draft = draft.with_problems(logger_problems(draft.config))
         return checked_plan(draft, ranks, gpu_memory, gpu=gpu, nodes=nnodes or 1)
 
+    paths, words = gather_data(data, words)
     recipes, overrides = recipes_and_overrides(words)
     all_valid = True
     for recipe in recipes if recipes else [None]:
         plan = None
         problems: tuple[str, ...] = ()
         try:
-            plan = plan_of(load_draft(recipe, overrides, {"model.path": model, "data.train": data}))
+            plan = plan_of(load_draft(recipe, overrides, {"model.path": model, "data.train": paths}))
         except InputError as error:
             all_valid, problems = False, error.problems
         (_print_json if as_json else _print_text)(recipe, plan, problems)

@@ -50,6 +50,7 @@ class Workload:
     length: float  # their mean, in tokens
     span: float  # the length of the sequence that an average token is in, which attention's cost follows
     target_share: float = 1.0
+    sharing: float = 1.0  # tokens for each one computed: over 1 where sequences share prefixes
 
     @classmethod
     def full_length(cls, plan: Plan) -> "Workload":
@@ -73,9 +74,10 @@ class StepTime:
         self.code = (plan.config.backend, plan.compile)
 
         sequences = math.ceil(workload.sequences / self.layout.data)
-        in_a_pack = max(plan.micro_batch_tokens // workload.length, 1) if plan.config.data.packing else 1
+        computed = workload.length / workload.sharing
+        in_a_pack = max(plan.micro_batch_tokens // computed, 1) if plan.config.data.packing else 1
         self.micro_batches = math.ceil(sequences / in_a_pack)
-        self.tokens = sequences * workload.length / self.micro_batches / self.layout.context
+        self.tokens = sequences * computed / self.micro_batches / self.layout.context
         self.span = sum(min(workload.span, 2 * (window or math.inf)) for window in shape.windows) / shape.layers
 
         stages = list(stage_products(plan, shape))
@@ -151,7 +153,8 @@ class StepTime:
         return arithmetic + weights + self._passes(passes * tokens * (product.rows + product.columns))
 
     def _head(self) -> float:
-        logits = self.tokens * self.workload.target_share * self.shape.vocab / self.layout.tensor
+        targets = self.tokens * min(self.workload.target_share * self.workload.sharing, 1)
+        logits = targets * self.shape.vocab / self.layout.tensor
         return 4 * logits * self.shape.hidden / (self.flops * PRODUCT_SHARE) + self._passes(LOGIT_PASSES * logits)
 
     def _routed_tokens(self) -> float:

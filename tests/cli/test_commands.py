@@ -96,6 +96,15 @@ def test_a_dry_run_counts_steps_from_the_rows_and_hours_for_a_named_card(recipe)
     assert long == pytest.approx(2 * short, rel=0.01)
 
 
+def test_a_dry_run_counts_a_shared_prefix_once(recipe, tmp_path):
+    rows = ({"input_ids": [5] * 2000 + [6 + n, 7]} for n in range(32))
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = ("data.max_length=2048", "train.batch_size=32", "--gpu=T4", "--dry-run")
+    outputs = (invoke("sft", recipe, f"train.share_prefixes={on}", *words).output for on in (False, True))
+    apart, shared = (int(re.search(r"about ([\d,]+) tokens/s", text)[1].replace(",", "")) for text in outputs)
+    assert shared > 5 * apart
+
+
 def test_a_dry_run_refuses_the_rows_that_the_run_would(recipe, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"prompt": "1+1", "completion": \n')
     result = invoke("sft", recipe, "--dry-run")
