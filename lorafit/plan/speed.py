@@ -14,7 +14,7 @@ from lorafit.plan.plan import Plan
 from lorafit.plan.shape import ModelShape
 from lorafit.plan.weights import Layer, Product, adapter_bytes, adapter_parameters, stage_products
 
-# The model's constants. docs/layouts.md compares its results with measurements.
+# The model's constants. To calibrate them, compare `validate-config --gpu` with `lorafit benchmark`.
 # Shares of the maker's peak that kernels reach.
 PRODUCT_SHARE = 0.73
 ATTENTION_SHARE = 0.5
