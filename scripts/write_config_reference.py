@@ -41,11 +41,13 @@ with a comment `# yaml-language-server: $schema=PATH`.
 ## Checking a recipe
 
 ```bash
-lorafit validate-config RECIPE... [KEY=VALUE]... [--nproc N] [--gpu-memory GIB] [--json]
+lorafit validate-config [RECIPE]... [KEY=VALUE]... [--model M] [--data D] [--json]
+                        [--gpu NAME] [--gpu-memory GIB] [--nproc N] [--nnodes N]
 ```
 
 This reports every problem at once and prints the [memory plan](layouts.md). It reads only the model's `config.json`
-and imports no torch. `--nproc` counts the ranks of all nodes. The exit status is 0, or 2 if any recipe has a problem.
+and imports no torch. `--nproc` counts one node's ranks or, without `--nnodes`, the whole job's. The exit status is 0,
+or 2 if any recipe has a problem.
 `--json` prints a line for each recipe, with `recipe`, `valid`, `errors`, `warnings`, `config` and `plan`.
 `lorafit sft --dry-run` also checks the output folder, and prints the resolved config.
 """

@@ -15,13 +15,11 @@ def compiler_settings() -> Iterator[None]:
 
     So backward stays on this thread, where for a GPU it would have its own. With one device a rank, nothing is lost.
     """
+    tag = f"lorafit-{__version__}"  # the cache's key omits our operators' code
+    limit = 256  # past it torch runs eagerly, and layers and adapters vary in shape
     with (
-        torch.compiler.config.patch(
-            cache_key_tag=f"lorafit-{__version__}"
-        ),  # the cache's key omits our operators' code
-        torch._dynamo.config.patch(
-            recompile_limit=256
-        ),  # past it torch runs eagerly; layers and adapters vary in shape
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(recompile_limit=limit),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import batched, groupby
+from types import EllipsisType
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
@@ -34,10 +35,10 @@ class Place(NamedTuple):
 
 
 class Block(NamedTuple):
-    """`working[..., *target]` is `scale * local[..., *source]`. The rest of a working copy is zero."""
+    """`working[target]` is `scale * local[source]`. The rest of a working copy is zero."""
 
-    source: tuple[slice, ...]
-    target: tuple[slice, ...]
+    source: tuple[EllipsisType | slice, ...]  # each starts with `...`, so that it serves a stack of factors too
+    target: tuple[EllipsisType | slice, ...]
     scale: float = 1.0
 
 
@@ -78,8 +79,8 @@ class FlatBuffer:
         # By the groups' names, so that every rank meets its collectives in the same order.
         for holders in sorted({f.holders for f in factors}, key=lambda groups: [g.group_name for g in groups]):
             start = end
-            for run in _alike([factor for factor in factors if factor.holders == holders]):
-                self._runs.append(_Run(run, end, world.device))
+            for alike in _alike([factor for factor in factors if factor.holders == holders]):
+                self._runs.append(_Run(alike, end, world.device))
                 end = self._runs[-1].span.stop
             end += -end % ROW
             self.buckets[holders] = slice(start, end)
@@ -102,7 +103,7 @@ class FlatBuffer:
         """Bring the working copies up to date."""
         for run in self._runs:
             for source, target, scale in run.factors[0].blocks:
-                torch.mul(run.part_of(self.values)[..., *source], scale, out=run.working[..., *target])
+                torch.mul(run.part_of(self.values)[source], scale, out=run.working[target])
 
     def add_gradients(self) -> None:
         """Call this after backward, for factors that still wait for others like them."""
@@ -183,7 +184,7 @@ class FlatBuffer:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         stacked = torch.stack(gradients) if len(gradients) > 1 else gradients[0][None]
         for source, target, scale in first.blocks:
-            run.part_of(self.gradients)[..., *source].add_(stacked[..., *target], alpha=scale / first.repeats)
+            run.part_of(self.gradients)[source].add_(stacked[target], alpha=scale / first.repeats)
         for parameter in parameters:
             parameter.grad = None
 

@@ -69,10 +69,10 @@ class Lora(nn.Module):
             return Factor((*experts, *shape), [], parameter, blocks, split.holders(cut_by), split.repeats)
 
         rows, columns = spans[-1].stop, length(self.columns)
-        a = factor((total, columns), (padded, columns), "columns", Block((ALL, ALL), (slice(total), ALL)))
-        diagonal = (Block((spans[n], ALL), (spans[n], ranks[n]), site.scale) for n, site in sites.items())
+        a = factor((total, columns), (padded, columns), "columns", Block((...,), (..., slice(total), ALL)))
+        diagonal = (Block((..., spans[n], ALL), (..., spans[n], ranks[n]), site.scale) for n, site in sites.items())
         b = factor((rows, rank), (rows, padded), "rows", *diagonal)
-        magnitude = factor((rows,), (rows,), "rows", Block((ALL,), (ALL,)))
+        magnitude = factor((rows,), (rows,), "rows", Block((...,), (...,)))
         for expert, stack in enumerate(stacks):
             at = (expert,) if stack[0].is_expert else ()
             for n in sites:

@@ -65,7 +65,7 @@ class GroupedProduct(Product):
         super().__init__(stacks, split)
         rows, columns = self.spans[-1].stop, length(self.columns)
         self.kernel = best_kernel("grouped", device, dtype, rows, columns)
-        self.stored = nn.Buffer(torch.empty(len(stacks), rows, columns, dtype=dtype, device="meta"))
+        self.stored: Tensor = nn.Buffer(torch.empty(len(stacks), rows, columns, dtype=dtype, device="meta"))
 
     def dense(self) -> Tensor:
         return self.stored

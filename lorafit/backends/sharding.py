@@ -71,10 +71,10 @@ class Split:
 
 
 class Shard(NamedTuple):
-    """The part `index` of the whole tensor of this name."""
+    """The part `there` of the whole tensor of this name."""
 
     name: str
-    index: tuple[slice, ...]
+    there: tuple[slice, ...]
     values: Tensor
 
 
@@ -83,7 +83,7 @@ def gather_whole(
 ) -> dict[str, Tensor]:
     """The whole tensors that the ranks' shards make up, on rank 0's `device`. Each rank sends one bucket."""
     bucket = torch.cat([shard.values.flatten() for shard in shards]).to(device) if shards else torch.empty(0)
-    contents = [(shard.name, shard.index, tuple(shard.values.shape)) for shard in shards]
+    contents = [(shard.name, shard.there, tuple(shard.values.shape)) for shard in shards]
     group = world.host_group if device.type == "cpu" else None
     listings = world.gather((contents, bucket.dtype))
     if shards and not world.is_leader:

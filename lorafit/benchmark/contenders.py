@@ -124,7 +124,7 @@ def floor(plan: Plan, world: World) -> Step:
             for weight in weights:
                 torch.mm(inputs[weight.shape[1]] @ weight.T, weight)
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                out = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+                out = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True, enable_gqa=True)
                 torch.autograd.grad(out, qkv, qkv[0].detach())
         torch.mm(inputs[shape.hidden] @ head.T, head)
 
@@ -132,7 +132,11 @@ def floor(plan: Plan, world: World) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         products()
-    return lambda _batch: (graph.replay(), products)  # the closure keeps the graph's tensors alive
+
+    def step(_batch: Sequence[Example], _keeps_tensors_alive: object = products) -> None:
+        graph.replay()
+
+    return step
 
 
 def _random_model(plan: Plan, world: World) -> Any:

@@ -48,7 +48,7 @@ def _add(total: Tensor, rows: slice | Tensor, part: Tensor) -> None:
 
 
 def _join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, dim)).contiguous()
+    return (parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)).contiguous()
 
 
 @torch.library.custom_op("lorafit::attention", mutates_args=())

@@ -101,8 +101,8 @@ class Check:
             settings = {"runs": torch.tensor(pack), "scale": sizes.head_size**-0.5, "window": window}
             heads = sizes.heads, sizes.kv_heads, sizes.kv_heads
             inputs = (self._normal(sum(pack[::2]), count, sizes.head_size) for count in heads)
-            fused = partial(attention, kernel=kernel, **settings)  # type: ignore[arg-type]
-            yield from self._compare(fused, partial(dense_attention, **settings), *inputs)  # type: ignore[arg-type]
+            fused = partial(attention, kernel=kernel, **settings)
+            yield from self._compare(fused, partial(dense_attention, **settings), *inputs)
 
     def _lora(self, kernel: str) -> Iterator[float]:
         hidden, width, rank = self.sizes.hidden, self.sizes.width, self.sizes.rank

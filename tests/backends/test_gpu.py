@@ -104,4 +104,4 @@ def test_the_command_trains_with_its_defaults_and_peft_agrees(tiny, tmp_path):
     rows = load_sft(config, load_tokenizer(config.model)).train
     model = PeftModel.from_pretrained(base_model(tmp_path / "model"), tmp_path / "run/adapter", torch_device="cpu")
     expected = -reference_logprobs(model, [rows[n] for n in range(len(rows))]).mean().item()
-    assert last["eval_loss"] == pytest.approx(expected, rel=BF16[1])
+    assert last["eval_loss"] == pytest.approx(expected, rel=BF16[0])
