@@ -90,7 +90,8 @@ def _load(key: Key, jobs: list[Job]) -> tuple[list[Store], list[str]]:
     stores, notes = [], []
     for job in jobs:
         store = cached_store(job)
-        found = [f"data.{key}: {note}" for note in (*job.table.notes, *describe(store, trained=key == "train"))]
+        described = describe(store, job.table.name, trained=key == "train")
+        found = [f"data.{key}: {note}" for note in (*job.table.notes, *described)]
         if not len(store):
             rest = " left to use" if store.row_count else ""
             raise InputError(f"data.{key}: {job.table.name} has no rows{rest}", *found)

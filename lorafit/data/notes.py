@@ -9,14 +9,14 @@ from lorafit.data.store import Store
 from lorafit.data.unused import HELD_OUT_ROW, is_media
 
 
-def describe(store: Store, trained: bool) -> Iterator[str]:
+def describe(store: Store, name: str, trained: bool) -> Iterator[str]:
     yield from store.notes[:MAX_NAMED]
     if len(store.notes) > MAX_NAMED:
         yield f"and {len(store.notes) - MAX_NAMED:,} more warnings about its files"
     for event, (count, first) in store.events.items():
         if trained or event != HELD_OUT_ROW:
             yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
-    yield from _tokens_lost(store)
+    yield from (f"{name}: {loss}" for loss in _tokens_lost(store))
     yield from _unused_columns(store)
 
 
