@@ -44,3 +44,9 @@ def test_grpo_prompts_and_what_rewards_get(inspect, tmp_path):
 def test_a_bad_row_exits_2(inspect):
     result = inspect([{"input_ids": [1, 2]}, {"input_ids": "no"}])
     assert result.exit_code == 2 and "rows.jsonl, line 2" in result.stderr
+
+
+def test_the_saving_from_shared_prefixes(inspect):
+    rows = [{"input_ids": [7] * 99 + [last] * 101} for last in (8, 9)]
+    assert "Shared prefixes save 2" in inspect(rows, "train.batch_size=2").stdout  # about 99 of 400 tokens
+    assert "Shared prefixes: off" in inspect(rows, "train.share_prefixes=false").stdout

@@ -211,3 +211,8 @@ def test_every_turn_of_a_long_conversation_is_found(shown):
     for template in (TEMPLATE, numbered):
         [text] = shown(chat(*"ab" * 12), tiny_tokenizer(template))
         assert targets(text) == ["b</s>"] * 12
+
+
+@pytest.mark.parametrize("column", ["completion_mask", "assistant_masks"])
+def test_a_mask_beside_token_ids_chooses_the_targets(load, column):
+    assert load([{"input_ids": [5, 6, 7], column: [0, 0, 1]}]).train[0].is_target.tolist() == [False, False, True]
