@@ -21,7 +21,7 @@ def inspect(tmp_path):
 
 def test_examples_lengths_losses_and_packing(inspect):
     rows = [{"input_ids": [7] * length, "labels": [-100, -100] + [7] * (length - 2)} for length in (3, 5, 8, 20)]
-    result = inspect(rows, "data.max_length=8", "train.batch_size=4", "--examples", "1")
+    result = inspect(rows, "data.max_length=8", "train.batch_size=4", "train.share_prefixes=false", "--examples", "1")
     assert "Example 1: 3 tokens\n 7 7[[ 7]]" in result.stdout and "Example 2" not in result.stdout
     bins = [line.split()[:4] for line in result.stdout.splitlines() if " - " in line]
     assert bins == [["3", "-", "4", "1"], ["5", "-", "8", "2"], ["9", "-", "16", "0"], ["17", "-", "32", "1"]]
