@@ -1,13 +1,44 @@
 """`lorafit doctor`."""
 
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from lorafit import __version__
 from lorafit.cli.console import console, printable
+from lorafit.doctor.checks import checks_for
+from lorafit.doctor.launcher import Workspace, run_on_ranks
+from lorafit.doctor.sync import check_sync
+from lorafit.errors import InputError
+from lorafit.kernels.choice import AMPERE
+from lorafit.plan.gpus import Gpu, find_gpus
 
 
-def doctor() -> None:
+def doctor(
+    check: Annotated[
+        bool, typer.Option("--check", help="Also test the kernels, training at each layout, and a sync to vLLM.")
+    ] = False,
+    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for --check; by default one for each GPU.")] = None,
+) -> None:
     """Report devices, versions and extras, and what to install. Exits 1 if something would stop a run."""
+    if nproc and not check:
+        raise InputError("--nproc has no effect without --check. Add that, or remove it.")
+    if nproc and nproc > len(find_gpus()) > 0:
+        raise InputError(f"--nproc: {nproc} ranks need a GPU each, and this machine shows {len(find_gpus())}.")
+    faults = _show_environment()
+    has_failed = check and not _show_checks(nproc or len(find_gpus()) or 1, find_gpus())
+    if faults:
+        console.print(f"\nTo mend: {', '.join(faults)}.")
+    if faults or has_failed:
+        raise typer.Exit(1)
+    console.print("\nReady to train.")
+
+
+def _show_environment() -> list[str]:
+    """Returns what is at fault."""
     from lorafit.launch.environment import examine
 
     sections = examine()
@@ -18,7 +49,29 @@ def doctor() -> None:
             console.print(printable(f"  {finding.subject:17} {finding.found}"), style="red" if finding.is_fault else "")
             if finding.advice:
                 console.print(printable(f"  {'':17} {finding.advice}"))
-    faults = [finding.subject for findings in sections.values() for finding in findings if finding.is_fault]
-    console.print(f"\nTo mend: {', '.join(faults)}." if faults else "\nReady to train.")
-    if faults:
-        raise typer.Exit(1)
+    return [finding.subject for findings in sections.values() for finding in findings if finding.is_fault]
+
+
+def _show_checks(ranks: int, gpus: list[Gpu]) -> bool:
+    """Returns whether all passed."""
+    has_bf16 = all((gpu.capability or 0) >= AMPERE for gpu in gpus[:ranks])
+    checks = list(checks_for(ranks, gpu_dtype=("bfloat16" if has_bf16 else "float32") if gpus else None))
+    where = f"{ranks} {'GPU' if gpus else 'CPU rank'}{'s' * (ranks > 1)}"
+    console.print(f"\nChecks on {where}: relative error (limit)", style="bold")
+    space, failed = Workspace(Path(tempfile.mkdtemp(prefix="lorafit-check-"))), 0
+    try:
+        with console.status("Training tiny models"):
+            rows = list(run_on_ranks(checks, ranks, space))
+        with console.status("Syncing to vLLM"):
+            rows.append(check_sync(ranks if gpus else 1, space))  # on a CPU, a vLLM for each rank would take minutes
+        failed = sum(row.result == "FAILED" for row in rows)
+    finally:
+        if not failed:
+            shutil.rmtree(space.path)
+    width = max(len(row.check) for row in rows)
+    for row in rows:
+        line = f"  {row.check:{width}}  {row.result:7}  {row.detail}".rstrip()
+        console.print(printable(line), style="red" if row.result == "FAILED" else "")
+    if failed:
+        console.print(printable(f"\n{failed} of {len(rows)} checks failed. What they printed is in {space.log}"))
+    return not failed

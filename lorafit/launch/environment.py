@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from lorafit.plan.gpus import GIB, Gpu, find_gpus
 from lorafit.plan.planner import has_bridge
 
+DRIVER_VERSION = Path("/sys/module/nvidia/version")
 EXTRAS = {
     "vllm": "fast GRPO rollouts",
     "qlora": "model.quantize=nf4",
@@ -33,7 +35,12 @@ class Finding:
 
 
 def examine() -> dict[str, list[Finding]]:
-    requirements = [Requirement(line) for line in metadata.requires("lorafit") or ()]
+    machine = [*_host(), *_devices(find_gpus())]
+    try:
+        requirements = [Requirement(line) for line in metadata.requires("lorafit") or ()]
+    except metadata.PackageNotFoundError:
+        advice = f"To have its dependencies checked, in that folder: {_install('--no-deps', '-e', '.')}"
+        return {"Machine": machine, "Required": [Finding("lorafit", "runs from its source, not installed", advice)]}
     required = [_package(each) for each in requirements if each.marker is None]
     extras = [
         _package(each, needed_for)
@@ -41,7 +48,7 @@ def examine() -> dict[str, list[Finding]]:
         for each in requirements
         if each.marker and each.marker.evaluate({"extra": extra})
     ]
-    return {"Machine": [*_host(), *_devices(find_gpus())], "Required": required, "Extras": [*extras, _bridge()]}
+    return {"Machine": machine, "Required": required, "Extras": [*extras, _bridge()]}
 
 
 def _host() -> Iterator[Finding]:
@@ -53,7 +60,10 @@ def _host() -> Iterator[Finding]:
 
 def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
     for index, gpu in enumerate(gpus):
-        yield Finding(f"GPU {index}", f"{gpu.name}, {gpu.memory_gib:.1f} GiB")
+        capability = f", sm_{gpu.capability}" if gpu.capability else ""
+        yield Finding(f"GPU {index}", f"{gpu.name}, {gpu.memory_gib:.1f} GiB{capability}")
+    if gpus and DRIVER_VERSION.exists():
+        yield Finding("driver", DRIVER_VERSION.read_text().strip())
     if not gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         yield Finding(
@@ -68,6 +78,9 @@ def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
     if gpus and not torch.cuda.is_available():
         advice = "Install a torch that is built for this driver's CUDA (nvidia-smi shows it), or update the driver."
         yield Finding("torch", f"{build}, and cannot use the GPUs", advice, is_fault=True)
+    elif gpus:
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        yield Finding("torch", f"{torch.__version__}, {build}, with NCCL {nccl}")
     else:
         yield Finding("torch", build)
     if gpus and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):

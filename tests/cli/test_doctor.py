@@ -49,3 +49,13 @@ def test_a_gpu_that_torch_cannot_use_is_a_fault(monkeypatch):
 def test_every_extra_that_a_user_needs_is_reported():
     offered = set(metadata.metadata("lorafit").get_all("Provides-Extra"))
     assert offered - {"dev", "benchmark", "bridge"} == set(environment.EXTRAS)
+
+
+def test_a_copy_that_is_not_installed_still_reports_its_machine(monkeypatch):
+    def requires(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "requires", requires)
+    result = invoke("doctor")
+    assert result.exit_code == 0
+    assert "runs from its source, not installed" in result.output

@@ -1,0 +1,1 @@
+"""`lorafit doctor --check`: train tiny random models on this machine, and hold the results to references."""
