@@ -17,7 +17,8 @@ from lorafit.launch.variables import rank_variables
 from lorafit.plan.fit import leaner_plan, memory_advice
 from lorafit.runs.events import Started, Stepped
 from lorafit.tasks.launcher import run_on_engine
-from tests.commands import Launched, adapter_of, curve, make_project, train_here
+from tests import grpo
+from tests.commands import Launched, adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here
 
 
 @pytest.fixture
@@ -46,6 +47,23 @@ def test_two_nodes_continue_a_one_node_run_on_another_layout(world, recipe, tmp_
     assert curve(run) == pytest.approx(curve(expected), rel=1e-4)
     for name, tensor in adapter_of(expected).items():
         np.testing.assert_allclose(adapter_of(run)[name], tensor, atol=1e-4)
+
+
+def test_a_signal_to_the_second_node_saves_and_stops_a_run_that_samples_on_both(tiny, tmp_path, free_port):
+    recipe, run = grpo.make_project(tmp_path, tiny("qwen3")), tmp_path / "run"
+    command = ["grpo", recipe, "train.steps=100000", "--output", run, "--nproc=1", "--nnodes=2"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{free_port}"]
+    options = {"env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    with (
+        Launched(*command, "--node-rank=0", **options) as first,
+        Launched(*command, "--node-rank=1", **options) as second,
+    ):
+        second.wait_until(lambda: "step 1/" in second.output)
+        first.note_descendants()
+        second.process.terminate()
+        assert all("--resume" in node.finish(128 + signal.SIGTERM) for node in (first, second))
+    assert checkpoints_of(run) == [f"step-{len(read_metrics(run)):06d}"]
+    assert all(line["rollout_kl"] < grpo.KL_LIMIT for line in read_metrics(run))
 
 
 def errors_of_two_nodes(work, recipe, port):
