@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +10,14 @@ import typer
 
 from lorafit import __version__
 from lorafit.cli.console import console, printable
-from lorafit.doctor.checks import checks_for
+from lorafit.doctor.checks import Row, checks_for
 from lorafit.doctor.launcher import Workspace, run_on_ranks
 from lorafit.doctor.sync import check_sync
 from lorafit.errors import InputError
 from lorafit.kernels.choice import AMPERE
 from lorafit.plan.gpus import Gpu, find_gpus
+
+KERNEL_NAME_WIDTH = 36  # the kernels' names come with their results
 
 
 def doctor(
@@ -58,20 +61,23 @@ def _show_checks(ranks: int, gpus: list[Gpu]) -> bool:
     checks = list(checks_for(ranks, gpu_dtype=("bfloat16" if has_bf16 else "float32") if gpus else None))
     where = f"{ranks} {'GPU' if gpus else 'CPU rank'}{'s' * (ranks > 1)}"
     console.print(f"\nChecks on {where}: relative error (limit)", style="bold")
-    space, failed = Workspace(Path(tempfile.mkdtemp(prefix="lorafit-check-"))), 0
-    try:
-        with console.status("Training tiny models"):
-            rows = list(run_on_ranks(checks, ranks, space))
-        with console.status("Syncing to vLLM"):
-            rows.append(check_sync(ranks if gpus else 1, space))  # on a CPU, a vLLM for each rank would take minutes
-        failed = sum(row.result == "FAILED" for row in rows)
-    finally:
-        if not failed:
-            shutil.rmtree(space.path)
-    width = max(len(row.check) for row in rows)
-    for row in rows:
+    space, results = Workspace(Path(tempfile.mkdtemp(prefix="lorafit-check-"))), []
+    width = max(KERNEL_NAME_WIDTH, *(len(check.name) for check in checks))
+
+    def show(row: Row) -> None:
+        results.append(row.result)
         line = f"  {row.check:{width}}  {row.result:7}  {row.detail}".rstrip()
         console.print(printable(line), style="red" if row.result == "FAILED" else "")
-    if failed:
-        console.print(printable(f"\n{failed} of {len(rows)} checks failed. What they printed is in {space.log}"))
+
+    try:
+        with console.status("Training tiny models"), closing(run_on_ranks(checks, ranks, space)) as rows:
+            for row in rows:
+                show(row)
+        with console.status("Syncing to vLLM"):
+            show(check_sync(ranks if gpus else 1, space))  # on a CPU, a vLLM for each rank would take minutes
+    finally:
+        if "FAILED" not in results:
+            shutil.rmtree(space.path)
+    if failed := results.count("FAILED"):
+        console.print(printable(f"\n{failed} of {len(results)} checks failed. What they printed is in {space.log}"))
     return not failed

@@ -29,7 +29,8 @@ def run_checks(space: Workspace, first: int) -> None:
         space.started.touch()
 
     def report(index: int, rows: list[Row]) -> None:
-        space.rows(index).write_bytes(pickle.dumps(rows))
+        (unfinished := space.path / "rows").write_bytes(pickle.dumps(rows))
+        unfinished.replace(space.rows(index))
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "nccl" if torch.cuda.is_available() else "gloo"

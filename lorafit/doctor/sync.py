@@ -26,14 +26,14 @@ def check_sync(ranks: int, space: Workspace) -> Row:
         "rollout": {"engine": "vllm", "max_new_tokens": 8, "vllm_args": {"enforce_eager": True}},
     }
     recipe.write_text(json.dumps(settings, ensure_ascii=False), encoding="utf-8")
+    words = ["lorafit", "grpo", str(recipe), f"--nproc={ranks}", "--nnodes=1", f"--output={run}"]
     try:
-        status, output = space.run(
-            ["lorafit", "grpo", str(recipe), f"--nproc={ranks}", f"--output={run}"], {}, PATIENCE
-        )
+        with space.running(words, {}) as process:
+            status = process.wait(PATIENCE)
     except subprocess.TimeoutExpired:
         return Row(NAME, "FAILED", f"no result in {PATIENCE} s")
     if status:
-        errors = [line.removeprefix("error: ") for line in output.splitlines() if line.startswith("error: ")]
+        errors = [line.removeprefix("error: ") for line in space.output().splitlines() if line.startswith("error: ")]
         return Row(NAME, "FAILED", errors[0] if errors else f"lorafit grpo ended with status {status}")
     kl = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["rollout_kl"]
     return Row(NAME, "ok", f"it followed a trial update and its undoing; KL from the trainer {kl:.1e}")
