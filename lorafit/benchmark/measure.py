@@ -43,9 +43,9 @@ def measure(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: 
     step = contenders.build(name, plan, world)
     for work in works:
         try:
-            step(work.batches[0])
+            step(work.batches[0] if on_gpu else work.batches[0][:2])  # a CPU's whole step can take minutes
             first_step = _clock() - start
-            if on_gpu:  # on a CPU nothing is compiled, captured or planned for a new size
+            if on_gpu:  # where peers compile, and cuDNN plans, for each new size
                 _seconds_a_step(step, work)
                 torch.cuda.reset_peak_memory_stats()
             seconds = [_seconds_a_step(step, work) for _ in range(rounds)]
