@@ -12,6 +12,9 @@ from lorafit.data.example import Example
 
 # Median and log-normal spread of GSM8K's rows in SmolLM2's chat template, in tokens.
 PROMPT, ANSWER = (86, 0.23), (114, 0.42)
+# The same for a request and its call in OpenAI's drone data, whose system prompt lists the tools in 1,024 tokens.
+REQUEST, CALL, TOOLS = (19, 0.25), (46, 0.15), 1024
+TOOL_ROWS, ANSWERS = 32, 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,29 @@ def mixed_lengths(vocab: int, tokens: int, batches: int) -> Work:
     )
 
 
+def tool_calls(vocab: int, tokens: int, batches: int) -> Work:
+    """Rows with one long system prompt, which is cut to half of `tokens` if it is longer."""
+    random = np.random.default_rng(0)
+    system = random.integers(vocab, size=min(TOOLS, tokens // 2))
+
+    def row() -> Example:
+        prompt = np.concatenate([system, random.integers(vocab, size=_draw(random, REQUEST))])
+        return _answered(prompt[: tokens - 1], random.integers(vocab, size=_draw(random, CALL)), tokens)
+
+    return Work("tools", [[row() for _ in range(TOOL_ROWS)] for _ in range(batches)])
+
+
+def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
+    """As GRPO's: prompts of GSM8K's lengths with several answers each, a prompt for every 1,024 of `tokens`."""
+    random = np.random.default_rng(0)
+
+    def group() -> list[Example]:
+        prompt = random.integers(vocab, size=min(_draw(random, PROMPT), tokens - 1))
+        return [_answered(prompt, random.integers(vocab, size=_draw(random, ANSWER)), tokens) for _ in range(ANSWERS)]
+
+    return Work("groups", [[row for _ in range(math.ceil(tokens / 1024)) for row in group()] for _ in range(batches)])
+
+
 def real_rows(config: Config, batches: int) -> Work:
     """The first rows of `data.train`, in steps of `train.batch_size`."""
     from lorafit.data.dataset import load_sft
@@ -52,7 +78,13 @@ def real_rows(config: Config, batches: int) -> Work:
     return Work("rows", [list(batch) for batch in batched(first, size)])
 
 
-SYNTHETIC = {"long": long_sequence, "packs": short_examples, "mixed": mixed_lengths}
+UNRELATED = {"long": long_sequence, "packs": short_examples, "mixed": mixed_lengths}  # no two rows start alike
+SYNTHETIC = UNRELATED | {"tools": tool_calls, "groups": answer_groups}
+
+
+def _answered(prompt: np.ndarray, answer: np.ndarray, longest: int) -> Example:
+    tokens = np.concatenate([prompt, answer])[:longest]
+    return Example(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def _draw(random: np.random.Generator, median_and_spread: tuple[float, float]) -> int:

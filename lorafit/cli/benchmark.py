@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from lorafit.benchmark.work import SYNTHETIC, real_rows
+from lorafit.benchmark.work import SYNTHETIC, UNRELATED, real_rows
 from lorafit.cli.console import console
 from lorafit.config.load import load_config
 from lorafit.errors import InputError, RunError
@@ -21,8 +21,17 @@ from lorafit.plan.planner import make_plan
 if TYPE_CHECKING:
     from lorafit.benchmark.measure import Timing
 
+UNSHARED = "lorafit-unshared"
 # Each contender's own recipe keys.
-CONTENDERS = {"lorafit": [], "lorafit-fp8": ["model.quantize=fp8"], "floor": [], "peft": [], "liger": [], "unsloth": []}
+CONTENDERS = {
+    "lorafit": [],
+    UNSHARED: ["train.share_prefixes=false"],
+    "lorafit-fp8": ["model.quantize=fp8"],
+    "floor": [],
+    "peft": [],
+    "liger": [],
+    "unsloth": [],
+}
 PEERS = {"peft": ["peft"], "liger": ["peft", "liger_kernel"], "unsloth": ["unsloth"]}  # and the packages they need
 
 
@@ -40,7 +49,9 @@ def benchmark(
 ) -> None:
     """Time a training step beside other trainers', on this machine."""
     names = _chosen("--only", only, list(CONTENDERS))
-    kinds = _chosen("--work", work, list(SYNTHETIC)) if work or not data else []
+    kinds = _chosen("--work", work, list(SYNTHETIC)) if work else [] if data else list(UNRELATED)
+    if not (only or data or set(kinds) - set(UNRELATED)):
+        names.remove(UNSHARED)  # it would do just what lorafit does
     with tempfile.TemporaryDirectory() as scratch:
         keys = [f"data.max_length={tokens}", f"train.micro_batch_tokens={tokens}", *(overrides or ())]
         keys += [] if any(key.startswith("recompute.") for key in keys) else ["recompute.granularity=none"]
@@ -110,6 +121,8 @@ def _line(timing: "Timing") -> str:
 
 def _table(timings: list["Timing"]) -> Table:
     table = Table("work", "contender", "tokens/s", "spread", "GiB", "first step", "of floor", "to best peer", box=None)
+    if any(timing.contender == UNSHARED for timing in timings):
+        table.add_column("to unshared")
     for timing in sorted(timings, key=lambda timing: timing.work):
         speeds = {other.contender: other.tokens_per_s for other in timings if other.work == timing.work}
         peer = max(speeds.get(name, 0) for name in PEERS)
@@ -122,5 +135,6 @@ def _table(timings: list["Timing"]) -> Table:
             f"{timing.first_step_s:.0f} s",
             f"{timing.tokens_per_s / speeds['floor']:.1%}" if "floor" in speeds else "",
             f"{timing.tokens_per_s / peer:.2f}x" if peer else "",
+            *([f"{timing.tokens_per_s / speeds[UNSHARED]:.2f}x"] if UNSHARED in speeds else []),
         )
     return table
