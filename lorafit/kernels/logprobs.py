@@ -19,25 +19,31 @@ type Softmax = Callable[..., tuple[Tensor, Tensor | None]]
 def softmax_parts(
     logits: Tensor, labels: Tensor, scale: float, cap: float | None, temperature: float, entropy: bool, gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Of this rank's part of the vocabulary: five figures a token, and the other tokens' weights in the derivative."""
-    z, slope = logits.float() * (scale / temperature), None
+    """Of this rank's part of the vocabulary: five figures a token, and the other tokens' weights in the derivative.
+
+    Uncompiled, it overwrites fp32 logits: on a CPU, the page faults of each fresh copy cost more than its arithmetic.
+    """
+    z, slope = logits.to(torch.float32, copy=torch.compiler.is_compiling()).mul_(scale / temperature), None
     if cap is not None:
-        bent = torch.tanh(z * (temperature / cap))
-        z, slope = bent * (cap / temperature), 1 - bent * bent
+        bent = z.mul_(temperature / cap).tanh_()
+        slope = 1 - bent * bent
+        z = bent.mul_(cap / temperature)
     peak = z.amax(dim=1)
-    shifted = z - peak[:, None]
-    weights = shifted.exp()
     at = labels.clamp(0, z.shape[1] - 1)[:, None]
     is_mine = at[:, 0] == labels
     chosen = z.gather(1, at)[:, 0] * is_mine
     chosen_slope = is_mine.float() if slope is None else slope.gather(1, at)[:, 0] * is_mine
-    spread = (weights * shifted).sum(dim=1) if entropy else torch.zeros_like(peak)
+    shifted = z.sub_(peak[:, None])
+    weights = shifted.exp() if entropy else shifted.exp_()
+    spread = shifted.mul_(weights).sum(dim=1) if entropy else torch.zeros_like(peak)
     figures = torch.stack([peak, weights.sum(dim=1), spread, chosen, chosen_slope], dim=1)
     if not gradient:
         return figures, None
     # The label's own term is added later in fp32: where its probability is near 1, bf16 would cancel it to noise.
-    is_label = torch.arange(z.shape[1], device=z.device) == labels[:, None]
-    return figures, (weights if slope is None else weights * slope).masked_fill_(is_label, 0).to(logits.dtype)
+    weights = (weights if slope is None else weights.mul_(slope)).to(logits.dtype)
+    if torch.compiler.is_compiling():  # a mask is free where it is fused, and two more passes where it is not
+        return figures, weights.masked_fill(torch.arange(z.shape[1], device=z.device) == labels[:, None], 0)
+    return figures, weights.scatter_(1, at, weights.gather(1, at) * ~is_mine[:, None])
 
 
 def token_logprobs(

@@ -19,7 +19,7 @@ def outcome(trainer, batch):
         return (weights * targets.logprobs).sum(), {"entropy": (weights * targets.entropy).sum()}
 
     trainer.forward_backward(batch, loss, temperature=0.8, entropy=True)
-    gradient = trainer.parameters.gradients.clone()
+    gradient = trainer.adapter.flat.gradients.clone()
     return gradient, trainer.logprobs(batch), trainer.step(lr=0.0)
 
 
@@ -55,6 +55,6 @@ def test_random_trees_equal_sharing_off(trainer, backend, family, budget):
 
 def test_a_rehearsal_shares_nothing(trainer, monkeypatch):
     shared, sizes = trainer("megatron", "qwen2", True, 512), []
-    monkeypatch.setattr(shared, "run_packs", lambda packs, *_: sizes.extend(len(pack.tokens) for pack in packs))
+    monkeypatch.setattr(shared.base, "run_packs", lambda packs, *_: sizes.extend(len(pack.tokens) for pack in packs))
     shared.rehearse(48)
     assert sizes == [512]

@@ -94,6 +94,13 @@ def test_logprobs_hold_one_chunk_of_logits():
     assert largest.size == logprobs.CHUNK_TOKENS["cpu"] * len(head)
 
 
+def test_the_uncompiled_softmax_makes_no_copy_of_the_logits():
+    logits = torch.randn(4, 50)
+    _, weights = logprobs.softmax_parts(logits, torch.tensor([0, 49, -3, 70]), 1.0, None, 0.7, False, True)
+    assert weights.data_ptr() == logits.data_ptr()
+    assert (weights == 0).nonzero().tolist() == [[0, 0], [1, 49]]  # the other labels are other ranks'
+
+
 def test_norm(normal):
     weight = normal(24)
     assert_same(
