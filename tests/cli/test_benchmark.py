@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from lorafit.benchmark.work import long_sequence, mixed_lengths, short_examples
+from lorafit.benchmark.work import answer_groups, long_sequence, mixed_lengths, short_examples, tool_calls
+from lorafit.data.packing import computed_tokens, plan_packs
 from lorafit.kernels.attention_schedule import CUDNN_FROM
 from tests.commands import invoke
 
@@ -37,3 +38,10 @@ def test_each_step_is_full(make):
 def test_mixed_packs_need_both_attention_kernels():
     for batch in mixed_lengths(1000, 4096, 3).batches:
         assert set(np.array([len(example) for example in batch]) >= CUDNN_FROM) == {True, False}
+
+
+@pytest.mark.parametrize(("make", "saving"), [(tool_calls, 11.45), (answer_groups, 1.58), (short_examples, 1)])
+def test_works_share_as_much_as_the_data_that_they_imitate(make, saving):
+    work = make(49152, 4096, 20)
+    computed = np.mean([computed_tokens(plan_packs(batch, 4096)) for batch in work.batches])
+    assert work.tokens / computed == pytest.approx(saving, rel=0.05)

@@ -72,7 +72,7 @@ class Scorer(nn.Module):
             weight = torch.cat([weight, head.bias[:, None]], dim=1)
             hidden = torch.cat([hidden, hidden.new_ones(len(hidden), 1)], dim=1)
         if self.mesh is None:
-            return hidden, weight, labels
+            return hidden, weight, labels.clone()  # a view's offset into the pack would be compiled in
         first, last = (len(weight) * (self.mesh.get_local_rank() + n) // self.mesh.size() for n in (0, 1))
         return fan_out(hidden, self.mesh), weight[first:last], labels - first
 
