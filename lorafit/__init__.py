@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from lorafit.api.training import RunResult, grpo, sft
+    from lorafit.api.training import RunResult, dpo, grpo, sft
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.datum import Datum
     from lorafit.engine.engine import Engine
@@ -25,13 +25,14 @@ __all__ = [
     "RunError",
     "RunResult",
     "Sampler",
+    "dpo",
     "grpo",
     "sft",
 ]
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
 _MODULES = {
-    "api.training": ("RunResult", "grpo", "sft"),
+    "api.training": ("RunResult", "dpo", "grpo", "sft"),
     "engine.adapter": ("Adapter", "Policy"),
     "engine.datum": ("Datum",),
     "engine.engine": ("Engine",),

@@ -51,6 +51,21 @@ def sft(
     return _train("sft", recipe, model, data, output, settings)
 
 
+def dpo(
+    recipe: Place | None = None,
+    *,
+    model: Place | Mapping[str, Any] | None = None,
+    data: Any = None,
+    output: Place | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train an adapter on pairs of preferences, as `lorafit dpo` does.
+
+    The arguments are those of `sft`. A row has `prompt`, `chosen` and `rejected`.
+    """
+    return _train("dpo", recipe, model, data, output, settings)
+
+
 def grpo(
     recipe: Place | None = None,
     *,

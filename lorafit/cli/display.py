@@ -13,8 +13,13 @@ from lorafit.config.schema import Config
 from lorafit.plan.rollout import VLLM_RANKS
 from lorafit.runs.events import Event, Finished, Started, Stepped, Stopped
 
-SHOWN = {"loss": "loss {:.4f}", "reward": "reward {:.3f}", "tokens_per_s": "{:,.0f} tokens/s"}
-EVALUATED = ("eval_loss", "eval_reward")
+SHOWN = {
+    "loss": "loss {:.4f}",
+    "reward": "reward {:.3f}",
+    "accuracy": "accuracy {:.2f}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+}
+EVALUATED = ("eval_loss", "eval_reward", "eval_accuracy")
 
 
 class Display:

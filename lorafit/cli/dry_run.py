@@ -18,14 +18,13 @@ SAMPLED_EXAMPLES = 1000
 
 def show_dry_run(plan: Plan) -> None:
     """Raises InputError for rows that the run would refuse."""
-    from lorafit.data.dataset import load_sft
-    from lorafit.data.prompts import load_prompts
+    from lorafit.data.dataset import load_rows
     from lorafit.models.tokenizer import load_tokenizer
 
     config = plan.config
     console.print(printable(dump_yaml(config.as_recipe())))
     try:
-        rows = (load_sft if config.task == "sft" else load_prompts)(config, load_tokenizer(config.model)).train
+        rows = load_rows(config, load_tokenizer(config.model)).train
     except InputError:
         show_plan(plan)
         raise
@@ -43,7 +42,9 @@ def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:
     else:
         target_share, sharing = _sample_batches(plan, rows)
         if not config.train.steps:  # the last step is short
-            sequences = math.ceil(config.train.epochs * len(rows) / steps)
+            sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
+        if config.task == "dpo":
+            lengths /= 2
     span = (lengths**2).sum() / lengths.sum()
     return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
 
@@ -52,12 +53,13 @@ def _sample_batches(plan: Plan, rows: "Dataset[Any]") -> tuple[float, float]:
     """Of the run's first batches: the share of their tokens that are targets, and the tokens for each one computed."""
     from lorafit.data.order import Order
     from lorafit.data.packing import computed_tokens, plan_packs
+    from lorafit.data.pairs import as_examples
 
     config, size = plan.config, plan.config.train.batch_size
     order = Order(len(rows), config.train.seed, config.data.shuffle)
     tokens = targets = computed = 0
     for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
-        batch = [rows[index] for index in order.indices(start, min(size, len(rows)))]
+        batch = as_examples((rows[index] for index in order.indices(start, min(size, len(rows)))), config.data.packing)
         tokens += sum(map(len, batch))
         targets += sum(example.target_count for example in batch)
         computed += computed_tokens(

@@ -34,23 +34,26 @@ def inspect_data(
         raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
     config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
-    from lorafit.data.dataset import load_sft
-    from lorafit.data.prompts import load_prompts
+    from lorafit.data.dataset import load_rows
     from lorafit.models.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(config.model)
-    splits = load_sft(config, tokenizer) if config.task == "sft" else load_prompts(config, tokenizer)
-    for number, example in enumerate(splits.train[:examples], 1):
-        console.print(f"Example {number}: {len(example.tokens):,} tokens", style="bold")
-        console.print(_sft_text(example, tokenizer) if config.task == "sft" else _prompt_text(example, tokenizer))
-        console.print()
-    if examples and config.task == "sft":
+    splits = load_rows(config, tokenizer)
+    for number, row in enumerate(splits.train[:examples], 1):
+        parts = {f"Example {number}": row}
+        if config.task == "dpo":
+            parts = {f"Pair {number}, chosen": row.chosen, f"Pair {number}, rejected": row.rejected}
+        for title, example in parts.items():
+            console.print(f"{title}: {len(example.tokens):,} tokens", style="bold")
+            console.print((_prompt_text if config.samples else _sft_text)(example, tokenizer))
+            console.print()
+    if examples and not config.samples:
         console.print("Trained tokens are green, and between [[ and ]].\n")
-    _show_lengths(splits.train)
+    _show_lengths(splits.train, "side of a pair" if config.task == "dpo" else "training row")
     for key, rows in {"train": splits.train, "eval": splits.eval}.items():
         if rows is not None:
-            _show_counts(key, rows)
-    if config.task == "sft":
+            _show_counts(key, rows, "pairs" if config.task == "dpo" else "examples")
+    if not config.samples:
         _show_packing(config, splits.train)
 
 
@@ -68,21 +71,21 @@ def _prompt_text(prompt: Any, tokenizer: Any) -> Text:
     return Text.assemble((printable(tokenizer.decode(prompt.tokens)), "dim"), printable(columns))
 
 
-def _show_lengths(rows: "Dataset[Any]") -> None:
+def _show_lengths(rows: "Dataset[Any]", noun: str) -> None:
     from lorafit.data.statistics import length_histogram
 
     bins = length_histogram(rows)
-    console.print("Tokens in a training row, before any is cut or dropped", style="bold")
+    console.print(f"Tokens in a {noun}, before any is cut or dropped", style="bold")
     most = max(count for _, _, count in bins)
     for low, high, count in bins:
         console.print(f"{low:>9,} - {high:<9,} {count:>9,} {'#' * -(-count * BAR_WIDTH // most)}")
     console.print()
 
 
-def _show_counts(key: str, rows: "Dataset[Any]") -> None:
+def _show_counts(key: str, rows: "Dataset[Any]", noun: str) -> None:
     lengths = rows.lengths
     console.print(
-        f"data.{key}: {len(rows):,} examples and {lengths.sum():,} tokens; "
+        f"data.{key}: {len(rows):,} {noun} and {lengths.sum():,} tokens; "
         f"{lengths.mean():,.0f} on average and {rows.longest:,} at most"
         + ("" if rows.notes else "; nothing is cut or dropped")
     )

@@ -48,11 +48,12 @@ def _show_version(wanted: bool) -> None:
 def main(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train LoRA adapters by SFT and GRPO."""
+    """Train LoRA adapters by SFT, DPO and GRPO."""
     show_log_records()
 
 
 app.command("sft", help="Train an adapter on examples.")(training_command("sft"))
+app.command("dpo", help="Train an adapter on pairs of preferences.")(training_command("dpo"))
 app.command("grpo", help="Train an adapter on rewards.")(training_command("grpo"))
 app.command("validate-config")(validate_config)
 app.command("export-adapter")(export_adapter)

@@ -10,7 +10,7 @@ from lorafit.config.section import Section
 
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
-    "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels",
+    "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels", "chosen", "rejected",
 ]  # fmt: skip
 
 

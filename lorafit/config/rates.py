@@ -5,9 +5,9 @@
 RATE, WIDTH = 5e-4, 2000
 POWERS = {"llama": 0.781}
 OTHER_POWER = 0.0775
-GRPO_FACTOR = 0.1
+FACTORS = {"sft": 1, "grpo": 0.1, "dpo": 0.02}  # DPO's gives that cookbook's 1e-5 at this width
 
 
 def default_lr(task: str, family: str | None, hidden: int | None) -> float:
     rate = RATE * (WIDTH / (hidden or WIDTH)) ** POWERS.get(family or "", OTHER_POWER)
-    return float(f"{rate * (GRPO_FACTOR if task == 'grpo' else 1):.1e}")
+    return float(f"{rate * FACTORS[task]:.1e}")

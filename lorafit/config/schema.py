@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from lorafit.config.data import DataConfig
+from lorafit.config.dpo import DpoConfig
 from lorafit.config.grpo import GrpoConfig, RolloutConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.paths import NewPath, PathOrHubId, existing
@@ -13,6 +14,10 @@ from lorafit.config.section import Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RecomputeModule = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts"]
+
+TASK_OF_SECTION = {"grpo": "grpo", "rollout": "grpo", "dpo": "dpo"}
+PAIR_COLUMNS = {"chosen", "rejected"}
+REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
 
 
 class ModelConfig(Section):
@@ -105,7 +110,7 @@ class TrainConfig(Section):
     epochs: PositiveInt = 1
     """Passes over the training rows."""
     batch_size: PositiveInt = 32
-    """Examples (GRPO: prompts) in one optimizer step, over all ranks."""
+    """Examples (DPO: pairs; GRPO: prompts) in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Most tokens in one forward pass. It changes speed and memory, not the result."""
     share_prefixes: bool = True
@@ -128,8 +133,8 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    task: Literal["sft", "grpo"] = "sft"
-    """Implied by the command; for `validate-config`, by whether the recipe has a `grpo` section."""
+    task: Literal["sft", "dpo", "grpo"] = "sft"
+    """Implied by the command; for `validate-config`, by whether the recipe has a `dpo` or a `grpo` section."""
     backend: Literal["megatron", "fsdp2"] = "megatron"
     """`megatron` is the tuned one, with every layout; `fsdp2` takes any transformers causal language model."""
     output_dir: NewPath = "runs/run"
@@ -143,6 +148,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    dpo: DpoConfig = DpoConfig()
     grpo: GrpoConfig = GrpoConfig()
     rollout: RolloutConfig = RolloutConfig()
 
@@ -150,6 +156,11 @@ class Config(Section):
     def samples(self) -> bool:
         """Whether the task needs a sampler."""
         return self.task == "grpo"
+
+    @property
+    def largest_unit(self) -> int:
+        """The most tokens that packing cannot part: an example's, or in DPO a pair's."""
+        return self.data.max_length * (2 if self.task == "dpo" and self.data.packing else 1)
 
     def problems(self) -> Iterator[str]:
         for _, value in self:
@@ -159,9 +170,19 @@ class Config(Section):
             yield f"megatron.overrides: has no effect with backend={self.backend}; remove it"
         if self.backend != "megatron" and self.model.loader != "auto":
             yield f"model.loader: has no effect with backend={self.backend}; remove it"
-        for name, default in {"grpo": GrpoConfig(), "rollout": RolloutConfig()}.items():
-            if self.task == "sft" and getattr(self, name) != default:
-                yield f"{name}: has no effect on SFT; remove the section, or set `task: grpo` and use `lorafit grpo`"
+        for name, task in self._other_sections().items():
+            if (section := getattr(self, name)) != type(section)():
+                yield (
+                    f"{name}: has no effect on {self.task.upper()}; remove the section, "
+                    f"or set `task: {task}` and use `lorafit {task}`"
+                )
+        if self.task == "dpo" and self.data.split_turns:
+            yield "data.split_turns: has no effect on DPO; remove it"
+        sources = self.data.sources("train") + self.data.sources("eval")
+        mapped = {name for source in sources for name in self.data.columns_of(source)}
+        for name in sorted(mapped & (REPLY_COLUMNS if self.task == "dpo" else PAIR_COLUMNS)):
+            advice = "map chosen and rejected" if self.task == "dpo" else "`lorafit dpo` trains on pairs"
+            yield f"data.columns.{name}: has no effect on {self.task.upper()}; {advice}"
 
     def warnings(self) -> Iterator[str]:
         if self.train.steps and self.train.epochs != 1:  # not refused: train.steps=3 is how any recipe is tried out
@@ -169,4 +190,7 @@ class Config(Section):
 
     def as_recipe(self) -> dict[str, Any]:
         """Every setting of this task, as plain values."""
-        return self.model_dump(mode="json", exclude={"grpo", "rollout"} if self.task == "sft" else None)
+        return self.model_dump(mode="json", exclude=set(self._other_sections()))
+
+    def _other_sections(self) -> dict[str, str]:
+        return {name: task for name, task in TASK_OF_SECTION.items() if task != self.task}

@@ -25,6 +25,8 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "problem", "query", "input"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer", "solution"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -32,8 +34,9 @@ NAMES = {
     "chat_template_kwargs": ("chat_template_kwargs",),
     "text": ("text",),
 }
-LEADING = ("input_ids", "messages", "prompt", "text")  # each gives a row a shape
-TEXT_OR_MESSAGES = ("prompt", "completion")
+SIDES = ("chosen", "rejected")
+LEADING = ("input_ids", "messages", "prompt", "text", "chosen")  # each gives a row a shape
+TEXT_OR_MESSAGES = ("prompt", "completion", *SIDES)
 SYNONYMS = {"question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion"}
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: MY_COLUMN, completion: MY_OTHER}'"
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")

@@ -29,9 +29,14 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
         messages = [*_history(row), {"role": "user", "content": _user_text(row, column)}]
     if not messages:
         raise BadRow(f"{column} is empty")
+    return with_settings(row, messages)
+
+
+def with_settings(row: Columns, messages: list[Message]) -> Conversation:
+    """These messages, with the row's system prompt, tools and template variables."""
     if messages[0]["role"] != "system":
         if system := row.get("system"):
-            messages.insert(0, {"role": "system", "content": as_text(system, "system")})
+            messages = [{"role": "system", "content": as_text(system, "system")}, *messages]
     elif _peek(row, "system") == messages[0]["content"]:
         row.get("system")  # counts it as used; one that differs is named in a warning
     return Conversation(messages, read_tools(row.get("tools")), _variables(row))

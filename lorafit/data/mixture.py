@@ -42,6 +42,11 @@ class Dataset[T](Sequence[T]):
         return len(self._picks)
 
     @property
+    def records(self) -> Indices:
+        """A number for each example, which its repeats in a weighted mixture share."""
+        return self._picks
+
+    @property
     def lengths(self) -> Indices:
         """Each example's tokens, without reading it."""
         return np.concatenate([store.lengths for store in self.stores])[self._picks]

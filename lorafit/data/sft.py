@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from lorafit.data.columns import Columns
+from lorafit.data.columns import SIDES, Columns
 from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, read_reply
 from lorafit.data.messages import Message, is_reply
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, as_structure
+from lorafit.data.template import UnfitTemplate
 from lorafit.data.tokens import Vocabulary
 from lorafit.data.turns import render_turns
 
 NO_LOSS = -100
 NO_TARGET = "dropped, with no token to train on"
+USE_DPO = "chosen and rejected are a pair of preferences, which `lorafit dpo` (task=dpo) trains on"
 TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's
 SHAPES = ("input_ids", "messages", "prompt", "text")
 
@@ -28,6 +30,19 @@ class SftEncoder:
     split_turns: bool
 
     def __call__(self, row: Columns) -> Encoded:
+        if not all(map(row.name, SIDES)):
+            return self._encode(row)
+        try:
+            result = self._encode(row)
+        except UnfitTemplate:
+            raise
+        except BadRow as error:
+            raise BadRow(f"{USE_DPO}. For SFT, {error}") from None
+        if "completion" not in row.mapped:
+            result.events.append(USE_DPO)
+        return result
+
+    def _encode(self, row: Columns) -> Encoded:
         result = Encoded()
         shape = row.shape(SHAPES)
         if shape == "input_ids":

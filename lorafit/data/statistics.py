@@ -11,6 +11,7 @@ from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset
 from lorafit.data.order import Order
 from lorafit.data.packing import plan_packs
+from lorafit.data.pairs import as_examples
 
 SAMPLED_BATCHES = 50
 
@@ -33,14 +34,14 @@ class PackingSummary:
 
 
 def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
-    """Of the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so `data.max_length` stands in."""
+    """Of the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
-    budget = config.data.max_length if stated == "auto" else stated
+    budget = config.largest_unit if stated == "auto" else stated
     order = Order(len(rows), config.train.seed, config.data.shuffle)
     indices = order.indices(0, min(len(rows), size * SAMPLED_BATCHES))
     packs, tokens, padded = [], 0, 0
     for members in batched(indices, size):
-        batch = [rows[index] for index in members]
+        batch = as_examples((rows[index] for index in members), config.data.packing)
         [share] = plan_packs(batch, budget, packing=config.data.packing, share_prefixes=config.train.share_prefixes)
         packs += [tree.size for tree in share if tree.size]
         tokens += sum(map(len, batch))

@@ -150,7 +150,7 @@ class Adapter(Policy):
             batch = replace(batch, inputs={"gradient": gradient.numpy()})
         else:
             function = named_loss(loss)
-            options = checked_options(function, batch.inputs, options)
+            options = checked_options(function, batch, options)
         scoring = {"temperature": temperature, "entropy": bool(entropy)}
         result = self._session.forward_backward(self._handle, batch, function, options, scoring)
         self._has_gradient = True

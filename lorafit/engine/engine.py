@@ -81,6 +81,11 @@ class Engine:
         return self._session.call("kernels")
 
     @property
+    def packing(self) -> bool:
+        """Whether a micro-batch may hold several Datums, as a `group` needs: if the config and the model allow it."""
+        return self._session.call("packing")
+
+    @property
     def is_open(self) -> bool:
         """False once it has been closed, or its ranks have failed."""
         return self._session.is_open

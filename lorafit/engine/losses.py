@@ -6,7 +6,7 @@ share of the loss and of each metric; the shares are summed over micro-batches a
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from lorafit.backends.protocol import LossFn, Targets
-from lorafit.engine.datum import Floats
+from lorafit.engine.datum import Batch, Floats
+from lorafit.engine.dpo_loss import check_pairs, dpo
 from lorafit.engine.policy_loss import policy
 from lorafit.errors import InputError
 
@@ -32,7 +33,8 @@ def linearized(targets: Targets, gradient: Tensor, *, value: float) -> tuple[Ten
     return (gradient * (logprobs - logprobs.detach())).sum() + value * share, {}
 
 
-LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy}
+LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy, "dpo": dpo}
+CHECKS: dict[Loss, Callable[[Batch, Mapping[str, Any]], None]] = {dpo: check_pairs}  # what else a loss needs of a call
 NEEDS_INPUT = {"kl_coef": "reference"}  # options that have no effect without an input
 
 
@@ -42,10 +44,10 @@ def named_loss(name: str) -> Loss:
     return LOSSES[name]
 
 
-def checked_options(loss: Loss, inputs: Collection[str], options: Mapping[str, Any]) -> dict[str, Any]:
+def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dict[str, Any]:
     """Run in the caller's process: on the ranks, a wrong call would end the engine."""
     taken, required, types = _parameters(loss)
-    name, checked = loss.__name__, {}
+    name, inputs, checked = loss.__name__, batch.inputs, {}
     if unused := sorted({*inputs} - {*taken}):
         raise InputError(f"inputs.{unused[0]}: the loss {name} does not take it; it takes {', '.join(taken)}")
     if unknown := sorted(options.keys() - types.keys()):
@@ -60,6 +62,8 @@ def checked_options(loss: Loss, inputs: Collection[str], options: Mapping[str, A
             checked[option] = types[option].validate_python(value)
         except ValidationError as error:
             raise InputError(f"{option}: {error.errors()[0]['msg']}, not {value!r}") from None
+    if loss in CHECKS:
+        CHECKS[loss](batch, checked)
     return checked
 
 

@@ -53,6 +53,9 @@ class Rank:
     def kernels(self) -> dict[str, Any]:
         return self.trainer.kernels
 
+    def packing(self) -> bool:
+        return self.trainer.packing
+
     def close(self) -> None:
         self._resources.close()
         self.adapters.clear()

@@ -69,7 +69,7 @@ def nearest_fits(plan: Plan, limit: float | None = None) -> list[str]:
     assert limit is not None
     automatic = RecomputeConfig(offload=plan.config.recompute.offload).model_dump()
     free = _changed(plan, recompute=automatic)
-    if plan.config.train.micro_batch_tokens != "auto" and plan.micro_batch_tokens > plan.config.data.max_length:
+    if plan.config.train.micro_batch_tokens != "auto" and plan.micro_batch_tokens > plan.config.largest_unit:
         free = _changed(free, train={"micro_batch_tokens": "auto"})
     if found := _first_fit([free], limit):
         return [_suggestion(plan, found)]
@@ -86,7 +86,7 @@ def _leanest(plan: Plan) -> Plan:
     return replace(
         plan,
         recompute=recompute_choices(config.recompute, plan.sizes, plan.stage_layers)[-1],
-        micro_batch_tokens=config.data.max_length if stated == "auto" else stated,
+        micro_batch_tokens=config.largest_unit if stated == "auto" else stated,
         offload_base=plan.samples_beside and config.rollout.offload_base is not False,
     )
 

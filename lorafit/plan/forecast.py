@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from lorafit.config.schema import Config
 from lorafit.plan.fit import on_layout, resolve_autos
 from lorafit.plan.gpus import GIB
 from lorafit.plan.layout import Layout
@@ -40,8 +41,7 @@ def forecast(plan: Plan, workload: Workload | None = None) -> Forecast | None:
         return None
     workload = workload or Workload.full_length(plan)
     step = StepTime(plan, plan.sizes, workload)
-    has_reference = plan.config.task == "grpo" and plan.config.grpo.kl_coef > 0  # which takes a forward pass
-    training = step.seconds() * (1 + FORWARD_SHARE * has_reference)
+    training = step.seconds() * (1 + FORWARD_SHARE * _more_forward_passes(plan.config))
     sampling = _sampling_seconds(step)
     return Forecast(
         tokens_per_second=workload.tokens / training,
@@ -51,6 +51,13 @@ def forecast(plan: Plan, workload: Workload | None = None) -> Forecast | None:
         is_host_bound=step.host > step.device,
         faster_layout=_faster_layout(plan, plan.sizes, workload, step.seconds()),
     )
+
+
+def _more_forward_passes(config: Config) -> float:
+    """In an average step. DPO scores a pair's reference once, and without packing runs the policy twice."""
+    if config.task == "dpo":
+        return 1 / (1 if config.train.steps else config.train.epochs) + (not config.data.packing)
+    return config.task == "grpo" and config.grpo.kl_coef > 0
 
 
 def _sampling_seconds(step: StepTime) -> float | None:

@@ -61,13 +61,14 @@ class Plan:
 
     @property
     def largest_pack(self) -> int:
-        """In tokens. An example that is longer than the budget goes alone."""
-        data = self.config.data
-        return max(data.max_length, self.micro_batch_tokens) if data.packing else data.max_length
+        """In tokens. An example or a pair that is longer than the budget goes alone."""
+        unit = self.config.largest_unit
+        return max(unit, self.micro_batch_tokens) if self.config.data.packing else unit
 
     @property
     def step_sequences(self) -> int:
-        return self.config.train.batch_size * (self.config.grpo.group_size if self.config.task == "grpo" else 1)
+        config = self.config
+        return config.train.batch_size * {"sft": 1, "dpo": 2, "grpo": config.grpo.group_size}[config.task]
 
     @property
     def samples_beside(self) -> bool:

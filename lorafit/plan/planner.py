@@ -44,7 +44,7 @@ def make_plan(
         layout=stated_layout(config, ranks or _default_ranks(config, len(gpus), nodes)),
         dtype=_dtype(config, card),
         recompute=NONE,
-        micro_batch_tokens=config.data.max_length,
+        micro_batch_tokens=config.largest_unit,
         compile=card is not None if config.train.compile == "auto" else config.train.compile,
         gpu=card,
         nodes=nodes,
@@ -170,8 +170,10 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
     yield from card_warnings(plan)
     if config.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
-    if plan.step_sequences < plan.layout.data:
-        yield f"train.batch_size: a step has fewer sequences than the {plan.layout.data} data-parallel ranks."
+    has_pairs = config.task == "dpo" and config.data.packing
+    if (config.train.batch_size if has_pairs else plan.step_sequences) < plan.layout.data:
+        units = "pairs" if has_pairs else "sequences"
+        yield f"train.batch_size: a step has fewer {units} than the {plan.layout.data} data-parallel ranks."
     yield from recompute_warnings(config.recompute, plan.sizes, config.backend)
     if config.recompute.offload and plan.gpu_memory is None:
         yield "recompute.offload saves no memory on a CPU."

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 from pydantic import BaseModel
 
@@ -13,17 +12,16 @@ class Figure(BaseModel):
 
 
 class Comparison(BaseModel):
-    metric: Literal["loss", "reward"]
+    metric: str
     examples: int
     base: Figure
     adapter: Figure
     difference: Figure  # paired, so it is surer than the other two suggest
+    more: list["Comparison"] = []  # by other metrics
 
 
-def compare(
-    metric: Literal["loss", "reward"], base: Sequence[float], adapter: Sequence[float], weights: Sequence[int]
-) -> Comparison:
-    """Each example has a total under each model, and a weight: its target tokens for a loss, 1 for a reward."""
+def compare(metric: str, base: Sequence[float], adapter: Sequence[float], weights: Sequence[int]) -> Comparison:
+    """Each example has a total under each model, and a weight: its target tokens for SFT's loss, and otherwise 1."""
     differences = [after - before for before, after in zip(base, adapter, strict=True)]
     return Comparison(
         metric=metric,

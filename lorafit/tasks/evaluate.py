@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.load import load_draft
+from lorafit.config.lora import LoraConfig
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.engine.engine import Engine
 from lorafit.errors import InputError, RunError
@@ -62,6 +63,9 @@ def evaluation_plan(
     draft, ranks = ranks_here(load_draft(recipe, overrides, flags), nproc, nodes=1)
     if not (draft.config.data.eval or draft.config.data.eval_fraction):
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
+    start = config.lora.from_adapter
+    if config.task == "dpo" and start and not Path(start).is_dir():
+        draft = draft.with_problems([f"lora.from_adapter: {start} is the run's reference, and is gone. Put it back."])
     plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
     model = plan.config.model
     if not is_base_of(checkpoint, model_folder(model.path, model.revision)):
@@ -69,14 +73,16 @@ def evaluation_plan(
     return plan
 
 
-def run_evaluation(plan: Plan) -> Comparison:
+def run_evaluation(plan: Plan, start: LoraConfig) -> Comparison:
     log_file = RunFolder(plan.config.output_dir).logs / "eval.log"
-    comparison = run_on_engine(lambda engine, _: evaluate(engine), Assignment(plan), Nodes(), log_file, StopSignals())
+    comparison = run_on_engine(
+        lambda engine, _: evaluate(engine, start), Assignment(plan), Nodes(), log_file, StopSignals()
+    )
     assert comparison is not None
     return comparison
 
 
-def evaluate(engine: Engine) -> Comparison:
+def evaluate(engine: Engine, start: LoraConfig) -> Comparison:
     """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it."""
     config, task = engine.plan.config, find_task(engine.plan.config.task)
     data = task.load_data(config, engine.tokenizer)
@@ -84,4 +90,4 @@ def evaluate(engine: Engine) -> Comparison:
     for note in data.eval.notes:
         log.warning("%s", note)
     log.info("Scoring %d held-out examples with and without the adapter.", len(data.eval))
-    return task.compare_with_base(config, engine, data.eval)
+    return task.compare_with_base(config, engine, data.eval, start)

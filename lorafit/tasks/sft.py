@@ -1,10 +1,10 @@
 """Supervised fine-tuning."""
 
 import logging
-import math
 from collections.abc import Sequence
 from itertools import batched
 
+from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
@@ -14,6 +14,7 @@ from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.runs.comparison import Comparison, compare
+from lorafit.tasks.epochs import train_in_order
 from lorafit.tasks.run import Metrics, Run
 from lorafit.tasks.task import Job
 
@@ -25,33 +26,29 @@ load_data = load_sft
 
 
 def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
-    config, size, rows, held_out = job.config, job.config.train.batch_size, data.train, data.eval or ()
+    config, rows, held_out = job.config, data.train, data.eval or ()
     run = Run(job, engine, data)
     order = Order(len(rows), config.train.seed, config.data.shuffle)
-    position = run.progress.get("position", 0)
-    end = position + (config.train.steps - run.step) * size if config.train.steps else config.train.epochs * len(rows)
-    steps = run.step + math.ceil(max(end - position, 0) / size)
 
-    def batch_at(start: int) -> list[Datum]:
+    def make_batch(indices: list[int]) -> list[Datum]:
         """Weighted for the mean over all the step's target tokens."""
-        examples = [rows[index] for index in order.indices(start, min(size, end - start))]
+        examples = [rows[index] for index in indices]
         targets = sum(example.target_count for example in examples)
         return [Datum(example.tokens, example.is_target / targets) for example in examples]
+
+    def forward_backward(batch: list[Datum]) -> Metrics:
+        adapter.forward_backward(batch, "cross_entropy")
+        return {}
 
     def evaluate() -> Metrics:
         return {"eval_loss": sum(_losses(adapter, held_out)) / sum(example.target_count for example in held_out)}
 
     log.info("Loading the model, to train on %s examples.", f"{len(rows):,}")
-    with run.adapter(rows.longest) as adapter, run.training(adapter, steps, evaluate if held_out else None):
-        batch = batch_at(position)
-        while run.continues():
-            adapter.forward_backward(batch, "cross_entropy")
-            position, tokens = position + len(batch), sum(map(len, batch))
-            batch = batch_at(position)  # while the ranks work
-            run.end_step(adapter.step(run.lr, run.clip), tokens, {"position": position})
+    with run.adapter(rows.longest) as adapter:
+        train_in_order(run, adapter, order, make_batch, forward_backward, evaluate if held_out else None)
 
 
-def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Example]) -> Comparison:
+def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Example], start: LoraConfig) -> Comparison:
     with engine.adapter_for(config, trainable=False) as adapter:
         base, tuned = _losses(engine.base, held_out), _losses(adapter, held_out)
     return compare("loss", base, tuned, [example.target_count for example in held_out])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.runs.events import Event
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from lorafit.models.tokenizer import Tokenizer
     from lorafit.runs.comparison import Comparison
 
-MODULES = {"sft": "lorafit.tasks.sft", "grpo": "lorafit.tasks.grpo.train"}
+MODULES = {"sft": "lorafit.tasks.sft", "dpo": "lorafit.tasks.dpo.train", "grpo": "lorafit.tasks.grpo.train"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ class Task(Protocol):
 
     def train(self, job: Job, engine: "Engine", data: "Splits[Any]") -> None: ...
 
-    def compare_with_base(self, config: Config, engine: "Engine", held_out: "Dataset[Any]") -> "Comparison":
-        """For `lorafit eval`. The adapter is the one that `config` starts from."""
+    def compare_with_base(
+        self, config: Config, engine: "Engine", held_out: "Dataset[Any]", start: LoraConfig
+    ) -> "Comparison":
+        """For `lorafit eval`. The adapter is the one that `config` starts from; its run had the section `start`."""
 
 
 def find_task(name: str) -> Task:

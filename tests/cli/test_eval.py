@@ -33,7 +33,7 @@ def evaluate_here(world, source, scratch, *overrides, data=None):
     scratch.mkdir()
     plan = evaluation_plan(find_checkpoint(source), scratch, overrides, data and str(data), 1)
     with open_engine(world, plan) as engine:
-        return evaluate(engine).model_dump()
+        return evaluate(engine, find_checkpoint(source).config.lora).model_dump()
 
 
 def mean_loss(model, examples):

@@ -12,6 +12,7 @@ import torch
 from pydantic import BaseModel
 
 from lorafit.backends.protocol import StepResult
+from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset, Splits
 from lorafit.data.prompts import Prompt, load_prompts
@@ -98,7 +99,7 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
                 run.end_step(result, tokens, progress.model_dump(mode="json"), metrics, rows)
 
 
-def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Prompt]) -> Comparison:
+def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Prompt], start: LoraConfig) -> Comparison:
     with closing(Collector(config, engine, held_out)) as collector, engine.adapter_for(config, False) as adapter:
         tuned, base = (
             [group.samples[0].score.reward for group in collector.held_out_groups(policy, held_out)]

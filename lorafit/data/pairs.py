@@ -1,0 +1,91 @@
+"""The pairs of a DPO run. Each side is rendered and masked as for SFT."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lorafit.config.schema import Config
+from lorafit.data.columns import SIDES, Columns
+from lorafit.data.example import Example
+from lorafit.data.mixture import Splits, load_splits
+from lorafit.data.pair_rows import read_sides
+from lorafit.data.record import Encoded, Record
+from lorafit.data.row import BadRow
+from lorafit.data.sft import SftEncoder
+from lorafit.data.template import UnfitTemplate
+from lorafit.data.tokens import Vocabulary
+from lorafit.models.tokenizer import Tokenizer
+
+SAME = "dropped, as chosen and rejected are the same"
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Example
+    rejected: Example
+
+    @property
+    def sides(self) -> tuple[Example, Example]:
+        return self.chosen, self.rejected
+
+
+def load_pairs(config: Config, tokenizer: Tokenizer | None) -> Splits[Pair]:
+    """Raises InputError for bad rows, by file and line. A set's `lengths` count both sides of each pair."""
+    data = config.data
+    vocabulary = Vocabulary(config.model, tokenizer, data.special_tokens_as_text)
+    encoder = _PairEncoder(SftEncoder(vocabulary, data.max_length, split_turns=False))
+    return load_splits(data, encoder, ["dpo", data.max_length, vocabulary.identity()], _decode)
+
+
+def as_examples(rows: Iterable[Example | Pair], packing: bool) -> list[Example]:
+    """A batch as the trainer gets it: with `packing`, the sides of a pair stay together."""
+    examples: list[Example] = []
+    for number, row in enumerate(rows):
+        group = number if packing else None
+        examples += [replace(side, group=group) for side in row.sides] if isinstance(row, Pair) else [row]
+    return examples
+
+
+def _decode(record: Record) -> Pair:
+    halves = slice(int(record.extra)), slice(int(record.extra), None)
+    return Pair(*(Example(record.tokens[half], record.is_target[half]) for half in halves))
+
+
+@dataclass(frozen=True)
+class _PairEncoder:
+    """A pair is one record: the chosen tokens, then the rejected ones. Its `extra` is the number of the first."""
+
+    sft: SftEncoder
+
+    def __call__(self, row: Columns) -> Encoded:
+        sides, result = read_sides(row), Encoded()
+        for name, side in zip(SIDES, sides, strict=True):
+            try:
+                encoded = self.sft(Columns(side, {}))
+            except UnfitTemplate:
+                raise
+            except BadRow as error:
+                raise BadRow(f"with the {name} reply, {error}") from None
+            result.records += encoded.records
+            result.lengths += encoded.lengths
+            result.events += encoded.events
+            result.lost_targets += encoded.lost_targets
+        if len(result.records) < 2:
+            return replace(result, records=[], events=[event for event in result.events if "dropped" in event])
+        chosen, rejected = result.records
+        if np.array_equal(chosen.tokens, rejected.tokens):
+            within = f" within data.max_length={self.sft.max_length}" if result.lost_targets else ""
+            return replace(result, records=[], events=[SAME + within])
+        tokens = np.concatenate([chosen.tokens, rejected.tokens])
+        is_target = np.concatenate([chosen.is_target, rejected.is_target])
+        if "text" in sides[0]:
+            is_target &= _past_common_start(chosen, rejected)
+        return replace(result, records=[Record(tokens, is_target, b"%d" % len(chosen.tokens))])
+
+
+def _past_common_start(chosen: Record, rejected: Record) -> np.ndarray:
+    """Of two texts, what they start with is the prompt. Each keeps at least its last token."""
+    length = min(len(chosen.tokens), len(rejected.tokens)) - 1
+    common = np.append(chosen.tokens[:length] != rejected.tokens[:length], True).argmax()
+    return np.concatenate([np.arange(len(side.tokens)) >= common for side in (chosen, rejected)])

@@ -1,0 +1,31 @@
+"""The loop of a task whose rows are all known at the start."""
+
+from collections.abc import Callable
+
+from lorafit.data.order import Order
+from lorafit.engine.adapter import Adapter
+from lorafit.engine.datum import Datum
+from lorafit.tasks.run import Metrics, Run
+
+
+def train_in_order(
+    run: Run,
+    adapter: Adapter,
+    order: Order,
+    make_batch: Callable[[list[int]], list[Datum]],
+    forward_backward: Callable[[list[Datum]], Metrics],
+    evaluate: Callable[[], Metrics] | None,
+) -> None:
+    """`make_batch` gets the indices of a step's rows. `forward_backward` returns any metrics that its loss does not."""
+    train, position = run.config.train, run.progress.get("position", 0)
+    end = position + (train.steps - run.step) * train.batch_size if train.steps else train.epochs * order.size
+    starts = range(position, end, train.batch_size)
+    batches = (make_batch(order.indices(start, min(train.batch_size, end - start))) for start in starts)
+
+    with run.training(adapter, run.step + len(starts), evaluate):
+        batch = next(batches, [])
+        while run.continues():
+            metrics = forward_backward(batch)
+            position, tokens = min(position + train.batch_size, end), sum(map(len, batch))
+            batch = next(batches, [])  # while the ranks work
+            run.end_step(adapter.step(run.lr, run.clip), tokens, {"position": position}, metrics)
