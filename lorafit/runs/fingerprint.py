@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lorafit.adapters.peft_config import WEIGHTS_FILE
 from lorafit.errors import InputError
 from lorafit.models.files import read_json, weight_files
 
@@ -19,6 +20,14 @@ def model_fingerprint(folder: Path) -> str:
     with ThreadPoolExecutor(READERS) as pool:
         tensors = sorted(tensor for file in pool.map(_tensor_digests, weight_files(folder)) for tensor in file)
     return hashlib.sha256(_settings(folder) + json.dumps(tensors).encode()).hexdigest()
+
+
+def adapter_fingerprint(folder: Path) -> str | None:
+    """Of a PEFT adapter's weights; None if there are none."""
+    if not (folder / WEIGHTS_FILE).is_file():
+        return None
+    with (folder / WEIGHTS_FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def format_1_model_fingerprint(folder: Path) -> str:

@@ -14,7 +14,7 @@ from lorafit.data.mixture import Splits
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, weight_files
 from lorafit.runs.checkpoint import Checkpoint, Manifest
-from lorafit.runs.fingerprint import format_1_model_fingerprint, model_fingerprint
+from lorafit.runs.fingerprint import adapter_fingerprint, format_1_model_fingerprint, model_fingerprint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import latest_checkpoint
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 FIXED = ("task", "lora.", "model.quantize")
 FREE = ("output_dir", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens", "data.packing")
 TOKENS_DEPEND_ON = ("data.", "model.chat")
+REFERENCE = "lora.from_adapter"
 SOURCES = {"data.train", "data.eval"}
 READING_LIBRARIES = ("transformers", "tokenizers")
 
@@ -40,8 +41,12 @@ class Inputs:
     def of(cls, config: Config, data: Splits[Any]) -> "Inputs":
         sets = {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
         model = model_fingerprint(model_folder(config.model.path, config.model.revision))
+        weights = {"model.path": model}
+        start = config.lora.from_adapter
+        if config.task == "dpo" and start and (reference := adapter_fingerprint(Path(start))):
+            weights[REFERENCE] = reference
         return cls(
-            fingerprints={"model.path": model} | {key: rows.fingerprint for key, rows in sets.items()},
+            fingerprints=weights | {key: rows.fingerprint for key, rows in sets.items()},
             sources={key: rows.source_fingerprint for key, rows in sets.items()},
             versions={"lorafit": __version__} | {name: metadata.version(name) for name in READING_LIBRARIES},
         )
@@ -74,6 +79,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None
     if not is_base_of(checkpoint, model_folder(config.model.path, config.model.revision)):
         causes = _causes(changes, "model.")
         problems.append(f"model.path: the model's weights or config.json are not those of the checkpoint{causes}")
+    problems += reference_problems(checkpoint)
     for text, is_refused in _data_differences(checkpoint.manifest, inputs, changes):
         (problems if is_refused else warnings).append(text)
     if problems:
@@ -93,6 +99,13 @@ def is_base_of(checkpoint: Checkpoint, folder: Path) -> bool:
     if is_there and format_1_model_fingerprint(original) == expected:
         return model_fingerprint(folder) == model_fingerprint(original)
     return format_1_model_fingerprint(folder) == expected
+
+
+def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
+    """DPO's loss is defined against the adapter that the run started from, which no checkpoint holds."""
+    expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
+    if expected and start and adapter_fingerprint(Path(start)) != expected:
+        yield f"{REFERENCE}: {start} no longer holds the adapter that is the run's reference; put that back"
 
 
 def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> Iterator[tuple[str, bool]]:

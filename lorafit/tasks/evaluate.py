@@ -22,7 +22,7 @@ from lorafit.plan.plan import Plan
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.resume import is_base_of
+from lorafit.runs.resume import is_base_of, reference_problems
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import find_task
 
@@ -63,9 +63,7 @@ def evaluation_plan(
     draft, ranks = ranks_here(load_draft(recipe, overrides, flags), nproc, nodes=1)
     if not (draft.config.data.eval or draft.config.data.eval_fraction):
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
-    start = config.lora.from_adapter
-    if config.task == "dpo" and start and not Path(start).is_dir():
-        draft = draft.with_problems([f"lora.from_adapter: {start} is the run's reference, and is gone. Put it back."])
+    draft = draft.with_problems(reference_problems(checkpoint))
     plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
     model = plan.config.model
     if not is_base_of(checkpoint, model_folder(model.path, model.revision)):

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -217,6 +218,17 @@ def test_eval_compares_with_the_policy_that_the_run_started_from(world, continue
         {name: last[f"eval_{name}"] for name in FIGURES}, abs=1e-5
     )
     assert (comparison.metric, comparison.examples, rows["margin"].base.mean) == ("loss", 5, 0)
+
+
+def test_a_reference_that_was_replaced_is_refused(world, recipe, tmp_path):
+    start, run = shutil.copytree(recipe.with_name("start"), tmp_path / "start"), tmp_path / "run"
+    train_on(world, recipe, run, CONTINUED.format(tmp_path), "train.epochs=1")
+    shutil.copytree(run / "adapter", start, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="the run's reference"):
+        train_on(world, recipe, run, CONTINUED.format(tmp_path), resume=True)
+    shutil.rmtree(start)
+    result = invoke("eval", run)
+    assert result.exit_code == 2 and "the run's reference" in result.output
 
 
 def test_the_report_leads_with_accuracy(continued, tmp_path):
