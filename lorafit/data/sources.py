@@ -101,7 +101,8 @@ def _check_apart(table: Table, train: list[Table]) -> None:
     shared = [file for file in table.files if file.resolve() in trained]
     folder = Path(table.source.path)
     in_folder = [file.relative_to(folder) for file in table.files] if table.dataset is None and folder.is_dir() else []
-    fell_back = not table.source.split and {split_of(name) for name in in_folder or [table.split]} == {"train"}
+    splits = {split_of(name) for name in in_folder} or {split_of(table.split)}
+    fell_back = not table.source.split and splits == {"train"}
     if shared and fell_back:
         raise InputError(
             f"data.eval: {table.source.path} has only a train split, which data.train reads; "
