@@ -174,11 +174,16 @@ class Trainer(ABC):
 
     def rehearse(self, adapter: AdapterState, longest: int) -> None:
         """Run the largest micro-batches and discard their gradient, so that a lack of memory shows before step 1."""
-        budget, layout = max(self.plan.micro_batch_tokens, longest), self.plan.layout
+        plan, random = self.plan, np.random.default_rng(0)
+        budget = max(plan.micro_batch_tokens, longest * (2 if plan.config.task == "dpo" else 1))  # a pair is not split
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
         # Varied tokens, so that a router spreads them, and no two examples start alike.
-        random, lengths = np.random.default_rng(0), [n for n in lengths if n > 1] * layout.data * layout.pipeline
-        batch = [Example(random.integers(97, size=n), np.ones(n, bool)) for n in lengths]
+        batch = [
+            Example(random.integers(97, size=length), np.ones(length, bool), group=pack)
+            for pack in range(plan.layout.data * plan.layout.pipeline)
+            for length in lengths
+            if length > 1
+        ]
         self.forward_backward(adapter, batch, lambda targets: (targets.logprobs.mean(), {}))
         adapter.discard_gradient()
 

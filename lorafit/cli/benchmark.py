@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.table import Table
+from rich.table import Column, Table
 
 from lorafit.benchmark.work import SYNTHETIC, UNRELATED, real_rows
 from lorafit.cli.console import console
@@ -115,26 +115,31 @@ def _machine(plan: Plan) -> str:
 
 
 def _line(timing: "Timing") -> str:
-    line = f"{timing.contender}, {timing.work}: {timing.tokens_per_s:,.0f} tokens/s"
+    line = (
+        f"{timing.contender}, {timing.work}: {timing.tokens_per_s:,.0f} tokens/s, ready in {timing.first_step_s:.0f} s"
+    )
     return f"{line}\n{timing.profile}" if timing.profile else line
 
 
 def _table(timings: list["Timing"]) -> Table:
-    table = Table("work", "contender", "tokens/s", "spread", "GiB", "first step", "of floor", "to best peer", box=None)
-    if any(timing.contender == UNSHARED for timing in timings):
-        table.add_column("to unshared")
+    rows = []
     for timing in sorted(timings, key=lambda timing: timing.work):
         speeds = {other.contender: other.tokens_per_s for other in timings if other.work == timing.work}
-        peer = max(speeds.get(name, 0) for name in PEERS)
-        table.add_row(
-            timing.work,
-            timing.contender,
-            f"{timing.tokens_per_s:,.0f}",
-            f"{timing.spread:.1%}",
-            f"{timing.peak_gib:.1f}" if timing.peak_gib else "",
-            f"{timing.first_step_s:.0f} s",
-            f"{timing.tokens_per_s / speeds['floor']:.1%}" if "floor" in speeds else "",
-            f"{timing.tokens_per_s / peer:.2f}x" if peer else "",
-            *([f"{timing.tokens_per_s / speeds[UNSHARED]:.2f}x"] if UNSHARED in speeds else []),
+        speed, peer = timing.tokens_per_s, max(speeds.get(name, 0) for name in PEERS)
+        rows.append(
+            {
+                "work": timing.work,
+                "contender": timing.contender,
+                "tokens/s": f"{speed:,.0f}",
+                "spread": timing.spread and f"{timing.spread:.1%}",
+                "GiB": timing.peak_gib and f"{timing.peak_gib:.1f}",
+                "of floor": "floor" in speeds and f"{speed / speeds['floor']:.1%}",
+                "to best peer": peer and f"{speed / peer:.2f}x",
+                "to unshared": UNSHARED in speeds and f"{speed / speeds[UNSHARED]:.2f}x",
+            }
         )
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(str(row[name] or "") for name in columns))
     return table

@@ -26,7 +26,7 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the frozen base. `auto` is bfloat16 on a GPU and float32 on a CPU. The adapter is always float32."""
+    """Of the frozen base. `auto` is bfloat16 on a GPU from Ampere on, else float32. The adapter is always float32."""
     loader: Literal["auto", "native", "bridge"] = "auto"
     """Where the Megatron backend gets the weight mapping. `auto` uses Megatron-Bridge for a family that we lack."""
     quantize: Literal["nf4", "fp8"] | None = None
