@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from lorafit.api.training import RunResult, dpo, grpo, sft
+    from lorafit.api.results import PointResult, RunResult, SweepResult
+    from lorafit.api.training import dpo, grpo, sft
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.datum import Datum
     from lorafit.engine.engine import Engine
@@ -20,11 +21,13 @@ __all__ = [
     "Datum",
     "Engine",
     "InputError",
+    "PointResult",
     "Policy",
     "Request",
     "RunError",
     "RunResult",
     "Sampler",
+    "SweepResult",
     "dpo",
     "grpo",
     "sft",
@@ -32,7 +35,8 @@ __all__ = [
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
 _MODULES = {
-    "api.training": ("RunResult", "dpo", "grpo", "sft"),
+    "api.results": ("PointResult", "RunResult", "SweepResult"),
+    "api.training": ("dpo", "grpo", "sft"),
     "engine.adapter": ("Adapter", "Policy"),
     "engine.datum": ("Datum",),
     "engine.engine": ("Engine",),

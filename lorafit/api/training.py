@@ -1,87 +1,96 @@
 """A function for each training command."""
 
-import json
 import logging
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from os import PathLike, fspath
-from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from pydantic import TypeAdapter, ValidationError
 
 from lorafit.api.objects import store_functions, store_rows
+from lorafit.api.results import RunResult, SweepResult, run_result, sweep_result
+from lorafit.api.sweep import Grid, axes_of
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.cli.console import show_log_records
-from lorafit.cli.train import Options, run_training
+from lorafit.cli.sweep import failures
+from lorafit.cli.train import Options, run_sweep, run_training
 from lorafit.config.keywords import as_settings
-from lorafit.errors import InputError
+from lorafit.errors import InputError, RunError
 from lorafit.launch.signals import Interrupted
-from lorafit.runs.folder import RunFolder
 
 type Place = str | PathLike[str]
 
 
-@dataclass(frozen=True)
-class RunResult:
-    """A finished run."""
-
-    output: Path  # the run folder
-    adapter: Path  # the folder that PEFT and vLLM load
-    metrics: list[dict[str, float]] = field(repr=False)  # for each step, those before a resume too
-
-
+@overload
+def sft(recipe: Place | None = None, *, sweep: None = None, **settings: Any) -> RunResult: ...
+@overload
+def sft(recipe: Place | None = None, *, sweep: Grid, **settings: Any) -> SweepResult: ...
 def sft(
     recipe: Place | None = None,
     *,
     model: Place | Mapping[str, Any] | None = None,
     data: Any = None,
     output: Place | None = None,
+    sweep: Grid | None = None,
     **settings: Any,
-) -> RunResult:
+) -> RunResult | SweepResult:
     """Train an adapter on examples, as `lorafit sft` does.
 
     `recipe` is a YAML file or the name of a shipped recipe. The keywords are a recipe's sections, as dicts, and the
     command's flags, such as `nproc` and `resume`. `model` and `data` may be just a path, and rows may be given as a
-    list of dicts or a `datasets.Dataset`.
+    list of dicts or a `datasets.Dataset`. With `sweep`, as in `{"optimizer.lr": [1e-4, 3e-4]}`, it trains each
+    combination of the values on one load of the model.
 
     Raises InputError for wrong input and RunError for a run that failed. Ctrl-C saves, then raises KeyboardInterrupt.
     """
-    return _train("sft", recipe, model, data, output, settings)
+    return _train("sft", recipe, model, data, output, sweep, settings)
 
 
+@overload
+def dpo(recipe: Place | None = None, *, sweep: None = None, **settings: Any) -> RunResult: ...
+@overload
+def dpo(recipe: Place | None = None, *, sweep: Grid, **settings: Any) -> SweepResult: ...
 def dpo(
     recipe: Place | None = None,
     *,
     model: Place | Mapping[str, Any] | None = None,
     data: Any = None,
     output: Place | None = None,
+    sweep: Grid | None = None,
     **settings: Any,
-) -> RunResult:
+) -> RunResult | SweepResult:
     """Train an adapter on pairs of preferences, as `lorafit dpo` does.
 
     The arguments are those of `sft`. A row has `prompt`, `chosen` and `rejected`.
     """
-    return _train("dpo", recipe, model, data, output, settings)
+    return _train("dpo", recipe, model, data, output, sweep, settings)
 
 
+@overload
+def grpo(recipe: Place | None = None, *, sweep: None = None, **settings: Any) -> RunResult: ...
+@overload
+def grpo(recipe: Place | None = None, *, sweep: Grid, **settings: Any) -> SweepResult: ...
 def grpo(
     recipe: Place | None = None,
     *,
     model: Place | Mapping[str, Any] | None = None,
     data: Any = None,
     output: Place | None = None,
+    sweep: Grid | None = None,
     **settings: Any,
-) -> RunResult:
+) -> RunResult | SweepResult:
     """Train an adapter on rewards, as `lorafit grpo` does.
 
     The arguments are those of `sft`. A reward may be a function, as in `grpo={"reward": score}`.
     """
-    return _train("grpo", recipe, model, data, output, settings)
+    return _train("grpo", recipe, model, data, output, sweep, settings)
 
 
-def _train(task: str, recipe: Place | None, model: Any, data: Any, output: Any, settings: dict[str, Any]) -> RunResult:
+def _train(
+    task: str, recipe: Place | None, model: Any, data: Any, output: Any, sweep: Grid | None, settings: dict[str, Any]
+) -> RunResult | SweepResult:
     options = _take_options(settings)
     recipes, overrides = recipes_and_overrides([] if recipe is None else [fspath(recipe)])
     sections = {name: store_functions(section, name) for name, section in settings.items()}
@@ -90,15 +99,18 @@ def _train(task: str, recipe: Place | None, model: Any, data: Any, output: Any, 
         raise InputError(f"task: lorafit.{task}() runs {task}; remove the keyword, or call the other task's function")
     if not logging.getLogger("lorafit").hasHandlers():  # a program that has set up logging gets the records there
         show_log_records()
+    request = (task, next(iter(recipes), None), overrides, flags, options)
     try:
-        plan = run_training(task, next(iter(recipes), None), overrides, flags, options)
+        if sweep is None:
+            return run_result(run_training(*request).config, has_run=not options.dry_run)
+        swept = run_sweep(*request, axes_of(sweep))
     except Interrupted as stop:
         if stop.exit_status == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(stop.exit_status) from None
-    folder = RunFolder(plan.config.output_dir)
-    lines = [] if options.dry_run else folder.metrics.read_bytes().splitlines()
-    return RunResult(folder.path, folder.adapter, list(map(json.loads, lines)))
+    if all(trial.outcome.error for trial in swept.trials):
+        raise RunError(failures(swept))
+    return sweep_result(swept)
 
 
 def _take_options(settings: dict[str, Any]) -> Options:

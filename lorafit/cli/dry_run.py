@@ -1,14 +1,17 @@
 """`--dry-run`: the resolved config, the plan, and how long the run would take on the real data."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lorafit.cli.console import console, printable
 from lorafit.cli.plan_table import show_plan
+from lorafit.config.schema import Config
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
+from lorafit.tasks.sweep import load_once
 
 if TYPE_CHECKING:
     from lorafit.data.mixture import Dataset
@@ -16,20 +19,25 @@ if TYPE_CHECKING:
 SAMPLED_EXAMPLES = 1000
 
 
-def show_dry_run(plan: Plan) -> None:
-    """Raises InputError for rows that the run would refuse."""
+def show_dry_run(plan: Plan, points: Sequence[Config] = ()) -> list[int]:
+    """Raises InputError for rows that the run would refuse. Gives the steps of each of a sweep's `points`."""
     from lorafit.data.dataset import load_rows
     from lorafit.models.tokenizer import load_tokenizer
 
-    config = plan.config
-    console.print(printable(dump_yaml(config.as_recipe())))
+    configs = [plan.config, *points]
+    console.print(printable(dump_yaml(plan.config.as_recipe())))
     try:
-        rows = load_rows(config, load_tokenizer(config.model)).train
+        tokenizer = load_tokenizer(plan.config.model)
+        rows = load_once(configs, lambda config: load_rows(config, tokenizer).train)
     except InputError:
         show_plan(plan)
         raise
-    steps = config.train.steps or math.ceil(config.train.epochs * len(rows) / config.train.batch_size)
-    show_plan(plan, _workload(plan, rows, steps), steps, with_assumptions=True)
+    steps, *others = (
+        config.train.steps or math.ceil(config.train.epochs * len(own) / config.train.batch_size)
+        for config, own in zip(configs, rows, strict=True)
+    )
+    show_plan(plan, _workload(plan, rows[0], steps), steps, with_assumptions=True)
+    return others
 
 
 def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:

@@ -7,11 +7,12 @@ import typer
 
 from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
+from lorafit.runs.sweep import runs_in
 from lorafit.runs.unrecorded import is_report
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs, or of sweeps.")],
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="[default: report.html in the run's folder; for several runs, in this one]"),
@@ -27,7 +28,7 @@ def report(
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} exists and is not a page; name an .html file")
     try:
-        page = report_page(runs)
+        page = report_page([run for path in runs for run in runs_in(path)])
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:

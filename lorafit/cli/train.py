@@ -1,7 +1,8 @@
 """`lorafit sft` and `lorafit grpo`."""
 
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,18 +13,27 @@ from pydantic import NonNegativeInt, PositiveInt
 from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
 from lorafit.cli.console import console
 from lorafit.cli.data_flag import gather_data
+from lorafit.cli.display import Display
 from lorafit.cli.dry_run import show_dry_run
 from lorafit.cli.plan_table import show_plan
-from lorafit.config.load import load_draft
-from lorafit.errors import InputError
+from lorafit.cli.sweep import SweepDisplay, failures, plan_points, show_points, show_results
+from lorafit.config.grid import Axis, make_grid
+from lorafit.config.load import Draft, load_draft
+from lorafit.config.schema import Config
+from lorafit.errors import InputError, RunError
 from lorafit.launch.nodes import Nodes, find_nodes
 from lorafit.launch.prepare import checked_plan, ranks_here
 from lorafit.launch.signals import Interrupted, StopSignals
 from lorafit.plan.plan import Plan
+from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.loggers import logger_problems
+from lorafit.runs.sweep import read_sweep
+from lorafit.tasks.launcher import train, train_sweep
+from lorafit.tasks.sweep import Sweep
 
 WORDS = "A YAML file or the name of a shipped recipe, then settings such as train.epochs=3."
+SWEEP = "Train with each of these values in turn, on one load of the model. Repeat it for a grid."
 
 
 @dataclass(frozen=True)
@@ -41,15 +51,20 @@ class Options:
     gpu_memory: float | None = None
     no_memory_check: bool = False
 
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.gpu is not None or self.gpu_memory is not None
+
 
 def training_command(task: str) -> Callable[..., None]:
-    def train(
+    def command(
         words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] KEY=VALUE", help=WORDS)] = None,
         model: Annotated[str | None, typer.Option(help="Sets model.path.")] = None,
         data: Annotated[
             list[str] | None, typer.Option(help="Sets data.train: a file, folder, glob or hub id, or several.")
         ] = None,
         output: Annotated[str | None, typer.Option(metavar="DIR", help="Sets output_dir.")] = None,
+        sweep: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help=SWEEP)] = None,
         nproc: Annotated[int | None, typer.Option(min=1, help="Ranks on each node. [default: its GPUs]")] = None,
         nnodes: Annotated[int | None, typer.Option(min=1, help="Nodes in the job. [default: Slurm's, or 1]")] = None,
         node_rank: Annotated[int | None, typer.Option(min=0, help="This node's number, from 0.")] = None,
@@ -64,6 +79,7 @@ def training_command(task: str) -> Callable[..., None]:
         no_memory_check: Annotated[bool, typer.Option("--no-memory-check", help="Run though it may not fit.")] = False,
     ) -> None:
         paths, words = gather_data(data, words)
+        axes = [Axis.parse(word) for word in sweep or []]
         recipes, overrides = recipes_and_overrides(words)
         if len(recipes) > 1:
             raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
@@ -71,51 +87,100 @@ def training_command(task: str) -> Callable[..., None]:
         options = Options(
             nproc, nnodes, node_rank, rdzv_endpoint, resume, overwrite, dry_run, gpu, gpu_memory, no_memory_check
         )
+        request = (task, next(iter(recipes), None), overrides, flags, options)
         try:
-            run_training(task, next(iter(recipes), None), overrides, flags, options)
+            if not axes:
+                run_training(*request)
+            elif failed := failures(run_sweep(*request, axes)):
+                raise RunError(failed)
         except Interrupted as interrupted:
             raise typer.Exit(interrupted.exit_status) from None
 
-    return train
+    return command
 
 
 def run_training(
     task: str, recipe: Path | None, overrides: Sequence[str], flags: Mapping[str, Any], options: Options
 ) -> Plan:
     """The whole of a training command, which the Python functions share. Raises Interrupted if a signal stopped it."""
-    resume, overwrite = options.resume, options.overwrite
-    if resume and overwrite:
-        raise InputError("--resume continues a run and --overwrite replaces it; give one of them")
-    is_elsewhere = options.gpu is not None or options.gpu_memory is not None
-    if is_elsewhere and not options.dry_run:
-        raise InputError("--gpu and --gpu-memory plan for another machine, so they go with --dry-run")
-    if options.dry_run and options.nnodes:  # it meets no other node, so it needs only their number
-        nodes = Nodes(options.nnodes, options.node_rank or 0)
-    else:
-        nodes = find_nodes(options.nnodes, options.node_rank, options.rdzv_endpoint)
-    draft = load_draft(recipe, overrides, {"task": task, **flags})
-    draft, ranks = ranks_here(draft, options.nproc, nodes.count, is_elsewhere)
+    nodes, draft = _nodes(options), load_draft(recipe, overrides, {"task": task, **flags})
     if nodes.rank == 0:
-        draft = draft.with_problems(() if is_elsewhere else logger_problems(draft.config))
-        draft = draft.with_problems(RunFolder(draft.config.output_dir).problems(draft.config, resume, overwrite))
-    check_memory = not options.no_memory_check
-    plan = checked_plan(draft, ranks, options.gpu_memory, check_memory, gpu=options.gpu, nodes=nodes.count)
+        draft = draft.with_problems(_folder_problems(draft.config, options))
+    plan = _plan(draft, options, nodes)
     if options.dry_run:
         show_dry_run(plan)
         return plan
     if nodes.rank == 0:
         show_plan(plan)
-    _launch(plan, nodes, resume, overwrite)
+    with _watched(Display(plan.config)) as (show, signals):
+        train(plan, nodes, show, signals, resume=options.resume, overwrite=options.overwrite)
     return plan
 
 
-def _launch(plan: Plan, nodes: Nodes, resume: bool, overwrite: bool) -> None:
-    from lorafit.cli.display import Display
-    from lorafit.tasks.launcher import train
+def run_sweep(
+    task: str,
+    recipe: Path | None,
+    overrides: Sequence[str],
+    flags: Mapping[str, Any],
+    options: Options,
+    axes: Sequence[Axis],
+) -> Sweep:
+    """As `run_training`, for each point of a grid. A point that fails raises nothing: its outcome has the error."""
+    nodes, points = _nodes(options), make_grid(axes, overrides, flags)
 
-    display, signals = Display(plan.config), StopSignals()
+    def plan_for(settings: list[str]) -> Plan:
+        return _plan(load_draft(recipe, [*overrides, *settings], {"task": task, **flags}), options, nodes)
+
+    sweep = Sweep(points, plan_points(points, plan_for), options.resume, options.overwrite)
+    if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.plan.config, sweep.resume, sweep.overwrite))):
+        raise InputError(*problems)
+    if options.dry_run:
+        show_points(sweep, show_dry_run(sweep.plan, [trial.config for trial in sweep.trials]))
+        return sweep
+    if nodes.rank == 0:
+        show_plan(sweep.plan)
+        show_points(sweep)
     try:
-        train(plan, nodes, display.show, signals, resume=resume, overwrite=overwrite)
+        with _watched(SweepDisplay(sweep.plan.config)) as (show, signals):
+            train_sweep(sweep, nodes, show, signals)
+    finally:
+        if any(trial.outcome.status != "waiting" for trial in sweep.trials):
+            show_results(sweep)
+    return sweep
+
+
+def _nodes(options: Options) -> Nodes:
+    """Also refuses flags that do not go together."""
+    if options.resume and options.overwrite:
+        raise InputError("--resume continues a run and --overwrite replaces it; give one of them")
+    if options.is_elsewhere and not options.dry_run:
+        raise InputError("--gpu and --gpu-memory plan for another machine, so they go with --dry-run")
+    if options.dry_run and options.nnodes:  # it meets no other node, so it needs only their number
+        return Nodes(options.nnodes, options.node_rank or 0)
+    return find_nodes(options.nnodes, options.node_rank, options.rdzv_endpoint)
+
+
+def _folder_problems(config: Config, options: Options) -> Iterator[str]:
+    folder = RunFolder(config.output_dir)
+    if read_sweep(folder.path):
+        yield f"output_dir: {folder.path} holds a sweep; give its --sweep flags, or name another folder with --output"
+    else:
+        yield from folder.problems(config, options.resume, options.overwrite)
+
+
+def _plan(draft: Draft, options: Options, nodes: Nodes) -> Plan:
+    draft, ranks = ranks_here(draft, options.nproc, nodes.count, options.is_elsewhere)
+    if nodes.rank == 0 and not options.is_elsewhere:
+        draft = draft.with_problems(logger_problems(draft.config))
+    check_memory = not options.no_memory_check
+    return checked_plan(draft, ranks, options.gpu_memory, check_memory, gpu=options.gpu, nodes=nodes.count)
+
+
+@contextmanager
+def _watched(display: Display) -> Iterator[tuple[Callable[[Event], None], StopSignals]]:
+    signals = StopSignals()
+    try:
+        yield display.show, signals
     except Interrupted:
         console.print("Stopped at once, without a new checkpoint.")
         raise

@@ -38,7 +38,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             yield f"output_dir: {self.path} is a file; name a folder"
             return
-        if not self._is_used():
+        if not self.contents():
             return
         if not resume and not overwrite:
             yield (
@@ -51,14 +51,14 @@ class RunFolder:
             yield f"output_dir: {self.path} holds files but no run to resume; name another folder"
             return
         if overwrite:
-            yield from _inputs_at_risk(config, owned.results())
+            yield from inputs_at_risk(config, owned.results())
         if files := self._obstacles(config, owned, overwrite):
             yield f"output_dir: {in_the_way(files)}, or name another folder with --output"
 
-    def _is_used(self) -> bool:
-        """A start that failed before step 1 leaves only logs and scratch files, and may be tried again."""
+    def contents(self) -> set[Path]:
+        """Less logs and scratch files: a start that failed before step 1 leaves only those, and may be tried again."""
         scratch = {self.logs, self.lock, self.path / "lost+found", *self.path.glob(".*partial")}
-        return self.path.is_dir() and not set(self.path.iterdir()) <= {*scratch, *self.path.glob("sync-*")}
+        return set(self.path.iterdir()) - {*scratch, *self.path.glob("sync-*")} if self.path.is_dir() else set()
 
     def _obstacles(self, config: Config, owned: Ownership, overwrite: bool) -> list[Path]:
         """Files that are not the run's, where it will write or remove."""
@@ -77,6 +77,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, config: Config, resume: bool, overwrite: bool) -> Iterator[None]:
+        with self.locked():
+            if problems := list(self.problems(config, resume, overwrite)):  # another run may have come and gone
+                raise InputError(*problems)
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """The system frees the lock when its holder dies, so it is never stale."""
         from filelock import FileLock, Timeout
 
@@ -89,8 +96,6 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"output_dir: {self.path} cannot be written: {error.strerror}") from None
         try:
-            if problems := list(self.problems(config, resume, overwrite)):  # another run may have come and gone
-                raise InputError(*problems)
             yield
         finally:
             lock.release()
@@ -130,7 +135,7 @@ def numbered(folder: Path, name: re.Pattern[str]) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for path in folder.glob("*") if (match := name.fullmatch(path.name))))
 
 
-def _inputs_at_risk(config: Config, results: list[Path]) -> Iterator[str]:
+def inputs_at_risk(config: Config, results: list[Path]) -> Iterator[str]:
     doomed = {result.parent.resolve() / result.name for result in results}
     for key, value in _inputs(config):
         paths = [Path(match).resolve() for match in (value, *glob.glob(value, recursive=True))]  # noqa: PTH207

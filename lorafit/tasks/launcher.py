@@ -1,8 +1,8 @@
-"""Start this node's ranks and, on node 0, run a task on them."""
+"""Start this node's ranks and, on node 0, run a task or a sweep on them."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
+from lorafit.tasks.sweep import Sweep
 from lorafit.tasks.task import Job, find_task
 
 if TYPE_CHECKING:
@@ -33,11 +34,26 @@ def train(
         task, job = find_task(config.task), Job(config, resume, cluster.announce, cluster.told_to_stop)
         task.train(job, engine, task.load_data(config, engine.tokenizer))
 
+    with _writing_to(folder, plan, nodes, resume, overwrite) as log_file:
+        run_on_engine(work, Assignment(plan, resume), nodes, log_file, signals, show)
+
+
+def train_sweep(sweep: Sweep, nodes: Nodes, show: Callable[[Event], None], signals: StopSignals) -> None:
+    def work(engine: "Engine", cluster: Cluster) -> None:
+        sweep.train(engine, cluster.announce, cluster.told_to_stop)
+
+    with _writing_to(sweep.folder, sweep.plan, nodes, sweep.resume, sweep.overwrite) as log_file:
+        run_on_engine(work, Assignment(sweep.plan, sweep.resume), nodes, log_file, signals, show)
+
+
+@contextmanager
+def _writing_to(folder: RunFolder, plan: Plan, nodes: Nodes, resume: bool, overwrite: bool) -> Iterator[Path]:
+    """Gives this node's log. The rest of the folder is node 0's."""
     with ExitStack() as stack:
         if nodes.rank == 0:
-            stack.enter_context(folder.claimed(config, resume, overwrite))
+            stack.enter_context(folder.claimed(plan.config, resume, overwrite))
             stack.enter_context(folder.keeping_warnings(plan.warnings))
-        run_on_engine(work, Assignment(plan, resume), nodes, folder.logs / f"node-{nodes.rank}.log", signals, show)
+        yield folder.logs / f"node-{nodes.rank}.log"
 
 
 def run_on_engine[T](

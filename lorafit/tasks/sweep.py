@@ -1,0 +1,186 @@
+"""A sweep: the points of a grid take turns on one engine, each as an ordinary run."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorafit.config.grid import Point
+from lorafit.config.schema import Config
+from lorafit.errors import RunError
+from lorafit.plan.memory import estimate
+from lorafit.plan.plan import Plan
+from lorafit.plan.rollout import served_adapter
+from lorafit.runs.events import Event, Finished, Stepped, Stopped
+from lorafit.runs.folder import RunFolder
+from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
+from lorafit.tasks.task import Job, find_task
+
+if TYPE_CHECKING:
+    from lorafit.data.mixture import Splits
+    from lorafit.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial:
+    """A point, with the plan that it would have alone."""
+
+    plan: Plan
+    outcome: Outcome
+    finished: Finished | None = None
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.output_dir)
+
+
+class Sweep:
+    def __init__(self, points: Sequence[Point], plans: Sequence[Plan], resume: bool, overwrite: bool) -> None:
+        """The `plans` all name the sweep's folder as their output."""
+        self.resume, self.overwrite, self.keys = resume, overwrite, list(points[0].settings)
+        warnings = tuple(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
+        self.plan = replace(max(plans, key=_demands), warnings=warnings)  # the engine's
+        self.trials = []
+        for point, plan in zip(points, plans, strict=True):
+            config = plan.config.model_copy(update={"output_dir": str(Path(plan.config.output_dir, point.name))})
+            self.trials.append(Trial(replace(plan, config=config), Outcome(name=point.name, settings=point.settings)))
+        self.folder = SweepFolder(self.plan.config.output_dir, [trial.config for trial in self.trials], self.keys)
+        self.report: Path | None = None
+        self._has_begun = False
+        self._earlier: dict[str, Outcome] = {}
+
+    @property
+    def metric(self) -> str:
+        """The held-out score. DPO's loss has another scale at each of its settings, and its accuracy does not."""
+        if self.plan.config.samples:
+            return "eval_reward"
+        return "eval_accuracy" if any(key.partition(".")[0] == "dpo" for key in self.keys) else "eval_loss"
+
+    @property
+    def best(self) -> Trial | None:
+        """Of those that finished, by their last step, which is the adapter that they wrote. A tie goes by the loss."""
+
+        def rank(trial: Trial) -> tuple[float, float]:
+            score, loss = (trial.outcome.metrics.get(name) or 0 for name in (self.metric, "eval_loss"))
+            return score if self.metric == "eval_loss" else -score, loss
+
+        scored = (trial for trial in self.trials if trial.outcome.metrics.get(self.metric) is not None)
+        return min((trial for trial in scored if trial.finished), key=rank, default=None)
+
+    def train(self, engine: "Engine", show: Callable[[Event], None], told_to_stop: Callable[[], bool]) -> None:
+        """A point that fails ends the sweep only if it takes the engine with it, or if its input is wrong."""
+        self._read_earlier()
+        data = self._load_data(engine)
+        self._rehearse(engine, max(rows.train.longest for rows in data))
+        try:
+            for number, (trial, rows) in enumerate(zip(self.trials, data, strict=True), 1):
+                log.info("\nPoint %d of %d: %s", number, len(self.trials), trial.outcome.name)
+                job = Job(trial.config, self.resume, partial(self._hear, trial, show), told_to_stop)
+                self._train_point(trial, job, engine, rows)
+                if trial.outcome.status == "unfinished":
+                    break
+                if told_to_stop() and number < len(self.trials):
+                    show(Stopped(self.folder.path))
+                    break
+        finally:
+            self._write_record()
+        if self._has_begun:
+            self.report = self.folder.write_report()
+
+    def _train_point(self, trial: Trial, job: Job, engine: "Engine", data: "Splits[Any]") -> None:
+        folder, outcome = trial.folder, trial.outcome
+        with folder.claimed(job.config, self.resume, self.overwrite), folder.keeping_warnings(trial.plan.warnings):
+            outcome.status = "unfinished"
+            try:
+                find_task(job.config.task).train(job, engine, data)
+            except RunError as error:
+                if not engine.is_open:
+                    raise
+                job.told_to_stop()  # raises if the ranks have only just ended
+                outcome.status, outcome.error = "failed", str(error)
+                log.warning("%s failed: %s", outcome.name, error)
+            else:
+                outcome.status = "done" if trial.finished else "unfinished"
+            if trial.finished and not outcome.metrics:  # it had no step left to take
+                outcome.metrics = json.loads(b"".join(folder.metrics.read_bytes().splitlines()[-1:]) or "{}")
+        self._write_record()
+
+    def _hear(self, trial: Trial, show: Callable[[Event], None], event: Event) -> None:
+        """As with a run, nothing but logs changes until a step has succeeded."""
+        if isinstance(event, Finished):
+            trial.finished = event
+        if isinstance(event, Stepped):
+            trial.outcome.metrics = {
+                name: value if math.isfinite(value) else None for name, value in event.metrics.items()
+            }
+        if isinstance(event, Stepped | Finished) and not self._has_begun:
+            if self.overwrite:
+                self.folder.clear(but=trial.folder.path)
+            self._has_begun = True
+            self._write_record()
+        show(event)
+
+    def _read_earlier(self) -> None:
+        record = read_sweep(self.folder.path) if self.resume else None
+        self._earlier = {point.name: point for point in record.points} if record else {}
+        if dropped := self._earlier.keys() - {trial.outcome.name for trial in self.trials}:
+            log.warning("No longer in the grid, and left as they are: %s.", ", ".join(sorted(dropped)))
+
+    def _write_record(self) -> None:
+        if not self._has_begun:
+            return
+        now = {trial.outcome.name: trial.outcome for trial in self.trials}
+        points = now | {
+            name: earlier for name, earlier in self._earlier.items() if name not in now or now[name].status == "waiting"
+        }
+        metric, best = (self.metric, self.best.outcome.name) if self.best else (None, None)
+        self.folder.write_record(SweepRecord(metric=metric, best=best, points=list(points.values())))
+
+    def _load_data(self, engine: "Engine") -> list["Splits[Any]"]:
+        """For each point, before any trains, so that a bad row shows at once."""
+        task = find_task(self.plan.config.task)
+        data = load_once([trial.config for trial in self.trials], lambda each: task.load_data(each, engine.tokenizer))
+        held_out = {rows.eval.fingerprint if rows.eval else None for rows in data}
+        if held_out == {None}:
+            log.warning("Without held-out rows, no point can be named the best; set data.eval or data.eval_fraction.")
+        elif len(held_out) > 1:
+            log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
+        elif any(trial.config.grpo.reward != self.plan.config.grpo.reward for trial in self.trials):
+            log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
+        return data
+
+    def _rehearse(self, engine: "Engine", longest: int) -> None:
+        """Run out of GPU memory now, while the job can still start again with a leaner plan, not at a later point."""
+        config = self.plan.config
+        longest += max(trial.config.rollout.max_new_tokens for trial in self.trials) if config.samples else 0
+        if _demands(self.trials[0].plan) < _demands(self.plan):
+            with engine.adapter_for(config) as largest:
+                largest.rehearse(min(longest, config.data.max_length))
+
+
+def load_once[T](configs: Sequence[Config], load: Callable[[Config], T]) -> list[T]:
+    """The data of each config. Those that read the same rows in the same way share one load."""
+    keys = [(config.data.model_dump_json(exclude={"shuffle"}), config.rollout.max_new_tokens) for config in configs]
+    loaded = {key: load(config) for key, config in dict(zip(keys, configs, strict=True)).items()}
+    return [loaded[key] for key in keys]
+
+
+def _demands(plan: Plan) -> tuple[float, ...]:
+    """An engine that is planned for the greatest of these serves every point."""
+    config, adapter = plan.config, served_adapter(plan.config, plan.spec)
+    size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
+    is_tempered = config.rollout.temperature != 1  # an outside server is then checked for it
+    return (
+        *(config.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size),
+        *(config.lora.dropout > 0, plan.step_sequences, is_tempered),
+    )
