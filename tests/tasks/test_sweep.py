@@ -107,8 +107,17 @@ def test_grpo_points_share_a_sampler_and_equal_single_runs(world, tiny, here, tm
 def test_the_sampler_outlives_a_grpo_point_that_diverges(world, tiny, here, tmp_path):
     recipe = grpo.make_project(tmp_path, tiny("qwen3"))
     swept = lorafit.grpo(recipe, sweep={"optimizer.lr": [1e30, 2e-2]}, output=tmp_path / "out", train={"steps": 3})
-    assert [bool(point.error) for point in swept.points] == [True, False]
+    assert "has diverged" in swept.points[0].error
     assert_same_run(swept.points[1].output, train_here(world, recipe, tmp_path / "alone", "train.steps=3"))
+
+
+def test_dpo_points_of_different_beta_are_ranked_by_accuracy(world, recipe, here, tmp_path):
+    rows = [{"prompt": f"{n}+1", "chosen": str(n + 1), "rejected": f"no {n}"} for n in range(16)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    output = sweep(recipe, "data.eval_fraction=0.3", "--sweep=dpo.beta=0.1,0.5", task="dpo")
+    assert "with eval_accuracy" in output
+    alone = train_here(world, recipe, tmp_path / "alone", "task=dpo", "data.eval_fraction=0.3", "dpo.beta=0.5")
+    assert_same_run(tmp_path / "out/beta-0.5", alone)
 
 
 def test_keys_that_change_the_data_get_their_own_rows(world, recipe, here, tmp_path):

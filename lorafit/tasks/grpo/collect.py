@@ -83,6 +83,8 @@ class Collector:
         ]
         with self.stopwatch.phase("sample"):
             completions = [completion for group in sampler.sample(requests) for completion in group]
+        if not all(math.isfinite(sum(completion.logprobs)) for completion in completions):
+            raise RunError("The sampler's log-probs are not finite: the policy has diverged. Try a lower optimizer.lr.")
         with self.stopwatch.phase("reward"):
             texts = completion_texts(self.engine.tokenizer, [c.tokens for c in completions], self.engine.stop_ids, stop)
             asked = [keywords for keywords in map(self._keywords, prompts) for _ in range(size)]
