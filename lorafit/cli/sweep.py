@@ -17,7 +17,8 @@ from lorafit.tasks.sweep import Sweep
 
 def plan_points(points: Sequence[Point], plan_for: Callable[[list[str]], Plan]) -> list[Plan]:
     """Each is checked as it would be alone, and the problems of all are reported together."""
-    plans, problems = [], []
+    plans: list[Plan] = []
+    problems: list[str] = []
     for point in points:
         try:
             plans.append(plan_for(point.overrides))
