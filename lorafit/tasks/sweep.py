@@ -85,7 +85,7 @@ class Sweep:
         try:
             for number, (trial, rows) in enumerate(zip(self.trials, data, strict=True), 1):
                 log.info("\nPoint %d of %d: %s", number, len(self.trials), trial.outcome.name)
-                job = Job(trial.config, self.resume, partial(self._hear, trial, show), told_to_stop)
+                job = Job(trial.config, self.resume, partial(self._hear, trial, show), told_to_stop, shares_engine=True)
                 self._train_point(trial, job, engine, rows)
                 if trial.outcome.status == "unfinished":
                     break

@@ -26,6 +26,7 @@ class Job:
     resume: bool = False
     show: Callable[[Event], None] = lambda event: None
     told_to_stop: Callable[[], bool] = lambda: False
+    shares_engine: bool = False  # other runs will follow it on the same engine and sampler
 
 
 class Task(Protocol):

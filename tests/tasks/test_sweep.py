@@ -9,6 +9,7 @@ import pytest
 
 import lorafit
 from lorafit.engine.rank import Rank
+from lorafit.engine.sampler import Sampler
 from lorafit.runs.events import Stepped
 from lorafit.tasks import sft
 from tests import grpo
@@ -104,9 +105,12 @@ def test_grpo_points_share_a_sampler_and_equal_single_runs(world, tiny, here, tm
     assert swept.best.metrics[-1]["eval_reward"] == max(point.metrics[-1]["eval_reward"] for point in swept.points)
 
 
-def test_the_sampler_outlives_a_grpo_point_that_diverges(world, tiny, here, tmp_path):
+def test_a_diverged_grpo_policy_never_reaches_the_shared_sampler(world, tiny, here, tmp_path, monkeypatch):
+    sampled, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *arguments: sampled.append(sample(*arguments)) or sampled[-1])
     recipe = grpo.make_project(tmp_path, tiny("qwen3"))
     swept = lorafit.grpo(recipe, sweep={"optimizer.lr": [1e30, 2e-2]}, output=tmp_path / "out", train={"steps": 3})
+    assert all(np.isfinite(each.logprobs).all() for groups in sampled for group in groups for each in group)
     assert "has diverged" in swept.points[0].error
     assert_same_run(swept.points[1].output, train_here(world, recipe, tmp_path / "alone", "train.steps=3"))
 

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import batched
+from itertools import batched, chain
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lorafit.config.schema import Config
 from lorafit.data.order import Order
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
+from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
@@ -29,15 +30,19 @@ log = logging.getLogger(__name__)
 
 TRAINING, HELD_OUT = range(2)  # streams of seeds
 WARNINGS = 3
+DIVERGED = "The policy has diverged: its log-probs are not finite. Try a lower optimizer.lr."
 PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
 
 
 class Collector:
-    def __init__(self, config: Config, engine: Engine, prompts: Iterable[Prompt]) -> None:
+    def __init__(self, config: Config, engine: Engine, prompts: Iterable[Prompt], shares_engine: bool = False) -> None:
         """Imports the rewards, and checks them against the columns of these prompts."""
         self.config, self.engine = config, engine
         self.stopwatch = Stopwatch()
-        self._scorer = Scorer(config.grpo, column_names(prompts), RunFolder(config.output_dir).logs / "rewards.log")
+        first = next(prompts := iter(prompts))
+        tokens, columns = first.tokens[-PROMPT_END:] + first.tokens[-1:], column_names(chain([first], prompts))
+        self._probe = Datum(tokens, np.ones(len(tokens))) if shares_engine else None
+        self._scorer = Scorer(config.grpo, columns, RunFolder(config.output_dir).logs / "rewards.log")
         self._warned = 0
 
     def close(self) -> None:
@@ -48,6 +53,7 @@ class Collector:
         """`policy.serving()`, with its start and its end timed."""
         with ExitStack() as stack:
             with self.stopwatch.phase("sync"):
+                self._require_finite(policy)
                 sampler = stack.enter_context(policy.serving())
             yield sampler
             with self.stopwatch.phase("sync"):
@@ -72,8 +78,14 @@ class Collector:
 
     def held_out_groups(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Group]:
         """One completion each, with the same seeds every time, so that a difference is the policy's."""
+        self._require_finite(policy)
         with policy.serving() as sampler:
             return self._checked(self._groups(sampler, list(prompts), 1, HELD_OUT, 0))
+
+    def _require_finite(self, policy: Policy) -> None:
+        """A vLLM that has computed NaN goes on giving it with sound weights, which would fail a sweep's next point."""
+        if self._probe and not policy.logprobs([self._probe])[0].isfinite().all():
+            raise RunError(DIVERGED)
 
     def _groups(self, sampler: Sampler, prompts: Sequence[Prompt], size: int, stream: int, first: int) -> list[Group]:
         rollout, stop = self.config.rollout, tuple(self.config.rollout.stop)
@@ -84,7 +96,7 @@ class Collector:
         with self.stopwatch.phase("sample"):
             completions = [completion for group in sampler.sample(requests) for completion in group]
         if not all(math.isfinite(sum(completion.logprobs)) for completion in completions):
-            raise RunError("The sampler's log-probs are not finite: the policy has diverged. Try a lower optimizer.lr.")
+            raise RunError(DIVERGED)
         with self.stopwatch.phase("reward"):
             texts = completion_texts(self.engine.tokenizer, [c.tokens for c in completions], self.engine.stop_ids, stop)
             asked = [keywords for keywords in map(self._keywords, prompts) for _ in range(size)]

@@ -82,7 +82,7 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
         return {f"eval_{name}": value for name, value in metrics.items() if name != "no_signal_fraction"}
 
     with (
-        closing(Collector(config, engine, chain(data.train, data.eval or ()))) as collector,
+        closing(Collector(config, engine, chain(data.train, data.eval or ()), job.shares_engine)) as collector,
         run.adapter(data.train.longest + rollout.max_new_tokens) as policy,
         run.reference() if config.grpo.kl_coef else nullcontext() as reference,
     ):
