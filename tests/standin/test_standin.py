@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from lorafit.plan.families import FAMILIES as NATIVE
+from tests.models import FAMILIES
 from tests.standin import host, roofline
 from tests.standin.case import Case
 
 OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
-# Other sizes, long beside short, and prefix trees.
-SIZES = ("300,40,170", "1100,1500,30,2", "90+1100,35,60", "forest1", "forest2")
+# Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
+SIZES = ("300,40,170", "1100,1500,30,2", "1026", "200:1", "90+1100,35,60", "forest1", "forest2")
 WIDE_HEADS = {"head_dim": 512, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -27,24 +29,32 @@ def compiled(model, *settings, batches=SIZES, **options):
 # The slowest first. A step waits once, for its loss. Megatron adds waits of its own: four for each pack that crosses
 # a pipeline's boundary, and one for each layer whose tokens go to experts on other ranks.
 CASES = {
-    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=78),
+    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=54),
     "compiled experts": compiled("deepseek_v3"),
     "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
     "compiled nf4, dora, sm_80": compiled("llama3", NF4, DORA, card="A100"),
     "compiled tensor, context, sm_80": compiled(
         "mistral", "parallel.tensor=2 parallel.context=2", ranks=4, card="A100"
     ),
+    "compiled fsdp2, data, sm_80": compiled("qwen3", FSDP2, ranks=2, card="A100"),
     "llama2, first stage": eager("llama2", "parallel.pipeline=2", DORA, ranks=2, waits=5),
     "llama2, last stage, sm_80": eager("llama2", "parallel.pipeline=2", OFFLOAD, ranks=4, rank=3, card="A100", waits=5),
     "llama3, tensor, fp8": eager("llama3", "parallel.tensor=2 parallel.sequence=false", FP8, ranks=2, rank=1),
     "mistral, context, nf4": eager("mistral", "parallel.context=2", NF4, ranks=2, rank=1),
     "qwen2, data, sm_80": eager("qwen2", f"{SELECTIVE}[core_attn,layernorm,mlp]", ranks=2, card="A100"),
-    "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false lora.type=fused"),
+    "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false", batches=("30", "1100,2")),
+    "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
     "qwen3, sm_75": eager("qwen3", card="T4"),
     "qwen3_moe": eager("qwen3_moe", OFFLOAD),
+    "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
     "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
-    "mixtral, tensor": eager("mixtral", "parallel.tensor=2", ranks=2, waits=3),
+    "mixtral, tensor": eager("mixtral", "parallel.tensor=2 lora.type=fused", ranks=2, waits=3),
+    "mixtral, expert, sm_80": eager(
+        "mixtral", "parallel.expert=2", f"{SELECTIVE}[moe_act]", ranks=2, card="A100", waits=3
+    ),
+    "deepseek_v3, sm_80": eager("deepseek_v3", card="A100"),
     "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
+    "glm4_moe_lite, sm_80": eager("glm4_moe_lite", NF4, card="A100"),
     "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
     "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
     "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
@@ -76,7 +86,7 @@ def outcome(request):
     pytest.importorskip("triton")
     if not torch.version.cuda:
         pytest.skip("the stand-in needs a torch that is built for CUDA")
-    selected = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    selected = [item for item in request.session.items if item.module is request.module and "name" in item.fixturenames]
     pool = host.hosts(min(2, len(os.sched_getaffinity(0))))
     started = {}
 
@@ -100,11 +110,17 @@ def test_the_step_would_run_on_a_gpu(outcome, name):
     assert bool(found.steps[0].graphs) == ("train.compile=false" not in found.case.settings)
 
 
+@pytest.mark.parametrize("card", ["A100", "H100"])
+def test_every_native_family_has_a_case(card):
+    cases = [case for case in CASES.values() if case.card == card and FSDP2 not in case.settings]
+    assert {FAMILIES[case.model][0] for case in cases if case.model in FAMILIES} == set(NATIVE)
+
+
 def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
     tuned = outcome("tuned")
     assert any(launch.name.startswith("triton_") for launch in tuned.steps[1].launches)
     assert tuned.triton_kernels
-    assert 0.86 <= roofline.share_of_floor(tuned, layers=36) < 1
+    assert 0.88 <= roofline.share_of_floor(tuned, layers=36) < 1
 
 
 @pytest.mark.parametrize("name", PLANTED)
