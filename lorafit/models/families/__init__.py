@@ -1,0 +1,84 @@
+"""From config.json to a ModelShape. A family is a file in this folder and a row of `FAMILIES`."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from lorafit.errors import InputError
+from lorafit.models.bridged import BRIDGE_MODULES
+from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
+from lorafit.models.families.gpt_oss import GptOss
+from lorafit.models.families.llama import Llama
+from lorafit.models.families.mistral import Mistral, Mixtral
+from lorafit.models.families.qwen2 import Qwen2
+from lorafit.models.families.qwen3 import Qwen3, Qwen3Moe
+from lorafit.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from lorafit.models.families.spec import Attention, DeltaNet, Experts, Latent, LayerSpec, Mlp, ModelShape
+
+FAMILIES: dict[str, type[Decoder]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "gpt_oss": GptOss,
+    "deepseek_v3": DeepseekV3,
+    "glm4_moe_lite": Glm4MoeLite,
+}
+# Vision-language models: the family of the decoder that `text_config` describes, and the prefix of its names.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", "model.language_model"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "model.language_model"),
+}
+
+
+def is_native(config_json: dict[str, Any]) -> bool:
+    """Whether the Megatron backend has this family's layers."""
+    family = _family(str(config_json.get("model_type")))
+    return family is not None and family.on_megatron
+
+
+def unknown_to_megatron(config_json: dict[str, Any]) -> InputError:
+    native = [name for name in (*FAMILIES, *WRAPPERS) if is_native({"model_type": name}) and "_text" not in name]
+    bridged = [family for family in BRIDGE_MODULES if family not in FAMILIES]
+    return InputError(
+        f"model.path: the Megatron backend does not know model_type {config_json.get('model_type')!r}. Set "
+        "backend=fsdp2, which trains any causal language model of transformers. Megatron has "
+        f"{', '.join(native)}, and with model.loader=bridge {', '.join(bridged)}."
+    )
+
+
+def read_shape(config_json: dict[str, Any]) -> ModelShape:
+    """Raises InputError for a family outside the table, and for each field that its specs cannot honour."""
+    name, prefix = str(config_json.get("model_type")), "model"
+    if (family := _family(name)) is None:
+        raise unknown_to_megatron(config_json)
+    if name in WRAPPERS:
+        outer = ("model_type", "tie_word_embeddings", "quantization_config")
+        stated = {key: config_json[key] for key in outer if key in config_json}
+        config_json, prefix = (config_json.get("text_config") or {}) | stated, WRAPPERS[name][1]
+    try:
+        fields = family.model_validate(config_json)
+    except ValidationError as error:
+        problems = (f"model.path: {each['loc'][0]} in config.json: {each['msg']}." for each in error.errors())
+        raise InputError(*dict.fromkeys(problems)) from None
+    if unhonoured := fields.unhonoured():
+        raise InputError(*(_refusal(name, value) for name, value in unhonoured.items()))
+    return replace(fields.shape(), prefix=prefix)
+
+
+def _family(model_type: str) -> type[Decoder] | None:
+    return FAMILIES.get(WRAPPERS[model_type][0] if model_type in WRAPPERS else model_type)
+
+
+def _refusal(name: str, value: Any) -> str:
+    fix = "Set backend=fsdp2, which runs transformers' own layers."
+    if name == "quantization_config":
+        fix = "Only block FP8 and gpt-oss's MXFP4 load: use the unquantised model, with model.quantize=nf4."
+    return f"model.path: config.json has {name} {value!r}, which the Megatron backend cannot honour. {fix}"
