@@ -2,10 +2,11 @@
 
 Outside a backend an adapter is a stream of whole fp32 tensors named `<module>.lora_A.weight` (rank x in),
 `<module>.lora_B.weight` (out x rank) and, with DoRA, `<module>.lora_magnitude_vector` (out). `<module>` is the name
-in the model's checkpoint, so each expert has its own. A shared A appears once, under its owner's name.
+in the model's checkpoint. Each routed expert has its own, `<block>.experts.<n>.gate_proj`, even where the checkpoint
+stacks them. A shared A appears once, under its owner's name.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Projection:
     in_features: int
     out_features: int
     is_expert: bool = False  # a routed expert; shared experts are ordinary projections
+    # Older checkpoints lack these two, and their adapters still fit.
+    stacked: bool = field(default=False, compare=False)  # the family publishes a layer's experts in two tensors
+    interleaved: bool = field(default=False, compare=False)  # as gpt-oss's: [in, out], and gate and up alternate
 
     @property
     def leaf(self) -> str:

@@ -11,11 +11,12 @@ from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError
 
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
-# What else a name stands for: Mixtral's expert names, and Megatron's.
+# What else a name stands for: Mixtral's expert names, those of stacked experts, and Megatron's.
 ALIASES = {
     "gate_proj": ("w1",),
     "up_proj": ("w3",),
     "down_proj": ("w2",),
+    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
     "linear_qkv": ("q_proj", "k_proj", "v_proj", "qkv_proj", *_LATENT),
     "linear_q": ("q_proj",),
     "linear_k": ("k_proj",),
@@ -35,7 +36,7 @@ ALIASES = {
 FUSED_GROUP = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv") | dict.fromkeys(
     ("gate_proj", "up_proj", "w1", "w3"), "gate_up"
 )
-ALWAYS_FROZEN = {"lm_head", "output_layer", "embed_tokens", "word_embeddings", "router", "gate"}
+ALWAYS_FROZEN = {"lm_head", "output_layer", "embed_tokens", "word_embeddings", "router", "gate", "shared_expert_gate"}
 
 
 def select_sites(lora: LoraConfig, projections: Iterable[Projection]) -> AdapterSpec:
@@ -64,8 +65,13 @@ def select_modules(lora: LoraConfig, projections: Sequence[Projection]) -> set[s
     raise InputError("lora.target_modules: with lora.exclude_modules taken away, it leaves none to train.")
 
 
-def build_spec(lora: LoraConfig, projections: Sequence[Projection], selected: set[str]) -> AdapterSpec:
-    """Adapters of `lora`'s rank, scale and form on the selected modules."""
+def build_spec(
+    lora: LoraConfig, projections: Sequence[Projection], selected: set[str], stacked: bool | None = None
+) -> AdapterSpec:
+    """Adapters of `lora`'s rank, scale and form on the selected modules.
+
+    A stacked expert's gate and up are one matrix, so they share an A. `stacked` overrides the family's way.
+    """
     adapted = [projection for projection in projections if projection.module in selected]
     if problems := _expert_problems(lora, projections, adapted):
         raise InputError(*problems)
@@ -73,7 +79,7 @@ def build_spec(lora: LoraConfig, projections: Sequence[Projection], selected: se
     owners: dict[tuple[str, str], str] = {}
     for projection in adapted:
         module = owner = projection.module
-        if lora.type == "fused":
+        if lora.type == "fused" or (projection.stacked if stacked is None else stacked and projection.is_expert):
             parent, _, leaf = module.rpartition(".")
             owner = owners.setdefault((parent, FUSED_GROUP.get(leaf, leaf)), module)
         rank = (lora.expert_rank or lora.rank) if projection.is_expert else lora.rank

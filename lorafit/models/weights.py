@@ -11,8 +11,11 @@ from torch import Tensor
 
 from lorafit.errors import InputError
 from lorafit.models.files import read_json, weight_files
+from lorafit.models.storage import quantization_problem
 
 SCALE_SUFFIX = "_scale_inv"
+MXFP4_BLOCKS, MXFP4_SCALES = "_blocks", "_scales"
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is the sign
 
 
 class Sliceable(Protocol):
@@ -56,6 +59,38 @@ class BlockScaledTensor:
         return self.values[rows, columns].float() * self.scales[:].float()[row_blocks][:, column_blocks]
 
 
+@dataclass(frozen=True)
+class Mxfp4Tensor:
+    """gpt-oss's experts, as the [experts, in, out] that they expand to. Its slices are bf16, which holds them exactly.
+
+    `blocks` is [experts, out, in / 32, 16], two codes to a byte. `scales` has each block's power of two, plus 127.
+    """
+
+    blocks: StoredTensor
+    scales: StoredTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, fan_out, groups, size = self.blocks.shape
+        return experts, 2 * groups * size, fan_out
+
+    def __getitem__(self, index: Any) -> Tensor:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if isinstance(first, int):
+            return self._expert(first)[tuple(rest)]
+        return torch.stack([self._expert(expert)[tuple(rest)] for expert in range(self.shape[0])[first]])
+
+    def _expert(self, expert: int) -> Tensor:
+        magnitudes, blocks = torch.tensor(FP4_MAGNITUDES), self.blocks[expert]
+        codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2).int()
+        values = torch.cat([magnitudes, -magnitudes])[codes] * torch.exp2(self.scales[expert] - 127.0)[..., None]
+        return values.flatten(1).bfloat16().T
+
+
+def is_quantized(tensor: Sliceable) -> bool:
+    return isinstance(tensor, BlockScaledTensor | Mxfp4Tensor)
+
+
 def stored_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
     """Every tensor in these safetensors files, file by file."""
     tensors: dict[str, StoredTensor] = {}
@@ -69,28 +104,23 @@ def stored_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
 
 
 def base_tensors(folder: Path) -> Iterator[tuple[str, Sliceable]]:
-    """The model's weights under their names in the checkpoint. Block-FP8 ones are dequantised as they are read."""
-    block = fp8_block(read_json(folder / "config.json"))
-    stored = stored_tensors(weight_files(folder))
-    for name, tensor in stored.items():
-        if block and name + SCALE_SUFFIX in stored:  # which may be in another file
-            yield name, BlockScaledTensor(tensor, stored[name + SCALE_SUFFIX], block)
-        elif not (block and name.endswith(SCALE_SUFFIX)):
+    """The model's weights under their names in the checkpoint. Quantised ones are expanded as they are read."""
+    config = read_json(folder / "config.json")
+    if problem := quantization_problem(config):
+        raise InputError(problem)
+    quantization = config.get("quantization_config") or {}
+    stored, method = stored_tensors(weight_files(folder)), quantization.get("quant_method")
+    scale_suffix = {"fp8": SCALE_SUFFIX, "mxfp4": MXFP4_SCALES}.get(str(method), ())
+    for name, tensor in stored.items():  # a tensor's scales may be in another file
+        if method == "fp8" and name + SCALE_SUFFIX in stored:
+            yield name, BlockScaledTensor(tensor, stored[name + SCALE_SUFFIX], tuple(quantization["weight_block_size"]))
+        elif method == "mxfp4" and name.endswith(MXFP4_BLOCKS):
+            name = name.removesuffix(MXFP4_BLOCKS)
+            if name + MXFP4_SCALES not in stored:
+                raise InputError(f"model.path: the checkpoint has no {name}{MXFP4_SCALES}.")
+            yield name, Mxfp4Tensor(tensor, stored[name + MXFP4_SCALES])
+        elif not name.endswith(scale_suffix):
             yield name, tensor
-
-
-def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The block size of an FP8 checkpoint, or None for a plain one. Any other quantised checkpoint is refused."""
-    quantization = config.get("quantization_config")
-    if not quantization:
-        return None
-    if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
-        raise InputError(
-            f"model.path: this checkpoint is quantised ({quantization.get('quant_method')}), and only block-FP8 ones "
-            "can be read. Name the unquantised model; model.quantize=nf4 quantises it as it loads."
-        )
-    rows, columns = quantization["weight_block_size"]
-    return rows, columns
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[dict[str, Tensor]]:
