@@ -6,24 +6,9 @@ in the model's checkpoint. Each routed expert has its own, `<block>.experts.<n>.
 stacks them. A shared A appears once, under its owner's name.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear layer of the base model."""
-
-    module: str
-    in_features: int
-    out_features: int
-    is_expert: bool = False  # a routed expert; shared experts are ordinary projections
-    # Older checkpoints lack these two, and their adapters still fit.
-    stacked: bool = field(default=False, compare=False)  # the family publishes a layer's experts in two tensors
-    interleaved: bool = field(default=False, compare=False)  # as gpt-oss's: [in, out], and gate and up alternate
-
-    @property
-    def leaf(self) -> str:
-        return self.module.rpartition(".")[2]
+from lorafit.models.projection import Projection
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import NamedTensors
-from lorafit.backends.sharding import Shard, gather_whole, is_first, layer_of
+from lorafit.backends.sharding import Index, Shard, gather_whole, is_first, layer_of
 from lorafit.errors import InputError
 from lorafit.world import World
 
@@ -30,7 +30,7 @@ class Place(NamedTuple):
     """`local[here]` is `whole[there]`, for the whole tensor of this name."""
 
     name: str
-    there: tuple[slice, ...]
+    there: Index
     here: tuple[int | slice, ...]
 
 
@@ -166,7 +166,8 @@ class FlatBuffer:
             if tuple(whole.shape) != self.shapes[name]:
                 raise InputError(f"{key} has shape {tuple(whole.shape)}, but this run needs {self.shapes[name]}.")
             if name in self._places:
-                self.local(buffer, name).copy_(whole[self._places[name][2].there])
+                there = self._places[name][2].there  # a tensor on disk takes only slices
+                self.local(buffer, name).copy_(whole[there] if isinstance(there[0], slice) else whole[:][there])
         return set(wanted)
 
     def _factors(self) -> Iterator[Factor]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lorafit.backends.sharding import length
-from lorafit.kernels import choice, fp8, nf4
+from lorafit.kernels import choice, fp8, nf4, quantized_experts
 from lorafit.kernels.lora import with_spare
 
 
@@ -51,13 +51,17 @@ class Fp8Weight(nn.Module):
         return fp8.fp8_linear(x, self.values, self.transposed, self.scales, self.kernel)
 
 
+def _whole_blocks(columns: slice, whole: int, block: int) -> slice:
+    block = whole if whole % block else block  # blocks that run on into the next row need whole rows
+    return slice(columns.start - columns.start % block, columns.stop + -columns.stop % block)
+
+
 class Nf4Weight(nn.Module):
     """It keeps the whole of each block that its columns touch, so a weight is rounded alike at every layout."""
 
     def __init__(self, rows: int, columns: slice, whole: int, dtype: torch.dtype, device: torch.device):
         super().__init__()
-        block = whole if whole % nf4.BLOCK else nf4.BLOCK  # blocks that run on into the next row need whole rows
-        self.columns = slice(columns.start - columns.start % block, columns.stop + -columns.stop % block)
+        self.columns = _whole_blocks(columns, whole, nf4.BLOCK)
         self.in_features, self.dtype = length(self.columns), dtype
         self.used = slice(columns.start - self.columns.start, columns.stop - self.columns.start)
         self.packed = nn.Buffer(torch.empty(rows * self.in_features // 2, dtype=torch.uint8, device=device))
@@ -75,6 +79,39 @@ class Nf4Weight(nn.Module):
         if length(self.used) < self.in_features:
             x = F.pad(x, (self.used.start, self.in_features - self.used.stop))
         return nf4.nf4_linear(x, self.packed, self.scales)
+
+
+class QuantizedExperts(nn.Module):
+    """One weight of each of this rank's experts, in `mxfp4` or `nf4`. Like Nf4Weight, it keeps whole blocks."""
+
+    def __init__(
+        self, form: str, experts: int, rows: int, columns: slice, whole: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__()
+        block = quantized_experts.BLOCKS[form]
+        self.form, self.dtype, self.columns = form, dtype, _whole_blocks(columns, whole, block)
+        self.margins, width = (
+            (columns.start - self.columns.start, self.columns.stop - columns.stop),
+            length(self.columns),
+        )
+        self.packed = nn.Buffer(torch.empty(experts, rows, width // 2, dtype=torch.uint8, device=device))
+        kind = torch.uint8 if form == "mxfp4" else torch.float32
+        self.scales = nn.Buffer(torch.empty(experts, rows * width // block, dtype=kind, device=device))
+
+    def load_nf4(self, expert: int, rows: slice, values: Tensor) -> None:
+        packed, scales = nf4.quantize(values.to(self.packed.device, self.dtype))
+        start = rows.start * length(self.columns) // nf4.BLOCK
+        self.packed[expert, rows], self.scales[expert, start : start + len(scales)] = (
+            packed.view(len(values), -1),
+            scales,
+        )
+
+    def dense(self) -> Tensor:
+        weights = quantized_experts.expand(self.packed, self.scales, self.form, self.dtype)
+        return weights[..., self.margins[0] : weights.shape[2] - self.margins[1]]
+
+    def padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, self.margins) if any(self.margins) else x
 
 
 type FrozenWeight = PlainWeight | Fp8Weight | Nf4Weight

@@ -17,6 +17,7 @@ from lorafit.errors import RunError
 from lorafit.kernels import choice
 from lorafit.kernels.check import Check, Finding, Sizes
 from lorafit.kernels.logprobs import softmax_parts
+from lorafit.models.families.spec import Attention, Latent
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -72,17 +73,19 @@ def _sizes(plan: Plan) -> Sizes:
     rank += -rank % choice.RANK_MULTIPLE
     if shape is None:  # config.json does not say, so those of a common model
         return Sizes(16, 8, 128, 4096, 1024, 32000, 3072, 768, rank, is_fp8)
-    kv_heads = math.ceil(shape.kv_heads / tensor)
-    latent, experts = shape.latent, shape.experts
+    attention, delta, experts = shape.attention, shape.delta_net, shape.experts
+    kv_heads = math.ceil(attention.kv_heads / tensor)
     return Sizes(
-        heads=kv_heads * (shape.heads // shape.kv_heads),
+        heads=kv_heads * (attention.heads // attention.kv_heads),
         kv_heads=kv_heads,
-        head_size=max(latent.plain_dim + latent.rope_dim, latent.value_dim) if latent else shape.head_dim,
-        window=next(filter(None, shape.windows), None),
+        head_size=max(attention.head_dim, attention.value_dim if isinstance(attention, Latent) else 0),
+        window=next((each.window for each in shape.kinds if isinstance(each, Attention) and each.window), None),
         hidden=shape.hidden,
         vocab=math.ceil(shape.vocab / tensor),
         width=shape.mlp_width // tensor,
         expert_width=experts.width // plan.layout.expert_tensor if experts else None,
         rank=rank,
         fp8=is_fp8,
+        delta_net=delta and (delta.key_heads // tensor, delta.value_heads // tensor, delta.key_dim, delta.value_dim),
+        mxfp4=plan.expert_form == "mxfp4",
     )

@@ -76,7 +76,7 @@ class Lora(nn.Module):
         for expert, stack in enumerate(stacks):
             at = (expert,) if stack[0].is_expert else ()
             for n in sites:
-                site, there = spec.sites[stack[n].module], split.rows(stack[n].out_features)
+                site, there = spec.sites[stack[n].module], split.row_index(stack[n])
                 a.places.append(Place(site.a_name, (ALL, self.columns), (*at, ranks[n])))
                 b.places.append(Place(site.b_name, (there, ALL), (*at, spans[n])))
                 magnitude.places.append(Place(site.magnitude_name, (there,), (spans[n],)))

@@ -21,20 +21,19 @@ def merged_shards(products: Iterable[Product], adapter: AdapterState, everything
         if not is_first(split.holders(split.along or "rows")):
             continue
         for projection, weight in product.weights():
-            site, index = (
-                adapter.spec.sites.get(projection.module),
-                (split.rows(projection.out_features), product.columns),
-            )
-            if site or everything:
-                weight = weight.to(adapter.flat.values.device)  # the base may be on the host
-                merged = _merged(site, weight, adapter, split, index) if site else weight
+            site = adapter.spec.sites.get(projection.module)
+            for here, there in split.row_pieces(projection) if site or everything else ():
+                part, index = weight[here].to(adapter.flat.values.device), (there, product.columns)  # from the host too
+                merged = _merged(site, part, adapter, split, here, index) if site else part
                 yield Shard(f"{projection.module}.weight", index, merged)
 
 
-def _merged(site: Site, weight: Tensor, adapter: AdapterState, split: Split, index: tuple[slice, slice]) -> Tensor:
+def _merged(
+    site: Site, weight: Tensor, adapter: AdapterState, split: Split, here: slice, index: tuple[slice, slice]
+) -> Tensor:
     flat, (row, column) = adapter.flat, (part.start for part in index)
-    a, b = (flat.local(flat.values, name) for name in (site.a_name, site.b_name))
-    magnitude = flat.local(flat.values, site.magnitude_name) if adapter.spec.dora else None
+    a, b = flat.local(flat.values, site.a_name), flat.local(flat.values, site.b_name)[here]
+    magnitude = flat.local(flat.values, site.magnitude_name)[here] if adapter.spec.dora else None
     if magnitude is None or weight.shape[1] == site.projection.in_features:
         return merge_block(site, weight, a, b, magnitude, row=row, column=column)
     # DoRA normalises whole rows, and other tensor ranks hold the rest of these.

@@ -70,6 +70,9 @@ class GroupedProduct(Product):
     def dense(self) -> Tensor:
         return self.stored
 
+    def frozen(self, x: Tensor, ends: Tensor) -> Tensor:
+        return grouped_linear(x, self.stored, ends, self.kernel)
+
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        y = grouped_linear(x, self.stored, ends, self.kernel)
+        y = self.frozen(x, ends)
         return y if self.lora is None else y + self.lora.grouped(x, ends)

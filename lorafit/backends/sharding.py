@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lorafit.models.projection import Projection
 from lorafit.world import World
 
 ALL = slice(None)
 
 type Side = Literal["rows", "columns"]
+type Index = tuple[slice | list[int], ...]
 
 
 def share(size: int, group: ProcessGroup | None) -> slice:
@@ -51,9 +53,25 @@ class Split:
     tensor: ProcessGroup | None = None
     replicas: tuple[ProcessGroup, ...] = ()  # these hold the same part and see other tokens
     repeats: int = 1  # tensor ranks that each compute the whole gradient, rather than a share of it
+    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by module: runs of rows, each split alone
 
     def rows(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "rows" else None)
+
+    def row_pieces(self, projection: Projection, start: int = 0) -> list[tuple[slice, slice]]:
+        """This rank's rows, as runs: where each lies on the rank, counting from `start`, and in the whole weight."""
+        pieces, before = [], 0
+        sections = self.sections.get(projection.module) if self.tensor and self.tensor.size() > 1 else None
+        for size in sections or (projection.out_features,):
+            rows = self.rows(size)
+            pieces.append((slice(start, start + length(rows)), slice(before + rows.start, before + rows.stop)))
+            start, before = start + length(rows), before + size
+        return pieces
+
+    def row_index(self, projection: Projection) -> slice | list[int]:
+        """This rank's rows of the whole weight."""
+        pieces = [there for _, there in self.row_pieces(projection)]
+        return pieces[0] if len(pieces) == 1 else [row for there in pieces for row in range(there.start, there.stop)]
 
     def columns(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "columns" else None)
@@ -74,7 +92,7 @@ class Shard(NamedTuple):
     """The part `there` of the whole tensor of this name."""
 
     name: str
-    there: tuple[slice, ...]
+    there: Index
     values: Tensor
 
 
@@ -99,7 +117,7 @@ def gather_whole(
     return {name: _assemble(shape, found[name]) for name, shape in shapes.items() if world.is_leader}
 
 
-def _assemble(shape: tuple[int, ...], parts: list[tuple[tuple[slice, ...], Tensor]]) -> Tensor:
+def _assemble(shape: tuple[int, ...], parts: list[tuple[Index, Tensor]]) -> Tensor:
     assert sum(values.numel() for _, values in parts) == math.prod(shape), "the ranks' shards must tile the tensor"
     whole = parts[0][1].new_empty(shape)
     for index, values in parts:

@@ -17,8 +17,10 @@ from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import build_trainer
 from lorafit.data.example import Example
+from lorafit.kernels import mxfp4
+from lorafit.models.families.spec import ModelShape
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import ModelShape
 from lorafit.world import World
 
 type Step = Callable[[Sequence[Example]], object]
@@ -33,19 +35,17 @@ def random_weights(shape: ModelShape, dtype: torch.dtype, device: torch.device) 
     def normal(*size: int) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(std=0.02)
 
-    for name in ("model.embed_tokens", "lm_head"):
-        yield f"{name}.weight", normal(shape.vocab, shape.hidden)
-    yield "model.norm.weight", 1 + normal(shape.hidden)
-    for projection in shape.projections():
-        yield f"{projection.module}.weight", normal(projection.out_features, projection.in_features)
-        if shape.qkv_bias or shape.out_bias or shape.mlp_bias:
-            yield f"{projection.module}.bias", normal(projection.out_features)
-    for layer in range(shape.layers):
-        norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
-        for name, size in (norms | {"self_attn.q_norm": shape.head_dim, "self_attn.k_norm": shape.head_dim}).items():
-            yield f"model.layers.{layer}.{name}.weight", 1 + normal(size)
-        if shape.experts:
-            yield f"model.layers.{layer}.{shape.experts.block}.gate.weight", normal(shape.experts.count, shape.hidden)
+    is_mxfp4 = shape.experts is not None and shape.experts.mxfp4
+    for name, size in shape.weights():
+        if not (is_mxfp4 and ".experts." in name and name.endswith(".weight")):
+            yield name, normal(*size) + (1 - shape.norm_offset if name.endswith("norm.weight") else 0)
+    for layer, spec in enumerate(shape.specs if is_mxfp4 else ()):
+        assert shape.experts is not None
+        for name, stack in spec.feed_forward.stacks(shape.hidden).items():
+            name = f"{shape.layer_name(layer)}.{stack.module}.{name.removeprefix('expert_')}_proj"
+            size = (shape.experts.count, sum(stack.outputs.values()), stack.inputs // mxfp4.BLOCK)
+            yield name + MXFP4_BLOCKS, torch.randint(256, (*size, mxfp4.BLOCK // 2), dtype=torch.uint8, device=device)
+            yield name + MXFP4_SCALES, torch.full(size, 120, dtype=torch.uint8, device=device)
 
 
 def build(name: str, plan: Plan, world: World) -> Step:
@@ -111,13 +111,19 @@ def floor(plan: Plan, world: World) -> Step:
     def normal(*size: int) -> Tensor:
         return torch.randn(size, dtype=torch.bfloat16, device=world.device)
 
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    queries, keys = (
+        shape.attention.heads * shape.attention.head_dim,
+        shape.attention.kv_heads * shape.attention.head_dim,
+    )
     sizes = [(queries + 2 * keys, shape.hidden), (shape.hidden, queries)]
     sizes += [(2 * shape.mlp_width, shape.hidden), (shape.hidden, shape.mlp_width)]
     layers = [[0.02 * normal(*size) for size in sizes] for _ in range(shape.layers)]
     head = 0.02 * normal(shape.vocab, shape.hidden)
     inputs = {width: normal(tokens, width) for width in (shape.hidden, queries, shape.mlp_width)}
-    qkv = [normal(1, n, tokens, shape.head_dim).requires_grad_() for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    qkv = [
+        normal(1, n, tokens, shape.attention.head_dim).requires_grad_()
+        for n in (shape.attention.heads, shape.attention.kv_heads, shape.attention.kv_heads)
+    ]
 
     def products() -> None:
         for weights in layers:
@@ -140,7 +146,8 @@ def floor(plan: Plan, world: World) -> Step:
 
 
 def _random_model(plan: Plan, world: World) -> Any:
-    config = AutoConfig.from_pretrained(plan.config.model.path, use_cache=False)
+    config = AutoConfig.from_pretrained(plan.config.model.path).get_text_config()
+    config.use_cache = False
     with world.device:
         return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype))
 
@@ -149,12 +156,11 @@ def _with_peft(base: Any, plan: Plan) -> Any:
     from peft import LoraConfig, get_peft_model
 
     lora = plan.config.lora
-    settings: dict[str, Any] = {"target_modules": PROJECTIONS}
-    if plan.shape and plan.shape.experts:  # transformers keeps a layer's experts in two stacked parameters
-        settings = {
-            "target_modules": PROJECTIONS[:4],
-            "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-        }
+    assert plan.shape is not None
+    leaves = {each.leaf for each in plan.shape.projections() if not each.is_expert}
+    settings: dict[str, Any] = {"target_modules": sorted(leaves)}
+    if plan.shape.experts:  # transformers keeps a layer's experts in two stacked parameters
+        settings["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     with base.device:
         return get_peft_model(base, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **settings)).train()
 

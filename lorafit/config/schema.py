@@ -31,6 +31,8 @@ class ModelConfig(Section):
     """Where the Megatron backend gets the weight mapping. `auto` uses Megatron-Bridge for a family that we lack."""
     quantize: Literal["nf4", "fp8"] | None = None
     """Quantise the base as it loads: `nf4` (QLoRA) to save memory, `fp8` for speed."""
+    quantize_experts: bool = False
+    """Keep the routed experts in NF4, and expand them a layer at a time. It needs the Megatron backend."""
     chat_template: str | None = None
     """A Jinja file, or the template's text, to use in place of the model's own."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -135,8 +137,8 @@ class CheckpointConfig(Section):
 class Config(Section):
     task: Literal["sft", "dpo", "grpo"] = "sft"
     """Implied by the command; for `validate-config`, by whether the recipe has a `dpo` or a `grpo` section."""
-    backend: Literal["megatron", "fsdp2"] = "megatron"
-    """`megatron` is the tuned one, with every layout; `fsdp2` takes any transformers causal language model."""
+    backend: Literal["auto", "megatron", "fsdp2"] = "auto"
+    """`auto` is `megatron`, the tuned one with every layout, where that knows the family, and otherwise `fsdp2`."""
     output_dir: NewPath = "runs/run"
     """The run folder; by default `runs/<recipe name>`, or `runs/<task>`, under the working folder."""
     model: ModelConfig
@@ -166,9 +168,9 @@ class Config(Section):
         for _, value in self:
             if isinstance(value, Section):
                 yield from value.problems()
-        if self.backend != "megatron" and self.megatron.overrides:
+        if self.backend == "fsdp2" and self.megatron.overrides:
             yield f"megatron.overrides: has no effect with backend={self.backend}; remove it"
-        if self.backend != "megatron" and self.model.loader != "auto":
+        if self.backend == "fsdp2" and self.model.loader != "auto":
             yield f"model.loader: has no effect with backend={self.backend}; remove it"
         for name, task in self._other_sections().items():
             if (section := getattr(self, name)) != type(section)():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from lorafit.plan.families import read_shape
+from lorafit.models.families import read_shape
 from lorafit.plan.layout import Layout
 from lorafit.plan.parallel import AXES, workable_layouts
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lorafit.kernels import choice, fp8
+from lorafit.kernels import choice, fp8, mxfp4
 from lorafit.kernels.attention import attention
 from lorafit.kernels.attention_reference import FLAT, TREE, dense_attention
+from lorafit.kernels.delta_rule import delta_rule, stepwise_delta_rule
 from lorafit.kernels.grouped import grouped_linear
 from lorafit.kernels.logprobs import Softmax, softmax_parts, token_logprobs
 from lorafit.kernels.lora import fill_spare, lora_linear, widened, with_spare
@@ -34,6 +35,8 @@ class Sizes:
     expert_width: int | None
     rank: int
     fp8: bool
+    delta_net: tuple[int, int, int, int] | None = None  # key heads, value heads, and the size of each
+    mxfp4: bool = False
 
 
 class Finding(NamedTuple):
@@ -55,6 +58,8 @@ class Check:
         sizes, expert = self.sizes, self.sizes.expert_width
         operations: dict[str, tuple[Callable[[str], Iterator[float]], int] | None] = {
             "attention": (self._attention, sizes.head_size),
+            "delta_rule": (self._delta_rule, sizes.delta_net[2]) if sizes.delta_net else None,
+            "mxfp4": (self._mxfp4, 0) if sizes.mxfp4 else None,
             "lora": (self._lora, 0),
             "grouped": (self._grouped, math.gcd(sizes.hidden, expert)) if expert else None,
             "grouped_lora": (self._grouped_lora, 0) if expert else None,
@@ -103,6 +108,31 @@ class Check:
             inputs = (self._normal(sum(pack[::2]), count, sizes.head_size) for count in heads)
             fused = partial(attention, kernel=kernel, **settings)
             yield from self._compare(fused, partial(dense_attention, **settings), *inputs)
+
+    def _delta_rule(self, kernel: str) -> Iterator[float]:
+        """The plain kernel is the others' reference. The formula keeps every token's state, so it gets two heads."""
+        assert self.sizes.delta_net
+        key_heads, heads, key_size, size = self.sizes.delta_net
+        formula: Callable[..., Tensor] = partial(delta_rule, kernel=choice.PLAIN)
+        if kernel == choice.PLAIN:
+            key_heads, heads, formula = 1, 2, stepwise_delta_rule
+        for pack in (FLAT, TREE):
+            tokens, runs = sum(pack[::2]), torch.tensor(pack)
+            q, k = (torch.nn.functional.normalize(self._normal(tokens, key_heads, key_size), dim=2) for _ in "qk")
+            g, beta = -self._normal(tokens, heads, std=0.05).abs(), self._normal(tokens, heads).sigmoid()
+            yield from self._compare(
+                lambda q, k, v, g, beta, runs=runs: delta_rule(q, k, v, g.float(), beta, runs, kernel),
+                partial(formula, runs=runs),
+                *(q, k, self._normal(tokens, heads, size), g, beta),
+            )
+
+    def _mxfp4(self, kernel: str) -> Iterator[float]:
+        draw = partial(torch.randint, dtype=torch.uint8, device=self.device, generator=self.random)
+        blocks, scales = draw(256, (TOKENS, mxfp4.BLOCK // 2)), draw(125, 130, (TOKENS,))
+        codes = torch.stack([blocks & 15, blocks >> 4], dim=2).flatten(1).float()
+        sign, exponent, mantissa = 1 - 2 * (codes // 8), codes % 8 // 2, codes % 2
+        values = sign * torch.where(exponent > 0, (2 + mantissa) * 2**exponent / 4, mantissa / 2)
+        yield _error(mxfp4.expand(blocks, scales, self.dtype, kernel), values * 2 ** (scales[:, None] - 127.0))
 
     def _lora(self, kernel: str) -> Iterator[float]:
         hidden, width, rank = self.sizes.hidden, self.sizes.width, self.sizes.rank

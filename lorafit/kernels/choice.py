@@ -5,6 +5,7 @@ Before step 1, `check.py` holds the chosen kernels to plain references, and reje
 
 from collections.abc import Container
 from functools import cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ BF16, ANY_DTYPE = ("bfloat16",), ("bfloat16", "float32")
 
 RANK_MULTIPLE = 8  # the tensor cores need rows of a multiple of 16 bytes
 SPARE_MULTIPLE = 64  # of a weight's spare rows or columns: they are fastest on rows of a multiple of 128 bytes
+DELTA_CHUNK = 64  # tokens that the delta rule takes at once
 CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # whose logits exist at once
 
 
@@ -30,6 +32,7 @@ class Kernel(NamedTuple):
     dtypes: tuple[str, ...] = ANY_DTYPE
     multiple: int = 1  # of the size: attention's heads, or a product's sides
     largest: int | None = None
+    package: str | None = None  # that it needs
 
 
 # The best comes first, and PLAIN follows each list.
@@ -40,6 +43,8 @@ KERNELS = {
         Kernel("efficient", _since(50), multiple=8),
         Kernel("cpu_flash", (CPU,)),
     ),
+    "delta_rule": (Kernel("fla", _since(AMPERE), BF16, largest=256, package="fla"),),
+    "mxfp4": (Kernel("triton", _since(AMPERE)),),
     "lora": (Kernel("widened", _since(CPU)),),
     "grouped": (
         Kernel("cutlass", (90, 100, 103), BF16, multiple=8),
@@ -63,8 +68,14 @@ def candidates(operation: str, capability: int, dtype: str, size: int = 0) -> li
         and dtype in kernel.dtypes
         and size % kernel.multiple == 0
         and size <= (kernel.largest or size)
+        and (kernel.package is None or _is_installed(kernel.package))
         and (operation, kernel.name) not in rejected
     ] + [PLAIN]
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    return find_spec(package) is not None
 
 
 def usable(operation: str, device: "torch.device", dtype: "torch.dtype", size: int = 0) -> list[str]:

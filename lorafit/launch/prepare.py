@@ -24,7 +24,7 @@ def checked_plan(
         plan = make_plan(draft.config, ranks, gpu_memory, check_memory and not draft.faulty_keys, gpu=gpu, nodes=nodes)
     except InputError as error:
         raise InputError(*draft.with_problems(error.problems).problems) from None
-    config = draft.checked()
+    config = draft.checked().model_copy(update={"backend": plan.config.backend})
     if config.optimizer.lr is None:
         family, hidden = (plan.sizes.family, plan.sizes.hidden) if plan.sizes else (None, None)
         lr = default_lr(config.task, family, hidden)

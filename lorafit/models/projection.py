@@ -1,6 +1,6 @@
 """A linear layer of the base model, which an adapter can be put on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,7 +9,9 @@ class Projection:
     in_features: int
     out_features: int
     is_expert: bool = False  # a routed expert; shared experts are ordinary projections
-    stacked: bool = False  # a routed expert whose family has one tensor for a layer's gate and up projections
+    # Older checkpoints lack these two, and their adapters still fit.
+    stacked: bool = field(default=False, compare=False)  # the family publishes a layer's experts in two tensors
+    interleaved: bool = field(default=False, compare=False)  # as gpt-oss's: [in, out], and gate and up alternate
 
     @property
     def leaf(self) -> str:

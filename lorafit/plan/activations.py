@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, dropwhile, groupby
 
-from lorafit.kernels.choice import CHUNK_TOKENS
+from lorafit.kernels.choice import CHUNK_TOKENS, DELTA_CHUNK, PLAIN
+from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import ModelShape
 from lorafit.plan.weights import Layer, Product, working_rank
 
 FP32 = 4
@@ -50,7 +50,7 @@ class Activations:
         """A pipeline stage starts one micro-batch for each later stage before its own first backward."""
         waiting = self.layout.pipeline - 1 - stage
         if stage == 0 and self.plan.recompute.granularity == "none":  # backward ends at the lowest adapter
-            layers = list(dropwhile(lambda layer: not any(product.rank for product in layer.values()), layers))
+            layers = list(dropwhile(lambda layer: not any(product.rank for product in layer.products.values()), layers))
         ending = Cost(0, self.residual) if waiting else self._head()
         output = Cost(self.residual, self.residual)  # the schedule holds it until backward has ended
         whole = chain([output, *self._segments(layers), ending])
@@ -73,7 +73,7 @@ class Activations:
         recompute = self.plan.recompute
         halves = []
         for layer, alike in groupby(layers):
-            halves += [(self._attention(layer), self._feed_forward(layer))] * len(list(alike))
+            halves += [(self._mixer(layer), self._feed_forward(layer))] * len(list(alike))
         count = recompute.num_layers or 0
         if recompute.method == "uniform":
             for group in batched(halves, count if self.is_megatron else 1):
@@ -107,19 +107,40 @@ class Activations:
             kept += rows * product.rows * size
         return kept + rows * working_rank(self.plan, product) * size
 
-    def _attention(self, layer: Layer) -> Cost:
-        shape = self.shape
-        queries = self.bytes_per_feature * shape.heads * shape.head_dim / self.layout.tensor
-        keys, out = queries * shape.kv_heads / shape.heads, self.bytes_per_feature * layer["out"].columns
+    def _mixer(self, layer: Layer) -> Cost:
+        spec, products = layer.spec.mixer, layer.products
+        cost = self._delta_net(spec, products) if isinstance(spec, DeltaNet) else self._attention(spec, products)
+        return chain([self._norm(), cost])
+
+    def _delta_net(self, spec: DeltaNet, products: dict[str, Product]) -> Cost:
+        keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
+        # The convolution's result and its activation; unit queries and keys; the gate, and the factors of the output.
+        kept = 2 * (2 * keys + values) + 2 * keys + 4 * values
+        kept += self._input(products["qkv"], normed=True) + self._input(products["out"])
+        # What the rule makes for each token of a head: vectors, rows of a chunk's matrices, and its share of a state.
+        state = spec.key_dim * spec.value_dim / DELTA_CHUNK
+        heads = self.tokens * spec.value_heads / self.layout.tensor
+        if self.is_megatron and self.plan.kernel("delta_rule", spec.key_dim) != PLAIN:
+            working = heads * (8 * (spec.key_dim + spec.value_dim) + 2 * state) * self.plan.value_bytes
+            return Cost(kept + heads * DELTA_CHUNK * self.plan.value_bytes, kept + working + self.residual)
+        made = heads * (3 * spec.key_dim + 6 * spec.value_dim + 8 * DELTA_CHUNK + state) * FP32
+        if not self.is_megatron:  # transformers keeps them
+            return Cost(kept + made, kept + 1.5 * made)
+        return Cost(kept, kept - 4 * values + made + self.residual)
+
+    def _attention(self, spec: Attention | Latent, layer: dict[str, Product]) -> Cost:
+        queries = self.bytes_per_feature * spec.heads * spec.head_dim / self.layout.tensor
+        keys = queries * max(spec.kv_heads, self.layout.tensor) / spec.heads
+        out = self.bytes_per_feature * layer["out"].columns
         kept = sum(self._input(layer[name], normed=True) for name in ("qkv", "q_down") if name in layer)
-        kept += self._latent(layer, queries) if shape.latent else self._grouped_query(queries, keys)
+        kept += self._latent(layer, queries) if isinstance(spec, Latent) else self._grouped_query(spec, queries, keys)
         kept += (
-            2 * self.bytes_per_feature * (shape.latent.rope_dim if shape.latent else shape.head_dim)
-        )  # RoPE's signed sines
+            2 * self.bytes_per_feature * (spec.rope_dim if isinstance(spec, Latent) else spec.head_dim)
+        )  # RoPE's sines
         # Its input is the kernel's output, which is counted, unless dropout makes a copy.
         kept += max(self._input(layer["out"]) - out * (not self.plan.config.lora.dropout), 0)
         working = self.residual + 2 * queries + 4 * keys + self._attention_workspace(queries, keys)
-        return chain([self._norm(), Cost(kept, kept + working)])
+        return Cost(kept, kept + working)
 
     def _attention_workspace(self, queries: float, keys: float) -> float:
         """Of a GPU's backward: the queries' gradient in fp32, and the keys' and values' for each query head."""
@@ -131,18 +152,18 @@ class Activations:
         copies = COPIED_KEYS * max(1, SMALLEST_PACK / self.plan.largest_pack)
         return (widen + 1 + 2 * copies) * queries + (2 * widen + (4 + widen) * copies) * keys
 
-    def _grouped_query(self, queries: float, keys: float) -> float:
+    def _grouped_query(self, spec: Attention, queries: float, keys: float) -> float:
         """The kernel's queries, keys, values and output, and what the steps around it keep."""
-        context, has_norms = self.layout.context, self.shape.qk_norm
-        copies = context // math.gcd(context, self.shape.kv_heads // self.layout.tensor or 1)
-        kept = 2 * queries + 2 * copies * keys
+        context, has_norms = self.layout.context, spec.qk_norm
+        copies = context // math.gcd(context, spec.kv_heads // self.layout.tensor or 1)
+        kept = 2 * queries + 2 * copies * keys + 3 * queries * spec.gated  # a gate, its sigmoid and their product
         if context > 1:  # the kernel has exchanged copies, so these are kept beside its own
             kept += queries * ("core_attn" not in self.modules) + keys * has_norms
         if has_norms:
             return kept + (queries + keys) * self.norm_factor
         return kept + (queries + keys) * (context == 1 and self.is_megatron)  # v is a view of the whole product
 
-    def _latent(self, layer: Layer, queries: float) -> float:
+    def _latent(self, layer: dict[str, Product], queries: float) -> float:
         out = self.bytes_per_feature * layer["out"].columns
         # Narrower values are padded to the queries' size, and the output is cut back. Others are a view.
         kept = 4 * queries + (out if out != queries else self.bytes_per_feature * layer["kv_up"].rows - queries)
@@ -151,7 +172,8 @@ class Activations:
                 kept += self.bytes_per_feature * layer[down].rows + self._input(layer[up])
         return kept
 
-    def _feed_forward(self, layer: Layer) -> Cost:
+    def _feed_forward(self, whole: Layer) -> Cost:
+        layer = whole.products
         if "expert_down" in layer:
             cost, module = self._mixture(layer), "moe"
         else:
@@ -179,11 +201,13 @@ class Activations:
         gathered = self.layout.expert_tensor if self.is_megatron else 1
         return self.residual_tokens * self.shape.experts.per_token * gathered
 
-    def _mixture(self, layer: Layer) -> Cost:
+    def _mixture(self, layer: dict[str, Product]) -> Cost:
         experts = self._experts(layer["expert_gate_up"], layer["expert_down"])
         if "down" not in layer:
             return experts
         shared = self._mlp(layer["gate_up"], layer["down"])
+        if self.shape.experts and self.shape.experts.shared_gate:  # which keeps what it scales
+            shared = chain([shared, Cost(*[self.bytes_per_feature * self.shape.hidden] * 2)])
         return chain([self._recomputed(shared) if "shared_experts" in self.modules else shared, experts])
 
     def _experts(self, gate_up: Product, down: Product) -> Cost:
@@ -195,6 +219,13 @@ class Activations:
         if "moe_act" in self.modules and down.rank:
             kept -= units
         working = max(3 * spread, spread + 3 * units)  # the base's result, the adapter's, and their sum
+        if self.shape.experts.bias:
+            kept += spread  # each row's bias, for the gradient of its weight
+        if self.shape.experts.clamp and not self.plan.compile:
+            working = max(working, spread + 6 * units)
+        expanded = gate_up.copies * gate_up.rows * gate_up.columns * self.plan.value_bytes
+        if self.plan.expert_form:
+            working = max(working, expanded + 2 * spread)
         if not self.is_megatron:
             kept, working = kept + spread, working - spread  # it weights the results, where Megatron weights the units
         elif max(layout.expert, layout.expert_tensor, layout.pipeline) > 1:

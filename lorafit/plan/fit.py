@@ -10,13 +10,13 @@ from itertools import takewhile
 from typing import Any
 
 from lorafit.config.schema import RecomputeConfig
+from lorafit.models.families.spec import ModelShape
 from lorafit.plan.gpus import NODE_GPUS, launch_flags
 from lorafit.plan.layout import Layout
 from lorafit.plan.memory import sampling_phase, training_phase
 from lorafit.plan.parallel import AXES, by_nearness, fewest_ranks, workable_layouts
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import recompute_choices
-from lorafit.plan.shape import ModelShape
 from lorafit.plan.speed import StepTime, Workload
 
 HEADROOM = 0.05  # of the GPU's memory, which `auto` leaves free for the estimate's error
@@ -77,6 +77,8 @@ def nearest_fits(plan: Plan, limit: float | None = None) -> list[str]:
     remedies: list[Iterable[Plan]] = [[offloaded], _other_layouts(free, limit)]
     if plan.config.model.quantize != "nf4":
         remedies.append([_changed(each, model={"quantize": "nf4"}) for each in (free, offloaded)])
+    if plan.config.backend == "megatron" and plan.sizes and plan.sizes.experts and not plan.expert_form:
+        remedies.append([_changed(each, model={"quantize_experts": True}) for each in (free, offloaded)])
     return [_suggestion(plan, found) for remedy in remedies if (found := _first_fit(remedy, limit))]
 
 
@@ -144,7 +146,7 @@ def _samplers(plan: Plan) -> Iterator[Plan]:
         yield plan
     arguments = {key: value for key, value in rollout.vllm_args.items() if key != "gpu_memory_utilization"}
     gpus, tensor = plan.layout.ranks if rollout.colocate else rollout.gpus or NODE_GPUS, rollout.tensor
-    while gpus % tensor == 0 and shape.heads % tensor == 0:
+    while gpus % tensor == 0 and shape.attention.heads % tensor == 0:
         yield _changed(plan, rollout={"tensor": tensor, "vllm_args": arguments})
         tensor *= 2
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from lorafit.config.schema import Config
+from lorafit.models.families.spec import ModelShape
 from lorafit.plan.fit import on_layout, resolve_autos
 from lorafit.plan.gpus import GIB
 from lorafit.plan.layout import Layout
@@ -12,7 +13,6 @@ from lorafit.plan.parallel import layout_overrides, workable_layouts
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import NONE, recompute_problems
 from lorafit.plan.rollout import engine
-from lorafit.plan.shape import ModelShape
 from lorafit.plan.speed import DECODE_LAYER_SECONDS, FORWARD_SHARE, PRODUCT_SHARE, StepTime, Workload
 from lorafit.plan.weights import parameter_count
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from lorafit.models.families.spec import ModelShape
 from lorafit.plan.activations import Activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import engine, served_adapter, vllm_memory_share
-from lorafit.plan.shape import ModelShape
 from lorafit.plan.weights import adapter_bytes, base_bytes, parameter_count, stage_products
 
 # In GiB. These are allowances, where the rest is counted.
@@ -125,9 +125,7 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
 
 def cache_values(shape: ModelShape, tensor: int) -> float:
     """Of one token on one GPU. The tensor ranks do not split a latent, or a single key head."""
-    if shape.latent:
-        return shape.layers * (shape.latent.kv_rank + shape.latent.rope_dim)
-    return shape.layers * 2 * max(shape.kv_heads / tensor, 1) * shape.head_dim
+    return sum(spec.mixer.cache_values(tensor) for spec in shape.specs)
 
 
 def _reserve(plan: Plan, changing: float) -> float:

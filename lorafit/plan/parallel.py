@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import product
 
 from lorafit.config.schema import Config
+from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
 from lorafit.plan.layout import Layout
-from lorafit.plan.shape import ModelShape
 
 AXES = ("tensor", "pipeline", "context", "expert")
 
@@ -64,12 +64,12 @@ def layout_overrides(old: Layout, new: Layout) -> list[str]:
 
 
 def _size_problems(layout: Layout, shape: ModelShape, backend: str) -> Iterator[str]:
-    yield from _tensor_problems(layout, shape)
+    yield from _tensor_problems(layout, shape, backend)
     if backend == "fsdp2":
         return
     if layout.pipeline > shape.layers:
         yield f"parallel.pipeline: {layout.pipeline} stages for {shape.layers} layers. Use at most {shape.layers}."
-    heads, spare = divmod(shape.heads, layout.tensor)
+    heads, spare = divmod(_shared_heads(shape), layout.tensor)
     if not spare and heads % layout.context:
         yield (
             f"parallel.context: {layout.context} does not divide the {heads} attention heads of a tensor rank, which "
@@ -88,29 +88,36 @@ def _size_problems(layout: Layout, shape: ModelShape, backend: str) -> Iterator[
         yield "parallel.sequence: a mixture of experts needs it when parallel.tensor is above 1. Set it to true."
 
 
-def _tensor_problems(layout: Layout, shape: ModelShape) -> Iterator[str]:
+def _shared_heads(shape: ModelShape) -> int:
+    """The most parts into which every mixer's heads go."""
+    counts = [each.heads for each in shape.kinds if isinstance(each, Attention | Latent)]
+    return math.gcd(*counts, *(each.key_heads for each in shape.kinds if isinstance(each, DeltaNet)))
+
+
+def _tensor_problems(layout: Layout, shape: ModelShape, backend: str) -> Iterator[str]:
     def undivided(tensor: int) -> list[str]:
-        sizes = _split_sizes(replace(layout, tensor=tensor), shape)
-        return [f"{size} {what}" for what, size, parts in sizes if size % parts]
+        sizes = _split_sizes(replace(layout, tensor=tensor), shape, backend)
+        return list(dict.fromkeys(f"{size} {what}" for what, size, parts in sizes if size % parts))
 
     if wrong := undivided(layout.tensor):
-        nearest = _nearest(layout.tensor, (size for size in _divisors(shape.heads) if not undivided(size)))
+        nearest = _nearest(layout.tensor, (size for size in _divisors(_shared_heads(shape)) if not undivided(size)))
         yield (
             f"parallel.tensor: {layout.tensor} does not divide the model's {' or its '.join(wrong)}. "
             f"The nearest that works is {nearest}."
         )
 
 
-def _split_sizes(layout: Layout, shape: ModelShape) -> Iterator[tuple[str, int, int]]:
+def _split_sizes(layout: Layout, shape: ModelShape, backend: str) -> Iterator[tuple[str, int, int]]:
     """What tensor parallelism splits, its size, and into how many parts."""
-    yield "attention heads", shape.heads, layout.tensor
-    if shape.kv_heads != shape.heads:
-        yield "key/value heads", shape.kv_heads, layout.tensor
-    if shape.has_dense_mlp:
-        yield "MLP units", shape.mlp_width, layout.tensor
+    for each in shape.kinds:
+        yield from ((what, size, layout.tensor) for what, size in each.split_sizes().items())
+        if isinstance(each, Attention) and each.kv_heads != each.heads:
+            # On Megatron, several ranks may each make an equal part of one key head.
+            sharing, spare = divmod(layout.tensor, each.kv_heads)
+            if backend != "megatron" or spare or each.head_dim % sharing:
+                yield "key/value heads", each.kv_heads, layout.tensor
     if shape.experts:
         yield "units in each expert", shape.experts.width, layout.expert_tensor
-        yield "units in the shared expert", shape.experts.shared_width, layout.tensor
 
 
 def _beyond_fsdp2(config: Config) -> list[str]:

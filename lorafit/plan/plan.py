@@ -6,16 +6,16 @@ from typing import Literal
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config, RecomputeConfig
 from lorafit.kernels.choice import CPU, candidates
+from lorafit.models.families.spec import ModelShape
 from lorafit.plan.gpus import NODE_GPUS, TYPICAL_CARD, Gpu
 from lorafit.plan.layout import Layout
-from lorafit.plan.shape import ModelShape
 
 type Loader = Literal["native", "bridge", "transformers"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    config: Config  # its backend is never auto
     shape: ModelShape | None  # None for a family outside our table
     layout: Layout
     dtype: Literal["bfloat16", "float32"]
@@ -49,6 +49,13 @@ class Plan:
     @property
     def sizes(self) -> ModelShape | None:
         return self.shape or self.lookalike
+
+    @property
+    def expert_form(self) -> Literal["mxfp4", "nf4"] | None:
+        """How the routed experts are kept, if in four bits."""
+        if self.config.backend != "megatron" or not (self.sizes and self.sizes.experts):
+            return None
+        return "mxfp4" if self.sizes.experts.mxfp4 else "nf4" if self.config.model.quantize_experts else None
 
     @property
     def stage_layers(self) -> int | None:

@@ -10,8 +10,9 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
+from lorafit.models.families import is_native, read_shape, unknown_to_megatron
+from lorafit.models.families.lookalike import rough_excess, rough_shape
 from lorafit.models.files import read_config
-from lorafit.plan.families import is_native, read_shape, rough_excess, rough_shape
 from lorafit.plan.fit import nearest_fits, resolve_autos
 from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
@@ -35,6 +36,7 @@ def make_plan(
 
     A card's name in `gpu`, or a `gpu_memory` in GiB, plans for another machine than this one.
     """
+    config = config.model_copy(update={"backend": _backend(config)})
     stated = stated_gpu(gpu, gpu_memory)
     gpus = [] if stated else find_gpus()
     card = stated or _weakest(gpus)
@@ -56,6 +58,18 @@ def make_plan(
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
         raise InputError("\n".join([*problems, *remedies, "--no-memory-check starts the run all the same."]))
     return replace(plan, warnings=(*plan.warnings, *problems))
+
+
+def _backend(config: Config) -> str:
+    if config.backend != "auto":
+        return config.backend
+    try:
+        config_json = read_config(config.model.path, config.model.revision)
+    except InputError:  # reported with the other problems
+        return "megatron"
+    is_bridged = str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge()
+    is_asked_for = config.megatron.overrides or config.model.loader != "auto"
+    return "megatron" if is_native(config_json) or is_bridged or is_asked_for else "fsdp2"
 
 
 def _weakest(gpus: list[Gpu]) -> Gpu | None:
@@ -95,6 +109,8 @@ def _checked(plan: Plan, gpus: int) -> Plan:
 
 def _with_model(plan: Plan, config_json: dict[str, Any]) -> Plan:
     loader = _loader(plan.config, config_json)
+    if loader == "native" and not is_native(config_json):
+        raise unknown_to_megatron(config_json)
     try:
         return replace(plan, loader=loader, shape=read_shape(config_json))
     except InputError:
@@ -181,8 +197,12 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
         yield "train.micro_batch_tokens has no effect with data.packing=false: each example goes alone."
     if not config.data.packing and config.train.share_prefixes and "share_prefixes" in config.train.model_fields_set:
         yield "train.share_prefixes has no effect with data.packing=false: each example goes alone."
-    if config.model.quantize and plan.sizes and plan.sizes.experts:
-        yield "model.quantize leaves the routed experts, which are most of this model, as they are."
+    if config.model.quantize and plan.sizes and plan.sizes.experts and not plan.expert_form:
+        yield "model.quantize leaves the routed experts, which are most of this model. Add model.quantize_experts=true."
+    if config.model.quantize_experts and plan.expert_form != "nf4":
+        reason = "are in four bits already" if plan.expert_form else "are none"
+        yield f"model.quantize_experts has no effect, as this model's routed experts {reason}."
+    config_json = config_json.get("text_config") or config_json
     positions = config_json.get("max_position_embeddings")
     stretched = (config_json.get("rope_scaling") or config_json.get("rope_parameters") or {}).get("factor")
     if isinstance(positions, int) and config.data.max_length > positions and not stretched:

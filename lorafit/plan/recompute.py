@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from lorafit.config.schema import RecomputeConfig, RecomputeModule
-from lorafit.plan.shape import ModelShape
+from lorafit.models.families.spec import ModelShape
 
 NONE = RecomputeConfig(granularity="none")
 
@@ -50,7 +50,7 @@ def _selective(modules: list[RecomputeModule] | None, shape: ModelShape | None) 
 def _present_modules(shape: ModelShape | None) -> list[RecomputeModule]:
     experts = shape.experts if shape else None
     absent = {
-        "mlp": shape is not None and not shape.has_dense_mlp,
+        "mlp": shape is not None and not shape.mlp,
         "moe": not experts,
         "moe_act": not experts,
         "shared_experts": not (experts and experts.shared_width),

@@ -11,6 +11,7 @@ from lorafit.plan.plan import Plan
 def plan_record(plan: Plan, kernels: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """`kernels` is what the run's check on its own card found; null until then, and on a CPU."""
     return {
+        "backend": plan.config.backend,
         "loader": plan.loader,
         "dtype": plan.dtype,
         "compile": plan.compile,

@@ -8,6 +8,7 @@ from typing import Any
 
 from lorafit.kernels.choice import ADA, AMPERE, PLAIN
 from lorafit.models.files import weight_files
+from lorafit.models.storage import quantization_problem
 from lorafit.plan.gpus import Gpu
 from lorafit.plan.plan import Plan
 
@@ -25,6 +26,8 @@ def card_problems(plan: Plan) -> Iterator[str]:
             f"model.dtype: bfloat16 needs Ampere (sm_80) or later, and the {gpu.name} is sm_{gpu.capability}. "
             "Set it to auto or float32."
         )
+    if plan.config.model.quantize_experts and plan.config.backend == "fsdp2":
+        yield "model.quantize_experts: only the Megatron backend has it, and this run is on fsdp2. Remove it."
     if plan.config.model.quantize != "fp8":
         return
     if gpu is None:
@@ -46,6 +49,9 @@ def card_warnings(plan: Plan) -> Iterator[str]:
         yield f"model.dtype: the {gpu.name} (sm_{gpu.capability}) has no bfloat16, so the base is kept in float32."
     if plan.sizes and plan.sizes.experts and plan.kernel("grouped", plan.sizes.experts.width) == PLAIN:
         yield f"The {gpu.name} has no grouped product, so the experts run one at a time, several times more slowly."
+    delta = plan.sizes and plan.sizes.delta_net
+    if delta and not plan.is_elsewhere and plan.kernel("delta_rule", delta.key_dim) == PLAIN:
+        yield "The delta rule runs in plain torch, several times more slowly. Its kernel needs fla-core and bfloat16."
 
 
 def checkpoint_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
@@ -62,12 +68,8 @@ def checkpoint_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str
         )
     if plan.loader == "native":  # whose families refuse these themselves
         return
-    quantization = config_json.get("quantization_config") or {}
-    if quantization and not (quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")):
-        yield (
-            f"model.path: this checkpoint is quantised ({quantization.get('quant_method')}), and only block-FP8 ones "
-            "can be read. Name the unquantised model; model.quantize=nf4 quantises it as it loads."
-        )
+    if problem := quantization_problem(config_json):
+        yield problem
     family = config_json.get("model_type")
     if plan.loader == "transformers" and not plan.shape and str(family) not in causal_model_types():
         if "AutoModelForCausalLM" not in (config_json.get("auto_map") or {}):
@@ -90,6 +92,8 @@ def needed_packages(plan: Plan) -> Iterator[tuple[str, str, str]]:
     config = plan.config
     if config.model.quantize == "nf4":
         yield "model.quantize", "bitsandbytes", "lorafit[qlora]"
+    elif plan.expert_form == "nf4":
+        yield "model.quantize_experts", "bitsandbytes", "lorafit[qlora]"
     if any(reward.name == "math" for reward in config.grpo.reward):
         yield "grpo.reward", "math_verify", "math-verify"
 

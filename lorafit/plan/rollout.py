@@ -15,8 +15,8 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.grpo import BUILT_IN_REWARDS, RolloutConfig
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
+from lorafit.models.families.spec import ModelShape
 from lorafit.models.files import read_json
-from lorafit.plan.shape import ModelShape
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what its max_lora_rank accepts
 VLLM_TEMPERATURES = (0.01, 2.0)  # it raises a lower one, which the trainer would not, and refuses a higher one

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from lorafit.kernels.choice import PLAIN
+from lorafit.models.families.spec import DeltaNet, ModelShape
 from lorafit.plan.gpus import TYPICAL_CARD
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import ModelShape
 from lorafit.plan.weights import Layer, Product, adapter_bytes, adapter_parameters, stage_products
 
 # The model's constants. To calibrate them, compare `validate-config --gpu` with `lorafit benchmark`.
@@ -32,6 +32,7 @@ LAUNCH_SECONDS = 120e-6  # of the device, between the kernels of one layer
 COLLECTIVE_SECONDS = 20e-6
 NETWORK = 25e9  # bytes a second between nodes, for each GPU
 ATTENTION_PASSES = 12  # over the queries
+DELTA_PASSES = {"fla": 100, PLAIN: 500}  # over a delta net's values; not yet calibrated
 FP8_PASSES = 2  # to quantise inputs and gradients
 LOGIT_PASSES = 4
 OPTIMIZER_PASSES = 3
@@ -78,7 +79,6 @@ class StepTime:
         in_a_pack = max(plan.micro_batch_tokens // computed, 1) if plan.config.data.packing else 1
         self.micro_batches = math.ceil(sequences / in_a_pack)
         self.tokens = sequences * computed / self.micro_batches / self.layout.context
-        self.span = sum(min(workload.span, 2 * (window or math.inf)) for window in shape.windows) / shape.layers
 
         stages = list(stage_products(plan, shape))
         self.device = max(self._device(layers, is_last=layers is stages[-1]) for layers in stages)
@@ -108,7 +108,7 @@ class StepTime:
         total = 0.0
         for layer, repeats in zip(layers, self._repeats(len(layers)), strict=True):
             total += HOST_SECONDS[self.code] * sum(repeats) / 2
-            if experts := layer.get("expert_down"):
+            if experts := layer.products.get("expert_down"):
                 looped = experts.experts if self.plan.kernel("grouped", experts.columns) == PLAIN else 0
                 total += (HOST_ROUTING_SECONDS + looped * HOST_EXPERT_SECONDS) * repeats[1]
         return total
@@ -123,17 +123,25 @@ class StepTime:
         return [(1, again if modules & {"mlp", "moe"} else 1)] * layers
 
     def _attention(self, layer: Layer) -> float:
-        layout, shape = self.layout, self.shape
-        queries = self.tokens * shape.heads * shape.head_dim / layout.tensor
-        # A causal mask halves forward's two products, and backward has five more.
-        kernel = 7 * queries * self.span / (self.flops * ATTENTION_SHARE) + self._passes(ATTENTION_PASSES * queries)
-        exchanged = 2 * queries * (1 + shape.kv_heads / shape.heads) * self.plan.value_bytes
-        products = sum(self._product(layer[name]) for name in ATTENTION_PRODUCTS if name in layer)
+        layout, mixer = self.layout, layer.spec.mixer
+        if isinstance(mixer, DeltaNet):
+            values = self.tokens * mixer.channels[2] / layout.tensor
+            kernel = self._passes(DELTA_PASSES[self.plan.kernel("delta_rule", mixer.key_dim)] * values)
+            exchanged = (values + self.tokens * sum(mixer.channels) / layout.tensor) * self.plan.value_bytes
+        else:
+            queries = self.tokens * mixer.heads * mixer.head_dim / layout.tensor
+            span = min(self.workload.span, 2 * (mixer.window or math.inf))
+            # A causal mask halves forward's two products, and backward has five more.
+            kernel = 7 * queries * span / (self.flops * ATTENTION_SHARE) + self._passes(ATTENTION_PASSES * queries)
+            exchanged = 2 * queries * (1 + mixer.kv_heads / mixer.heads) * self.plan.value_bytes
+        products = sum(self._product(each) for name, each in layer.products.items() if name in ATTENTION_PRODUCTS)
         return products + kernel + self._tensor_sums() + 2 * self.collective(exchanged, layout.context, layout.tensor)
 
     def _feed_forward(self, layer: Layer) -> float:
-        seconds = sum(self._product(product) for name, product in layer.items() if name not in ATTENTION_PRODUCTS)
-        if "expert_down" in layer:  # to the experts and back, forward and backward
+        seconds = sum(
+            self._product(product) for name, product in layer.products.items() if name not in ATTENTION_PRODUCTS
+        )
+        if "expert_down" in layer.products:  # to the experts and back, forward and backward
             routed = self._routed_tokens() * self.shape.hidden * self.plan.value_bytes
             seconds += 4 * self.collective(routed, self.layout.expert, self.layout.expert_tensor)
         return seconds + self._tensor_sums()
@@ -148,6 +156,8 @@ class StepTime:
             rate *= GROUPED_SHARES[self.plan.kernel("grouped", product.columns)]
         arithmetic = 4 * tokens * values / rate
         traffic = {"fp8": 1, "nf4": NF4_TRAFFIC, None: self.plan.value_bytes}[quantize]
+        if product.experts and self.plan.expert_form:
+            traffic = NF4_TRAFFIC
         weights = 2 * product.copies * values * traffic / self.bandwidth
         passes = 2 + MEMORY_PASSES[self.code] + FP8_PASSES * (quantize == "fp8")
         return arithmetic + weights + self._passes(passes * tokens * (product.rows + product.columns))
@@ -172,7 +182,7 @@ class StepTime:
         """fsdp2 gathers a layer for forward and for backward, while the layer before it runs."""
         if self.plan.config.backend == "megatron":
             return 0
-        size = sum(p.copies * p.rows * p.columns for p in layer.values()) * self.plan.value_bytes
+        size = sum(p.copies * p.rows * p.columns for p in layer.products.values()) * self.plan.value_bytes
         return 2 * self.collective(size, self.layout.data, self.layout.tensor)
 
     def _update(self, layers: Sequence[Layer]) -> float:
@@ -181,7 +191,7 @@ class StepTime:
             HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers) / self.bandwidth,
         )
         for is_expert, holders in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
-            products = [p for layer in layers for p in layer.values() if bool(p.experts) == is_expert]
+            products = [p for layer in layers for p in layer.products.values() if bool(p.experts) == is_expert]
             replicas = layout.ranks // (layout.pipeline * holders)
             seconds += 2 * self.collective(4 * adapter_parameters(products), replicas, holders)
         return seconds

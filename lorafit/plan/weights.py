@@ -3,27 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from lorafit.adapters.spec import Projection
 from lorafit.kernels.choice import RANK_MULTIPLE, SPARE_MULTIPLE
+from lorafit.models.families.spec import LayerSpec, ModelShape, Stack
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import ModelShape
 
 TRAINED_BYTES = 16  # an adapter's value, its gradient and Adam's two moments, in fp32
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "fp8": 2}  # NF4 has a scale for 64 values; FP8 also keeps the transpose
 GATHERED_LAYERS = 3  # fsdp2: the layer in use, the next one, and the buffer that it arrives in
-# The projections that run as one product, and which of its sides the tensor ranks split.
-PRODUCTS: dict[str, tuple[str, Literal["rows", "columns"] | None]] = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("qkv", "rows")),
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), ("gate_up", "rows")),
-    **dict.fromkeys(("down_proj", "w2"), ("down", "columns")),
-    "o_proj": ("out", "columns"),
-    "q_a_proj": ("q_down", None),
-    "q_b_proj": ("q_up", "rows"),
-    "kv_a_proj_with_mqa": ("kv_down", None),
-    "kv_b_proj": ("kv_up", "rows"),
-}
+EXPERT_BYTES = {"nf4": QUANTIZED_BYTES["nf4"], "mxfp4": 0.5 + 1 / 32}
 
 
 @dataclass(frozen=True)
@@ -41,7 +29,10 @@ class Product:
         return self.experts or 1
 
 
-type Layer = dict[str, Product]  # by name; a routed expert's start with `expert_`
+@dataclass(frozen=True)
+class Layer:
+    spec: LayerSpec
+    products: dict[str, Product]  # by the names of the spec's stacks
 
 
 def stage_products(plan: Plan, shape: ModelShape) -> Iterator[list[Layer]]:
@@ -65,7 +56,7 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
 
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
     """With the working copy that the kernels read, in the base's dtype."""
-    products = [product for layer in layers for product in layer.values()]
+    products = [product for layer in layers for product in layer.products.values()]
     working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
     return TRAINED_BYTES * adapter_parameters(products) + working * plan.value_bytes
 
@@ -98,18 +89,16 @@ def parameter_count(shape: ModelShape, tokens: float = math.inf) -> float:
 
 
 def _layer(plan: Plan, shape: ModelShape, layer: int) -> Layer:
-    stacks: dict[str, list[Projection]] = {}
-    for projection in shape.layer_projections(layer, experts=1):
-        stacks.setdefault("expert_" * projection.is_expert + PRODUCTS[projection.leaf][0], []).append(projection)
-    return {name: _product(plan, shape, stack) for name, stack in stacks.items()}
+    spec = shape.specs[layer]
+    return Layer(spec, {name: _product(plan, shape, layer, each) for name, each in spec.stacks(shape.hidden).items()})
 
 
-def _product(plan: Plan, shape: ModelShape, stack: list[Projection]) -> Product:
-    first, layout = stack[0], plan.layout
-    along, parts = PRODUCTS[first.leaf][1], layout.expert_tensor if first.is_expert else layout.tensor
-    rows = sum(projection.out_features for projection in stack) // (parts if along == "rows" else 1)
-    columns = first.in_features // (parts if along == "columns" else 1)
-    experts = shape.experts.count // layout.expert if shape.experts and first.is_expert else 0
+def _product(plan: Plan, shape: ModelShape, layer: int, spec: Stack) -> Product:
+    layout, stack = plan.layout, shape.stack_projections(layer, spec)
+    parts = layout.expert_tensor if spec.is_expert else layout.tensor
+    rows = sum(spec.outputs.values()) // (parts if spec.along == "rows" else 1)
+    columns = spec.inputs // (parts if spec.along == "columns" else 1)
+    experts = shape.experts.count // layout.expert if shape.experts and spec.is_expert else 0
     if plan.spec is None:  # the targets are known only once the model is built, so count them all
         return Product(rows, columns, plan.config.lora.rank, plan.config.lora.rank * len(stack), experts)
     sites = [site for projection in stack if (site := plan.spec.sites.get(projection.module))]
@@ -118,14 +107,14 @@ def _product(plan: Plan, shape: ModelShape, stack: list[Projection]) -> Product:
 
 
 def _layer_bytes(plan: Plan, shape: ModelShape, layer: Layer) -> float:
-    routers = shape.experts.count if shape.experts and "expert_down" in layer else 0
-    return sum(_product_bytes(plan, p) for p in layer.values()) + (2 + routers) * shape.hidden * plan.value_bytes
+    others = sum(map(math.prod, layer.spec.tensors(shape.hidden).values()))
+    return sum(_product_bytes(plan, p) for p in layer.products.values()) + others * plan.value_bytes
 
 
 def _product_bytes(plan: Plan, product: Product) -> float:
     values, quantize = product.copies * product.rows * product.columns, plan.config.model.quantize
     if product.experts:
-        return values * plan.value_bytes
+        return values * (EXPERT_BYTES[plan.expert_form] if plan.expert_form else plan.value_bytes)
     if quantize:
         return values * QUANTIZED_BYTES[quantize]
     if _has_spare(plan, product):

@@ -16,8 +16,8 @@ from lorafit.adapters.peft_config import serving_rank
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError, RunError
+from lorafit.models.families import read_shape
 from lorafit.models.files import read_config
-from lorafit.plan.families import read_shape
 from tests.reference import (
     base_model,
     make_trainer,

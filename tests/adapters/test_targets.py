@@ -10,11 +10,12 @@ from lorafit.adapters.init import initial_adapter
 from lorafit.adapters.targets import select_sites
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError
-from lorafit.plan.shape import Experts, ModelShape
+from lorafit.models.families.spec import Attention, Experts, LayerSpec, Mlp, ModelShape
 
-DENSE = ModelShape("llama", 12, 64, 4, 2, 16, 96, 101, 1e-6, False, (None,) * 12)
-SPARSE = replace(DENSE, layers=2, experts=Experts(4, 2, 32, frozenset({1}), True, shared_width=32))
-MIXTRAL = replace(DENSE, layers=1, experts=Experts(2, 2, 32, frozenset({0}), True, "moe", ("w1", "w3", "w2")))
+LAYER = LayerSpec(Attention(4, 2, 16), Mlp(96))
+DENSE = ModelShape("llama", 64, 101, 1e-6, False, (LAYER,) * 12)
+SPARSE = replace(DENSE, specs=(LAYER, replace(LAYER, feed_forward=Experts(4, 2, 32, True, shared_width=32))))
+MIXTRAL = replace(DENSE, specs=(replace(LAYER, feed_forward=Experts(2, 2, 32, True, "moe", ("w1", "w3", "w2"))),))
 
 
 def spec_of(shape, **lora):

@@ -7,7 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorafit.errors import InputError
-from lorafit.plan.families import FAMILIES, read_shape, rough_shape
+from lorafit.models.families import FAMILIES, read_shape
+from lorafit.models.families.lookalike import rough_shape
+from lorafit.models.families.spec import Experts
 from lorafit.plan.weights import parameter_count
 from tests import models
 from tests.plan.shapes import SHAPES
@@ -56,13 +58,19 @@ def test_shape_counts_the_weights_of_transformers_model(config_json):
     shape = read_shape(config_json)
     assert parameter_count(shape) == sum(matrix.numel() for matrix in matrices)
     layers = model.model.layers
-    assert [shape.has_experts(n) for n in range(shape.layers)] == [hasattr(layer.mlp, "experts") for layer in layers]
+    assert [isinstance(spec.feed_forward, Experts) for spec in shape.specs] == [
+        hasattr(layer.mlp, "experts") for layer in layers
+    ]
+
+
+def windows(config_json):
+    return tuple(spec.mixer.window for spec in read_shape(config_json).specs)
 
 
 def test_sliding_windows_follow_the_family():
-    assert set(read_shape(real("Mistral-7B")).windows) == {4096}
-    assert set(read_shape(real("Qwen2.5-7B")).windows) == {None}  # it states a window, and turns it off
-    assert read_shape(tiny("qwen2")).windows == (None, None, 8)
+    assert set(windows(real("Mistral-7B"))) == {4096}
+    assert set(windows(real("Qwen2.5-7B"))) == {None}  # it states a window, and turns it off
+    assert windows(tiny("qwen2")) == (None, None, 8)
 
 
 @pytest.mark.parametrize(

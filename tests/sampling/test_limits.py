@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from lorafit.config.load import load_config
+from lorafit.models.families import read_shape
 from lorafit.models.files import read_config
 from lorafit.plan import rollout
-from lorafit.plan.families import read_shape
 from lorafit.plan.memory import sampling_phase, vllm_share
 from lorafit.plan.planner import make_plan
 from lorafit.plan.rollout import ServedAdapter, check_rollout, describe_sampler, served_adapter

@@ -5,6 +5,7 @@ for all the tokens of a few heads, so every rank has the same causal work, whate
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,16 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lorafit.backends.megatron.exchange import all_to_all, name_of
+from lorafit.backends.megatron.delta_net import GatedDeltaNet
+from lorafit.backends.megatron.exchange import all_to_all, by_heads, by_tokens, name_of
 from lorafit.backends.megatron.layers import LATENT_NORM_EPS, Norm, StreamBranch
 from lorafit.backends.megatron.linear import Linear
-from lorafit.backends.megatron.parts import Parts
+from lorafit.backends.megatron.parts import Parts, Slot
 from lorafit.backends.sharding import length
 from lorafit.kernels.attention import attention
 from lorafit.kernels.pointwise import rotate
+from lorafit.kernels.sinks import sink_attention
+from lorafit.models.families import spec as specs
 
 
 @dataclass
@@ -30,9 +34,15 @@ class PackParams(PackedSeqParams):
 
 
 class Core(nn.Module):
-    def __init__(self, parts: Parts, layer: int, scale: float) -> None:
+    def __init__(self, parts: Parts, module: str, spec: specs.Attention | specs.Latent, scale: float) -> None:
         super().__init__()
-        self.scale, self.window = scale, parts.shape.windows[layer]
+        self.scale, self.window, self.module, self.heads = scale, spec.window, module, spec.heads
+        self.sinks = None
+        if isinstance(spec, specs.Attention) and spec.sinks:
+            tensor, context = parts.groups.tp, parts.groups.cp
+            count = spec.heads // (tensor.size() * context.size())
+            self.first_head = count * (tensor.rank() * context.size() + context.rank())
+            self.sinks = nn.Buffer(parts.empty(count).float())
         self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
         self.recompute = parts.recomputes("core_attn")
 
@@ -42,57 +52,72 @@ class Core(nn.Module):
         return out.flatten(1)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
+        if self.sinks is not None:
+            return sink_attention(q, k, v, runs, self.sinks, self.scale, self.window)
         return attention(q, k, v, runs, self.scale, self.window)
 
     def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
         copies = self.ranks // math.gcd(self.ranks, k.shape[1])  # so that each rank gets whole key heads
-        q, k, v = (self._by_heads(x) for x in (q, k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)))
-        out = all_to_all(self._attend(q, k, v, runs).unflatten(0, (self.ranks, -1)), self.group)
-        return out.transpose(0, 1).flatten(1, 2)
+        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+        q, k, v = (by_heads(x, self.group, self.ranks) for x in (q, k, v))
+        return by_tokens(self._attend(q, k, v, runs), self.group, self.ranks)
 
-    def _by_heads(self, x: Tensor) -> Tensor:
-        return all_to_all(x.unflatten(1, (self.ranks, -1)).transpose(0, 1), self.group).flatten(0, 1)
+    def slots(self) -> Iterator[Slot]:
+        if self.sinks is not None:
+            mine = slice(self.first_head, self.first_head + len(self.sinks))
+            yield Slot(f"{self.module}.sinks", (self.heads,), (mine,), self.sinks.copy_)
 
 
 class GroupedQuery(nn.Module):
-    def __init__(self, parts: Parts, layer: int, scale: float) -> None:
+    def __init__(self, parts: Parts, layer: int, spec: specs.Attention, scale: float) -> None:
         super().__init__()
-        module, shape = f"model.layers.{layer}.self_attn", parts.shape
-        self.linear_qkv = Linear(parts, [f"{module}.{x}_proj" for x in "qkv"], "rows", shape.qkv_bias)
-        self.q_norm = Norm(parts, f"{module}.q_norm", shape.head_dim) if shape.qk_norm else nn.Identity()
-        self.k_norm = Norm(parts, f"{module}.k_norm", shape.head_dim) if shape.qk_norm else nn.Identity()
-        self.core = Core(parts, layer, scale)
-        self.linear_proj = Linear(parts, [f"{module}.o_proj"], "columns", shape.out_bias)
-        self.head_dim, self.heads = shape.head_dim, [length(rows) // shape.head_dim for rows in self.linear_qkv.spans]
+        module, self.spec = f"{parts.shape.layer_name(layer)}.{spec.module}", spec
+        self.linear_qkv = Linear(parts, layer, "qkv")
+        self.q_norm = Norm(parts, f"{module}.q_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
+        self.k_norm = Norm(parts, f"{module}.k_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
+        self.core = Core(parts, module, spec, scale)
+        self.linear_proj = Linear(parts, layer, "out")
+        self.widths = [length(rows) for rows in self.linear_qkv.spans]
+        self.group, self.ranks = name_of(parts.groups.tp), parts.plan.layout.tensor
+        self.sharing = max(self.ranks // spec.kv_heads, 1)  # tensor ranks that each make a part of one key head
+        self.first_sharing = parts.groups.tp.rank() // self.sharing * self.sharing
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
-        q, k, v = self.linear_qkv(x).unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        return self.linear_proj(self.core(q, k, v, runs))
+        q, k, v = self.linear_qkv(x).split(self.widths, dim=1)
+        if self.sharing > 1:
+            k, v = self._whole_head(k), self._whole_head(v)
+        q, k, v = (each.unflatten(1, (-1, self.spec.head_dim)) for each in (q, k, v))
+        if self.spec.gated:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+        out = self.core(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v, runs)
+        return self.linear_proj(out * gate.sigmoid().flatten(1) if self.spec.gated else out)
+
+    def _whole_head(self, part: Tensor) -> Tensor:
+        parts = all_to_all(part.expand(self.ranks, -1, -1), self.group)
+        return parts[self.first_sharing : self.first_sharing + self.sharing].transpose(0, 1).flatten(1)
 
 
 class Latent(nn.Module):
     """The narrow projections are whole on every tensor rank; the heads are split."""
 
-    def __init__(self, parts: Parts, layer: int, scale: float) -> None:
+    def __init__(self, parts: Parts, layer: int, latent: specs.Latent, scale: float) -> None:
         super().__init__()
-        module, shape, latent = f"model.layers.{layer}.self_attn", parts.shape, parts.shape.latent
-        assert latent is not None
-        self.latent, self.heads = latent, shape.heads // parts.plan.layout.tensor
+        module = f"{parts.shape.layer_name(layer)}.{latent.module}"
+        self.latent, self.heads = latent, latent.heads // parts.plan.layout.tensor
         self.queries: nn.Module
         if latent.q_rank:
             self.queries = nn.Sequential(
-                Linear(parts, [f"{module}.q_a_proj"], None, shape.qkv_bias),
+                Linear(parts, layer, "q_down"),
                 Norm(parts, f"{module}.q_a_layernorm", latent.q_rank, LATENT_NORM_EPS),
-                Linear(parts, [f"{module}.q_b_proj"], "rows"),
+                Linear(parts, layer, "q_up"),
             )
         else:
-            self.queries = Linear(parts, [f"{module}.q_proj"], "rows")
-        self.kv_down = Linear(parts, [f"{module}.kv_a_proj_with_mqa"], None, shape.qkv_bias)
+            self.queries = Linear(parts, layer, "qkv")
+        self.kv_down = Linear(parts, layer, "kv_down")
         self.kv_norm = Norm(parts, f"{module}.kv_a_layernorm", latent.kv_rank, LATENT_NORM_EPS)
-        self.kv_up = Linear(parts, [f"{module}.kv_b_proj"], "rows")
-        self.core = Core(parts, layer, scale)
-        self.linear_proj = Linear(parts, [f"{module}.o_proj"], "columns", shape.out_bias)
+        self.kv_up = Linear(parts, layer, "kv_up")
+        self.core = Core(parts, module, latent, scale)
+        self.linear_proj = Linear(parts, layer, "out")
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
         latent, heads = self.latent, (self.heads, -1)
@@ -110,11 +135,20 @@ class Latent(nn.Module):
         return rotate(x, cos, sin)
 
 
-class Attention(StreamBranch):
+class Mixer(StreamBranch):
+    """What Megatron takes for a layer's attention."""
+
     def __init__(self, parts: Parts, scale: float, name: str, **_: Any) -> None:
         layer = parts.layer_of(name)
-        body = (Latent if parts.shape.latent else GroupedQuery)(parts, layer, scale)
-        super().__init__(parts, f"model.layers.{layer}.input_layernorm", body)
+        body: nn.Module
+        match spec := parts.shape.specs[layer].mixer:
+            case specs.Attention():
+                body = GroupedQuery(parts, layer, spec, scale)
+            case specs.Latent():
+                body = Latent(parts, layer, spec, scale)
+            case specs.DeltaNet():
+                body = GatedDeltaNet(parts, layer, spec)
+        super().__init__(parts, f"{parts.shape.layer_name(layer)}.input_layernorm", body)
 
     def forward(self, hidden: Tensor, packed_seq_params: PackParams, **_: Any) -> tuple[Tensor, None]:
         return self.add(hidden, *packed_seq_params.inputs), None

@@ -21,12 +21,12 @@ from transformers import AutoConfig
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
+from lorafit.models.families.decoder import ROPE_TYPES
+from lorafit.models.families.spec import Attention, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.files import model_folder, read_json
 from lorafit.models.weights import Sliceable, base_tensors
-from lorafit.plan.families import ROPE_TYPES
 from lorafit.plan.parallel import layout_problems
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import Experts, Latent, ModelShape
 
 type Weights = Iterable[tuple[str, Sliceable]]
 
@@ -134,29 +134,29 @@ def _refusal(name: str, value: Any) -> str:
 
 
 def _shape(family: str, provider: Any, config: Any, mapping: Any) -> ModelShape:
-    latent = _latent(provider, config) if provider.multi_latent_attention else None
-    head_dim = provider.kv_channels or provider.hidden_size // provider.num_attention_heads
-    return ModelShape(
-        family=family,
-        layers=provider.num_layers,
-        hidden=provider.hidden_size,
+    mixer = _latent(provider, config) if provider.multi_latent_attention else _attention(provider)
+    experts = _experts(provider, mapping) if provider.num_moe_experts else None
+    every = provider.moe_layer_freq  # a flag for each layer, or a period
+    sparse = every if isinstance(every, list) else [layer % every == 0 for layer in range(provider.num_layers)]
+    specs = tuple(LayerSpec(mixer, experts if experts and flag else Mlp(provider.ffn_hidden_size)) for flag in sparse)
+    tied = config.tie_word_embeddings
+    return ModelShape(family, provider.hidden_size, provider.vocab_size, provider.layernorm_epsilon, tied, specs)
+
+
+def _attention(provider: Any) -> Attention:
+    return Attention(
         heads=provider.num_attention_heads,
         kv_heads=provider.num_query_groups or provider.num_attention_heads,
-        head_dim=latent.plain_dim + latent.rope_dim if latent else head_dim,
-        mlp_width=provider.ffn_hidden_size,
-        vocab=provider.vocab_size,
-        norm_eps=provider.layernorm_epsilon,
-        tied=config.tie_word_embeddings,
-        windows=(None,) * provider.num_layers,
+        head_dim=provider.kv_channels or provider.hidden_size // provider.num_attention_heads,
         qkv_bias=provider.add_qkv_bias,
-        qk_norm=provider.qk_layernorm and not latent,
-        experts=_experts(provider, mapping) if provider.num_moe_experts else None,
-        latent=latent,
+        qk_norm=provider.qk_layernorm,
     )
 
 
 def _latent(provider: Any, config: Any) -> Latent:
     return Latent(
+        heads=provider.num_attention_heads,
+        bias=provider.add_qkv_bias,
         q_rank=provider.q_lora_rank,
         kv_rank=provider.kv_lora_rank,
         plain_dim=provider.qk_head_dim,
@@ -167,14 +167,11 @@ def _latent(provider: Any, config: Any) -> Latent:
 
 
 def _experts(provider: Any, mapping: Any) -> Experts:
-    every = provider.moe_layer_freq  # a flag for each layer, or a period
-    sparse = every if isinstance(every, list) else [layer % every == 0 for layer in range(provider.num_layers)]
     sigmoid = provider.moe_router_score_function == "sigmoid"
     experts = Experts(
         count=provider.num_moe_experts,
         per_token=provider.moe_router_topk,
         width=provider.moe_ffn_hidden_size,
-        layers=frozenset(layer for layer, flag in enumerate(sparse) if flag),
         normalize=sigmoid or not provider.moe_router_pre_softmax,
         shared_width=provider.moe_shared_expert_intermediate_size or 0,
         sigmoid=sigmoid,

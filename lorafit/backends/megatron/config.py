@@ -5,6 +5,7 @@ HybridModel takes a transformer layer in halves, attention and MLP, so its layer
 
 import dataclasses
 import difflib
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +16,9 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from lorafit.errors import InputError
+from lorafit.models.families.spec import Experts, ModelShape
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import Experts, ModelShape
 
 # Megatron recomputes these. Our own layers do the rest: its way with them compiles a C++ extension at run time.
 MEGATRON_RECOMPUTES = ("mlp", "moe", "shared_experts")
@@ -51,24 +52,28 @@ def stage_range(shape: ModelShape, layout: Layout, stage: int) -> range:
 
 def layer_pattern(shape: ModelShape, layout: Layout) -> str:
     stages = (stage_range(shape, layout, stage) for stage in range(layout.pipeline))
-    return "|".join("".join("*E" if shape.has_experts(layer) else "*-" for layer in layers) for layers in stages)
+    return "|".join(
+        "".join("*E" if isinstance(shape.specs[layer].feed_forward, Experts) else "*-" for layer in layers)
+        for layers in stages
+    )
 
 
 def transformer_config(plan: Plan, shape: ModelShape) -> TransformerConfig:
     dtype, layout = getattr(torch, plan.dtype), plan.layout
+    attention = shape.attention
     ours = {
         "num_layers": 2 * shape.layers,
         "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_query_groups": shape.kv_heads,
-        "kv_channels": shape.head_dim,
+        "num_attention_heads": math.lcm(attention.heads, layout.tensor),
+        "num_query_groups": math.lcm(attention.kv_heads, layout.tensor),
+        "kv_channels": attention.head_dim,
         "ffn_hidden_size": shape.mlp_width,
         "normalization": "RMSNorm",
         "layernorm_epsilon": shape.norm_eps,
         "gated_linear_unit": True,
         "add_bias_linear": False,
-        "add_qkv_bias": shape.qkv_bias,
-        "qk_layernorm": shape.qk_norm,
+        "add_qkv_bias": False,
+        "qk_layernorm": False,
         "hidden_dropout": 0.0,
         "is_hybrid_model": True,
         "transformer_impl": "local",

@@ -33,3 +33,13 @@ def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
 
 
 all_to_all.register_autograd(lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
+
+
+def by_heads(x: Tensor, group: str, ranks: int) -> Tensor:
+    """From this rank's tokens of all the heads, [tokens, heads, size], to all the tokens of its share of the heads."""
+    return all_to_all(x.unflatten(1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)
+
+
+def by_tokens(x: Tensor, group: str, ranks: int) -> Tensor:
+    """The inverse of `by_heads`."""
+    return all_to_all(x.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)

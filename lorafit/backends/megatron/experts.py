@@ -15,8 +15,7 @@ from lorafit.backends.compile import compiled
 from lorafit.backends.megatron.layers import Branch, GatedMlp, StreamNorm, remade_if
 from lorafit.backends.megatron.linear import ExpertLinear
 from lorafit.backends.megatron.parts import Parts, Slot
-from lorafit.backends.sharding import share
-from lorafit.kernels.experts import collect, sort_by_expert, spread
+from lorafit.kernels.experts import clamped_swiglu, collect, sort_by_expert, spread
 from lorafit.kernels.pointwise import swiglu
 
 
@@ -27,37 +26,35 @@ class FrozenRouter(TopKRouter):
         # As in transformers, sigmoid routers score in fp32.
         dtype = torch.float32 if self.score_function == "sigmoid" else parts.dtype
         self.weight: Tensor = nn.Parameter(torch.empty_like(self.weight, dtype=dtype, device=parts.device), False)
+        has_bias = parts.shape.experts and parts.shape.experts.bias
+        self.logit_bias = nn.Buffer(torch.empty_like(self.weight[:, 0])) if has_bias else None
 
     def gating(self, hidden: Tensor) -> Tensor:
         """Megatron's own keeps its input and makes a gradient for the weight, frozen or not."""
-        return F.linear(hidden.to(self.weight.dtype), self.weight)
+        return F.linear(hidden.to(self.weight.dtype), self.weight, self.logit_bias)
 
     def _apply_expert_bias(self, *_: Any, **__: Any) -> None:
         """The bias is frozen, so the counts from which Megatron would update it are not kept."""
 
     def slots(self) -> Iterator[Slot]:
         yield Slot.whole(f"{self.module}.weight", self.weight)
+        if self.logit_bias is not None:
+            yield Slot.whole(f"{self.module}.bias", self.logit_bias)
         if self.expert_bias is not None:
             yield Slot.whole(f"{self.module}.e_score_correction_bias", self.expert_bias)
 
 
-def _activate(gate_up: Tensor, probs: Tensor) -> Tensor:
-    return (swiglu(gate_up) * probs[:, None]).to(gate_up.dtype)
-
-
 class Experts(nn.Module):
-    def __init__(self, parts: Parts, module: str, *_: Any, **__: Any) -> None:
+    def __init__(self, parts: Parts, layer: int, *_: Any, **__: Any) -> None:
         super().__init__()
         assert parts.shape.experts is not None
-        gate, up, down = parts.shape.experts.names
-        mine = range(parts.shape.experts.count)[share(parts.shape.experts.count, parts.groups.ep)]
-        experts = [f"{module}.{expert}" for expert in mine]
-        self.linear_fc1 = ExpertLinear(parts, experts, [gate, up], "rows")
-        self.linear_fc2 = ExpertLinear(parts, experts, [down], "columns")
+        self.clamp = parts.shape.experts.clamp
+        self.linear_fc1 = ExpertLinear(parts, layer, "expert_gate_up")
+        self.linear_fc2 = ExpertLinear(parts, layer, "expert_down")
         self.recompute = parts.recomputes("moe_act")
         self._expand, self._activate, self._reduce = (
             compiled(function, parts.plan.compile)
-            for function in (self.linear_fc1.forward, _activate, self.linear_fc2.forward)
+            for function in (self.linear_fc1.forward, self._units, self.linear_fc2.forward)
         )
 
     def forward(self, x: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
@@ -65,15 +62,33 @@ class Experts(nn.Module):
         activate = partial(self._activate, self._expand(x, ends), probs)
         active = activate()
         with remade_if(self.recompute, active, activate):
-            return self._reduce(active, ends), None
+            return self._reduce(active, ends, probs), None
 
     def whole(self, x: Tensor, ends: Tensor, probs: Tensor) -> Tensor:
-        return self.linear_fc2(_activate(self.linear_fc1(x, ends), probs), ends)
+        return self.linear_fc2(self._units(self.linear_fc1(x, ends), probs), ends, probs)
+
+    def _units(self, gate_up: Tensor, probs: Tensor) -> Tensor:
+        units = clamped_swiglu(gate_up, *self.clamp) if self.clamp else swiglu(gate_up)
+        return (units * probs[:, None]).to(gate_up.dtype)
+
+
+class ScaledMlp(GatedMlp):
+    """A sigmoid of the input scales the output, and so each tensor rank's share of it."""
+
+    def __init__(self, parts: Parts, layer: int, gate: str) -> None:
+        super().__init__(parts, layer)
+        self.name, self.gate = f"{gate}.weight", nn.Buffer(parts.empty(1, parts.shape.hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * F.linear(x, self.gate).sigmoid()
+
+    def slots(self) -> Iterator[Slot]:
+        yield Slot.whole(self.name, self.gate)
 
 
 class SharedExperts(Branch):
-    def __init__(self, parts: Parts, module: str, **_: Any) -> None:
-        super().__init__(parts, None, GatedMlp(parts, module))
+    def __init__(self, parts: Parts, layer: int, gate: str | None, **_: Any) -> None:
+        super().__init__(parts, None, ScaledMlp(parts, layer, gate) if gate else GatedMlp(parts, layer))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.run(hidden)
@@ -82,15 +97,16 @@ class SharedExperts(Branch):
 class Mixture(MoELayer):
     def __init__(self, parts: Parts, config: TransformerConfig, name: str, **kwargs: Any) -> None:
         assert parts.shape.experts is not None
-        layer = f"model.layers.{parts.layer_of(name)}"
-        block = f"{layer}.{parts.shape.experts.block}"
+        layer, spec = parts.layer_of(name), parts.shape.experts
+        block = f"{parts.shape.layer_name(layer)}.{spec.module}"
+        gate = f"{block}.{spec.shared_name}_gate" if spec.shared_gate else None
         submodules = MoESubmodules(
-            router=partial(FrozenRouter, parts, f"{block}.gate"),
-            experts=partial(Experts, parts, f"{block}.experts"),
-            shared_experts=partial(SharedExperts, parts, f"{block}.{parts.shape.experts.shared_name}"),
+            router=partial(FrozenRouter, parts, f"{block}.{spec.router}"),
+            experts=partial(Experts, parts, layer),
+            shared_experts=partial(SharedExperts, parts, layer, gate),
         )
         super().__init__(config, submodules, name=name, **kwargs)
-        self.norm = StreamNorm(parts, f"{layer}.post_attention_layernorm")
+        self.norm = StreamNorm(parts, f"{parts.shape.layer_name(layer)}.post_attention_layernorm")
         self.recompute_norm = parts.recomputes("layernorm")
         keeps_all = config.moe_token_dispatcher_type == "allgather" and config.moe_expert_capacity_factor is None
         self.routes_locally = keeps_all and not self.experts.recompute

@@ -35,16 +35,22 @@ def remade_if(wanted: bool, tensor: Tensor, make: Callable[[], Tensor]) -> Abstr
 
 
 class Norm(nn.Module):
-    def __init__(self, parts: Parts, module: str, size: int, eps: float | None = None) -> None:
+    def __init__(
+        self, parts: Parts, module: str, size: int, eps: float | None = None, offset: float | None = None
+    ) -> None:
         super().__init__()
         self.name, self.eps = f"{module}.weight", eps or parts.shape.norm_eps
-        self.weight = nn.Buffer(parts.empty(size))
+        self.offset = parts.shape.norm_offset if offset is None else offset
+        # Beside an offset of one, bf16 would keep little of a small weight.
+        self.weight = nn.Buffer(parts.empty(size).float() if self.offset else parts.empty(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps).to(x.dtype)
 
     def slots(self) -> Iterator[Slot]:
-        yield Slot.whole(self.name, self.weight)
+        yield Slot.whole(self.name, self.weight)._replace(
+            fill=lambda values: self.weight.copy_(values).add_(self.offset)
+        )
 
 
 class StreamNorm(Norm):
@@ -65,7 +71,8 @@ class Branch(nn.Module):
         super().__init__()
         self.parts, self.body = parts, body
         self.norm = StreamNorm(parts, norm) if norm else nn.Identity()
-        self._run = compiled(body.forward, parts.plan.compile)
+        self.is_in_parts = getattr(body, "compiles_itself", False)
+        self._run = compiled(body.forward, parts.plan.compile and not self.is_in_parts)
 
     def run(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
         def body_input() -> Tensor:
@@ -85,11 +92,11 @@ class StreamBranch(Branch):
     def __init__(self, parts: Parts, norm: str, body: nn.Module) -> None:
         super().__init__(parts, norm, body)
         # Where no collective or hook comes between them, the norm and the addition join the body's graph.
-        is_one_graph = parts.plan.layout.tensor == 1 and not parts.recomputes("layernorm")
+        is_one_graph = parts.plan.layout.tensor == 1 and not (parts.recomputes("layernorm") or self.is_in_parts)
         self.add = compiled(self._add_whole, parts.plan.compile) if is_one_graph else self._add_in_parts
 
     def _add_whole(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
-        x = rms_norm(hidden, self.norm.weight, self.norm.eps)
+        x = rms_norm(hidden, self.norm.weight, self.norm.eps).to(hidden.dtype)
         return hidden + self.body(x.squeeze(1), *inputs).unsqueeze(1)
 
     def _add_in_parts(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
@@ -97,11 +104,9 @@ class StreamBranch(Branch):
 
 
 class GatedMlp(nn.Module):
-    def __init__(self, parts: Parts, module: str) -> None:
+    def __init__(self, parts: Parts, layer: int) -> None:
         super().__init__()
-        bias = parts.shape.mlp_bias
-        self.linear_fc1 = Linear(parts, [f"{module}.gate_proj", f"{module}.up_proj"], "rows", bias)
-        self.linear_fc2 = Linear(parts, [f"{module}.down_proj"], "columns", bias)
+        self.linear_fc1, self.linear_fc2 = Linear(parts, layer, "gate_up"), Linear(parts, layer, "down")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.linear_fc2(swiglu(self.linear_fc1(x)))
@@ -109,8 +114,8 @@ class GatedMlp(nn.Module):
 
 class Mlp(StreamBranch):
     def __init__(self, parts: Parts, name: str, **_: Any) -> None:
-        layer = f"model.layers.{parts.layer_of(name)}"
-        super().__init__(parts, f"{layer}.post_attention_layernorm", GatedMlp(parts, f"{layer}.mlp"))
+        layer = parts.layer_of(name)
+        super().__init__(parts, f"{parts.shape.layer_name(layer)}.post_attention_layernorm", GatedMlp(parts, layer))
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         return self.add(hidden), None

@@ -1,52 +1,114 @@
 """This rank's part of a frozen linear layer, and how it loads. The collectives around it are the Branch's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from lorafit.backends.frozen import frozen_weight
+from lorafit.backends.frozen import QuantizedExperts, frozen_weight
 from lorafit.backends.lora import stack_rows, stacked_rank
 from lorafit.backends.megatron.parts import Parts, Slot
 from lorafit.backends.products import DenseProduct, GroupedProduct
-from lorafit.backends.sharding import Side
+from lorafit.backends.sharding import ALL, Split, share
+from lorafit.kernels import mxfp4
+from lorafit.kernels.experts import row_experts
+from lorafit.kernels.quantized_experts import quantized_grouped_linear
+from lorafit.models.experts import stack_name
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
+
+
+def _adds_bias(split: Split) -> bool:
+    """Outputs of a split by columns are summed over the tensor ranks, so only one of them adds the bias."""
+    return split.along != "columns" or split.tensor is None or split.tensor.rank() == 0
 
 
 class Linear(DenseProduct):
-    """One product for all the `modules`, whose outputs lie side by side."""
+    """One product for all the projections of the layer's stack of this name, whose outputs lie side by side."""
 
-    def __init__(self, parts: Parts, modules: Sequence[str], along: Side | None, bias: bool = False) -> None:
-        stack, split = [parts.projections[module] for module in modules], parts.split(along)
+    def __init__(self, parts: Parts, layer: int, name: str) -> None:
+        spec = parts.stack(layer, name)
+        stack, split = parts.shape.stack_projections(layer, spec), parts.split(spec.along)
+        if spec.sections:
+            split = replace(split, sections={stack[0].module: spec.sections})
         rows, whole, rank = stack_rows(stack, split)[-1].stop, stack[0].in_features, stacked_rank(parts.spec, stack)
         quantize = parts.plan.config.model.quantize
         base = frozen_weight(rows, split.columns(whole), whole, rank, quantize, parts.dtype, parts.device)
         super().__init__(stack, split, base)
-        self.bias = nn.Buffer(parts.empty(rows).zero_()) if bias else None
+        self.bias = nn.Buffer(parts.empty(rows).zero_()) if spec.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.multiply(x)
         return y if self.bias is None else y + self.bias
 
     def slots(self) -> Iterator[Slot]:
-        split = self.split
-        # Outputs of a split by columns are summed over the tensor ranks, so only one of them adds the bias.
-        adds_bias = split.along != "columns" or split.tensor is None or split.tensor.rank() == 0
         for projection, span in zip(self.stacks[0], self.spans, strict=True):
             shape = (projection.out_features, projection.in_features)
-            index = (split.rows(shape[0]), self.base.columns)
-            yield Slot(f"{projection.module}.weight", shape, index, partial(self.base.load, span))
-            if self.bias is not None and adds_bias:
-                yield Slot(f"{projection.module}.bias", shape[:1], index[:1], self.bias[span].copy_)
+            for here, there in self.split.row_pieces(projection, span.start):
+                index = (there, self.base.columns)
+                yield Slot(f"{projection.module}.weight", shape, index, partial(self.base.load, here))
+                if self.bias is not None and _adds_bias(self.split):
+                    yield Slot(f"{projection.module}.bias", shape[:1], index[:1], self.bias[here].copy_)
 
 
 class ExpertLinear(GroupedProduct):
-    def __init__(self, parts: Parts, experts: Sequence[str], names: Sequence[str], along: Side) -> None:
-        stacks = [[parts.projections[f"{expert}.{name}"] for name in names] for expert in experts]
-        super().__init__(stacks, parts.split(along, is_expert=True), parts.dtype, parts.device)
-        self.stored = torch.empty_like(self.stored, device=parts.device)
+    def __init__(self, parts: Parts, layer: int, name: str) -> None:
+        assert parts.shape.experts is not None
+        spec, self.count = parts.stack(layer, name), parts.shape.experts.count
+        self.mine = share(self.count, parts.groups.ep)
+        stacks = [parts.shape.stack_projections(layer, spec, expert) for expert in range(self.count)[self.mine]]
+        super().__init__(stacks, parts.split(spec.along, is_expert=True), parts.dtype, parts.device)
+        size = len(stacks), self.spans[-1].stop
+        self.bias = nn.Buffer(parts.empty(*size).zero_()) if spec.bias else None
+        self.quantized = None
+        if form := parts.plan.expert_form:
+            del self.stored
+            self.quantized = QuantizedExperts(form, *size, self.columns, spec.inputs, parts.dtype, parts.device)
+        else:
+            self.stored = torch.empty_like(self.stored, device=parts.device)
+
+    def dense(self) -> Tensor:
+        return self.stored if self.quantized is None else self.quantized.dense()
+
+    def frozen(self, x: Tensor, ends: Tensor) -> Tensor:
+        if (base := self.quantized) is None:
+            return super().frozen(x, ends)
+        return quantized_grouped_linear(base.padded(x), base.packed, base.scales, ends, base.form, self.kernel, False)
+
+    def forward(self, x: Tensor, ends: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`weights` are what each row of `x` has been multiplied by, and so must its bias be."""
+        y = super().forward(x, ends)
+        if self.bias is None:
+            return y
+        bias = self.bias[row_experts(ends, y.shape[0])]
+        return y + (bias if weights is None else (bias * weights[:, None]).to(y.dtype))
 
     def slots(self) -> Iterator[Slot]:
-        for projection, weight in self.weights():
-            shape = (projection.out_features, projection.in_features)
-            yield Slot(f"{projection.module}.weight", shape, (self.split.rows(shape[0]), self.columns), weight.copy_)
+        base = self.quantized
+        if base is not None and base.form == "mxfp4":
+            yield from self._mxfp4_slots(base)
+        for expert, stack in enumerate(self.stacks):
+            for projection, span in zip(stack, self.spans, strict=True):
+                name, shape = projection.module, (projection.out_features, projection.in_features)
+                rows = self.split.rows(shape[0])
+                if base is None:
+                    yield Slot(f"{name}.weight", shape, (rows, self.columns), self.stored[expert, span].copy_)
+                elif base.form == "nf4":
+                    yield Slot(f"{name}.weight", shape, (rows, base.columns), partial(base.load_nf4, expert, span))
+                if self.bias is not None and _adds_bias(self.split):
+                    yield Slot(f"{name}.bias", shape[:1], (rows,), self.bias[expert, span].copy_)
+
+    def _mxfp4_slots(self, base: QuantizedExperts) -> Iterator[Slot]:
+        """The checkpoint's bytes are kept as they are. Its rows alternate between gate and up."""
+        first, together = self.stacks[0][0], len(self.spans)
+        name, rows = stack_name(first.module), self.split.rows(together * first.out_features)
+        shape = (self.count, together * first.out_features, first.in_features // mxfp4.BLOCK)
+        there = (self.mine, rows, slice(base.columns.start // mxfp4.BLOCK, base.columns.stop // mxfp4.BLOCK))
+
+        def fill(target: Tensor, values: Tensor) -> None:
+            apart = values.to(target.device).flatten(2).unflatten(1, (-1, together)).transpose(1, 2)
+            target.view(apart.shape).copy_(apart)
+
+        yield Slot(name + MXFP4_BLOCKS, (*shape, mxfp4.BLOCK // 2), (*there, ALL), partial(fill, base.packed))
+        yield Slot(name + MXFP4_SCALES, shape, there, partial(fill, base.scales))

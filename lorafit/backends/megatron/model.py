@@ -16,17 +16,18 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 
 from lorafit.backends.guard import describe
-from lorafit.backends.megatron.attention import Attention
+from lorafit.backends.megatron.attention import Mixer
 from lorafit.backends.megatron.config import layer_pattern, transformer_config
 from lorafit.backends.megatron.experts import Mixture
 from lorafit.backends.megatron.layers import Mlp, StreamNorm, already_added
 from lorafit.backends.megatron.parts import Parts, Slot
 from lorafit.backends.sharding import ALL, length, share
 from lorafit.errors import InputError
-from lorafit.models.weights import Sliceable
+from lorafit.models.experts import by_expert
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable
 
 log = logging.getLogger(__name__)
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+DECODER = re.compile(r"^model\.(language_model\.)?")  # a text model that was cut from a wrapper may keep its names
 
 
 def build_model(parts: Parts, softmax_scale: float) -> HybridModel:
@@ -36,12 +37,12 @@ def build_model(parts: Parts, softmax_scale: float) -> HybridModel:
     def half(**submodules: object) -> ModuleSpec:
         return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
 
-    attention = ModuleSpec(Attention, params={"parts": parts, "scale": softmax_scale})
+    attention = ModuleSpec(Mixer, params={"parts": parts, "scale": softmax_scale})
     stack = HybridStackSubmodules(
         attention_layer=half(self_attention=attention, self_attn_bda=already_added),
         mlp_layer=half(mlp=partial(Mlp, parts), mlp_bda=already_added),
         moe_layer=half(mlp=partial(Mixture, parts), mlp_bda=already_added),
-        final_norm=ModuleSpec(StreamNorm, params={"parts": parts, "module": "model.norm"}),
+        final_norm=ModuleSpec(StreamNorm, params={"parts": parts, "module": f"{shape.prefix}.norm"}),
     )
     model = HybridModel(
         transformer_config(parts.plan, shape),
@@ -93,8 +94,8 @@ def load_base(model: HybridModel, parts: Parts, weights: Iterable[tuple[str, Sli
     for slot in _slots(model, parts):
         slots[slot.name].append(slot)
     beyond = 0
-    for name, tensor in weights:
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
+    for name, tensor in _as_slots_name_them(weights, parts):
+        layer = re.match(rf"{parts.shape.prefix}\.layers\.(\d+)\.", name)
         beyond += bool(layer and int(layer[1]) >= parts.shape.layers)
         for slot in slots.pop(name, ()):
             if tuple(tensor.shape) != slot.shape:
@@ -108,15 +109,25 @@ def load_base(model: HybridModel, parts: Parts, weights: Iterable[tuple[str, Sli
         log.warning("Skipped %d tensors beyond the model's last layer (multi-token prediction).", beyond)
 
 
+def _as_slots_name_them(weights: Iterable[tuple[str, Sliceable]], parts: Parts) -> Iterator[tuple[str, Sliceable]]:
+    for name, tensor in weights:
+        name = DECODER.sub(f"{parts.shape.prefix}.", name)
+        if isinstance(tensor, Mxfp4Tensor):
+            yield from ((name + MXFP4_BLOCKS, tensor.blocks), (name + MXFP4_SCALES, tensor.scales))
+        else:
+            yield from by_expert({name: tensor}, parts.shape.family).items()
+
+
 def _padded_vocab(parts: Parts) -> int:
     return math.ceil(parts.shape.vocab / parts.plan.layout.tensor) * parts.plan.layout.tensor
 
 
 def _vocabulary_weights(model: HybridModel, parts: Parts) -> Iterator[tuple[torch.Tensor, str]]:
+    embedding = f"{parts.shape.prefix}.embed_tokens.weight"
     if model.pre_process:
-        yield model.embedding.word_embeddings.weight, EMBEDDING
+        yield model.embedding.word_embeddings.weight, embedding
     if model.post_process and model.output_layer.weight is not None:
-        yield model.output_layer.weight, EMBEDDING if parts.shape.tied else HEAD
+        yield model.output_layer.weight, embedding if parts.shape.tied else "lm_head.weight"
 
 
 def _slots(model: HybridModel, parts: Parts) -> Iterator[Slot]:

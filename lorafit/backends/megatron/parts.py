@@ -12,8 +12,8 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.megatron.config import stage_range
 from lorafit.backends.sharding import ALL, Split
+from lorafit.models.families.spec import ModelShape, Stack
 from lorafit.plan.plan import Plan
-from lorafit.plan.shape import ModelShape
 
 
 class Slot(NamedTuple):
@@ -52,6 +52,9 @@ class Parts:
     def layer_of(self, name: str) -> int:
         """Which of the model's layers Megatron means by a name such as `decoder.layers.5.mlp`."""
         return self.layers[int(name.split(".")[2]) // 2]
+
+    def stack(self, layer: int, name: str) -> Stack:
+        return self.shape.specs[layer].stacks(self.shape.hidden)[name]
 
     def recomputes(self, module: str) -> bool:
         return module in (self.plan.recompute.modules or ())

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lorafit.backends.megatron.parts import Parts
+from lorafit.models.families.spec import Latent
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,19 @@ class Rope:
 
     @classmethod
     def of(cls, parts: Parts) -> "Rope":
-        model, shape = parts.plan.config.model, parts.shape
+        model, attention = parts.plan.config.model, parts.shape.attention
+        latent = attention if isinstance(attention, Latent) else None
         config = AutoConfig.from_pretrained(
             model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
-        settings, scale = config.rope_parameters, shape.head_dim**-0.5
+        ).get_text_config()
+        settings, scale = config.rope_parameters, attention.head_dim**-0.5
         if settings["rope_type"] == "default":
             share = settings.get("partial_rotary_factor") or 1.0
-            size = shape.latent.rope_dim if shape.latent else int(share * shape.head_dim)
+            size = latent.rope_dim if latent else int(share * attention.head_dim)
             frequencies, amplitude = 1 / settings["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
         else:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
-            if shape.latent and settings["factor"] > 1:  # DeepSeek's YaRN also sharpens the softmax
+            if latent and settings["factor"] > 1:  # DeepSeek's YaRN also sharpens the softmax
                 scale *= (1 + 0.1 * (settings.get("mscale_all_dim") or 0) * math.log(settings["factor"])) ** 2
         return cls(frequencies.to(parts.device), amplitude, scale, parts.dtype)
 

@@ -73,8 +73,10 @@ class MegatronTrainer(Trainer):
             )
 
     def layers(self) -> dict[str, nn.Module]:
-        names = [f"model.layers.{layer}.{half}" for layer in self.parts.layers for half in ("self_attn", "mlp")]
-        embedding = {"model.embed_tokens": self.model.embedding} if self.model.pre_process else {}
+        shape = self.parts.shape
+        halves = {layer: (shape.specs[layer].mixer.module, "mlp") for layer in self.parts.layers}
+        names = [f"{shape.layer_name(layer)}.{half}" for layer in halves for half in halves[layer]]
+        embedding = {f"{shape.prefix}.embed_tokens": self.model.embedding} if self.model.pre_process else {}
         return embedding | dict(zip(names, self.model.decoder.layers, strict=True))
 
     def _layers_below_adapter(self) -> list[nn.Module]:
@@ -82,7 +84,8 @@ class MegatronTrainer(Trainer):
         if self.active is None or not torch.is_grad_enabled():
             return []
         lowest = next(iter(self.active.spec.sites))
-        below = 2 * (layer_of(lowest) - self.parts.layers.start) + (".self_attn." not in lowest)
+        mixer = self.parts.shape.specs[layer_of(lowest)].mixer.module
+        below = 2 * (layer_of(lowest) - self.parts.layers.start) + (f".{mixer}." not in lowest)
         return list(self.model.decoder.layers)[: max(below, 0)]
 
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:

@@ -1,9 +1,9 @@
 """From config.json to a ModelShape. A family is a file in this folder and a row of `FAMILIES`."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
@@ -15,7 +15,7 @@ from lorafit.models.families.mistral import Mistral, Mixtral
 from lorafit.models.families.qwen2 import Qwen2
 from lorafit.models.families.qwen3 import Qwen3, Qwen3Moe
 from lorafit.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
-from lorafit.models.families.spec import Attention, DeltaNet, Experts, Latent, LayerSpec, Mlp, ModelShape
+from lorafit.models.families.spec import ModelShape
 
 FAMILIES: dict[str, type[Decoder]] = {
     "llama": Llama,

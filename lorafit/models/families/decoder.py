@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from lorafit.models.families.spec import Attention, DeltaNet, Experts, Latent, LayerSpec, Mlp, ModelShape
+from lorafit.models.storage import quantization_problem
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -49,10 +50,6 @@ class Decoder(BaseModel):
     def feed_forward(self, layer: int) -> Mlp | Experts:
         return Mlp(self.intermediate_size)
 
-    def reads(self, quantization: dict[str, Any]) -> bool:
-        """Whether a checkpoint that is quantised in this way loads."""
-        return quantization.get("quant_method") == "fp8" and bool(quantization.get("weight_block_size"))
-
     def unhonoured(self) -> dict[str, Any]:
         """The fields whose values our layers do not compute, with those values."""
         found: dict[str, Any] = {}
@@ -68,7 +65,7 @@ class Decoder(BaseModel):
         share = rope.get("partial_rotary_factor", self.partial_rotary_factor)
         if share not in (None, 1) and not self.has_partial_rope:
             found["partial_rotary_factor"] = share
-        if self.quantization_config and not self.reads(self.quantization_config):
+        if self.quantization_config and quantization_problem(self.model_dump()):
             found["quantization_config"] = self.quantization_config.get("quant_method")
         if (kinds := getattr(self, "layer_types", None)) and len(kinds) != self.num_hidden_layers:
             found["layer_types"] = kinds

@@ -1,7 +1,6 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with biases, published in MXFP4."""
 
 from dataclasses import replace
-from typing import Any
 
 from pydantic import AliasChoices, Field, PositiveInt
 
@@ -40,9 +39,5 @@ class GptOss(Decoder):
             router="router",
             bias=True,
             clamp=(self.swiglu_alpha, self.swiglu_limit),
-            stacked=True,
             mxfp4=bool(self.quantization_config),
         )
-
-    def reads(self, quantization: dict[str, Any]) -> bool:
-        return quantization.get("quant_method") == "mxfp4"

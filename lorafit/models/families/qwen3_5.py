@@ -77,7 +77,6 @@ class Qwen35Moe(Qwen35):
             shared_width=self.shared_expert_intermediate_size,
             shared_name="shared_expert",
             shared_gate=True,
-            stacked=True,
         )
 
 
@@ -97,4 +96,4 @@ class Qwen3Next(Qwen35Moe):
     def feed_forward(self, layer: int) -> Mlp | Experts:
         if (layer + 1) % self.decoder_sparse_step or layer in (self.mlp_only_layers or ()):
             return Mlp(self.intermediate_size)
-        return replace(self.experts(), normalize=self.norm_topk_prob, stacked=False)
+        return replace(self.experts(), normalize=self.norm_topk_prob)

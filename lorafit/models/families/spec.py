@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple
 
 from lorafit.models.projection import Projection
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
 
 type Side = Literal["rows", "columns"]
 type Shapes = dict[str, tuple[int, ...]]
@@ -58,7 +59,7 @@ class Attention:
         return shapes | ({f"{self.module}.sinks": (self.heads,)} if self.sinks else {})
 
     def split_sizes(self) -> dict[str, int]:
-        return {"attention heads": self.heads, "key/value units": self.kv_heads * self.head_dim}
+        return {"attention heads": self.heads}
 
     def cache_values(self, tensor: int) -> float:
         """What a sampler keeps of each token, on one of its `tensor` ranks."""
@@ -194,7 +195,6 @@ class Experts:
     groups_per_token: int = 1
     scale: float = 1.0
     clamp: tuple[float, float] | None = None  # the slope and the limit of a clamped SwiGLU
-    stacked: bool = False  # as in Projection
     mxfp4: bool = False  # how the checkpoint stores them
 
     @property
@@ -296,11 +296,10 @@ class ModelShape:
         yield from (p for stack in stacks if not stack.is_expert for p in self.stack_projections(layer, stack))
 
     def stack_projections(self, layer: int, stack: Stack, expert: int = 0) -> list[Projection]:
-        module, owner = f"{self.layer_name(layer)}.{stack.module}", self.specs[layer].feed_forward
-        module += f".{expert}" * stack.is_expert
-        stacked = stack.is_expert and isinstance(owner, Experts) and owner.stacked
+        module = f"{self.layer_name(layer)}.{stack.module}" + f".{expert}" * stack.is_expert
+        storage = [stack.is_expert and self.family in each for each in (STACKED_FAMILIES, INTERLEAVED_FAMILIES)]
         return [
-            Projection(f"{module}.{name}", stack.inputs, outputs, stack.is_expert, stacked)
+            Projection(f"{module}.{name}", stack.inputs, outputs, stack.is_expert, *storage)
             for name, outputs in stack.outputs.items()
         ]
 

@@ -1,0 +1,96 @@
+"""A gated delta net over a pack. Tensor and context ranks share out its heads, as they do attention's."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lorafit.backends.compile import compiled
+from lorafit.backends.megatron.exchange import by_heads, by_tokens, name_of
+from lorafit.backends.megatron.layers import Norm
+from lorafit.backends.megatron.linear import Linear
+from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.backends.sharding import length
+from lorafit.kernels.delta_rule import convolve, delta_rule
+from lorafit.kernels.delta_schedule import earlier_rows
+from lorafit.kernels.pointwise import rms_norm
+from lorafit.models.families.spec import DeltaNet
+
+UNIT_EPS = 1e-6  # added to the squared length of a query or a key
+
+
+class GatedDeltaNet(nn.Module):
+    """The rule's calls depend on what a pack holds, so it runs between two compiled graphs."""
+
+    compiles_itself = True
+
+    def __init__(self, parts: Parts, layer: int, spec: DeltaNet) -> None:
+        super().__init__()
+        self.parts, self.spec, self.module = parts, spec, f"{parts.shape.layer_name(layer)}.{spec.module}"
+        self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
+        self.linear_in = Linear(parts, layer, "qkv")
+        self.norm = Norm(parts, f"{self.module}.norm", spec.value_dim, offset=0)
+        self.linear_out = Linear(parts, layer, "out")
+        self.key_heads = spec.key_heads // parts.plan.layout.tensor
+        fp32 = partial(torch.empty, device=parts.device, dtype=torch.float32)
+        self.widths = [length(self._mine(size)) for size in spec.channels]
+        self.taps = nn.Buffer(fp32(spec.taps, sum(self.widths)))
+        self.log_rate, self.dt_bias = (nn.Buffer(fp32(length(self._mine(spec.value_heads)))) for _ in range(2))
+        # A root mean square of one is a length of sqrt(size). The queries also take attention's scale.
+        self.scales = nn.Buffer(torch.tensor([[spec.key_dim**-1], [spec.key_dim**-0.5]]).to(parts.device))
+        self._before, self._after = (compiled(each, parts.plan.compile) for each in (self._inputs, self._output))
+
+    def forward(self, x: Tensor, _cos: Tensor, _sin: Tensor, runs: Tensor) -> Tensor:
+        *inputs, gate = self._before(x, earlier_rows(runs.numpy().tobytes(), self.spec.taps - 1, x.device))
+        q, k, v, g, beta = inputs
+        return self._after(delta_rule(q, k, v, g, beta, runs), gate)
+
+    def _inputs(self, x: Tensor, earlier: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, gate, b, a = self._projected(x)
+        if self.ranks > 1:
+            q, k, v, b, a = (by_heads(each, self.group, self.ranks) for each in (q, k, v, b, a))
+        taps = self.taps.split(self.widths, dim=1)
+        q, k, v = (F.silu(convolve(y.flatten(1), w, earlier)) for y, w in zip((q, k, v), taps, strict=True))
+        size = self.spec.key_dim
+        q, k = (
+            rms_norm(y.unflatten(1, (-1, size)), scale, UNIT_EPS / size).to(x.dtype)
+            for y, scale in zip((q, k), self.scales, strict=True)
+        )
+        g = -self.log_rate.exp() * F.softplus(a.flatten(1).float() + self.dt_bias)
+        return q, k, v.unflatten(1, (-1, self.spec.value_dim)), g, b.flatten(1).sigmoid(), gate.flatten(1).contiguous()
+
+    def _projected(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys, values, the output's gate, the write's strength and the decay, as [tokens, key heads, size]."""
+        spec, heads, y = self.spec, self.key_heads, self.linear_in(x)
+        each = spec.value_heads // spec.key_heads
+        sizes = [spec.key_dim] * 2 + [each * spec.value_dim] * 2 + [each] * 2
+        if not spec.by_key_head:
+            return [part.unflatten(1, (heads, -1)) for part in y.split([heads * size for size in sizes], dim=1)]
+        wide, narrow = (
+            part.unflatten(1, (heads, -1)) for part in y.split([heads * sum(sizes[:4]), heads * 2 * each], 1)
+        )
+        return [*wide.split(sizes[:4], dim=2), *narrow.split(sizes[4:], dim=2)]
+
+    def _output(self, out: Tensor, gate: Tensor) -> Tensor:
+        if self.ranks > 1:
+            out = by_tokens(out, self.group, self.ranks)
+        return self.linear_out(self.norm(out).flatten(1) * F.silu(gate))
+
+    def _mine(self, size: int, start: int = 0) -> slice:
+        """This rank's part of something that goes head by head, after the context ranks' exchange."""
+        tensor, context = self.parts.groups.tp, self.parts.groups.cp
+        each = size // (tensor.size() * context.size())
+        start += each * (tensor.rank() * context.size() + context.rank())
+        return slice(start, start + each)
+
+    def slots(self) -> Iterator[Slot]:
+        spec, channels = self.spec, self.spec.channels
+        sections = zip(channels, accumulate(channels, initial=0), self.taps.split(self.widths, dim=1), strict=False)
+        for size, start, taps in sections:
+            there = (self._mine(size, start),)
+            yield Slot(f"{self.module}.conv1d.weight", (sum(channels), 1, spec.taps), there, taps.T[:, None].copy_)
+        for name, target in (("A_log", self.log_rate), ("dt_bias", self.dt_bias)):
+            yield Slot(f"{self.module}.{name}", (spec.value_heads,), (self._mine(spec.value_heads),), target.copy_)
