@@ -71,7 +71,7 @@ def test_vllms_loader_takes_expert_adapters_with_their_names_shapes_and_scales(t
         experts = read_shape(read_config(str(tiny(family)))).experts
         for form in FORMS.keys() - {"no_experts"}:
             spec, folder = spec_of(tiny(family), rank=4, **FORMS[form]), tmp_path / f"{family}-{form}"
-            tensors, block = random_adapter(spec), f"model.layers.1.{experts.block}.experts"
+            tensors, block = random_adapter(spec), f"model.layers.1.{experts.module}.experts"
             write_adapter(folder, spec, tensors.items(), base_model="tiny")
             cases[str(folder)] = [block, experts.count, experts.names, serving_rank(spec)]
             gate, up, down = (spec.sites.get(f"{block}.3.{name}") for name in experts.names)

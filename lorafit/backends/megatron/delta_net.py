@@ -63,7 +63,7 @@ class GatedDeltaNet(nn.Module):
         return q, k, v.unflatten(1, (-1, self.spec.value_dim)), g, b.flatten(1).sigmoid(), gate.flatten(1).contiguous()
 
     def _projected(self, x: Tensor) -> list[Tensor]:
-        """Queries, keys, values, the output's gate, the write's strength and the decay, as [tokens, key heads, size]."""
+        """Queries, keys, values, the gate, the write's strength and the decay, as [tokens, key heads, size]."""
         spec, heads, y = self.spec, self.key_heads, self.linear_in(x)
         each = spec.value_heads // spec.key_heads
         sizes = [spec.key_dim] * 2 + [each * spec.value_dim] * 2 + [each] * 2
