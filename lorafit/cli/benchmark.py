@@ -90,8 +90,10 @@ def _chosen(flag: str, stated: str | None, known: list[str]) -> list[str]:
 
 
 def _with_layers(model: str, layers: int, folder: Path) -> str:
-    config = read_config(model) | {"num_hidden_layers": layers}
-    config.pop("layer_types", None)
+    config = read_config(model)
+    text = config.get("text_config") or config
+    text["num_hidden_layers"] = layers
+    text.pop("layer_types", None)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
@@ -102,6 +104,8 @@ def _reasons_to_skip(name: str, plan: Plan) -> Iterator[str]:
     yield from (f"{package} is not installed" for package in PEERS.get(name, ()) if not find_spec(package))
     if name in ("floor", "lorafit-fp8") and plan.shape and plan.shape.experts:
         yield "it is for dense models"
+    if name == "floor" and plan.shape and plan.shape.delta_net:
+        yield "it is for models with attention in every layer"
     if name in ("floor", "lorafit-fp8") and plan.dtype != "bfloat16":
         yield "it needs bfloat16"
     if name == "lorafit-fp8" and plan.kernel("fp8") != "scaled_mm":

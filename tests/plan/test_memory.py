@@ -17,6 +17,7 @@ from lorafit.plan.planner import make_plan
 from tests.models import save_tiny_model
 from tests.plan.live_bytes import LiveBytes
 from tests.plan.shapes import SHAPES
+from tests.published import save_mxfp4, save_published
 from tests.ranks import run_on_ranks
 from tests.single import build_trainer
 
@@ -24,6 +25,7 @@ TOO_LOW, TOO_HIGH = 0.03, 0.1  # too low an estimate runs out of memory, so that
 # Small enough to run, and in a real model's proportions. Activations are most of the peak, so that they are tested.
 SIZES = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 4}
 EXPERTS = {"qwen3_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 48}}
+QWEN3_5, HYBRID = ("qwen3_5", "qwen3_5_moe"), {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 NONE, SELECTIVE, FULL = (f"recompute.granularity={name}" for name in ("none", "selective", "full"))
 BLOCK = f"{FULL} recompute.method=block recompute.num_layers"
 ONE_RANK = [
@@ -47,6 +49,11 @@ ONE_RANK = [
     f"deepseek_v3 {NONE}",
     f"glm4_moe_lite {NONE}",
     f"glm4_moe_lite {FULL}",
+    f"qwen3_5 {NONE}",
+    f"qwen3_5_moe {NONE}",
+    f"qwen3_5_moe {FULL} model.quantize_experts=true",
+    f"gpt_oss {NONE}",
+    f"mxfp4 {FULL}",
     f"qwen3 {NONE} backend=fsdp2",
     f"qwen3 {NONE} backend=fsdp2 model.dtype=bfloat16",
     f"llama3 {SELECTIVE} backend=fsdp2",
@@ -99,7 +106,11 @@ def assert_close_and_not_too_low(figures):
 def small(tmp_path_factory):
     root = tmp_path_factory.mktemp("small")
     families = {case.split()[0] for case in ONE_RANK + TWO_RANKS}
-    return {family: save_tiny_model(root / family, family, **SIZES | EXPERTS.get(family, {})) for family in families}
+    heads = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    folders = {family: save_published(root / family, family, **SIZES | heads | HYBRID) for family in QWEN3_5}
+    folders |= dict(zip(("mxfp4", "gpt_oss"), save_mxfp4(root), strict=True))
+    others = families - folders.keys()
+    return folders | {each: save_tiny_model(root / each, each, **SIZES | EXPERTS.get(each, {})) for each in others}
 
 
 @pytest.fixture(scope="module")

@@ -164,3 +164,29 @@ def test_the_gpus_found_are_those_that_torch_finds():
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     expected = [(each.name, each.total_memory / 2**30, 10 * each.major + each.minor) for each in devices]
     assert [(gpu.name, gpu.memory_gib, gpu.capability) for gpu in find_gpus()] == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "backend"), [("Qwen3.5-27B", "megatron"), ("gpt-oss-20b", "megatron"), ("DeepSeek-V2-Lite", "fsdp2")]
+)
+def test_the_default_backend_is_megatron_where_it_knows_the_family(model, backend):
+    assert plan_for(model).config.backend == backend
+
+
+def test_tensor_ranks_may_outnumber_key_heads_on_megatron_alone():
+    assert plan_for("Qwen3.5-35B-A3B", "parallel.tensor=8", 8).layout.tensor == 8
+    assert "2 key/value heads" in problems_of("Qwen3.5-35B-A3B", "parallel.tensor=8 backend=fsdp2", 8)[0]
+
+
+def test_a_delta_nets_key_heads_bound_the_layout():
+    assert "16 linear-attention key heads" in problems_of("Qwen3.5-27B", "parallel.tensor=12", 12)[0]
+    assert "parallel.context: 3" in problems_of("Qwen3.5-27B", "parallel.context=3", 3)[0]
+
+
+def test_quantize_experts_is_refused_or_warned_of_where_it_does_nothing():
+    assert "only the Megatron" in problems_of("Qwen3-30B-A3B", "model.quantize_experts=true backend=fsdp2")[0]
+    for model in ("Qwen3-8B", "gpt-oss-20b"):
+        assert "has no effect" in plan_for(model, "model.quantize_experts=true").warnings[0]
+    assert (
+        plan_for("Qwen3-30B-A3B", "model.quantize_experts=true lora.expert_rank=2", gpu_memory=40).expert_form == "nf4"
+    )

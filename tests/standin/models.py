@@ -13,9 +13,11 @@ SHAPES = Path(__file__).parent.parent / "shapes"
 
 def model_config(model, **changes):
     if (SHAPES / model / "config.json").exists():  # an absolute path replaces SHAPES
-        config = AutoConfig.from_pretrained(SHAPES / model, **changes)
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: config.num_hidden_layers]
+        config = AutoConfig.from_pretrained(SHAPES / model)
+        text = config.get_text_config()
+        text.update(changes)
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[: text.num_hidden_layers]
         return config
     model_type, features = FAMILIES.get(model, (model, {}))
     return AutoConfig.for_model(model_type, **SIZES | features | changes)
@@ -23,5 +25,11 @@ def model_config(model, **changes):
 
 def checkpoint_shapes(config):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    return {name: tensor.shape for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
+        model = AutoModelForCausalLM.from_config(config.get_text_config())
+    shapes = {name: tensor.shape for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        for name in [name for name in shapes if len(shapes[name]) == 3]:
+            experts, inputs, outputs = shapes.pop(name)
+            blocks = (experts, outputs, inputs // 32)
+            shapes |= {f"{name}_blocks": (*blocks, 16), f"{name}_scales": blocks}
+    return shapes

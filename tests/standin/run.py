@@ -46,7 +46,7 @@ def _train(case, device, layers, batches):
         weights = [(name, torch.empty(shape, dtype=torch.bfloat16, device=CUDA)) for name, shape in shapes.items()]
         train = product.build_step(case, device, folder, weights)
         for text in batches:
-            rows = read_batch(text, config.vocab_size)
+            rows = read_batch(text, config.get_text_config().vocab_size)
             device.step = Step(text, tokens=sum(len(tokens) for tokens, _ in rows))
             train(rows)
             if case.plant:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorafit.plan.families import FAMILIES as NATIVE
+from lorafit.models.families import FAMILIES as NATIVE
 from tests.models import FAMILIES
 from tests.standin import host, roofline
 from tests.standin.case import Case
@@ -15,6 +15,7 @@ SELECTIVE = "recompute.granularity=selective recompute.modules="
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
 # Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
 SIZES = ("300,40,170", "1100,1500,30,2", "1026", "200:1", "90+1100,35,60", "forest1", "forest2")
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 WIDE_HEADS = {"head_dim": 512, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -45,6 +46,8 @@ CASES = {
     "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false", batches=("30", "1100,2")),
     "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
     "qwen3, sm_75": eager("qwen3", card="T4"),
+    "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID),
+    "gpt-oss-20b": eager("gpt-oss-20b"),
     "qwen3_moe": eager("qwen3_moe", OFFLOAD),
     "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
     "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),

@@ -37,12 +37,11 @@ class Core(nn.Module):
     def __init__(self, parts: Parts, module: str, spec: specs.Attention | specs.Latent, scale: float) -> None:
         super().__init__()
         self.scale, self.window, self.module, self.heads = scale, spec.window, module, spec.heads
-        self.sinks = None
-        if isinstance(spec, specs.Attention) and spec.sinks:
-            tensor, context = parts.groups.tp, parts.groups.cp
-            count = spec.heads // (tensor.size() * context.size())
-            self.first_head = count * (tensor.rank() * context.size() + context.rank())
-            self.sinks = nn.Buffer(parts.empty(count).float())
+        tensor, context = parts.groups.tp, parts.groups.cp
+        count = spec.heads // (tensor.size() * context.size())
+        self.first_head = count * (tensor.rank() * context.size() + context.rank())
+        has_sinks = isinstance(spec, specs.Attention) and spec.sinks
+        self.sinks = nn.Buffer(parts.empty(count).float()) if has_sinks else None
         self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
         self.recompute = parts.recomputes("core_attn")
 

@@ -87,8 +87,8 @@ class ScaledMlp(GatedMlp):
 
 
 class SharedExperts(Branch):
-    def __init__(self, parts: Parts, layer: int, gate: str | None, **_: Any) -> None:
-        super().__init__(parts, None, ScaledMlp(parts, layer, gate) if gate else GatedMlp(parts, layer))
+    def __init__(self, parts: Parts, layer: int, scaled_by: str | None, **_: Any) -> None:
+        super().__init__(parts, None, ScaledMlp(parts, layer, scaled_by) if scaled_by else GatedMlp(parts, layer))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.run(hidden)
