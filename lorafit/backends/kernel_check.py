@@ -86,6 +86,8 @@ def _sizes(plan: Plan) -> Sizes:
         expert_width=experts.width // plan.layout.expert_tensor if experts else None,
         rank=rank,
         fp8=is_fp8,
-        delta_net=delta and (delta.key_heads // tensor, delta.value_heads // tensor, delta.key_dim, delta.value_dim),
+        delta_net=None
+        if delta is None
+        else (delta.key_heads // tensor, delta.value_heads // tensor, delta.key_dim, delta.value_dim),
         mxfp4=plan.expert_form == "mxfp4",
     )

@@ -61,7 +61,8 @@ def earlier_rows(runs: bytes, count: int, device: torch.device) -> Tensor:
 @lru_cache(maxsize=32)
 def schedule(runs: bytes, device: torch.device) -> Schedule:
     """`runs` is the bytes of `attention`'s."""
-    waiting, levels, done = _sequences(runs), [], 0
+    levels: list[Level] = []
+    waiting, done = _sequences(runs), 0
     places = np.empty(_table(runs)[0][-1], np.int64)
     ends: dict[int | None, int] = {None: 0}
     while waiting:

@@ -75,7 +75,8 @@ class Mxfp4Tensor:
         return experts, 2 * groups * size, fan_out
 
     def __getitem__(self, index: Any) -> Tensor:
-        first, *rest = index if isinstance(index, tuple) else (index,)
+        indexes: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
+        first, *rest = indexes
         if isinstance(first, int):
             return self._expert(first)[tuple(rest)]
         return torch.stack([self._expert(expert)[tuple(rest)] for expert in range(self.shape[0])[first]])

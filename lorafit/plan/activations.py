@@ -221,8 +221,6 @@ class Activations:
         working = max(3 * spread, spread + 3 * units)  # the base's result, the adapter's, and their sum
         if self.shape.experts.bias:
             kept += spread  # each row's bias, for the gradient of its weight
-        if self.shape.experts.clamp and not self.plan.compile:
-            working = max(working, spread + 6 * units)
         expanded = gate_up.copies * gate_up.rows * gate_up.columns * self.plan.value_bytes
         if self.plan.expert_form:
             working = max(working, expanded + 2 * spread)

@@ -41,11 +41,12 @@ class GatedDeltaNet(nn.Module):
         self.log_rate, self.dt_bias = (nn.Buffer(fp32(length(self._mine(spec.value_heads)))) for _ in range(2))
         # A root mean square of one is a length of sqrt(size). The queries also take attention's scale.
         self.scales = nn.Buffer(torch.tensor([[spec.key_dim**-1], [spec.key_dim**-0.5]]).to(parts.device))
-        self._before, self._after = (compiled(each, parts.plan.compile) for each in (self._inputs, self._output))
+        self._before = compiled(self._inputs, parts.plan.compile)
+        self._after = compiled(self._output, parts.plan.compile)
 
     def forward(self, x: Tensor, _cos: Tensor, _sin: Tensor, runs: Tensor) -> Tensor:
-        *inputs, gate = self._before(x, earlier_rows(runs.numpy().tobytes(), self.spec.taps - 1, x.device))
-        q, k, v, g, beta = inputs
+        earlier = earlier_rows(runs.numpy().tobytes(), self.spec.taps - 1, x.device)
+        q, k, v, g, beta, gate = self._before(x, earlier)
         return self._after(delta_rule(q, k, v, g, beta, runs), gate)
 
     def _inputs(self, x: Tensor, earlier: Tensor) -> tuple[Tensor, ...]:
