@@ -58,10 +58,11 @@ class Activations:
         return waiting * whole.kept + whole.peak + received
 
     def chunk(self) -> float:
-        """The logits of one chunk of tokens. Uncompiled, the softmax has three fp32 copies and a mask beside them."""
+        """The logits of one chunk of tokens. Uncompiled, the softmax works in fp32, and GRPO's entropy takes a copy."""
         tokens = min(self.tokens, CHUNK_TOKENS["cpu" if self.plan.gpu_memory is None else "cuda"])
         size = self.plan.value_bytes
-        return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else 4 * FP32 + 1)
+        eager = FP32 * (1 + (self.plan.config.task == "grpo")) + 2 * size * (size < FP32)
+        return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else eager)
 
     def _head(self) -> Cost:
         whole = self.bytes_per_feature * self.shape.hidden
@@ -123,9 +124,9 @@ class Activations:
         if self.is_megatron and self.plan.kernel("delta_rule", spec.key_dim) != PLAIN:
             working = heads * (8 * (spec.key_dim + spec.value_dim) + 2 * state) * self.plan.value_bytes
             return Cost(kept + heads * DELTA_CHUNK * self.plan.value_bytes, kept + working + self.residual)
-        made = heads * (3 * spec.key_dim + 6 * spec.value_dim + 8 * DELTA_CHUNK + state) * FP32
-        if not self.is_megatron:  # transformers keeps them
-            return Cost(kept + made, kept + 1.5 * made)
+        made = heads * (6 * spec.key_dim + 9 * spec.value_dim + 9 * DELTA_CHUNK + state) * FP32
+        if not self.is_megatron:  # transformers keeps forward's share of them
+            return Cost(kept + 0.7 * made, kept + made)
         return Cost(kept, kept - 4 * values + made + self.residual)
 
     def _attention(self, spec: Attention | Latent, layer: dict[str, Product]) -> Cost:

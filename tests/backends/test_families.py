@@ -23,6 +23,11 @@ from tests.trees import random_forest
 FULL = {"recompute": {"granularity": "full"}}
 SELECTIVE = {"recompute": {"granularity": "selective", "modules": ["core_attn", "layernorm", "moe_act"]}}
 NF4 = {"model": {"quantize_experts": True}}
+CHANGES = {
+    "gpt_oss": {"swiglu_limit": 1.0},  # so that it clamps
+    # With the usual eps this one norms an output of almost zero, and transformers' own gradient is good to only 1e-4.
+    "qwen3_5_moe_text": {"rms_norm_eps": 1e-3},
+}
 ONE_RANK = {
     "dense": ("qwen3_5", {}),
     "dense_upper_half": ("qwen3_5", {"lora": {"target_modules": ["in_proj_z", "layers.1.*"]}, **FULL}),
@@ -132,7 +137,7 @@ def published(tmp_path_factory):
             return save_published(root / name, "qwen3_5_moe", one_by_one=True)
         if name == "one_key_head":
             return save_published(root / name, "qwen3_5", num_key_value_heads=1)
-        return save_published(root / name, name, **{"swiglu_limit": 1.0} if name == "gpt_oss" else {})
+        return save_published(root / name, name, **CHANGES.get(name, {}))
 
     return save
 

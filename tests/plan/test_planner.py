@@ -142,13 +142,14 @@ def test_the_bridge_is_taken_only_when_needed_and_installed(monkeypatch, tmp_pat
     config_json = json.loads((SHAPES / "DeepSeek-V2-Lite" / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config_json | {"model_type": "glm4_moe"}))
     monkeypatch.setattr(planner, "has_bridge", lambda: False)
-    assert re.search("needs it installed.*backend=fsdp2", problems_of(tmp_path)[0])
+    assert re.search("needs it installed.*backend=fsdp2", problems_of(tmp_path, "backend=megatron")[0])
+    assert plan_for(tmp_path).config.backend == "fsdp2"
     assert re.search("needs it installed.*loader=native", problems_of("Qwen3-8B", "model.loader=bridge")[0])
     monkeypatch.setattr(planner, "has_bridge", lambda: True)
     assert [plan_for(model).loader for model in (tmp_path, "Qwen3-8B")] == ["bridge", "native"]
     assert "model.loader=bridge" in problems_of(tmp_path, "model.loader=native")[0]
     for loader in ("auto", "bridge"):
-        assert "backend=fsdp2" in problems_of("DeepSeek-V2-Lite", f"model.loader={loader}")[0]
+        assert "backend=fsdp2" in problems_of("DeepSeek-V2-Lite", f"model.loader={loader} backend=megatron")[0]
 
 
 def test_a_model_of_unknown_sizes_is_planned_without_an_estimate(tmp_path):
