@@ -192,7 +192,8 @@ class Activations:
     def _mlp(self, gate_up: Product, down: Product) -> Cost:
         units = self.bytes_per_feature * down.columns
         kept = self._input(gate_up, normed=True) + (2 if self.is_megatron else 3) * units + self._input(down)
-        working = (4 if self.is_megatron and not self.plan.compile else 2) * units
+        eager = 4 if down.rank else 5  # an adapter's kept input is freed in time to make room for one
+        working = (eager if self.is_megatron and not self.plan.compile else 2) * units
         if self.plan.config.model.quantize == "nf4":
             working += gate_up.rows * gate_up.columns * self.plan.value_bytes  # dequantised for each use
         return Cost(kept, kept + working + self.residual)

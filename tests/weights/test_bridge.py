@@ -96,4 +96,4 @@ def test_a_bias_that_the_bridge_does_not_map_is_refused(world, tmp_path):
 @pytest.mark.parametrize("loader", ["auto", "bridge"])
 def test_any_other_family_is_pointed_to_fsdp2(world, tiny, loader):
     with pytest.raises(InputError, match="backend=fsdp2"):
-        make_trainer(world, tiny("phi3"), model={"loader": loader})
+        make_trainer(world, tiny("phi3"), model={"loader": loader}, backend="megatron")
