@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3-Next and gpt-oss, as published, train on Megatron as they do in transformers, one example at a time."""
+"""Qwen3.5, Qwen3-Next and gpt-oss, as published, train on Megatron as they do in transformers."""
 
 from functools import cache
 from pathlib import Path

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from lorafit.models.families import FAMILIES as NATIVE
-from tests.models import FAMILIES
+from lorafit.models.families import FAMILIES
 from tests.standin import host, roofline
 from tests.standin.case import Case
+from tests.standin.models import model_config
 
 OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
@@ -16,6 +16,7 @@ FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=t
 # Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
 SIZES = ("300,40,170", "1100,1500,30,2", "1026", "200:1", "90+1100,35,60", "forest1", "forest2")
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+FEW = HYBRID | {"num_experts": 8, "num_experts_per_tok": 2}
 WIDE_HEADS = {"head_dim": 512, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -47,7 +48,13 @@ CASES = {
     "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
     "qwen3, sm_75": eager("qwen3", card="T4"),
     "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID),
+    "qwen3_5, context, sm_80": eager("qwen3_5_text", "parallel.context=2", ranks=2, card="A100", changes=HYBRID),
+    "Qwen3.5-35B-A3B": eager("Qwen3.5-35B-A3B", OFFLOAD, changes=HYBRID),
+    "qwen3_5_moe, nf4, sm_80": eager("qwen3_5_moe_text", "model.quantize_experts=true", card="A100", changes=FEW),
+    "qwen3_next, expert": eager("qwen3_next", "parallel.expert=2", ranks=2, waits=3, changes=FEW),
+    "qwen3_next, sm_80": eager("qwen3_next", card="A100", changes=FEW),
     "gpt-oss-20b": eager("gpt-oss-20b"),
+    "gpt-oss-20b, tensor, sm_80": eager("gpt-oss-20b", "parallel.tensor=4", ranks=4, card="A100", waits=3),
     "qwen3_moe": eager("qwen3_moe", OFFLOAD),
     "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
     "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
@@ -116,7 +123,8 @@ def test_the_step_would_run_on_a_gpu(outcome, name):
 @pytest.mark.parametrize("card", ["A100", "H100"])
 def test_every_native_family_has_a_case(card):
     cases = [case for case in CASES.values() if case.card == card and FSDP2 not in case.settings]
-    assert {FAMILIES[case.model][0] for case in cases if case.model in FAMILIES} == set(NATIVE)
+    covered = {model_config(case.model).get_text_config().model_type for case in cases}
+    assert covered == {name for name, family in FAMILIES.items() if family.on_megatron}
 
 
 def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
