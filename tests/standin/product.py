@@ -10,6 +10,7 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import load_base
 from lorafit.config.load import load_config
 from lorafit.data.example import Example
+from lorafit.kernels import choice
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
 from tests.standin.device import CUDA
@@ -29,6 +30,7 @@ class AmongPeers(World):
 
 def build_step(case, device, folder, weights):
     """A function that trains on one batch, as `lorafit sft` would on this card."""
+    choice.rejected.add(("delta_rule", "fla"))  # its kernels tune themselves by timing, which needs a card
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
