@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from lorafit.adapters.form import Form
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.schema import Config
 from lorafit.data.example import Example
@@ -42,10 +43,10 @@ def random_adapter(spec, seed=0):
     return {name: tensor + (tensor.dim() == 1) for name, tensor in tensors.items()}
 
 
-def random_batch(seed=0, lengths=(37, 5, 21, 12, 30)):
+def random_batch(seed=0, lengths=(37, 5, 21, 12, 30), vocab=VOCAB):
     """Uneven lengths and target counts, so that a mean of means differs from the mean."""
     random = np.random.default_rng(seed)
-    return [Example(random.integers(VOCAB, size=n), np.arange(n) >= random.integers(1, n)) for n in lengths]
+    return [Example(random.integers(vocab, size=n), np.arange(n) >= random.integers(1, n)) for n in lengths]
 
 
 def mean_loss(targets):
@@ -68,7 +69,7 @@ def base_model(folder):
 
 def peft_model(base, spec, tensors, scratch):
     """PEFT's own model, loaded from our export."""
-    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny")
+    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny", form=Form.of(base.config.to_dict()))
     return PeftModel.from_pretrained(base, scratch, is_trainable=True, torch_device="cpu")
 
 

@@ -1,5 +1,6 @@
 """Base weights with an adapter added in."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from lorafit.adapters.rounding import round_stochastically
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
-from lorafit.models.weights import BlockScaledTensor, Sliceable
+from lorafit.models.experts import expert_view, stack_name
+from lorafit.models.weights import Sliceable, is_quantized
 
 ELEMENTS_AT_ONCE = 2**24  # 64 MiB of fp32 sums, and as much noise
 
@@ -24,15 +26,25 @@ def merged_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """The merged model, a tensor at a time, on `device`.
 
-    An adapted weight is first cast to `dtype`, as a trainer holds it. By default it keeps its type, but FP8 gives bf16.
+    An adapted weight is first cast to `dtype`, as a trainer holds it. By default it keeps its type, but a quantised
+    one gives bf16.
     """
     tensors = dict(adapter)
     pending = {f"{module}.weight": site for module, site in spec.sites.items()}
     root = next(iter(pending)).partition(".")[0]  # which a checkpoint saved without its head leaves out
+    stacks = defaultdict(list)
+    for module in (module for module, site in spec.sites.items() if site.projection.is_expert):
+        stacks[stack_name(module)].append(module)
     for name, stored in base:
+        held_as = dtype or (torch.bfloat16 if is_quantized(stored) else None)
         if site := pending.pop(name, None) or pending.pop(f"{root}.{name}", None):
-            held_as = dtype or (torch.bfloat16 if isinstance(stored, BlockScaledTensor) else None)
             yield name, _merge_whole(stored[:].to(device=device, dtype=held_as), site, tensors, spec.dora)
+        elif modules := stacks.get(name) or stacks.get(f"{root}.{name}"):
+            stack = stored[:].to(device=device, dtype=held_as, copy=True)
+            for site in (pending.pop(f"{module}.weight") for module in modules):
+                weight = expert_view(stack, site.projection.module, site.projection.interleaved)
+                weight.copy_(_merge_whole(weight, site, tensors, dora=False))
+            yield name, stack
         elif not only_adapted:
             yield name, stored[:].to(device)
     if pending:
@@ -55,7 +67,7 @@ def merge_block(
     step = max(ELEMENTS_AT_ONCE // weight.shape[1], 1)
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
-        exact = weight[rows].to(torch.float32, copy=True).addmm_(b[rows], a, alpha=site.scale)
+        exact = weight[rows].to(torch.float32, copy=True).contiguous().addmm_(b[rows], a, alpha=site.scale)
         if magnitude is not None:
             exact *= (magnitude[rows].to(exact) / exact.norm(dim=1))[:, None]
         merged[rows] = round_stochastically(exact, weight.dtype, name, row + first, column)

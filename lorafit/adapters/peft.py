@@ -8,26 +8,32 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lorafit.adapters.form import Form, decoder_name
 from lorafit.adapters.peft_config import CONFIG_FILE, FILLERS_KEY, KEY_PREFIX, WEIGHTS_FILE, fillers, peft_config
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.stacking import stack_experts, unstack_experts
 from lorafit.errors import InputError, RunError
+from lorafit.models.files import read_json
 from lorafit.models.weights import Sliceable, stored_tensors
 
 
-def peft_tensors(spec: AdapterSpec, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
+def peft_tensors(spec: AdapterSpec, form: Form, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
     """The adapter under PEFT's keys, in fp32. Each site that shares an A gets a copy of it."""
     ours = {name: tensor[:].float().contiguous() for name, tensor in tensors}
     shapes = spec.shapes()
     if wrong := set(shapes.items()) ^ {(name, tuple(tensor.shape)) for name, tensor in ours.items()}:
         raise RunError(f"The adapter cannot be exported: {min(wrong)[0]} is missing, extra or of the wrong shape.")
+    stacks, rank = form.experts == "stacked", spec.expert_rank or spec.rank
+    exported = dict(stack_experts(spec, ours)) if stacks else {}
     for module, site in spec.sites.items():
-        if site.a_owner != module:
-            ours[f"{module}.lora_A.weight"] = ours[site.a_name].clone()
-    rank = spec.expert_rank or spec.rank
-    for filler in fillers(spec):
-        ours[f"{filler.module}.lora_A.weight"] = torch.zeros(rank, filler.in_features)
-        ours[f"{filler.module}.lora_B.weight"] = torch.zeros(filler.out_features, rank)
-    return {KEY_PREFIX + name: tensor for name, tensor in ours.items()}
+        if not (stacks and site.projection.is_expert):
+            a = ours[site.a_name]
+            exported[f"{module}.lora_A.weight"] = a if site.a_owner == module else a.clone()
+            exported |= {name: ours[name] for name in (site.b_name, site.magnitude_name) if name in ours}
+    for filler in () if stacks else fillers(spec):
+        exported[f"{filler.module}.lora_A.weight"] = torch.zeros(rank, filler.in_features)
+        exported[f"{filler.module}.lora_B.weight"] = torch.zeros(filler.out_features, rank)
+    return {KEY_PREFIX + form.name(name): tensor for name, tensor in exported.items()}
 
 
 def write_adapter(
@@ -37,21 +43,25 @@ def write_adapter(
     *,
     base_model: str,
     revision: str | None = None,
+    form: Form | None = None,
 ) -> None:
-    """Write the two files that PEFT and vLLM load."""
-    exported = peft_tensors(spec, tensors)
+    """Write the two files that PEFT and vLLM load. Without a `form`, each expert has its own tensors."""
+    form = form or Form()
+    exported = peft_tensors(spec, form, tensors)
     metadata = {"format": "pt", FILLERS_KEY: " ".join(filler.module for filler in fillers(spec))}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(exported, folder / WEIGHTS_FILE, metadata)
-    (folder / CONFIG_FILE).write_text(json.dumps(peft_config(spec, base_model, revision), indent=2) + "\n")
+    (folder / CONFIG_FILE).write_text(json.dumps(peft_config(spec, form, base_model, revision), indent=2) + "\n")
 
 
 def read_adapter(folder: Path, spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a PEFT adapter, in fp32 and under the names of `spec`."""
-    stored = stored_tensors([folder / WEIGHTS_FILE])
+    """The tensors of a PEFT adapter in any form, in fp32 and under the names of `spec`."""
+    in_file = stored_tensors([folder / WEIGHTS_FILE]).items()
+    stored: dict[str, Sliceable] = {decoder_name(key.removeprefix(KEY_PREFIX)): tensor for key, tensor in in_file}
+    stored.update(unstack_experts(spec, stored, read_json(folder / CONFIG_FILE)))
 
     def read(name: str) -> Tensor:
-        return stored[KEY_PREFIX + name][:].float()
+        return stored[decoder_name(name)][:].float()
 
     for module, site in spec.sites.items():
         if site.a_owner == module:

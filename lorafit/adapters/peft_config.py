@@ -1,13 +1,15 @@
-"""An adapter's names and settings in PEFT's format, such that PEFT and vLLM read the same update. Imports no torch.
+"""An adapter's settings in PEFT's format, such that PEFT and vLLM read the same update. Imports no torch.
 
-vLLM takes each expert's adapter under its own name. transformers stacks a layer's experts into two parameters, and
-PEFT converts the per-expert adapters to match: gate and up become one adapter of twice the rank.
+transformers stacks a layer's experts into two parameters, so to PEFT gate and up are one adapter. Where they have an A
+each, that one has twice the rank.
 """
 
 import math
 import re
+from collections import defaultdict
 from typing import Any
 
+from lorafit.adapters.form import Form, decoder_name, expert_blocks, renamed_block
 from lorafit.adapters.spec import AdapterSpec, Projection
 
 CONFIG_FILE = "adapter_config.json"
@@ -20,18 +22,22 @@ STACKED_GATE_UP = r"experts\.gate_up_proj"
 STACKED_DOWN = r"experts\.down_proj"
 
 
-def peft_config(spec: AdapterSpec, base_model: str, revision: str | None = None) -> dict[str, Any]:
+def peft_config(spec: AdapterSpec, form: Form, base_model: str, revision: str | None = None) -> dict[str, Any]:
     """The content of adapter_config.json."""
+    # With a task, PEFT would load a multimodal model's decoder alone, whose modules have other names.
+    mapping = form.wrapper and {"base_model_class": form.wrapper, "parent_library": "transformers"}
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if mapping else "CAUSAL_LM",
+        "auto_mapping": mapping,
         "base_model_name_or_path": base_model,
         "revision": revision,
         "r": spec.rank,
         "lora_alpha": int(spec.alpha) if float(spec.alpha).is_integer() else spec.alpha,
         "lora_dropout": 0.0 if spec.expert_rank else spec.dropout,  # PEFT refuses dropout on stacked experts
-        "target_modules": _target_modules(spec),
-        **expert_patterns(spec),
+        "target_modules": _target_modules(spec, form),
+        "target_parameters": _target_parameters(spec, form) or None,
+        **expert_patterns(spec, form),
         "use_rslora": spec.rslora,
         "use_dora": spec.dora,
         "bias": "none",
@@ -39,17 +45,46 @@ def peft_config(spec: AdapterSpec, base_model: str, revision: str | None = None)
     }
 
 
-def serving_rank(spec: AdapterSpec) -> int:
+def serving_rank(spec: AdapterSpec, form: Form | None = None) -> int:
     """What vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
-    return max([spec.rank, *expert_patterns(spec)["rank_pattern"].values()])
+    form = form or Form("stacked" if any(site.projection.stacked for site in spec.sites.values()) else "each")
+    return max([spec.rank, *expert_patterns(spec, form)["rank_pattern"].values()])
 
 
-def expert_patterns(spec: AdapterSpec) -> dict[str, dict[str, Any]]:
-    """Ranks and alphas that PEFT's conversion would get wrong: it assumes `r` for experts, and a scale of alpha / r."""
-    rank = spec.expert_rank
-    ranks = {EACH_EXPERT: rank, STACKED_DOWN: rank, STACKED_GATE_UP: 2 * rank} if rank and rank != spec.rank else {}
-    alphas = {STACKED_GATE_UP: math.sqrt(2) * spec.alpha} if rank and spec.rslora else {}
+def has_two_as(spec: AdapterSpec) -> bool:
+    """Whether any routed expert's gate and up have an A each."""
+    experts = expert_blocks(site.projection for site in spec.sites.values()).values()
+    downs = [down for _, _, down in EXPERT_NAMES]
+    return any(
+        len({spec.sites[each.module].a_owner for each in first if each.leaf not in downs}) == 2 for first, *_ in experts
+    )
+
+
+def expert_patterns(spec: AdapterSpec, form: Form) -> dict[str, dict[str, Any]]:
+    """The experts' ranks and alphas, where a reader would otherwise take the wrong ones."""
+    rank, ranks, alphas = spec.expert_rank, {}, {}
+    if rank and form.experts == "stacked":
+        ranks = {STACKED_DOWN: rank, STACKED_GATE_UP: rank} if rank != spec.rank else {}
+        if has_two_as(spec):
+            ranks[STACKED_GATE_UP] = 2 * rank
+            alphas[STACKED_GATE_UP] = (math.sqrt(2) if spec.rslora else 2) * spec.alpha
+    elif rank and form.experts == "each":  # PEFT's conversion assumes `r` for experts, and a scale of alpha / r
+        ranks = {EACH_EXPERT: rank, STACKED_DOWN: rank, STACKED_GATE_UP: 2 * rank} if rank != spec.rank else {}
+        alphas = {STACKED_GATE_UP: math.sqrt(2) * spec.alpha} if spec.rslora else {}
+    elif rank and rank != spec.rank:
+        ranks = {EACH_EXPERT: rank}
     return {"rank_pattern": ranks, "alpha_pattern": alphas}
+
+
+def stated_scale(config: dict[str, Any], module: str, rank: int) -> float:
+    """The scale that PEFT gives a module of this rank."""
+    patterns = (config.get("alpha_pattern") or {}).items()
+    alpha = next((alpha for pattern, alpha in patterns if pattern_matches(pattern, module)), config["lora_alpha"])
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def pattern_matches(pattern: str, module: str) -> bool:
+    return re.match(rf"(.*\.)?({pattern})$", module) is not None
 
 
 def fillers(spec: AdapterSpec) -> list[Projection]:
@@ -62,22 +97,51 @@ def fillers(spec: AdapterSpec) -> list[Projection]:
         for leaf, (fan_in, fan_out) in {gate: (hidden, width), up: (hidden, width), down: (width, hidden)}.items():
             module = projection.module.removesuffix(projection.leaf) + leaf
             if module not in spec.sites:
-                missing[module] = Projection(module, fan_in, fan_out, is_expert=True)
+                missing[module] = Projection(module, fan_in, fan_out, True, projection.stacked, projection.interleaved)
     return list(missing.values())
 
 
-def _target_modules(spec: AdapterSpec) -> list[str]:
+def exported_projections(spec: AdapterSpec) -> list[Projection]:
+    return [*(site.projection for site in spec.sites.values()), *fillers(spec)]
+
+
+def _target_modules(spec: AdapterSpec, form: Form) -> list[str] | str:
     """Short names where they select exactly the exported modules, and full ones elsewhere."""
-    projections = [*(site.projection for site in spec.sites.values()), *fillers(spec)]
+    projections = [each for each in exported_projections(spec) if form.experts != "stacked" or not each.is_expert]
+    if form.wrapper and projections and all("language_model." in each.module for each in projections):
+        return _decoder_regex([each for each in projections if not each.is_expert] or projections)
     return list(dict.fromkeys(_target_name(projection, spec.everywhere) for projection in projections))
+
+
+def _decoder_regex(projections: list[Projection]) -> str:
+    """A vision or audio tower has modules with the same short names."""
+    layers, paths = defaultdict(list), defaultdict(list)
+    for projection in projections:
+        stack, number, path = re.split(r"\.(\d+)\.", decoder_name(projection.module), maxsplit=1)
+        layers[stack, path].append(number)
+    for (stack, path), numbers in layers.items():
+        paths[rf"{re.escape(stack)}\.({'|'.join(numbers)})"].append(re.escape(path))
+    choices = "|".join(rf"{where}\.({'|'.join(names)})" for where, names in paths.items())
+    return rf".*language_model\.(model\.)?({choices})"
 
 
 def _target_name(projection: Projection, everywhere: tuple[str, ...]) -> str:
     if projection.leaf in everywhere:
         return projection.leaf
-    # From `layers.` on, since transformers renames what comes before that in multimodal models.
-    module = re.sub(r"^[\w.]*?\.(?=\w+\.\d+\.)", "", projection.module)
+    module = _from_layers(projection.module)
     if not projection.is_expert:
         return module
-    layer = module.rsplit(".", 4)[0]
-    return f"{layer}.mlp.experts.{projection.leaf}"  # the name that PEFT maps to this layer's stacked parameter
+    block = renamed_block(module).rsplit(".", 2)[0]
+    return f"{block}.{projection.leaf}"  # the name that PEFT maps to this layer's stacked parameter
+
+
+def _target_parameters(spec: AdapterSpec, form: Form) -> list[str]:
+    blocks = expert_blocks(site.projection for site in spec.sites.values()) if form.experts == "stacked" else {}
+    # In full for a multimodal class, so that PEFT refuses the decoder alone rather than leave it untrained.
+    names = (renamed_block(block if form.wrapper else _from_layers(block)) for block in blocks)
+    return [f"{name}.{stack}" for name in names for stack in ("gate_up_proj", "down_proj")]
+
+
+def _from_layers(module: str) -> str:
+    """transformers renames what comes before `layers.` in some families."""
+    return re.sub(r"^[\w.]*?\.(?=\w+\.\d+\.)", "", module)

@@ -1,5 +1,6 @@
 """The adapter that a recipe trains: a new one, or the one that it continues. Imports no torch."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,12 +9,22 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from lorafit.adapters.peft_config import CONFIG_FILE, FILLERS_KEY, KEY_PREFIX, WEIGHTS_FILE, expert_patterns
+from lorafit.adapters.form import Form, decoder_name, expert_blocks, stacked_modules
+from lorafit.adapters.peft_config import (
+    CONFIG_FILE,
+    FILLERS_KEY,
+    KEY_PREFIX,
+    WEIGHTS_FILE,
+    expert_patterns,
+    pattern_matches,
+)
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.adapters.targets import build_spec, select_modules, select_sites
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError
 from lorafit.models.files import read_json
+
+log = logging.getLogger(__name__)
 
 type Shapes = dict[str, tuple[int, ...]]
 
@@ -33,6 +44,7 @@ UNSUPPORTED = (
 )
 # The other inits change the base weights whenever PEFT loads the adapter.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
+TOWERS = re.compile(r"(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\.")
 
 
 def adapter_spec(lora: LoraConfig, projections: Iterable[Projection]) -> AdapterSpec:
@@ -40,20 +52,23 @@ def adapter_spec(lora: LoraConfig, projections: Iterable[Projection]) -> Adapter
     if not lora.from_adapter:
         return select_sites(lora, projections)
     projections, folder = list(projections), Path(lora.from_adapter)
-    config, shapes = _read_files(folder)
+    config, in_file, fillers = _read_files(folder)
     _refuse(folder, _unsupported_settings(config))
-    adapted = [projection for projection in projections if f"{projection.module}.lora_A.weight" in shapes]
+    stacked = _by_expert(folder, in_file, projections)
+    shapes = {name: shape for name, shape in (stacked or in_file).items() if name.rsplit(".", 2)[0] not in fillers}
+    adapted = [each for each in projections if f"{decoder_name(each.module)}.lora_A.weight" in shapes]
     modules = {projection.module for projection in adapted}
     settings = _settings(folder, config, shapes, adapted)
-    canonical = build_spec(LoraConfig(**settings), projections, modules)
+    canonical = build_spec(LoraConfig(**settings), projections, modules, stacked=False)
     _refuse(folder, _unsupported_patterns(config, canonical))
-    _refuse(folder, _misfits(shapes, canonical.shapes()))
+    _refuse(folder, _misfits(shapes, {decoder_name(name): shape for name, shape in canonical.shapes().items()}))
     if problems := [*_changed_settings(lora, settings), *_changed_targets(lora, projections, modules)]:
         raise InputError(*problems)
-    return build_spec(lora.model_copy(update=settings), projections, modules)
+    return build_spec(lora.model_copy(update=settings), projections, modules, stacked=stacked is not None)
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes]:
+def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
+    """The config, the text decoder's shapes and the modules that were not trained, by their names in the decoder."""
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
@@ -61,11 +76,31 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes]:
     try:
         with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
             shapes = {key.removeprefix(KEY_PREFIX): tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            fillers = set((file.metadata() or {}).get(FILLERS_KEY, "").split())
+            fillers = set(map(decoder_name, (file.metadata() or {}).get(FILLERS_KEY, "").split()))
     except SafetensorError as error:
         raise InputError(f"lora.from_adapter: {folder / WEIGHTS_FILE} is damaged: {error}") from error
-    trained = {name: shape for name, shape in shapes.items() if name.rsplit(".", 2)[0] not in fillers}
-    return read_json(folder / CONFIG_FILE), trained
+    text = {decoder_name(name): shape for name, shape in shapes.items() if not TOWERS.match(decoder_name(name))}
+    if len(text) < len(shapes):
+        log.warning("lora.from_adapter: %s also adapts a vision or audio tower; that part is left out.", folder)
+    return read_json(folder / CONFIG_FILE), text, fillers
+
+
+def _by_expert(folder: Path, shapes: Shapes, projections: list[Projection]) -> Shapes | None:
+    """The shapes with each expert's in place of stacked ones, all at the highest rank. None if none are stacked."""
+    rest, held, ranks = dict(shapes), [], []
+    for block, experts in expert_blocks(projections).items():
+        for module, own in stacked_modules(shapes, block, experts[0]).items():
+            found = [rest.pop(f"{module}.lora_{factor}.weight", ()) for factor in "AB"]
+            ranks.append(max(next(iter(found[0]), 0) // len(experts), 1))
+            rows = ranks[-1] * len(experts)
+            if found != (needed := [(rows, own[0].in_features), (len(own) * own[0].out_features, rows)]):
+                _refuse(folder, [f"its A and B of {module} are {found}, and this model needs {needed}"])
+            held += [each for expert in experts for each in expert if each.leaf in [one.leaf for one in own]]
+    rank = max(ranks, default=0)
+    for each in held:
+        rest[f"{decoder_name(each.module)}.lora_A.weight"] = (rank, each.in_features)
+        rest[f"{decoder_name(each.module)}.lora_B.weight"] = (each.out_features, rank)
+    return rest if held else None
 
 
 def _refuse(folder: Path, reasons: Iterable[str]) -> None:
@@ -90,7 +125,7 @@ def _settings(folder: Path, config: dict[str, Any], shapes: Shapes, adapted: lis
         "alpha": config.get("lora_alpha"),
         "rslora": config.get("use_rslora", False),
         "dora": config.get("use_dora", False),
-        "expert_rank": shapes[f"{expert.module}.lora_A.weight"][0] if expert else None,
+        "expert_rank": shapes[f"{decoder_name(expert.module)}.lora_A.weight"][0] if expert else None,
     }
     try:
         LoraConfig(**settings)
@@ -100,10 +135,10 @@ def _settings(folder: Path, config: dict[str, Any], shapes: Shapes, adapted: lis
 
 
 def _unsupported_patterns(config: dict[str, Any], spec: AdapterSpec) -> Iterator[str]:
-    for key, ours in expert_patterns(spec).items():
+    for key, ours in expert_patterns(spec, Form()).items():
         # PEFT adds a pattern for stacked experts to the config of any such model; it matches none of our modules.
         foreign = {pattern for pattern, value in (config.get(key) or {}).items() if ours.get(pattern) != value}
-        if any(re.match(rf"(.*\.)?({pattern})$", module) for pattern in foreign for module in spec.sites):
+        if any(pattern_matches(pattern, module) for pattern in foreign for module in spec.sites):
             yield f"it sets {key}, and only routed experts can differ from the other projections"
 
 
@@ -111,9 +146,7 @@ def _misfits(found: Shapes, expected: Shapes) -> Iterator[str]:
     if not found:
         yield "it holds no tensors"
     elif extra := found.keys() - expected.keys():
-        stacked = any(".experts.lora_" in name for name in extra)
-        cause = "its experts are stacked, not one by one" if stacked else "no projection of this model takes it"
-        yield f"it holds {min(extra)}, but {cause}"
+        yield f"it holds {min(extra)}, but no projection of this model takes it"
     elif name := next((name for name in expected if found.get(name) != expected[name]), None):
         yield f"its {name} is {found.get(name, 'missing')}, and this model needs {expected[name]}"
 

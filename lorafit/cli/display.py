@@ -84,14 +84,19 @@ def closing_message(config: Config, finished: Finished) -> str:
         limit = min(rank for rank in VLLM_RANKS if rank >= finished.rank)
         name = adapter.parent.name
         how = f"To serve it as the model `{name}`:"
+        commands = []
+        if not finished.for_vllm:
+            how = f"vLLM reads this model's experts in another layout than PEFT does. {how}"
+            adapter = adapter.with_name("adapter-vllm")
+            commands = [["lorafit", "export-adapter", str(adapter.parent), "--for", "vllm", "--output", str(adapter)]]
         serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
         serve += ["--lora-modules", _lora_module(name, adapter)]
         serve += ["--revision", model.revision] if model.revision else []
         serve += ["--trust-remote-code"] if model.trust_remote_code else []
-        serve += ["--generation-config", str(adapter)] if (adapter / "generation_config.json").exists() else []
-        template = adapter / "chat_template.jinja"
-        commands = [serve + (["--chat-template", str(template)] if template.exists() else [])]
-    return "\n".join([f"The adapter is in {adapter}", how, *(f"  {shlex.join(command)}" for command in commands)])
+        stops, template = (finished.adapter / name for name in ("generation_config.json", "chat_template.jinja"))
+        serve += ["--generation-config", str(finished.adapter)] if stops.exists() else []
+        commands.append(serve + (["--chat-template", str(template)] if template.exists() else []))
+    return "\n".join([f"The adapter is in {finished.adapter}", how, *(f"  {shlex.join(each)}" for each in commands)])
 
 
 def _lora_module(name: str, adapter: Path) -> str:

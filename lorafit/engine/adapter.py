@@ -116,9 +116,9 @@ class Adapter(Policy):
         self._has_gradient = False
 
     @classmethod
-    def new(cls, session: Session, config: Config, trainable: bool) -> Self:
+    def new(cls, session: Session, config: Config, trainable: bool, spec: AdapterSpec | None = None) -> Self:
         number = next(session.numbers)
-        return cls(session, config, number, session.call("add_adapter", number, config, trainable), trainable)
+        return cls(session, config, number, session.call("add_adapter", number, config, trainable, spec), trainable)
 
     @property
     def _handle(self) -> int:

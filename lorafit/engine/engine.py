@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.session import Session
@@ -121,9 +122,9 @@ class Engine:
             refused.pop_all()
         return adapter
 
-    def adapter_for(self, config: Config, trainable: bool = True) -> Adapter:
-        """The adapter that a run of `config` starts from."""
-        return Adapter.new(self._session, config, trainable)
+    def adapter_for(self, config: Config, trainable: bool = True, spec: AdapterSpec | None = None) -> Adapter:
+        """The adapter that a run of `config` starts from; or, to restore a checkpoint into, zeros of its `spec`."""
+        return Adapter.new(self._session, config, trainable, spec)
 
     def load(self, path: str | PathLike[str]) -> Adapter:
         """The adapter that `Adapter.save` wrote, or that of a checkpoint or a run, with its optimizer's state."""

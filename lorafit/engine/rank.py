@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,13 @@ class Rank:
         self.adapters.clear()
         self._relay, self._offloading = None, ExitStack()
 
-    def add_adapter(self, handle: int, config: Config, trainable: bool) -> AdapterSpec:
+    def add_adapter(self, handle: int, config: Config, trainable: bool, saved: AdapterSpec | None) -> AdapterSpec:
         def add() -> AdapterState:
-            spec, seed = adapter_spec(config.lora, self.trainer.projections), config.train.seed
+            lora, seed = config.lora, config.train.seed
+            spec = replace(saved, dropout=lora.dropout) if saved else adapter_spec(lora, self.trainer.projections)
             adapter = self.trainer.add_adapter(spec, config.optimizer if trainable else None, seed)
-            self.trainer.load_adapter(adapter, starting_adapter(config.lora, spec, seed))
+            if not saved:
+                self.trainer.load_adapter(adapter, starting_adapter(lora, spec, seed))
             return adapter
 
         self.adapters[handle] = self._agreed(add)

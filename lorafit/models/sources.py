@@ -12,12 +12,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from lorafit.errors import InputError
+from lorafit.models.experts import by_expert
 from lorafit.models.weights import Sliceable
 
 
 class Sources:
     def __init__(self, model: PreTrainedModel, stored: Iterable[tuple[str, Sliceable]]) -> None:
         self.model, self.stored = model, dict(stored)
+        self.by_expert = by_expert(self.stored, model.config.model_type)
         wanted = model.state_dict()
         self.shapes = {name: tuple(tensor.shape) for name, tensor in wanted.items()}
         self.renamed: dict[str, str] = {}  # from the model's name to the checkpoint's
@@ -48,6 +50,15 @@ class Sources:
         if tuple(source.shape) != self.shapes[name]:
             raise InputError(f"model.path: {name} is {tuple(source.shape)}, but config.json gives {self.shapes[name]}.")
         return source
+
+    def expert(self, module: str, *shape: int) -> Sliceable:
+        """A routed expert's weight as [out, in], or its bias, however the checkpoint stores it."""
+        name = f"{module}.{'weight' if len(shape) == 2 else 'bias'}"
+        if name not in self.by_expert:
+            raise InputError(f"model.path: the checkpoint has no {name}.")
+        if (found := tuple(self.by_expert[name].shape)) != shape:
+            raise InputError(f"model.path: {name} is {found}, but config.json gives {shape}.")
+        return self.by_expert[name]
 
     def module_name(self, name: str) -> str | None:
         """What the checkpoint calls this linear layer, if it holds its weight as it is."""

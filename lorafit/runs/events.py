@@ -25,6 +25,7 @@ class Finished:
     adapter: Path
     rank: int  # that a server must allow
     dora: bool
+    for_vllm: bool = True  # or its experts are in a layout that only PEFT reads
 
 
 type Event = Started | Stepped | Stopped | Finished

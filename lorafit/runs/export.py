@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lorafit import __version__
+from lorafit.adapters.form import Form, Reader, one_file_serves_both
 from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config, ModelConfig
@@ -26,22 +27,41 @@ tags: [lora, lorafit, {task}]
 
 Trained by {task} with lorafit {version}, at rank {spec.rank} and alpha {spec.alpha:g}.
 Prompt it with the chat template in this folder, if there is one: that is the template it was trained with.
-
+{use}"""
+IN_PEFT = """
 ```python
-from peft import AutoPeftModelForCausalLM
+from peft import {auto}
 from transformers import AutoTokenizer, GenerationConfig
 
-model = AutoPeftModelForCausalLM.from_pretrained("path/to/this/folder")
+model = {auto}.from_pretrained("path/to/this/folder")
 tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
 stops = GenerationConfig.from_pretrained("path/to/this/folder").eos_token_id  # pass to generate as eos_token_id
 ```
 """
+ONE_READER = {
+    "peft": "The experts' adapters are in PEFT's layout, which vLLM does not read for this model. "
+    "`lorafit export-adapter --for vllm` writes vLLM's.",
+    "vllm": "The experts' adapters are in vLLM's layout, which PEFT does not read for this model. "
+    "`lorafit export-adapter --for peft` writes PEFT's.",
+}
 
 
 def export_adapter(
-    folder: Path, config: Config, spec: AdapterSpec, tensors: Iterable[tuple[str, Tensor]], tokenizer: Any
+    folder: Path,
+    config: Config,
+    spec: AdapterSpec,
+    tensors: Iterable[tuple[str, Tensor]],
+    tokenizer: Any,
+    reader: Reader = "peft",
 ) -> None:
     """The folder appears only once its tensors, read back, have proved equal to these."""
+    model = config.model
+    config_json = read_config(model.path, model.revision)
+    form, use = Form.of(config_json, reader), ""
+    if reader == "peft" or one_file_serves_both(spec, config_json):
+        use = IN_PEFT.format(auto="AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM")
+    if not one_file_serves_both(spec, config_json):
+        use += f"\n{ONE_READER[reader]}\n"
     trained: dict[str, bytes] = {}
 
     def noting_each() -> Iterator[tuple[str, Tensor]]:
@@ -50,13 +70,13 @@ def export_adapter(
             yield name, tensor
 
     with new_folder(folder) as partial:
-        write_adapter(partial, spec, noting_each(), base_model=config.model.path, revision=config.model.revision)
+        write_adapter(partial, spec, noting_each(), base_model=model.path, revision=model.revision, form=form)
         exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
         if different := trained.items() ^ exported.items():
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
         if tokenizer is not None:
-            write_prompting(partial, config.model, tokenizer)
-        card = CARD.format(base=config.model.path, task=config.task.upper(), version=__version__, spec=spec)
+            write_prompting(partial, model, tokenizer)
+        card = CARD.format(base=model.path, task=config.task.upper(), version=__version__, spec=spec, use=use)
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 

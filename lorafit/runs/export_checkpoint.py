@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lorafit.adapters.form import Reader, one_file_serves_both
 from lorafit.adapters.merge import merged_tensors
 from lorafit.backends.build import model_projections
 from lorafit.config.schema import ModelConfig
@@ -18,9 +19,9 @@ from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.models.weights import BlockScaledTensor, Sliceable, base_tensors, stored_tensors
+from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
 from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.export import export_adapter, write_prompting
+from lorafit.runs.export import ONE_READER, export_adapter, write_prompting
 from lorafit.runs.files import new_folder
 from lorafit.runs.resume import is_base_of
 
@@ -29,13 +30,17 @@ log = logging.getLogger(__name__)
 COPIED = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
-def export_checkpoint(checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None) -> None:
+def export_checkpoint(
+    checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None, reader: Reader = "peft"
+) -> None:
     """`output` appears whole or not at all."""
     model = _find_model(checkpoint.config.model, moved_model)
     tokenizer = load_tokenizer(model)
     if not merge:
         config = checkpoint.config.model_copy(update={"model": model})
-        export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer)
+        export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer, reader)
+        if not one_file_serves_both(checkpoint.spec, read_config(model.path, model.revision)):
+            log.warning("%s", ONE_READER[reader])
         return
     base = model_folder(model.path, model.revision)
     if not is_base_of(checkpoint, base):
@@ -62,11 +67,11 @@ def _find_model(model: ModelConfig, moved: str | None) -> ModelConfig:
 
 
 def _merged(checkpoint: Checkpoint, model: ModelConfig, base: Path) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor keeps the type that it is stored in, but FP8 becomes bf16."""
+    """Each tensor keeps the type that it is stored in, but FP8 and MXFP4 become bf16."""
     stored = dict(base_tensors(base))
     trained_on = _through_nf4(stored, model, base) if model.quantize == "nf4" else stored.items()
     for name, tensor in merged_tensors(trained_on, checkpoint.spec, checkpoint.adapter()):
-        yield name, tensor.bfloat16() if isinstance(stored[name], BlockScaledTensor) else tensor
+        yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor
 
 
 def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -> Iterator[tuple[str, Sliceable]]:
@@ -83,7 +88,8 @@ def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -
 
 def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """In the base's own shards, one in memory at a time."""
-    file_of = {name: file.name for file in weight_files(base) for name in stored_tensors([file])}
+    names = ((name, file) for file in weight_files(base) for name in stored_tensors([file]))
+    file_of = {name.removesuffix(MXFP4_BLOCKS): file.name for name, file in names}
     weight_map: dict[str, str] = {}
     size = 0
     for file, items in groupby(tensors, key=lambda item: file_of[item[0]]):

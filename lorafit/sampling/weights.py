@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from lorafit.adapters.merge import merged_tensors
+from lorafit.adapters.spec import Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.trainer import Trainer
 from lorafit.errors import RunError
+from lorafit.models.experts import STACKS, expert_view, stack_name
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.plan import Plan
@@ -38,7 +40,7 @@ class WeightSource:
         if extent == "adapter":
             yield list(adapter.tensors())
             return
-        adapted = {f"{module}.weight" for module in adapter.spec.sites}
+        adapted = {self._holder(site.projection) for site in adapter.spec.sites.values()}
         wanted = self._wanted(extent, adapted | self._last_merged) if self.world.is_leader else []
         unsent = _Unsent(wanted, adapted, self._unadapted)
         yield from map(unsent.whole_blocks, self._merged(trainer, adapter, extent))
@@ -47,13 +49,35 @@ class WeightSource:
 
     def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
         if not self.plan.config.model.quantize:
-            yield from (layer.items() for layer in trainer.merged_tensors(adapter, everything=extent == "model"))
+            projections = {f"{each.module}.weight": each for each in trainer.projections}
+            for layer in trainer.merged_tensors(adapter, everything=extent == "model"):
+                yield self._as_stored([(projections[name], weight) for name, weight in layer.items()])
             return
         # The ranks hold only the quantised base, so rank 0 merges into the checkpoint's.
         tensors, dtype = dict(adapter.tensors()), getattr(torch, self.plan.dtype)
         base = self._checkpoint.items() if self.world.is_leader else None
         device = self.world.device
         yield merged_tensors(base, adapter.spec, tensors, only_adapted=True, dtype=dtype, device=device) if base else ()
+
+    def _holder(self, projection: Projection) -> str:
+        """The checkpoint's tensor that holds its weight."""
+        name = f"{projection.module}.weight"
+        return stack_name(projection.module) if projection.stacked and name not in self._checkpoint else name
+
+    def _as_stored(self, layer: list[tuple[Projection, Tensor]]) -> Part:
+        """With the experts stacked again, where the checkpoint stacks them."""
+        held = defaultdict(list)
+        for projection, weight in layer:
+            held[self._holder(projection)].append((projection, weight))
+        for name, weights in held.items():
+            whole = weights[0][1]
+            if leaves := STACKS.get(name.rpartition(".")[2]):
+                whole = whole.new_empty(self._checkpoint[name].shape)
+                if len(weights) < len(leaves) * len(whole):  # gate or up has no adapter
+                    whole.copy_(self._unadapted(name))
+                for projection, weight in weights:
+                    expert_view(whole, projection.module, projection.interleaved).copy_(weight)
+            yield name, whole
 
     def _wanted(self, extent: Extent, changed: set[str]) -> Iterable[str]:
         if extent == "modules":

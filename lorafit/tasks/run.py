@@ -8,11 +8,13 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from lorafit.adapters.form import Form, one_file_serves_both
 from lorafit.adapters.peft_config import serving_rank
 from lorafit.backends.protocol import StepResult
 from lorafit.data.mixture import Splits
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.engine import Engine
+from lorafit.models.files import read_config
 from lorafit.runs.events import Finished, Started, Stepped, Stopped
 from lorafit.runs.resume import Inputs, checkpoint_to_resume
 from lorafit.runs.writer import RunWriter
@@ -48,7 +50,8 @@ class Run:
     @contextmanager
     def adapter(self, longest: int) -> Iterator[Adapter]:
         """The adapter to train, as the checkpoint left it if the run resumes. `longest` is a Datum's tokens."""
-        with self.engine.adapter_for(self.config) as adapter:
+        spec = self._checkpoint.spec if self._checkpoint else None  # the same targets may select more by now
+        with self.engine.adapter_for(self.config, spec=spec) as adapter:
             adapter.rehearse(longest)  # to run out of GPU memory in the first minute rather than the tenth hour
             if self._checkpoint:
                 adapter.restore(self._checkpoint)
@@ -75,7 +78,9 @@ class Run:
                 self.job.show(Stopped(self._saved))
                 return
             folder = self._writer.export(adapter.export)
-        self.job.show(Finished(folder, serving_rank(adapter.spec), adapter.spec.dora))
+        spec, base = adapter.spec, read_config(self.config.model.path, self.config.model.revision)
+        rank = serving_rank(spec, Form.of(base, "vllm"))
+        self.job.show(Finished(folder, rank, spec.dora, one_file_serves_both(spec, base)))
 
     def continues(self) -> bool:
         return self.step < self.steps and not self._stopping

@@ -56,8 +56,8 @@ def export(*arguments, status=0):
 
 
 @torch.no_grad()
-def assert_gives(model, logprobs, tolerance=1e-4):
-    torch.testing.assert_close(reference_logprobs(model, random_batch()), logprobs, rtol=0, atol=tolerance)
+def assert_gives(model, logprobs, tolerance=1e-4, batch=None):
+    torch.testing.assert_close(reference_logprobs(model, batch or random_batch()), logprobs, rtol=0, atol=tolerance)
 
 
 def test_a_run_gives_its_last_step_and_a_checkpoint_its_own(world, tiny, tmp_path):

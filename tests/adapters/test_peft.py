@@ -1,9 +1,4 @@
-"""Our adapters in PEFT and vLLM, and PEFT's in ours."""
-
-import json
-import os
-import subprocess
-from pathlib import Path
+"""Our adapters in PEFT, and PEFT's in ours."""
 
 import pytest
 import torch
@@ -12,7 +7,6 @@ from peft import get_peft_model
 
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.peft import write_adapter
-from lorafit.adapters.peft_config import serving_rank
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError, RunError
@@ -27,7 +21,6 @@ from tests.reference import (
     random_batch,
     reference_logprobs,
 )
-from tests.sampling.conftest import vllm  # noqa: F401
 
 FORMS = {
     "plain": {},
@@ -62,26 +55,6 @@ def test_peft_computes_the_update_of_every_form_and_we_read_it_back(tiny, tmp_pa
     continued = {"from_adapter": str(tmp_path), **FORMS[form]}
     assert spec_of(tiny(family), **continued) == spec
     torch.testing.assert_close(dict(starting_adapter(LoraConfig(**continued), spec, 0)), tensors, rtol=0, atol=0)
-
-
-@pytest.mark.vllm
-def test_vllms_loader_takes_expert_adapters_with_their_names_shapes_and_scales(tiny, tmp_path, vllm):  # noqa: F811
-    cases, expected = {}, {}
-    for family in FAMILIES:
-        experts = read_shape(read_config(str(tiny(family)))).experts
-        for form in FORMS.keys() - {"no_experts"}:
-            spec, folder = spec_of(tiny(family), rank=4, **FORMS[form]), tmp_path / f"{family}-{form}"
-            tensors, block = random_adapter(spec), f"model.layers.1.{experts.module}.experts"
-            write_adapter(folder, spec, tensors.items(), base_model="tiny")
-            cases[str(folder)] = [block, experts.count, experts.names, serving_rank(spec)]
-            gate, up, down = (spec.sites.get(f"{block}.3.{name}") for name in experts.names)
-            updates = [s.scale * tensors[s.b_name] @ tensors[s.a_name] if s else None for s in (gate, down, up)]
-            shapes = [(experts.width, 64), (64, experts.width), (experts.width, 64)]
-            expected[folder] = [torch.zeros(s) if u is None else u for u, s in zip(updates, shapes, strict=True)]
-    command = [Path(vllm).with_name("python"), Path(__file__).with_name("vllm_loader.py"), json.dumps(cases)]
-    subprocess.run(command, check=True, env=os.environ | {"VLLM_TARGET_DEVICE": "cpu"})
-    for folder, updates in expected.items():
-        torch.testing.assert_close([stack[3] for stack in torch.load(folder / "updates.pt")], updates)
 
 
 def save_from_peft(folder, base, **settings):

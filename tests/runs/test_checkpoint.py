@@ -75,6 +75,7 @@ def test_an_export_that_reads_back_differently_is_not_kept(saved, tmp_path, monk
     def write_rounded(folder, spec, tensors, **options):
         write_adapter(folder, spec, [(name, tensor.bfloat16()) for name, tensor in tensors], **options)
 
+    monkeypatch.chdir(FORMAT_1)  # where the checkpoint's model is
     monkeypatch.setattr(export, "write_adapter", write_rounded)
     with pytest.raises(RunError, match=r"differs from the trained one in model\.layers\.0"):
         export.export_adapter(tmp_path / "adapter", saved.config, saved.spec, saved.adapter(), None)

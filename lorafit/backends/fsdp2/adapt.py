@@ -14,7 +14,9 @@ from lorafit.backends.fsdp2.model import decoder_layers, empty_model
 from lorafit.backends.fsdp2.tensor_parallel import Style, planned_styles
 from lorafit.backends.guard import describe
 from lorafit.errors import InputError
+from lorafit.models.experts import STACKS
 from lorafit.models.sources import Sources
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
 from lorafit.models.weights import base_tensors
 
 log = logging.getLogger(__name__)
@@ -73,22 +75,27 @@ def _is_projection(model: PreTrainedModel, name: str, module: nn.Module) -> bool
 
 
 def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[Projection]]:
-    """Each expert's gate, up and down, if `module` is plain gated experts that the checkpoint holds one by one."""
-    parameters = dict(module.named_parameters(recurse=False))
-    parts = sources.converted.get(f"{name}.down_proj")
+    """Each expert's gate, up and down, if `module` is gated experts whose weights we can find in the checkpoint."""
+    parameters, family = dict(module.named_parameters()), sources.model.config.model_type
+    interleaved = family in INTERLEAVED_FAMILIES
     plain = getattr(module, "is_concatenated", False) and not getattr(module, "is_transposed", True)
-    if not (parts and plain and len(list(module.parameters())) == 2 and "gate_up_proj" in parameters):
+    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if interleaved)}
+    if not (plain or interleaved) or parameters.keys() != expected:
         return []
+    if parts := sources.converted.get(f"{name}.down_proj"):
+        block, _, leaf, _ = parts[0][0].rsplit(".", 3)
+    else:
+        block, _, leaf = sources.renamed.get(f"{name}.down_proj", "").rpartition(".")
     count, hidden, width = parameters["down_proj"].shape
-    block, _, leaf, _ = parts[0][0].rsplit(".", 3)
+    hidden, width = (width, hidden) if interleaved else (hidden, width)
     names = next((names for names in EXPERT_NAMES if names[2] == leaf), ())
     sizes = [(hidden, width), (hidden, width), (width, hidden)]
     stacks = [
         [
-            Projection(f"{block}.{expert}.{leaf}", *size, is_expert=True)
+            Projection(f"{block}.{expert}.{leaf}", *size, True, family in STACKED_FAMILIES, interleaved)
             for leaf, size in zip(names, sizes, strict=False)
         ]
         for expert in range(count)
     ]
-    stored = all(f"{projection.module}.weight" in sources.stored for stack in stacks for projection in stack)
+    stored = all(f"{projection.module}.weight" in sources.by_expert for stack in stacks for projection in stack)
     return stacks if names and stored else []

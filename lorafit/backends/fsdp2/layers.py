@@ -111,6 +111,11 @@ class Experts(nn.Module):
         self.down = GroupedProduct([stack[2:] for stack in stacks], meshes.split("columns"), dtype, meshes.device)
         for product in (self.gate_up, self.down):
             product.stored = _frozen(product.stored)
+        self.interleaved = stacks[0][0].interleaved
+        self.gate_up_bias, self.down_bias = (
+            _frozen(product.stored[..., 0].clone()) if hasattr(old, "down_proj_bias") else None
+            for product in (self.gate_up, self.down)
+        )
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x: [tokens, hidden]; chosen and weights: [tokens, experts per token]."""
@@ -118,17 +123,27 @@ class Experts(nn.Module):
             x, weights = fan_out(x, self.mesh), fan_out(weights, self.mesh)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(self.stacks), device=x.device), right=True, out_int32=True)
-        inner = self.activate(self.gate_up(x[order // chosen.shape[1]], ends))
-        y = self.down(inner, ends)[order.argsort()].view(*chosen.shape, -1)
+        inner = self.gate_up(x[order // chosen.shape[1]], ends)
+        if self.gate_up_bias is not None:
+            inner = inner + self.gate_up_bias[experts]
+        if self.interleaved:  # as the family's activation takes them
+            inner = torch.stack(inner.chunk(2, dim=1), dim=2).flatten(1)
+        y = self.down(self.activate(inner), ends)[order.argsort()].view(*chosen.shape, -1)
+        if self.down_bias is not None and not (self.mesh and self.mesh.get_local_rank()):
+            y = y + self.down_bias[chosen]
         y = (y * weights[..., None]).sum(dim=1).to(x.dtype)
         return add_up(y, self.mesh) if self.mesh else y
 
     def load(self, sources: Sources, _device: torch.device) -> None:
         (gate_up, mine), (down, _) = own_rows(self.gate_up.stored), own_rows(self.down.stored)
         for expert, stack in enumerate(self.stacks[mine]):
-            gate, up, out = (sources.stored[f"{projection.module}.weight"] for projection in stack)
+            gate, up, out = (sources.expert(each.module, each.out_features, each.in_features) for each in stack)
             gate_up[expert] = torch.cat([gate[self.units], up[self.units]])
             down[expert] = out[:, self.units]
+            if self.gate_up_bias is not None and self.down_bias is not None:
+                gate, up, out = (sources.expert(each.module, each.out_features) for each in stack)
+                own_rows(self.gate_up_bias)[0][expert] = torch.cat([gate[self.units], up[self.units]])
+                own_rows(self.down_bias)[0][expert] = out[:]
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -11,10 +11,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from lorafit.errors import InputError
 
 
-def empty_model(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+def empty_model(
+    folder: Path | str, dtype: torch.dtype, trust_remote_code: bool, revision: str | None = None
+) -> PreTrainedModel:
     """Parameters are on the meta device. Buffers are real, as no checkpoint holds the likes of RoPE's frequencies."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise InputError(f"model.path: transformers cannot read it (see model.trust_remote_code): {error}") from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(

@@ -54,7 +54,9 @@ def parts(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             yield child.get_submodule("experts"), "moe_act"
             shared = (part for name, part in child.named_children() if name in ("shared_expert", "shared_experts"))
             yield from ((part, "shared_experts") for part in shared)
-        elif kind.endswith("Attention"):
+        elif kind.endswith("Experts"):  # Gemma 4's lie in the layer itself
+            yield from ((child, name) for name in ("moe", "moe_act"))
+        elif kind.endswith(("Attention", "GatedDeltaNet")):
             yield child, "core_attn"
         elif kind.endswith("Norm"):
             yield child, "layernorm"

@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lorafit.adapters.form import Form
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
+from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
 from lorafit.sampling.vllm.client import Refused, Server, post_all
 from lorafit.sampling.vllm.sync import AdapterSync, MergedSync, Sync
@@ -38,7 +40,8 @@ def _adapter_sync(config: Config, world: World, servers: Sequence[Server], stack
         _require_lora_routes(server)
     folder = stack.enter_context(_sync_folder(config))
     log.info("Sampling with vLLM at %s; the adapter goes through %s.", ", ".join(config.rollout.servers), folder)
-    sync = AdapterSync(servers, world, folder)
+    form = Form.of(read_config(config.model.path, config.model.revision), "vllm")
+    sync = AdapterSync(servers, world, form, folder)
     stack.callback(_unload, sync)
     return sync
 

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import httpx
 import torch
 
+from lorafit.adapters.form import Form
 from lorafit.errors import InputError
-from lorafit.models.files import read_json
+from lorafit.models.files import read_config, read_json
 from lorafit.plan.memory import vllm_share
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter, vllm_executable
@@ -64,7 +65,7 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
     for server in servers:
         server.wait_until_ready()
     if not rollout.merge_lora:
-        return servers, AdapterSync(servers, world, folder=None)
+        return servers, AdapterSync(servers, world, Form.of(read_config(str(model)), "vllm"), folder=None)
     transport, sleeps = _transport(backend, servers, world, rollout.tensor, stack), rollout.colocate
     return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=True)
 

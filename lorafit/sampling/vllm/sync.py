@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from safetensors.torch import save
 from torch import Tensor
 
+from lorafit.adapters.form import Form
 from lorafit.adapters.peft import peft_tensors
 from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, peft_config
 from lorafit.adapters.spec import AdapterSpec
@@ -76,6 +77,7 @@ class AdapterSync:
 
     servers: Sequence[Server]
     world: World
+    form: Form
     folder: Path | None  # for outside servers, which may evict the adapter and read it again; otherwise, memory
     sleep_level: int = 1  # the base must survive
     needs: Extent = "adapter"
@@ -105,11 +107,11 @@ class AdapterSync:
 
     @contextmanager
     def _published(self, spec: AdapterSpec, tensors: Mapping[str, Tensor], version: str) -> Iterator[Path]:
-        exported = peft_tensors(spec, tensors.items())
+        exported = peft_tensors(spec, self.form, tensors.items())
         with ExitStack() as stack:
             path = (self.folder or Path(stack.enter_context(TemporaryDirectory()))) / version
             path.mkdir()
-            (path / CONFIG_FILE).write_text(json.dumps(peft_config(spec, base_model="")))
+            (path / CONFIG_FILE).write_text(json.dumps(peft_config(spec, self.form, base_model="")))
             if self.folder:
                 (path / WEIGHTS_FILE).write_bytes(save(exported))
             else:
