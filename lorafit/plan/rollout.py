@@ -265,8 +265,8 @@ def _adapter_problems(config: Config, spec: AdapterSpec | None, gpu_dtype: str |
 def _transformers_problems(rollout: RolloutConfig, spec: AdapterSpec | None) -> Iterator[str]:
     for key in _changed(rollout, VLLM_KEYS):
         yield f"rollout.{key}: is for vLLM, but rollout.engine is transformers. Remove one of them."
-    if spec and not rollout.merge_lora and (spec.dora or spec.expert_rank):
-        yield "rollout.merge_lora: the transformers sampler takes DoRA and expert adapters only merged. Set it to true."
+    if spec and not rollout.merge_lora and spec.dora:
+        yield "rollout.merge_lora: the transformers sampler takes DoRA only merged. Set it to true."
 
 
 def _warnings(config: Config, on_gpu: bool) -> Iterator[str]:
