@@ -6,8 +6,10 @@ from pathlib import Path
 from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
+from lorafit.config.schema import ModelConfig
 from lorafit.models.weights import Sliceable
 from lorafit.plan.plan import Plan
+from lorafit.plan.survey import Survey
 from lorafit.world import World
 
 type Weights = Iterable[tuple[str, Sliceable]]
@@ -41,3 +43,10 @@ def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]
     from lorafit.backends.fsdp2 import adapt
 
     return adapt.model_projections(folder, trust_remote_code)
+
+
+def survey_model(model: ModelConfig) -> Survey:
+    """Of a model of any family, found without its weights."""
+    from lorafit.backends.fsdp2.survey import survey
+
+    return survey(model)

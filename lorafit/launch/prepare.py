@@ -1,13 +1,18 @@
-"""From a command line to a plan, with every problem on the way reported together. Imports no torch."""
+"""From a command line to a plan, with every problem on the way reported together.
+
+It imports torch only for a model whose family has no specs.
+"""
 
 from dataclasses import replace
 
 from lorafit.config.load import Draft
 from lorafit.config.rates import default_lr
+from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.plan.gpus import find_gpus
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
+from lorafit.plan.survey import Survey
 
 
 def checked_plan(
@@ -21,7 +26,15 @@ def checked_plan(
 ) -> Plan:
     try:
         # An estimate made with defaults in place of faulty keys would be of another run.
-        plan = make_plan(draft.config, ranks, gpu_memory, check_memory and not draft.faulty_keys, gpu=gpu, nodes=nodes)
+        plan = make_plan(
+            draft.config,
+            ranks,
+            gpu_memory,
+            check_memory and not draft.faulty_keys,
+            gpu=gpu,
+            nodes=nodes,
+            surveyor=_survey,
+        )
     except InputError as error:
         raise InputError(*draft.with_problems(error.problems).problems) from None
     config = draft.checked().model_copy(update={"backend": plan.config.backend})
@@ -30,6 +43,12 @@ def checked_plan(
         lr = default_lr(config.task, family, hidden)
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": lr})})
     return replace(plan, config=config, warnings=(*config.warnings(), *plan.warnings))
+
+
+def _survey(model: ModelConfig) -> Survey:
+    from lorafit.backends.build import survey_model
+
+    return survey_model(model)
 
 
 def ranks_here(draft: Draft, nproc: int | None, nodes: int, is_elsewhere: bool = False) -> tuple[Draft, int | None]:

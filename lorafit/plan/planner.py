@@ -21,6 +21,7 @@ from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
 from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
 from lorafit.plan.rollout import check_rollout
+from lorafit.plan.survey import SURVEYED_EXCESS, Surveyor
 
 
 def make_plan(
@@ -31,6 +32,7 @@ def make_plan(
     *,
     gpu: str | None = None,
     nodes: int = 1,
+    surveyor: Surveyor | None = None,
 ) -> Plan:
     """Raises InputError with every problem. `ranks` are those of all the nodes together.
 
@@ -52,7 +54,7 @@ def make_plan(
         nodes=nodes,
         is_elsewhere=stated is not None,
     )
-    plan = resolve_autos(_checked(plan, len(gpus)))
+    plan = resolve_autos(_checked(plan, len(gpus), surveyor))
     problems = list(_memory_problems(plan))
     if problems and check_memory and (plan.shape or _is_beyond_doubt(plan)):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
@@ -79,7 +81,7 @@ def _weakest(gpus: list[Gpu]) -> Gpu | None:
     return replace(oldest, memory_gib=min(gpu.memory_gib for gpu in gpus))
 
 
-def _checked(plan: Plan, gpus: int) -> Plan:
+def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
     """The plan with its model, adapter and warnings."""
     config = plan.config
     problems: list[str] = []
@@ -90,6 +92,10 @@ def _checked(plan: Plan, gpus: int) -> Plan:
         plan = _with_model(plan, config_json)
         if plan.shape:
             plan = replace(plan, spec=adapter_spec(config.lora, plan.shape.projections()))
+        elif surveyor and _can_survey(plan, config_json):
+            survey = surveyor(config.model)
+            plan = replace(plan, lookalike=rough_shape(survey.lookalike), lookalike_excess=SURVEYED_EXCESS)
+            adapter_spec(config.lora, survey.projections)  # refuses targets that this model does not have
     except InputError as error:
         problems += error.problems
     problems += layout_problems(config, plan.layout, plan.sizes)
@@ -119,6 +125,12 @@ def _with_model(plan: Plan, config_json: dict[str, Any]) -> Plan:
         return replace(
             plan, loader=loader, lookalike=rough_shape(config_json), lookalike_excess=rough_excess(config_json)
         )
+
+
+def _can_survey(plan: Plan, config_json: dict[str, Any]) -> bool:
+    """A model's own code is left to the job, since it may need packages that only the job's machine has."""
+    runs_own_code = plan.config.model.trust_remote_code and "auto_map" in config_json
+    return plan.loader == "transformers" and not runs_own_code and not any(checkpoint_problems(plan, config_json))
 
 
 def has_bridge() -> bool:

@@ -38,7 +38,7 @@ def published(tmp_path_factory):
 
 def as_the_readme_says(folder):
     auto = re.search(r"model = (\w+)\.from_pretrained", (folder / "README.md").read_text())[1]
-    return getattr(peft, auto).from_pretrained(folder, torch_device="cpu")
+    return getattr(peft, auto).from_pretrained(folder)
 
 
 def assert_peft_gives(folder, base, expected, batch=None):

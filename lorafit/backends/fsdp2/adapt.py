@@ -29,7 +29,12 @@ type Ours = dict[Linear | Experts, list[Projection]]
 
 
 def replace_layers(
-    model: PreTrainedModel, layers: dict[str, nn.Module], sources: Sources, meshes: Meshes, quantize: str | None
+    model: PreTrainedModel,
+    layers: dict[str, nn.Module],
+    sources: Sources,
+    meshes: Meshes,
+    quantize: str | None,
+    warns: bool = True,
 ) -> Ours:
     """Returns each new module with its projections that can take an adapter."""
     styles = planned_styles(model, layers) if meshes.tensor else {}
@@ -54,7 +59,7 @@ def replace_layers(
         raise InputError(f"parallel.tensor: fsdp2 cannot split {unsplit[0]}. Set it to 1.")
     if not any(ours.values()):
         raise InputError(f"model.path: the layers of {model.config.model_type} have no nn.Linear to take an adapter.")
-    if unnamed:
+    if unnamed and warns:
         log.warning("%s can take no adapter: the checkpoint does not hold it as plain matrices.", describe(unnamed))
     return ours
 
