@@ -74,7 +74,8 @@ class Activations:
         recompute = self.plan.recompute
         halves = []
         for layer, alike in groupby(layers):
-            halves += [(self._mixer(layer), self._feed_forward(layer))] * len(list(alike))
+            feed_forward = chain([self._feed_forward(layer), *[self._norm()] * layer.spec.more_norms])
+            halves += [(self._mixer(layer), feed_forward)] * len(list(alike))
         count = recompute.num_layers or 0
         if recompute.method == "uniform":
             for group in batched(halves, count if self.is_megatron else 1):

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -17,9 +18,10 @@ from lorafit.backends.build import model_projections
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
+from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
+from lorafit.models.weights import MXFP4_BLOCKS, Mxfp4Tensor, Sliceable, base_tensors, is_quantized, stored_tensors
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.export import ONE_READER, export_adapter, write_prompting
 from lorafit.runs.files import new_folder
@@ -69,7 +71,8 @@ def _find_model(model: ModelConfig, moved: str | None) -> ModelConfig:
 def _merged(checkpoint: Checkpoint, model: ModelConfig, base: Path) -> Iterator[tuple[str, Tensor]]:
     """Each tensor keeps the type that it is stored in, but FP8 and MXFP4 become bf16."""
     stored = dict(base_tensors(base))
-    trained_on = _through_nf4(stored, model, base) if model.quantize == "nf4" else stored.items()
+    is_nf4 = model.quantize == "nf4" or model.quantize_experts
+    trained_on = _through_nf4(stored, model, base) if is_nf4 else stored.items()
     for name, tensor in merged_tensors(trained_on, checkpoint.spec, checkpoint.adapter()):
         yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor
 
@@ -78,12 +81,22 @@ def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -
     """The adapter was fitted to the quantised weights, so those are what it is added to."""
     log.info("Merging into the weights as NF4 rounds them, which is the model that was trained.")
     projections = model_projections(base, model.trust_remote_code)
-    quantized = {f"{projection.module}.weight" for projection in projections if not projection.is_expert}
+    rounded = [each for each in projections if (model.quantize_experts if each.is_expert else model.quantize == "nf4")]
+    quantized, stacks = {f"{each.module}.weight" for each in rounded}, defaultdict(list)
+    for each in (each for each in rounded if each.is_expert):
+        stacks[stack_name(each.module)].append(each)
     for name, tensor in stored.items():
         if name in quantized:
-            weight = tensor[:]
-            tensor = nf4.dequantize(*nf4.quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
+            tensor = _as_nf4(tensor[:])
+        elif name in stacks and not isinstance(tensor, Mxfp4Tensor):
+            tensor = stack = tensor[:].clone()
+            for weight in (expert_view(stack, each.module, each.interleaved) for each in stacks[name]):
+                weight.copy_(_as_nf4(weight.contiguous()))
         yield name, tensor
+
+
+def _as_nf4(weight: Tensor) -> Tensor:
+    return nf4.dequantize(*nf4.quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
 
 
 def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -32,6 +32,7 @@ class WeightSource:
 
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
+        self._is_quantized = bool(plan.config.model.quantize or plan.expert_form)
         self._last_merged: set[str] = set()
         self._kept: dict[str, Tensor] = {}
 
@@ -48,7 +49,7 @@ class WeightSource:
         self._last_merged = adapted
 
     def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
-        if not self.plan.config.model.quantize:
+        if not self._is_quantized:
             projections = {f"{each.module}.weight": each for each in trainer.projections}
             for layer in trainer.merged_tensors(adapter, everything=extent == "model"):
                 yield self._as_stored([(projections[name], weight) for name, weight in layer.items()])
@@ -87,7 +88,7 @@ class WeightSource:
 
     def _unadapted(self, name: str) -> Tensor:
         """Read once and kept on the host, unless the base is quantised: then it may not fit there."""
-        if self.plan.config.model.quantize:
+        if self._is_quantized:
             return self._checkpoint[name][:]
         if name not in self._kept:
             self._kept[name] = self._checkpoint[name][:].clone()  # a slice only maps the file

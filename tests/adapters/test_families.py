@@ -1,4 +1,4 @@
-"""Each family as it is published: trained on fsdp2, then exported, merged, synced and continued."""
+"""Each family as it is published: trained, then exported, merged, synced and continued."""
 
 import json
 import re
@@ -53,7 +53,7 @@ def assert_peft_gives(folder, base, expected, batch=None):
 
 
 def trainer_on(world, base, **sections):
-    trainer = make_trainer(world, base, backend="fsdp2", **sections)
+    trainer = make_trainer(world, base, **sections)
     trainer.load_adapter(random_adapter(trainer.spec).items())
     return trainer
 
@@ -63,10 +63,16 @@ def assert_continues(world, base, adapter, expected):
     torch.testing.assert_close(trainer.logprobs(random_batch()), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
-def test_peft_and_a_merge_give_the_trainers_logprobs(world, published, tmp_path, caplog, family):
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *((family, "fsdp2") for family in PUBLISHED),
+        *((family, "megatron") for family in PUBLISHED if "gemma" not in family),
+    ],
+)
+def test_peft_and_a_merge_give_the_trainers_logprobs(world, published, tmp_path, caplog, family, backend):
     base = published(family)
-    expected = save_step(world, base, tmp_path / "run", backend="fsdp2")
+    expected = save_step(world, base, tmp_path / "run", backend=backend)
     assert "can take no adapter" not in caplog.text
     assert not (family.startswith("gemma") and "one example at a time" in caplog.text)
     export(tmp_path / "run", "--output", tmp_path / "adapter")
@@ -155,6 +161,15 @@ def test_mxfp4_trains_as_transformers_expands_it_and_merges_to_bf16(world, tmp_p
     trainer = trainer_on(world, packed)
     trainer.load_adapter(random_adapter(trainer.spec, seed=1).items())
     assert_gives(synced(world, trainer, packed, "adapter").model, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
+def test_experts_trained_in_nf4_are_merged_as_it_rounds_them(world, tmp_path, family):
+    pytest.importorskip("bitsandbytes")
+    base = save_published(tmp_path / "base", family, moe_intermediate_size=64)
+    expected = save_step(world, base, tmp_path / "run", model={"quantize_experts": True})
+    export(tmp_path / "run", "--output", tmp_path / "merged", "--merge")
+    assert_gives(published_model(tmp_path / "merged"), expected)
 
 
 def synced(world, trainer, base, extent):

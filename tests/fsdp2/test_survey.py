@@ -1,13 +1,18 @@
-"""From config.json alone, a family without specs gets its targets checked and its weights counted."""
+"""From config.json alone, a family on fsdp2 gets its targets checked and its weights counted."""
+
+import math
 
 import pytest
 from transformers import AutoConfig
 
+from lorafit.backends.build import model_projections
 from lorafit.config.load import load_draft
 from lorafit.errors import InputError
 from lorafit.launch.prepare import checked_plan
 from lorafit.plan.weights import parameter_count
 from tests.plan.shapes import SHAPES
+from tests.plan.test_memory import assert_close_and_not_too_low, compare, on_cpu  # noqa: F401
+from tests.published import published_model, save_published
 
 GEMMA4 = SHAPES / "gemma-4-26B-A4B"
 
@@ -31,6 +36,27 @@ def test_gemma_4_has_its_published_size_and_is_refused_where_it_cannot_fit():
 @pytest.mark.parametrize(("family", "count"), [("opt", 125e6), ("mamba", 159e6)])
 def test_a_family_that_names_its_sizes_otherwise_has_an_estimate(tmp_path, family, count):
     assert parameter_count(plan(default_config(tmp_path, family)).sizes) == pytest.approx(count, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_edge"])
+def test_gemmas_specs_have_the_models_projections_and_weights(tmp_path, family):
+    shape = plan(save_published(tmp_path, family)).shape
+    assert set(shape.projections()) == set(model_projections(tmp_path, trust_remote_code=False))
+    weights = published_model(tmp_path).get_decoder().num_parameters()
+    assert sum(math.prod(size) for _, size in shape.weights()) == pytest.approx(weights, rel=0.02)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_edge"])
+def test_gemmas_estimate_is_near_the_measured_peak(on_cpu, tmp_path, family, recompute):  # noqa: F811
+    sizes = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "head_dim": 32}
+    folder = save_published(tmp_path, family, **sizes | ({} if family == "gemma3" else {"global_head_dim": 64}))
+    assert_close_and_not_too_low([compare(on_cpu, folder, [f"recompute.granularity={recompute}"])])
+
+
+def test_a_family_without_specs_has_its_targets_checked(tmp_path):
+    with pytest.raises(InputError, match=r"'q_proj' matches no projection.*qkv_proj"):
+        plan(default_config(tmp_path, "phi3"), "lora.target_modules=q_proj")
 
 
 def test_a_target_that_a_layer_lacks_is_refused():

@@ -9,6 +9,7 @@ from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.families.decoder import Decoder
 from lorafit.models.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
+from lorafit.models.families.gemma import Gemma3, Gemma4
 from lorafit.models.families.gpt_oss import GptOss
 from lorafit.models.families.llama import Llama
 from lorafit.models.families.mistral import Mistral, Mixtral
@@ -30,11 +31,15 @@ FAMILIES: dict[str, type[Decoder]] = {
     "gpt_oss": GptOss,
     "deepseek_v3": DeepseekV3,
     "glm4_moe_lite": Glm4MoeLite,
+    "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
 }
 # Vision-language models: the family of the decoder that `text_config` describes, and the prefix of its names.
 WRAPPERS = {
     "qwen3_5": ("qwen3_5_text", "model.language_model"),
     "qwen3_5_moe": ("qwen3_5_moe_text", "model.language_model"),
+    "gemma3": ("gemma3_text", "language_model.model"),
+    "gemma4": ("gemma4_text", "model.language_model"),
 }
 
 

@@ -21,7 +21,7 @@ MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 class Stack(NamedTuple):
     """Projections that read the same input, and run as one product."""
 
-    module: str  # that holds them
+    module: str  # that holds them; empty for the layer itself
     outputs: dict[str, int]  # each one's features
     inputs: int
     along: Side | None  # the side that the tensor ranks split
@@ -226,6 +226,7 @@ class Experts:
 class LayerSpec:
     mixer: Attention | Latent | DeltaNet
     feed_forward: Mlp | Experts
+    more_norms: int = 0  # besides the one before each half; only fsdp2 runs such layers
 
     def stacks(self, hidden: int) -> dict[str, Stack]:
         return self.mixer.stacks(hidden) | self.feed_forward.stacks(hidden)
@@ -296,7 +297,7 @@ class ModelShape:
         yield from (p for stack in stacks if not stack.is_expert for p in self.stack_projections(layer, stack))
 
     def stack_projections(self, layer: int, stack: Stack, expert: int = 0) -> list[Projection]:
-        module = f"{self.layer_name(layer)}.{stack.module}" + f".{expert}" * stack.is_expert
+        module = f"{self.layer_name(layer)}.{stack.module}".removesuffix(".") + f".{expert}" * stack.is_expert
         storage = [stack.is_expert and self.family in each for each in (STACKED_FAMILIES, INTERLEAVED_FAMILIES)]
         return [
             Projection(f"{module}.{name}", stack.inputs, outputs, stack.is_expert, *storage)
