@@ -38,9 +38,9 @@ REQUESTS = [
     Request([1, 7, 9], 2, 8, seed=2, temperature=0.7),
     Request([1], 4, 8, seed=3, temperature=0.7),
 ]
-KL_LIMIT, FAR = 1e-4, 1e-2
+KL_LIMIT, BF16_KL_LIMIT, FAR = 1e-4, 2e-3, 1e-2
 # On a GPU, vLLM's LoRA kernels take only 16-bit types.
-VLLM_DTYPE, VLLM_KL_LIMIT = ("bfloat16", 2e-3) if torch.cuda.is_available() else ("float32", KL_LIMIT)
+VLLM_DTYPE, VLLM_KL_LIMIT = ("bfloat16", BF16_KL_LIMIT) if torch.cuda.is_available() else ("float32", KL_LIMIT)
 
 
 def make_project(folder, model):

@@ -13,6 +13,8 @@ ColumnName = Literal[
     "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels", "chosen", "rejected",
 ]  # fmt: skip
 
+NO_DATA = "none"  # data.train of an Engine, whose caller writes the loop
+
 
 class Source(Section):
     path: PathOrHubId

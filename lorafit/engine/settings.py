@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from lorafit.config.data import NO_DATA
 from lorafit.config.grpo import RolloutConfig
 from lorafit.config.keywords import as_settings
 from lorafit.config.load import load_config, load_draft
@@ -20,7 +21,6 @@ ENGINE_KEYS = {
     "optimizer": ("betas", "eps", "weight_decay"),
 }
 WHOLE = ("backend", "parallel", "recompute", "megatron", "rollout")
-NO_DATA = "none"
 AMPLE_BATCH = 1024  # sequences, so that the plan does not keep micro-batches small for want of data
 
 

@@ -11,6 +11,7 @@ from lorafit import __version__
 from lorafit.adapters.form import Form, Reader, one_file_serves_both
 from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.data import NO_DATA
 from lorafit.config.schema import Config, ModelConfig
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
@@ -20,7 +21,7 @@ from lorafit.runs.files import new_folder
 CARD = """\
 ---
 library_name: peft
-tags: [lora, lorafit, {task}]
+tags: [lora, lorafit, {tag}]
 ---
 
 # LoRA adapter for {base}
@@ -76,7 +77,8 @@ def export_adapter(
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
         if tokenizer is not None:
             write_prompting(partial, model, tokenizer)
-        card = CARD.format(base=model.path, task=config.task.upper(), version=__version__, spec=spec, use=use)
+        tag, task = ("custom", "a custom loop") if config.data.train == NO_DATA else (config.task.upper(),) * 2
+        card = CARD.format(base=model.path, tag=tag, task=task, version=__version__, spec=spec, use=use)
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -64,12 +64,14 @@ class Gemma3(Decoder):
     head_dim: PositiveInt | None = 256
     tie_word_embeddings: bool = True
     sliding_window: PositiveInt | None = 4096
+    final_logit_softcapping: float | None = None
     sliding_window_pattern: PositiveInt = 6
     layer_types: LayerTypes | None = None
 
     def shape(self) -> ModelShape:
         shape = super().shape()
-        return replace(shape, specs=tuple(replace(spec, more_norms=self.more_norms()) for spec in shape.specs))
+        specs = tuple(replace(spec, more_norms=self.more_norms()) for spec in shape.specs)
+        return replace(shape, specs=specs, capped=bool(self.final_logit_softcapping))
 
     def more_norms(self) -> int:
         return 2  # after each half

@@ -246,6 +246,7 @@ class ModelShape:
     specs: tuple[LayerSpec, ...]
     prefix: str = "model"  # of the decoder's names
     norm_offset: float = 0  # added to the weights of the norms, but for a delta net's
+    capped: bool = False  # its logits go through a tanh; only fsdp2 runs such a head
 
     @property
     def layers(self) -> int:
