@@ -36,6 +36,11 @@ class Form:
             return cls("each", wrapper)
         return cls("stacked" if family in VLLM_STACKS or reader == "peft" else "each_for_vllm", wrapper)
 
+    @classmethod
+    def native(cls, spec: AdapterSpec) -> "Form":
+        """Experts as their family publishes them, which lorafit reads back as the same adapter."""
+        return cls("stacked" if any(site.projection.stacked for site in spec.sites.values()) else "each")
+
     def name(self, module: str) -> str:
         """A text-only model that was saved from a multimodal one keeps a prefix which its class does not have."""
         return module if self.wrapper else module.replace("model.language_model.", "model.", 1)

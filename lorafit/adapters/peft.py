@@ -45,8 +45,8 @@ def write_adapter(
     revision: str | None = None,
     form: Form | None = None,
 ) -> None:
-    """Write the two files that PEFT and vLLM load. Without a `form`, each expert has its own tensors."""
-    form = form or Form()
+    """Write the two files that PEFT and vLLM load, if `form` is that of the base model's config."""
+    form = form or Form.native(spec)
     exported = peft_tensors(spec, form, tensors)
     metadata = {"format": "pt", FILLERS_KEY: " ".join(filler.module for filler in fillers(spec))}
     folder.mkdir(parents=True, exist_ok=True)

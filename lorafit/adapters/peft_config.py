@@ -47,8 +47,7 @@ def peft_config(spec: AdapterSpec, form: Form, base_model: str, revision: str | 
 
 def serving_rank(spec: AdapterSpec, form: Form | None = None) -> int:
     """What vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
-    form = form or Form("stacked" if any(site.projection.stacked for site in spec.sites.values()) else "each")
-    return max([spec.rank, *expert_patterns(spec, form)["rank_pattern"].values()])
+    return max([spec.rank, *expert_patterns(spec, form or Form.native(spec))["rank_pattern"].values()])
 
 
 def has_two_as(spec: AdapterSpec) -> bool:

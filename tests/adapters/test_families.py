@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from lorafit.adapters.form import PEFT_CONVERTS
 from lorafit.adapters.merge import merged_tensors
+from lorafit.adapters.peft import write_adapter
 from lorafit.cli.display import closing_message
 from lorafit.models.weights import base_tensors
 from lorafit.runs.events import Finished
@@ -139,6 +140,17 @@ def test_where_no_file_serves_both_readers_each_gets_its_own(world, published, t
     assert any(".experts.3." in key for key in load_file(tmp_path / "vllm" / ADAPTER))
     *_, write, serve = closing_message(CONFIG, Finished(tmp_path / "run/adapter", 8, False, False)).splitlines()
     assert write.split()[-4:] == ["--for", "vllm", "--output", serve.partition("run=")[2]]
+
+
+def test_dora_leaves_stacked_experts_out_and_says_so(world, published, caplog):
+    spec = make_trainer(world, published("gpt_oss"), backend="fsdp2", lora={"dora": True}).spec
+    assert spec.dora and not spec.expert_rank and "cannot take DoRA" in caplog.text
+
+
+def test_the_adapter_that_eval_writes_is_read_back_with_its_shared_as(world, published, tmp_path):
+    spec = make_trainer(world, published("gpt_oss"), backend="fsdp2").spec
+    write_adapter(tmp_path, spec, random_adapter(spec).items(), base_model="tiny")
+    assert make_trainer(world, published("gpt_oss"), lora={"from_adapter": str(tmp_path)}).spec == spec
 
 
 def test_peft_converts_the_families_that_we_leave_to_it():
