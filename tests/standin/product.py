@@ -30,7 +30,7 @@ class AmongPeers(World):
 
 def build_step(case, device, folder, weights):
     """A function that trains on one batch, as `lorafit sft` would on this card."""
-    choice.rejected.add(("delta_rule", "fla"))  # its kernels tune themselves by timing, which needs a card
+    choice.rejected.add(("delta_rule", "fla"))  # compiling its kernels takes minutes
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
