@@ -19,6 +19,7 @@ from lorafit.runs.ownership import Ownership
 from lorafit.sampling import build
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.tasks.grpo import train as grpo
+from lorafit.tasks.grpo.batch import Batch
 from tests.commands import adapter_of, read_metrics, train_here
 from tests.engines import open_engine, plan_for, train, train_on
 from tests.grpo import KL_LIMIT, make_project, read_rollouts
@@ -147,7 +148,7 @@ def test_the_trainer_gets_the_sampled_ids_and_not_their_text(world, recipe, tmp_
 
     monkeypatch.setattr(Trainer, "forward_backward", watched)
     settings = ["train.steps=1", "grpo.group_size=16", "rollout.temperature=2"]
-    rows = read_rollouts(train_here(world, recipe, tmp_path, *settings))
+    rows = [row for row in read_rollouts(train_here(world, recipe, tmp_path, *settings)) if row["advantage"]]
     tokenizer = tiny_tokenizer()
     assert [row["completion"] for row in rows] == tokenizer.batch_decode(trained, skip_special_tokens=True)
     assert [row["tokens"] for row in rows] == list(map(len, trained))
@@ -162,6 +163,45 @@ def test_dynamic_sampling_trains_on_groups_with_signal_and_reports_all(world, re
     assert all(row["reward"] >= 0 for row in read_rollouts(run))
     assert len(read_rollouts(run)) == 4 * 12
     assert max(line["no_signal_fraction"] for line in read_metrics(run)) > 0
+
+
+@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo"])
+def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recipe, tmp_path, monkeypatch, loss):
+    passes, packs = [], Trainer._packs
+
+    def counted(self, batch, offsets):
+        passes.append(len(batch))
+        return packs(self, batch, offsets)
+
+    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(Trainer, "_packs", counted)
+    reward = with_reward(tmp_path, "sum(map(ord, completion)) % 7 if int(answer) % 2 else 0")
+    settings = [reward, f"grpo.loss={loss}", "grpo.resample_rounds=0", "grpo.steps_per_rollout=2", "train.steps=2"]
+    skipping = train_here(world, recipe, tmp_path / "skipping", *settings)
+    first, second = (sum(row["advantage"] != 0 for row in read_rollouts(skipping) if row["step"] == n) for n in (1, 2))
+    assert passes == [second, first, second]  # the second step's old log-probs come first
+    assert first + second < 24
+    monkeypatch.setattr(Batch, "computed", lambda *_: range(12))
+    whole = train_here(world, recipe, tmp_path / "whole", *settings)
+    for name in ("loss", "grad_norm", "tokens"):
+        ours, theirs = ([line[name] for line in read_metrics(run)] for run in (skipping, whole))
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+    ours, theirs = (sum(line["computed_tokens"] for line in read_metrics(run)) for run in (skipping, whole))
+    assert ours < theirs
+
+
+def test_a_step_with_no_signal_checks_the_sampler_on_one_group(world, recipe, tmp_path, monkeypatch, caplog):
+    def too_cold(self, engine, requests):
+        return submit(self, engine, [replace(request, temperature=0.1) for request in requests])
+
+    submit = TransformersSampler.submit
+    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(TransformersSampler, "submit", too_cold)
+    settings = [with_reward(tmp_path, "1"), "train.steps=1", "train.share_prefixes=false"]
+    [line] = read_metrics(train_here(world, recipe, tmp_path / "run", *settings))
+    assert line["computed_tokens"] < line["tokens"] / 2
+    assert line["grad_norm"] == 0
+    assert "the sampler's policy is far from the trainer's" in caplog.text
 
 
 def test_equal_rewards_give_no_gradient_and_a_warning(world, recipe, tmp_path, caplog):

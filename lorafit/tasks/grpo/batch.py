@@ -1,12 +1,13 @@
 """One optimizer step's groups, and what is logged about them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from lorafit.engine.datum import Datum
 from lorafit.sampling.protocol import Completion
@@ -23,13 +24,31 @@ class Batch:
 
     def sequences(self) -> list[Datum]:
         """For scoring."""
-        return [as_datum(group.prompt_tokens, sample.completion) for group in self.groups for sample in group.samples]
+        return [as_datum(*pair) for pair in self._pairs()]
+
+    def computed(self, algorithm: Algorithm) -> list[int]:
+        """The places of the samples that need a pass. With no KL term, a zero advantage adds nothing to the gradient.
+
+        A batch with no signal keeps its first group, so that `rollout_kl` still checks the sampler.
+        """
+        if algorithm.kl_coef:
+            return list(range(len(self._pairs())))
+        with_signal = np.flatnonzero(self._trains(algorithm) * self._advantages(algorithm)).tolist()
+        return with_signal or list(range(len(self.groups[0].samples)))
+
+    def note_old(self, algorithm: Algorithm, logprobs: Callable[[list[Datum]], Sequence[Tensor]]) -> None:
+        """Set `old`. For a sample that gets no pass, the sampler's log-probs stand in."""
+        places, sequences = self.computed(algorithm), self.sequences()
+        old = [completion.logprobs for _, completion in self._pairs()]
+        for place, values in zip(places, logprobs([sequences[place] for place in places]), strict=True):
+            old[place] = values.tolist()
+        self.old = [value for values in old for value in values]
 
     def data(self, algorithm: Algorithm, reference: Sequence[ArrayLike] | None = None) -> list[Datum]:
         """For the `policy` loss. A sample that is left out is no part of the average either."""
-        pairs = [(group.prompt_tokens, sample.completion) for group in self.groups for sample in group.samples]
+        pairs = self._pairs()
         lengths = np.array([len(completion.tokens) for _, completion in pairs])
-        trains = np.array([algorithm.trains_on(sample) for group in self.groups for sample in group.samples])
+        trains = self._trains(algorithm)
         divisors = {
             "sequence": trains.sum() * lengths,
             "token": (trains * lengths).sum(),
@@ -37,7 +56,7 @@ class Batch:
         }[algorithm.average]
         weights = np.ones(len(pairs)) / np.maximum(divisors, 1)
         columns: dict[str, Any] = {
-            "advantage": [value for group in self.groups for value in group_advantages(group, algorithm)],
+            "advantage": self._advantages(algorithm),
             "sampled": [completion.logprobs for _, completion in pairs],
             "mask": trains,
             "old": np.split(np.array(self.old), lengths.cumsum()[:-1]) if self.old else None,
@@ -47,6 +66,15 @@ class Batch:
             as_datum(*pair, weights[n], {name: column[n] for name, column in columns.items() if column is not None})
             for n, pair in enumerate(pairs)
         ]
+
+    def _pairs(self) -> list[tuple[list[int], Completion]]:
+        return [(group.prompt_tokens, sample.completion) for group in self.groups for sample in group.samples]
+
+    def _trains(self, algorithm: Algorithm) -> NDArray[np.bool_]:
+        return np.array([algorithm.trains_on(sample) for group in self.groups for sample in group.samples])
+
+    def _advantages(self, algorithm: Algorithm) -> list[float]:
+        return [value for group in self.groups for value in group_advantages(group, algorithm)]
 
 
 def as_datum(

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from multiprocessing.pool import ThreadPool
 
-import torch
 from pydantic import BaseModel
 
 from lorafit.backends.protocol import StepResult
@@ -60,7 +60,7 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
                 roll_out(sampler, min(config.grpo.steps_per_rollout, steps - run.step))
             with collector.stopwatch.phase("train"):
                 for later in progress.waiting[1:]:  # by their turn, the policy will have moved
-                    later.old = torch.cat(policy.logprobs(later.sequences(), temperature=temperature)).tolist()
+                    later.note_old(algorithm, partial(policy.logprobs, temperature=temperature))
         return progress.waiting.pop(0)
 
     @contextmanager
@@ -74,7 +74,8 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
     def learn(batch: Batch) -> tuple[StepResult, int]:
         anchor = reference.logprobs(batch.sequences(), temperature=temperature) if reference else None
         samples = batch.data(algorithm, anchor)
-        policy.forward_backward(samples, "policy", temperature=temperature, entropy=True, **algorithm.loss_options)
+        computed = [samples[place] for place in batch.computed(algorithm)]
+        policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **algorithm.loss_options)
         return policy.step(run.lr, run.clip), sum(map(len, samples))
 
     def evaluate() -> Metrics:
