@@ -1,6 +1,6 @@
 """Handles on an Engine's base."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -61,6 +61,8 @@ class Policy:
         What is not given comes from the `rollout` section. Without a `seed`, each call draws anew, and a script that
         runs again draws the same.
         """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InputError("prompts: give a list of lists of token ids; engine.tokenizer makes them from text")
         rollout, room = self.config.rollout, self.config.data.max_length
         entropy = (
             [self.config.train.seed, next(self._session.samplings)] if seed is None else [check_count("seed", seed, 0)]
@@ -68,15 +70,14 @@ class Policy:
         requests = []
         for number, prompt in enumerate(prompts):
             tokens = token_ids(prompt, f"prompts[{number}]").tolist()
+            what_fits = max(min(rollout.max_new_tokens, room - len(tokens)), 1)
             request = Request(
                 tokens,
                 count=n,
-                max_tokens=max(min(rollout.max_new_tokens, room - len(tokens)), 1)
-                if max_tokens is None
-                else max_tokens,
+                max_tokens=what_fits if max_tokens is None else max_tokens,
                 seed=int(np.random.SeedSequence([*entropy, number]).generate_state(1)[0]),
                 temperature=rollout.temperature if temperature is None else temperature,
-                stop=(stop,) if isinstance(stop, str) else tuple(rollout.stop if stop is None else stop),
+                stop=rollout.stop if stop is None else stop,
             )
             requests.append(request)
         with self.serving() as sampler:

@@ -37,6 +37,8 @@ class Datum:
         self.is_target = self.weights != 0
         self.is_target[0] = False
         self.target_count = int(np.count_nonzero(self.is_target))
+        if not isinstance(inputs, Mapping | None) or "weights" in (inputs or {}):
+            raise InputError("inputs: give a dict of what the loss needs beside the weights")
         self.inputs = {name: self._by_target(values, f"inputs.{name}") for name, values in (inputs or {}).items()}
         if not isinstance(group, int | np.integer | None):
             raise InputError(f"group: give a whole number, not {group!r}")

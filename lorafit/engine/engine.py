@@ -83,7 +83,7 @@ class Engine:
     @property
     def packing(self) -> bool:
         """Whether a micro-batch may hold several Datums, as a `group` needs: if the config and the model allow it."""
-        return self._session.call("packing")
+        return self._session.packing
 
     @property
     def is_open(self) -> bool:
@@ -123,6 +123,7 @@ class Engine:
 
     def adapter_for(self, config: Config, trainable: bool = True) -> Adapter:
         """The adapter that a run of `config` starts from."""
+        self._session.require_base()  # DoRA starts from it
         return Adapter.new(self._session, config, trainable)
 
     def load(self, path: str | PathLike[str]) -> Adapter:

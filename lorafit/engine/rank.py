@@ -73,10 +73,13 @@ class Rank:
 
     def add_saved(self, handle: int, checkpoint: Checkpoint) -> None:
         spec, config = checkpoint.spec, checkpoint.config
-        self.adapters[handle] = self._agreed(
-            lambda: self.trainer.add_adapter(spec, config.optimizer, config.train.seed)
-        )
-        self.restore(handle, checkpoint)
+
+        def add() -> AdapterState:
+            adapter = self.trainer.add_adapter(spec, config.optimizer, config.train.seed)
+            self.trainer.load_state(adapter, checkpoint.state(), checkpoint.step)
+            return adapter
+
+        self.adapters[handle] = self._agreed(add)
 
     def add_copy(self, handle: int, original: int, noise: float) -> None:
         """A frozen copy, moved by `noise` times its distance from a random adapter."""
@@ -148,7 +151,7 @@ class Rank:
             self._offloading.enter_context(self.trainer.base_offloaded())
         self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
         if self._relay:
-            self._relay.version = version
+            self._relay.open(version)
         self.world.barrier()  # requests follow rank 0's answer, and may go to any rank
 
     def rest(self) -> None:

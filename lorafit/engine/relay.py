@@ -76,7 +76,8 @@ class RelayServer:
     """A rank's end. It hands requests to the rank's LocalSampler, and sends back each answer as soon as it is ready."""
 
     def __init__(self, sampler: LocalSampler, rank: int, address: tuple[str, int], token: bytes) -> None:
-        self.version = ""  # of the weights that the answers must come from
+        self._version = ""  # of the weights that the answers must come from
+        self._is_open, self._admitting = False, threading.Lock()
         self._sampler, self._rank, self._sending = sampler, rank, threading.Lock()
         self._running: set[Future[Any]] = set()
         connection = socket.create_connection(address, CONNECT_SECONDS)
@@ -85,17 +86,30 @@ class RelayServer:
         self._line.send(rank)
         threading.Thread(target=self._serve, daemon=True).start()
 
+    def open(self, version: str) -> None:
+        self._version, self._is_open = version, True
+
     def drain(self) -> None:
-        """Wait for the requests that are under way."""
+        """Take no more requests, and wait for those under way."""
+        with self._admitting:
+            self._is_open = False
         wait(self._running.copy())
 
     def _serve(self) -> None:
         with suppress(EOFError, OSError):  # the task has closed its end
             while True:
-                engine, numbers, requests = self._line.recv()
-                for number, future in zip(numbers, self._sampler.submit(engine, requests), strict=True):
-                    self._running.add(future)
-                    future.add_done_callback(partial(self._answer, number))
+                message = self._line.recv()
+                with self._admitting:
+                    self._admit(*message)
+
+    def _admit(self, engine: int, numbers: Sequence[int], requests: Sequence[Request]) -> None:
+        if not self._is_open:  # an error ended the block, and the command to rest overtook these
+            for number in numbers:
+                self._send(Reply(number, error=RunError("The `serving()` block ended before this request began.")))
+            return
+        for number, future in zip(numbers, self._sampler.submit(engine, requests), strict=True):
+            self._running.add(future)
+            future.add_done_callback(partial(self._answer, number))
 
     def _answer(self, number: int, future: Future[list[Completion]]) -> None:
         self._running.discard(future)
@@ -106,13 +120,16 @@ class RelayServer:
             message = Reply(number, error=RunError(str(error)))
         except Exception as error:
             message = Failure.of(error, f"Rank {self._rank}")
+        self._send(message)
+
+    def _send(self, message: Reply | Failure) -> None:
         with self._sending, suppress(OSError):
             self._line.send(message)
 
     def _checked(self, completions: list[Completion]) -> list[Completion]:
-        if others := {completion.version for completion in completions} - {self.version}:
+        if others := {completion.version for completion in completions} - {self._version}:
             raise RunError(
-                f"The sampler answered with weights of version {min(others)!r}, not {self.version!r}. "
+                f"The sampler answered with weights of version {min(others)!r}, not {self._version!r}. "
                 "It has restarted, or another run is syncing to it."
             )
         return completions

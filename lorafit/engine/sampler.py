@@ -15,13 +15,14 @@ from lorafit.sampling.protocol import Completion, Request
 class Sampler:
     """Serves an adapter as it was when `adapter.serving()` was entered. Any thread may submit to it."""
 
-    def __init__(self, relay: Relay, version: str, max_length: int, vocabulary: int) -> None:
+    def __init__(self, relay: Relay, version: str, max_length: int, vocabulary: int, has_tokenizer: bool) -> None:
         self.version = version
         self.engines = len(relay.engines)  # copies of the model; the nth request goes to engine n % engines
-        self._futures: list[Future[list[Completion]]] = []
+        self._submitted = 0
+        self._running: set[Future[list[Completion]]] = set()
         self.is_open = True
         self._relay, self._max_length, self._vocabulary = relay, max_length, vocabulary
-        self._lock = threading.Lock()
+        self._has_tokenizer, self._lock = has_tokenizer, threading.Lock()
 
     def submit(self, request: Request) -> Future[list[Completion]]:
         """Returns at once. Requests that are under way together share the sampler's batches."""
@@ -34,11 +35,14 @@ class Sampler:
             if not self.is_open:
                 raise InputError("The sampler serves only inside its `with adapter.serving()` block.")
             hands = [
-                self._relay.submit((len(self._futures) + first) % self.engines, requests[first :: self.engines])
+                self._relay.submit((self._submitted + first) % self.engines, requests[first :: self.engines])
                 for first in range(min(self.engines, len(requests)))
             ]
             futures = [hands[n % self.engines][n // self.engines] for n in range(len(requests))]
-            self._futures += futures
+            self._submitted += len(futures)
+            self._running.update(futures)
+        for future in futures:
+            future.add_done_callback(self._running.discard)
         return futures
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
@@ -52,9 +56,11 @@ class Sampler:
         """Take no more requests, and wait for those under way."""
         with self._lock:
             self.is_open = False
-        wait(self._futures)
+        wait(self._running.copy())
 
     def _checked(self, request: Request) -> Request:
+        if not isinstance(request, Request):
+            raise InputError(f"request: give a lorafit.Request, not a {type(request).__name__}")
         tokens = token_ids(request.tokens, "prompt")
         check_vocabulary(tokens, self._vocabulary, "prompt")
         count, limit = check_count("n", request.count), check_count("max_tokens", request.max_tokens)
@@ -63,9 +69,11 @@ class Sampler:
                 f"max_tokens: {limit} after a prompt of {len(tokens)} is over the engine's max_length, "
                 f"{self._max_length}"
             )
-        stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+        stop = tuple(request.stop) if isinstance(request.stop, list | tuple | set) else (request.stop,)
         if not all(isinstance(text, str) and text for text in stop):
             raise InputError("stop: give strings, none of them empty")
+        if stop and not self._has_tokenizer:
+            raise InputError("stop: the model has no tokenizer, so its completions have no text to search")
         seed, temperature = check_count("seed", request.seed, least=0), check_number("temperature", request.temperature)
         return replace(
             request,

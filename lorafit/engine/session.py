@@ -16,7 +16,7 @@ from lorafit.engine.relay import Relay
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.launch.commands import Ranks
-from lorafit.models.files import model_folder, read_config
+from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import Tokenizer, generation_stop_ids, load_tokenizer
 from lorafit.plan.plan import Plan
 
@@ -75,13 +75,30 @@ class Session:
 
     @cached_property
     def vocabulary(self) -> int:
-        settings = read_config(self.plan.config.model.path, self.plan.config.model.revision)
-        return settings.get("text_config", settings)["vocab_size"]
+        if self.plan.shape:
+            return self.plan.shape.vocab
+        from transformers import AutoConfig  # a config.json may leave the size to its class's default
+
+        config = AutoConfig.from_pretrained(
+            self.model_folder, trust_remote_code=self.plan.config.model.trust_remote_code
+        )
+        return config.get_text_config(decoder=True).vocab_size
+
+    @cached_property
+    def packing(self) -> bool:
+        return self.call("packing")
 
     def batch(self, data: Sequence[Datum]) -> Batch:
+        self.require_base()
+        batch = Batch.of(data, self.plan.config.data.max_length, self.vocabulary)
+        groups = [group for group in batch.groups if group is not None]
+        if len(set(groups)) < len(groups) and not self.packing:
+            raise InputError("group: needs data.packing, and a model that can run on packs; see engine.packing")
+        return batch
+
+    def require_base(self) -> None:
         if self._is_serving and self.plan.offload_base:
             raise InputError("rollout.offload_base: the base is on the host while sampling; leave `serving()` first")
-        return Batch.of(data, self.plan.config.data.max_length, self.vocabulary)
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
         """Call this method of every `Rank`."""
@@ -92,8 +109,7 @@ class Session:
             if self.plan.config.samples:  # first, as vLLM sizes its cache by the memory that is free
                 self._relay = Relay(self.ranks, self.stop_ids)
             self.ranks.submit("load_base")
-            self.samplings = itertools.count()  # that had no seed of their own
-        self._is_loaded = True
+            self._is_loaded = True
         return self.ranks.submit(method, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -118,7 +134,8 @@ class Session:
         if self._is_serving:
             raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
         self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for
-        sampler = Sampler(self._relay, next(self._versions), self.plan.config.data.max_length, self.vocabulary)
+        max_length, has_text = self.plan.config.data.max_length, self.tokenizer is not None
+        sampler = Sampler(self._relay, next(self._versions), max_length, self.vocabulary, has_text)
         try:
             self._is_serving = True
             self.call("serve", handle, sampler.version)

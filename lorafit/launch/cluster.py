@@ -79,7 +79,11 @@ class Cluster:
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
         """Every rank calls the method, after the commands before it. The result is rank 0's."""
-        self._wait_for_ranks()
+        if not self._leader.done():
+            either: list[Future[Any]] = [self._leader, self.ended]
+            futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        if self.ended.done():
+            raise self.ended.result() or InputError("The engine is closed.")
         number, future = self._pending.add()
         self._send(self._leader.result(), pickle.dumps(Command(number, method, arguments), pickle.HIGHEST_PROTOCOL))
         return future
@@ -121,11 +125,6 @@ class Cluster:
         if error is None and (own := self.ended.result()):
             raise own
 
-    def _wait_for_ranks(self) -> None:
-        if not self._leader.done():
-            either: list[Future[Any]] = [self._leader, self.ended]
-            futures.wait(either, return_when=futures.FIRST_COMPLETED)
-
     def _send(self, line: Connection, message: Any) -> None:
         try:
             with self._sending:
@@ -159,8 +158,8 @@ class Cluster:
             error = self._as_error(self._run())
         except Exception as unexpected:  # it belongs to whoever waits for the ranks, not to this thread
             error = unexpected
+        self.ended.set_result(error)  # first, so that whoever gets the error finds the engine closed
         self._pending.fail(error or InputError("The engine is closed."))
-        self.ended.set_result(error)
 
     def _run(self) -> Failure | None:
         try:

@@ -20,7 +20,7 @@ class Request:
     max_tokens: int
     seed: int
     temperature: float = 1.0
-    stop: tuple[str, ...] = ()  # strings that end a completion, besides the model's stop tokens
+    stop: Sequence[str] = ()  # strings that end a completion, besides the model's stop tokens
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from lorafit import Datum, InputError, Request, RunError
 from lorafit.engine.settings import engine_plan
@@ -246,6 +247,38 @@ def test_a_request_is_answered_while_a_later_one_runs_and_commands_go_on(adapter
         sampler.submit(Request(PROMPTS[0], 1, 4, 0))
 
 
+def test_a_request_that_arrives_after_its_block_never_reaches_the_resting_sampler(engine, adapter):
+    with adapter.serving():
+        pass
+    [late] = engine._session._relay.submit(0, [Request(PROMPTS[0], 1, 4, 0)])
+    with pytest.raises(RunError, match="ended before this request"):
+        late.result(60)
+
+
+def test_a_group_without_packing_is_refused_and_the_engine_goes_on(world, tiny, tmp_path):
+    with open_engine(world, plan_of(tiny("qwen3"), tmp_path, data={"packing": False})) as engine:
+        with pytest.raises(InputError, match=r"data\.packing"):
+            engine.base.logprobs([Datum([1, 2], group=0), Datum([1, 3], group=0)])
+        assert engine.is_open
+
+
+def test_a_config_may_leave_the_vocabulary_to_its_default(world, tmp_path):
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1}
+    GPT2LMHeadModel(GPT2Config(**sizes)).save_pretrained(tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    plan = plan_of(tmp_path / "model", tmp_path, backend="fsdp2")
+    with open_engine(world, plan) as engine, pytest.raises(InputError, match="the model's are 0 to 50256"):
+        engine.base.logprobs([Datum([1, 50257])])
+
+
+@pytest.mark.parametrize("data", [[Datum([1])], [Datum([1, 2, 3], [0, 0, 0])]], ids=["one_token", "no_weight"])
+def test_data_with_no_target_add_nothing(adapter, data):
+    assert [len(each) for each in adapter.logprobs(data)] == [0]
+    adapter.forward_backward(data)
+    result = adapter.step(LR)
+    assert (result.loss, result.grad_norm) == (0, 0)
+
+
 GOOD = Datum([1, 2, 3])
 WRONG = {
     "one for each of the 3 tokens": lambda e, a: Datum([1, 2, 3], [1, 1]),
@@ -274,6 +307,10 @@ WRONG = {
     "temperature: give a number above 0": lambda e, a: a.sample(PROMPTS, temperature=0),
     r"prompts\[0\]: give a flat list": lambda e, a: a.sample(PROMPTS[0]),
     "over the engine's max_length": lambda e, a: a.sample(PROMPTS, max_tokens=40),
+    "prompts: give a list": lambda e, a: a.sample("some text"),
+    "stop: give strings": lambda e, a: a.sample(PROMPTS, stop=2),
+    "stop: the model has no tokenizer": lambda e, a: a.sample(PROMPTS, stop="."),
+    "inputs: give a dict": lambda e, a: Datum([1, 2], inputs={"weights": 1}),
     "is frozen": lambda e, a: a.copy().forward_backward([GOOD]),
     "lora.rnak.*rank": lambda e, a: e.adapter(rnak=4),
     "max_rank=9": lambda e, a: e.adapter(rank=9),
