@@ -10,7 +10,9 @@ import keyword
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from lorafit.config.data import Source
 from lorafit.errors import InputError
 from lorafit.runs.files import writing
 
+LIMIT_BYTES = 10 * 2**30
+SPARED_SECONDS = 14 * 24 * 3600  # a run that still needs its reward may be going
 LOADER = '''\
 """Loads a function that was given to lorafit as an object."""
 
@@ -104,4 +108,17 @@ def _store(content: bytes, suffix: str) -> Path:
             partial = path.with_suffix(f".{os.getpid()}")
             partial.write_bytes(content)
             partial.replace(path)
+        path.touch()
+        _evict(folder)
     return path
+
+
+def _evict(folder: Path) -> None:
+    """Remove the files that were given longest ago, until the rest fit."""
+    with suppress(FileNotFoundError):  # another process is doing the same
+        files = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in folder.iterdir())
+        total = sum(size for _, size, _ in files)
+        for given, size, path in files:
+            if total > LIMIT_BYTES and time.time() - given > SPARED_SECONDS:
+                path.unlink()
+                total -= size

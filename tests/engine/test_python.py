@@ -1,6 +1,7 @@
 """lorafit as a library, with ranks of its own."""
 
 import json
+import os
 import re
 import runpy
 import signal
@@ -103,6 +104,17 @@ def test_paths_and_sources_are_not_taken_for_rows():
     sources = ["a.jsonl", {"path": "b.jsonl", "weight": 2}]
     assert store_rows({"train": sources, "max_length": 9}) == {"train": sources, "max_length": 9}
     assert rows_of(Path(store_rows([{"path": "x", "text": "é"}]))) == [{"path": "x", "text": "é"}]
+
+
+def test_the_oldest_rows_make_room_but_recent_ones_stay(monkeypatch):
+    oldest, given_again, recent = (Path(store_rows([{"text": text}])) for text in "abc")
+    for path in (oldest, given_again):
+        os.utime(path, (0, 0))
+    store_rows([{"text": "b"}])
+    assert oldest.exists()
+    monkeypatch.setattr("lorafit.api.objects.LIMIT_BYTES", 0)
+    store_rows([{"text": "d"}])
+    assert [path.exists() for path in (oldest, given_again, recent)] == [False, True, True]
 
 
 @pytest.mark.parametrize("name", ["sft_loop.py", "rl_loop.py"])
