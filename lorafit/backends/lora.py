@@ -15,6 +15,7 @@ from lorafit.backends.sharding import ALL, Side, Split, length
 from lorafit.kernels import choice
 from lorafit.kernels.grouped import best_kernel, grouped_linear
 from lorafit.kernels.lora import lora_linear, widened
+from lorafit.kernels.mlp import Adapted
 
 
 def stack_rows(projections: Sequence[Projection], split: Split) -> list[slice]:
@@ -57,6 +58,7 @@ class Lora(nn.Module):
         self.columns, self.in_features = split.columns(first[0].in_features), first[0].in_features
         self.dropout, self.split = spec.dropout, split
         self.widens = total <= spare and "widened" in choice.usable("lora", device, dtype)
+        self.stacked_rank, self.fuses = total, "triton" in choice.usable("mlp", device, dtype, total)
         self.grouped_kernel = best_kernel("grouped_lora", device, dtype)
         padded = total + -total % (
             choice.SPARE_MULTIPLE if self.widens and device.type == "cuda" else choice.RANK_MULTIPLE
@@ -94,13 +96,18 @@ class Lora(nn.Module):
     def forward(self, x: Tensor, base: FrozenWeight) -> Tensor:
         """The whole layer but its bias, on [tokens, in]."""
         if isinstance(base, PlainWeight) and not (self.dropout and self.training):
-            weight = widened(base.stored, self.down, self.up) if self.widens else base.dense()
-            y = lora_linear(x, weight, self.down, self.up)
+            y = lora_linear(x, self._weight(base), self.down, self.up)
         else:
             y = base(x) + self._dropped(x) @ self.down.T @ self.up.T
         if self.magnitude is None:
             return y
         return (y * torch.where(self.is_adapted, self.magnitude / self.row_norms(base), 1)).to(y.dtype)
+
+    def for_fusing(self, base: FrozenWeight) -> Adapted | None:
+        """The layer as `gated_mlp` takes it, if that kernel can do it."""
+        if self.fuses and isinstance(base, PlainWeight) and self.magnitude is None and not self.dropout:
+            return Adapted(self._weight(base), self.down, self.up, self.stacked_rank)
+        return None
 
     def grouped(self, x: Tensor, ends: Tensor) -> Tensor:
         """What the experts' adapters add."""
@@ -114,6 +121,9 @@ class Lora(nn.Module):
         across = 2 * (weight @ down.T).float() + up.float() @ (down.float() @ down.float().T)
         squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (across * up).sum(dim=1)
         return self.split.sum_over_columns(squares).sqrt()
+
+    def _weight(self, base: PlainWeight) -> Tensor:
+        return widened(base.stored, self.down, self.up) if self.widens else base.dense()
 
     def _dropped(self, x: Tensor) -> Tensor:
         if not (self.dropout and self.training):

@@ -1,6 +1,6 @@
 """This rank's part of a frozen linear layer, in either backend, with a slot for the active adapter's part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from lorafit.backends.frozen import FrozenWeight, PlainWeight
 from lorafit.backends.lora import Lora, stack_rows
 from lorafit.backends.sharding import Split, length
 from lorafit.kernels.grouped import best_kernel, grouped_linear
-from lorafit.kernels.lora import fill_spare
+from lorafit.kernels.lora import spare_copy
 
 
 class Product(nn.Module):
@@ -24,9 +24,10 @@ class Product(nn.Module):
         self.spans, self.columns = stack_rows(stacks[0], split), split.columns(stacks[0][0].in_features)
         self.spare = 0
 
-    def attach(self, lora: Lora | None) -> None:
-        """Call this again whenever the adapter's values change."""
+    def attach(self, lora: Lora | None) -> Callable[[], object] | None:
+        """If it returns a function, call that now and whenever the adapter's values change."""
         self.__dict__["lora"] = lora  # not as a submodule: the module tree is what gets sharded and offloaded
+        return None
 
     def dense(self) -> Tensor:
         """The frozen weight, as [stacks, rows, columns]."""
@@ -43,11 +44,12 @@ class DenseProduct(Product):
         self.base = base
         self.spare = base.spare if isinstance(base, PlainWeight) else 0
 
-    def attach(self, lora: Lora | None) -> None:
+    def attach(self, lora: Lora | None) -> Callable[[], object] | None:
         super().attach(lora)
-        if lora is not None and lora.widens:
-            assert isinstance(self.base, PlainWeight)
-            fill_spare(self.base.stored, lora.down, lora.up)
+        if lora is None or not lora.widens:
+            return None
+        assert isinstance(self.base, PlainWeight)
+        return spare_copy(self.base.stored, lora.down, lora.up)
 
     def dense(self) -> Tensor:
         return self.base.dense()[None]

@@ -67,6 +67,7 @@ class Trainer(ABC):
         fuses = plan.compile and "compiled" in choice.usable("logprobs", world.device, self.dtype)
         self.softmax = compiled(softmax_parts, fuses)
         self._active: Callable[[], AdapterState | None] = lambda: None
+        self._spare_copies: list[Callable[[], object]] = []
 
     @abstractmethod
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
@@ -205,6 +206,7 @@ class Trainer(ABC):
     @contextmanager
     def base_offloaded(self) -> Iterator[None]:
         """Keep the frozen base on the host meanwhile."""
+        self._activate(None)  # or its views of the weights would keep them on the device
         frozen = [t for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda and not t.requires_grad]
         for tensor in frozen:
             tensor.data = tensor.data.to("cpu", non_blocking=True)  # into pinned memory, which torch keeps for reuse
@@ -220,20 +222,24 @@ class Trainer(ABC):
     @contextmanager
     def _running(self, adapter: AdapterState | None, training: bool) -> Iterator[None]:
         self._activate(adapter)
-        for lora in adapter.loras.values() if adapter else ():
+        for lora in adapter.loras.values() if adapter and adapter.spec.dropout else ():
             lora.training = training
         with torch.set_grad_enabled(training), compiler_settings():
             yield
 
     def _activate(self, adapter: AdapterState | None) -> None:
-        if adapter is not None and adapter is self.active and adapter.is_laid_out:
-            return
-        if adapter is not None and not adapter.is_laid_out:
-            adapter.flat.lay_out()
-            adapter.is_laid_out = True
-        for product in self.products:
-            product.attach(adapter.loras.get(product) if adapter else None)
-        self._active = weakref.ref(adapter) if adapter else lambda: None
+        """The device is idle meanwhile, so a step that follows one of the same adapter only launches copies."""
+        is_switch = adapter is None or adapter is not self.active
+        if is_switch:
+            copies = [product.attach(adapter.loras.get(product) if adapter else None) for product in self.products]
+            self._spare_copies = [copy for copy in copies if copy]
+            self._active = weakref.ref(adapter) if adapter else lambda: None
+        if adapter is not None and (is_switch or not adapter.is_laid_out):
+            if not adapter.is_laid_out:
+                adapter.flat.lay_out()
+                adapter.is_laid_out = True
+            for copy in self._spare_copies:
+                copy()
 
     def _reset_magnitudes(self, adapter: AdapterState) -> None:
         """Set DoRA's magnitudes to the rows' norms, so that they change nothing."""
@@ -259,7 +265,7 @@ class Trainer(ABC):
 
     def _checked_result(self, adapter: AdapterState) -> StepResult:
         """The step's one wait for the device."""
-        unreached, peak = adapter.flat.unreached(), self._peak_gib()  # while the device still works
+        unreached, peak = adapter.flat.unreached(), self.peak_gib()  # while the device still works
         squares, *sums = torch.stack([adapter.flat.sum_gradients(), *adapter.sums.values()]).tolist()
         report = (squares, dict(zip(adapter.sums, sums, strict=True)), unreached, peak)
         all_squares, all_sums, all_unreached, peaks = zip(*self.world.share(report), strict=True)
@@ -286,7 +292,7 @@ class Trainer(ABC):
             return f"The gradient is not finite in {describe(names[::-1])}."
         return "Every layer's output and gradient is finite, so the loss function overflowed."
 
-    def _peak_gib(self) -> float:
+    def peak_gib(self) -> float:
         if self.world.device.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**30
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

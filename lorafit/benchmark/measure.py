@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lorafit.backends.protocol import StepResult
 from lorafit.benchmark import contenders
 from lorafit.benchmark.work import Work
 from lorafit.plan.plan import Plan
@@ -45,7 +46,8 @@ def measure(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: 
         try:
             step(work.batches[0] if on_gpu else work.batches[0][:2])  # a CPU's whole step can take minutes
             first_step = _clock() - start
-            if on_gpu:  # where peers compile, and cuDNN plans, for each new size
+            if on_gpu:  # where peers compile, and cuDNN plans, for each new size, and lorafit records its graphs
+                _seconds_a_step(step, work)
                 _seconds_a_step(step, work)
                 torch.cuda.reset_peak_memory_stats()
             seconds = [_seconds_a_step(step, work) for _ in range(rounds)]
@@ -53,7 +55,7 @@ def measure(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: 
             found.append(f"{name} ran out of memory on {work.name}.")
         else:
             speed, spread = work.tokens / statistics.median(seconds), max(seconds) / min(seconds) - 1
-            peak = _peak_gib() if on_gpu and name != "floor" else None
+            peak = _peak_gib(step(work.batches[0])) if on_gpu and name != "floor" else None
             kernels = "\n".join(_profile(step, work)) if profile else None
             found.append(Timing(name, work.name, speed, spread, peak, first_step, kernels))
         start = _clock()
@@ -74,8 +76,9 @@ def _seconds_a_step(step: Callable[..., object], work: Work) -> float:
     return (_clock() - start) / len(work.batches)
 
 
-def _peak_gib() -> float:
-    return torch.cuda.max_memory_allocated() / 2**30
+def _peak_gib(result: object) -> float:
+    """lorafit's own figure includes the pool of its CUDA graphs."""
+    return result.peak_memory_gib if isinstance(result, StepResult) else torch.cuda.max_memory_allocated() / 2**30
 
 
 def _profile(step: Callable[..., object], work: Work) -> Iterator[str]:

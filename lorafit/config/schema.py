@@ -123,6 +123,8 @@ class TrainConfig(Section):
     """Seeds the adapter, the order of the rows, dropout and sampling."""
     compile: bool | Literal["auto"] = "auto"
     """Compile the layers with torch.compile. `auto` does so on a GPU."""
+    cuda_graphs: bool = True
+    """Replay the layers as CUDA graphs on packs so small that the host would set the pace. See docs/speed.md."""
     loggers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Where else the metrics go, beside `metrics.jsonl`. Each needs the extra of its name."""
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from lorafit.kernels import choice
 from lorafit.kernels.attention_kernels import KERNELS, Grads
 from lorafit.kernels.attention_schedule import Call, Schedule, schedule
+from lorafit.kernels.operators import operator
+from lorafit.kernels.replay import between_graphs
 
 
 def attention(
@@ -51,7 +53,16 @@ def _join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)).contiguous()
 
 
-@torch.library.custom_op("lorafit::attention", mutates_args=())
+def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+
+
+def _backward_outputs(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Grads:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+@operator("attention")
+@between_graphs(_forward_outputs)
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None, kernel: str | None
 ) -> tuple[Tensor, Tensor]:
@@ -62,7 +73,8 @@ def _forward(
     return _join([out for out, _ in results]), _join([lse for _, lse in results], dim=1)
 
 
-@torch.library.custom_op("lorafit::attention_backward", mutates_args=())
+@operator("attention_backward")
+@between_graphs(_backward_outputs)
 def _backward(
     grad: Tensor,
     q: Tensor,
@@ -99,14 +111,8 @@ def _backward(
     return _join([accumulate(call) for call in calls]), sum_k.to(k.dtype), sum_v.to(v.dtype)
 
 
-@_forward.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
-
-
-@_backward.register_fake
-def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+torch.library.register_fake(_forward, _forward_outputs)
+torch.library.register_fake(_backward, _backward_outputs)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -119,4 +125,4 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | N
     return *_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save)

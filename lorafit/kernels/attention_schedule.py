@@ -94,6 +94,8 @@ def _is_windowed(run: _Run, window: int | None) -> bool:
 
 
 def _choose(run: _Run, window: int | None, kernels: tuple[str, ...]) -> str:
+    if kernels[0] == "efficient" and run.past and _is_windowed(run, window):
+        return PLAIN  # its backward pass puts the window in the wrong place when there are more keys than queries
     if kernels[0] != "cudnn":
         return kernels[0]
     # cuDNN needs a query for each key, so it spends a quarter of its work on padding where half the keys are past ones.

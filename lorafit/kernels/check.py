@@ -15,7 +15,9 @@ from lorafit.kernels.attention_reference import FLAT, TREE, dense_attention
 from lorafit.kernels.delta_rule import delta_rule, stepwise_delta_rule
 from lorafit.kernels.grouped import grouped_linear
 from lorafit.kernels.logprobs import Softmax, softmax_parts, token_logprobs
-from lorafit.kernels.lora import fill_spare, lora_linear, widened, with_spare
+from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
+from lorafit.kernels.mlp import Adapted, gated_mlp
+from lorafit.kernels.pointwise import swiglu
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # of the error's norm, as a share of the result's
 TOKENS = 200
@@ -61,6 +63,7 @@ class Check:
             "delta_rule": (self._delta_rule, sizes.delta_net[2]) if sizes.delta_net else None,
             "mxfp4": (self._mxfp4, 0) if sizes.mxfp4 else None,
             "lora": (self._lora, 0),
+            "mlp": (self._mlp, sizes.rank) if self.dtype == torch.bfloat16 and self.device.type == "cuda" else None,
             "grouped": (self._grouped, math.gcd(sizes.hidden, expert)) if expert else None,
             "grouped_lora": (self._grouped_lora, 0) if expert else None,
             "fp8": (self._fp8, math.gcd(sizes.hidden, sizes.width)) if sizes.fp8 else None,
@@ -142,13 +145,30 @@ class Check:
             down *= (rank * inputs) ** -0.5  # so that the adapter adds as much as the weight gives
             used = weight
             if kernel == "widened" and outputs != inputs:
-                fill_spare(stored, down, up)
+                spare_copy(stored, down, up)()
                 used = widened(stored, down, up)
             yield from self._compare(
                 lambda x, down, up, used=used: lora_linear(x, used, down, up),
                 lambda x, down, up, weight=weight: x @ weight.float().T + x @ down.T @ up.T,
                 *(self._normal(TOKENS, inputs), down, up),
             )
+
+    def _mlp(self, kernel: str) -> Iterator[float]:
+        hidden, width, rank = self.sizes.hidden, self.sizes.width, self.sizes.rank
+        first, second = self._normal(2 * width, hidden, std=hidden**-0.5), self._normal(hidden, width, std=width**-0.5)
+        shapes = (rank, hidden), (2 * width, rank), (rank, width), (hidden, rank)
+
+        def unfused(x: Tensor, *factors: Tensor) -> Tensor:
+            inner = swiglu(lora_linear(x, first.to(x.dtype), *factors[:2]))
+            return lora_linear(inner, second.to(x.dtype), *factors[2:])
+
+        def fused(x: Tensor, down1: Tensor, up1: Tensor, down2: Tensor, up2: Tensor) -> Tensor:
+            return gated_mlp(x, Adapted(first, down1, up1, rank), Adapted(second, down2, up2, rank))
+
+        factors = (self._normal(*shape, std=shape[1] ** -0.5) for shape in shapes)
+        return self._compare(
+            unfused if kernel == choice.PLAIN else fused, unfused, self._normal(TOKENS, hidden), *factors
+        )
 
     def _experts(self, kernel: str, outputs: int, inputs: int, is_trained: bool) -> Iterator[float]:
         ends = torch.tensor(EXPERT_TOKENS, device=self.device).cumsum(0, dtype=torch.int32)

@@ -46,6 +46,7 @@ KERNELS = {
     "delta_rule": (Kernel("fla", _since(AMPERE), BF16, largest=256, package="fla"),),
     "mxfp4": (Kernel("triton", _since(AMPERE)),),
     "lora": (Kernel("widened", _since(CPU)),),
+    "mlp": (Kernel("triton", _since(AMPERE), BF16, largest=64),),  # by the rank of the stacked A's
     "grouped": (
         Kernel("cutlass", (90, 100, 103), BF16, multiple=8),
         Kernel("triton", _since(AMPERE)),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorafit.kernels import choice
+from lorafit.kernels.operators import operator
 
 
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor, kernel: str) -> Tensor:
@@ -38,7 +39,7 @@ def _spans(ends: Tensor) -> list[slice]:
     return [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
 
 
-@torch.library.custom_op("lorafit::grouped_product", mutates_args=())
+@operator("grouped_product")
 def _product(x: Tensor, weights: Tensor, ends: Tensor, kernel: str) -> Tensor:
     if kernel == "cutlass":
         return torch._grouped_mm(x.contiguous(), weights.mT, offs=ends)
@@ -53,7 +54,7 @@ def _product(x: Tensor, weights: Tensor, ends: Tensor, kernel: str) -> Tensor:
     return y
 
 
-@torch.library.custom_op("lorafit::grouped_weight_gradient", mutates_args=())
+@operator("grouped_weight_gradient")
 def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, kernel: str) -> Tensor:
     """An expert with no tokens gets zeros."""
     gradients = x.new_empty(len(ends), grad.shape[1], x.shape[1])
@@ -67,11 +68,11 @@ def _weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, kernel: str) -> Tens
     return gradients
 
 
-@_product.register_fake
+@torch.library.register_fake(_product)
 def _(x: Tensor, weights: Tensor, ends: Tensor, kernel: str) -> Tensor:
     return x.new_empty(x.shape[0], weights.shape[1])
 
 
-@_weight_gradient.register_fake
+@torch.library.register_fake(_weight_gradient)
 def _(grad: Tensor, x: Tensor, ends: Tensor, kernel: str) -> Tensor:
     return x.new_empty(ends.shape[0], grad.shape[1], x.shape[1])

@@ -5,12 +5,15 @@ product does both: `[x, x down'] [W, up]'`. For that, W is stored with spare col
 gradient is the same sum on the transposes, so a weight with the wider input has spare rows, which hold `down`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lorafit.kernels.choice import SPARE_MULTIPLE
+from lorafit.kernels.operators import operator
 
 
 def with_spare(out_features: int, in_features: int, rank: int) -> tuple[int, int]:
@@ -26,17 +29,16 @@ def widened(stored: Tensor, down: Tensor, up: Tensor) -> Tensor:
     return stored[: len(up) + len(down), : down.shape[1] + len(down)]
 
 
-@torch.no_grad()
-def fill_spare(stored: Tensor, down: Tensor, up: Tensor) -> None:
-    """Call this whenever the adapter changes."""
+def spare_copy(stored: Tensor, down: Tensor, up: Tensor) -> Callable[[], object]:
+    """Call the result whenever the adapter changes: it copies the adapter's factor into the spare part."""
+    weight, down, up = widened(stored, down, up), down.detach(), up.detach()
     if len(stored) == len(up):
-        widened(stored, down, up)[:, down.shape[1] :] = up
-    else:
-        widened(stored, down, up)[len(up) :] = down
+        return partial(weight[:, down.shape[1] :].copy_, up)
+    return partial(weight[len(up) :].copy_, down)
 
 
 def lora_linear(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `widened` after `fill_spare`."""
+    """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `widened` after a `spare_copy`."""
     return _LoraLinear.apply(x, weight, down, up)
 
 
@@ -45,27 +47,24 @@ class _LoraLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
         low = x @ down.T
         ctx.save_for_backward(x, weight, down, up, low)
-        return _product(x, weight, low, up)
+        return adapted_product(x, weight, low, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
         x, weight, down, up, low = ctx.saved_tensors
         grad_low = grad @ up
-        grad_x = _product(grad, weight.T, grad_low, down.T) if ctx.needs_input_grad[0] else None
+        grad_x = adapted_product(grad, weight.T, grad_low, down.T) if ctx.needs_input_grad[0] else None
         return grad_x, None, grad_low.T @ x, grad.T @ low
 
 
-def _product(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+def adapted_product(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+    """`x weight' + low up'`."""
     if weight.shape[1] > x.shape[1]:
-        return torch.cat([x, low], dim=1) @ weight.T  # compiled, what makes x writes it in place, with no copy
-    return torch.ops.lorafit.sum_of_products(x, weight[: len(up)], low, up)
+        return torch.cat([x, low], dim=1) @ weight.T
+    return _sum_of_products(x, weight[: len(up)], low, up)
 
 
+@operator("sum_of_products")  # as the compiler would make the sum in a pass of its own
 def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
     """The large product adds itself to the small one, so reading that is hidden behind its arithmetic."""
     return (low @ up.T).addmm_(x, weight.T)
-
-
-# An operator, as the compiler would make the sum in a pass of its own.
-torch.library.define("lorafit::sum_of_products", "(Tensor x, Tensor weight, Tensor low, Tensor up) -> Tensor")
-torch.library.impl("lorafit::sum_of_products", "default", _sum_of_products)

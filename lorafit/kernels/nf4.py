@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafit.errors import InputError
+from lorafit.kernels.operators import operator
 
 BLOCK = 64  # values that share a scale
 
@@ -42,12 +43,12 @@ class _Linear(torch.autograd.Function):
 
 
 # An operator of its own, or the compiler would keep forward's dequantised weight in place of making it again.
-@torch.library.custom_op("lorafit::nf4_backward", mutates_args=())
+@operator("nf4_backward")
 def _backward_product(grad: Tensor, packed: Tensor, scales: Tensor, in_features: int) -> Tensor:
     return grad @ dequantize(packed, scales, in_features, grad.dtype)
 
 
-@_backward_product.register_fake
+@torch.library.register_fake(_backward_product)
 def _(grad: Tensor, packed: Tensor, scales: Tensor, in_features: int) -> Tensor:
     return grad.new_empty(grad.shape[0], in_features)
 

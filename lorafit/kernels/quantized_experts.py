@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorafit.kernels import choice, mxfp4, nf4
 from lorafit.kernels.grouped import grouped_linear
+from lorafit.kernels.operators import operator
 
 BLOCKS = {"mxfp4": mxfp4.BLOCK, "nf4": nf4.BLOCK}
 NF4_VALUES = 2**26  # expanded in one call, as bitsandbytes counts them in 32 bits
@@ -25,7 +26,7 @@ def expand(packed: Tensor, scales: Tensor, form: str, dtype: torch.dtype) -> Ten
 
 
 # One operator, or the compiler would keep forward's expanded weights for backward.
-@torch.library.custom_op("lorafit::quantized_grouped_product", mutates_args=())
+@operator("quantized_grouped_product")
 def quantized_grouped_linear(
     x: Tensor, packed: Tensor, scales: Tensor, ends: Tensor, form: str, kernel: str, transposed: bool
 ) -> Tensor:
@@ -33,7 +34,7 @@ def quantized_grouped_linear(
     return grouped_linear(x, weights.mT if transposed else weights, ends, kernel)
 
 
-@quantized_grouped_linear.register_fake
+@torch.library.register_fake(quantized_grouped_linear)
 def _(x: Tensor, packed: Tensor, scales: Tensor, ends: Tensor, form: str, kernel: str, transposed: bool) -> Tensor:
     return x.new_empty(x.shape[0], 2 * packed.shape[2] if transposed else packed.shape[1])
 
@@ -47,4 +48,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return quantized_grouped_linear(grad, *ctx.saved_tensors, ctx.form, ctx.kernel, not ctx.transposed), *[None] * 6
 
 
-quantized_grouped_linear.register_autograd(_differentiate, setup_context=_save)
+torch.library.register_autograd(quantized_grouped_linear, _differentiate, setup_context=_save)

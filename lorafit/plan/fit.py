@@ -22,7 +22,7 @@ from lorafit.plan.speed import StepTime, Workload
 HEADROOM = 0.05  # of the GPU's memory, which `auto` leaves free for the estimate's error
 GROWTH_LIMIT = 0.9  # of the rest: a larger micro-batch gains too little to fill the GPU for
 GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
-SLOW_HOST = 2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
+SLOW_HOST = 1.2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
 SHORT_EXAMPLE = 256  # tokens
 RESTART_MARGIN = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
 MOST_RANKS = 128  # in a suggestion

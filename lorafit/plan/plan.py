@@ -82,6 +82,15 @@ class Plan:
         """Whether a sampler shares the trainer's GPUs."""
         return self.config.task == "grpo" and self.config.rollout.colocate and self.gpu_memory is not None
 
+    @property
+    def can_replay(self) -> bool:
+        """Whether CUDA graphs can hold the layers: no collective, random number or wait for the device is in them."""
+        config, layout, shape = self.config, self.layout, self.shape
+        is_tuned = config.train.cuda_graphs and self.compile and config.backend == "megatron" and self.gpu is not None
+        is_dense = shape is not None and shape.experts is None and shape.delta_net is None
+        is_plain = self.recompute.granularity == "none" and not (config.lora.dropout or config.model.quantize)
+        return is_tuned and is_dense and is_plain and layout.data == layout.ranks and not self.samples_beside
+
     def kernel(self, operation: str, size: int = 0) -> str:
         """The one that the run tries first."""
         capability = self.gpu and (self.gpu.capability or TYPICAL_CARD.capability)

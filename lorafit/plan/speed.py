@@ -24,7 +24,7 @@ LINK_SHARE = 0.7
 # By backend and whether it is compiled: how often norms, activations and adapters pass over the products' inputs and
 # outputs, and the host's seconds to queue one layer, forward and backward.
 MEMORY_PASSES = {("megatron", True): 7, ("megatron", False): 16, ("fsdp2", True): 18, ("fsdp2", False): 30}
-HOST_SECONDS = {("megatron", True): 1.4e-3, ("megatron", False): 2.5e-3, ("fsdp2", True): 5e-3, ("fsdp2", False): 6e-3}
+HOST_SECONDS = {("megatron", True): 2.5e-3, ("megatron", False): 3.5e-3, ("fsdp2", True): 5e-3, ("fsdp2", False): 6e-3}
 HOST_ROUTING_SECONDS = 1.0e-3  # more for a layer of experts
 HOST_EXPERT_SECONDS = 160e-6  # more for each expert, where grouped products are a loop
 HOST_STEP_SECONDS = 3e-3  # packing and the optimizer, while the device waits

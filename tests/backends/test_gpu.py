@@ -1,12 +1,17 @@
 """What only a GPU runs: bf16 kernels, compiled layers and FP8, each held to the eager fp32 step."""
 
+from itertools import product
+
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 
 from lorafit.config.load import load_config
 from lorafit.data.dataset import load_sft
+from lorafit.data.example import Example
 from lorafit.models.tokenizer import load_tokenizer
+from tests.backends.test_adapters import add
 from tests.commands import make_project, read_metrics, run_to_end
 from tests.models import save_tiny_model
 from tests.reference import LR, base_model, make_trainer, mean_loss, random_adapter, random_batch, reference_logprobs
@@ -73,6 +78,25 @@ def test_compiled_recompute_draws_the_same_dropout(world, tiny):
     lora = {"dropout": 0.3}
     found = steps(world, tiny("qwen3"), "bfloat16", compile=True, recompute=FULL, lora=lora)
     assert_close(found, steps(world, tiny("qwen3"), "float32", lora=lora), BF16)
+
+
+def test_cuda_graphs_replay_other_packs_trees_and_adapters(world, tiny):
+    """Every pack here is padded to one size, so all but each adapter's first two are replays."""
+    batches = [random_batch(seed, lengths) for seed, lengths in enumerate([(90, 30), (200,), (7, 9, 150), (120, 60)])]
+    batches += [[*batch, Example(np.append(batch[0].tokens[:70], [1, 2]), np.ones(72, bool))] for batch in batches[::3]]
+    found = {}
+    for graphs in (True, False):
+        train = {"compile": True, "cuda_graphs": graphs, "micro_batch_tokens": 256}
+        trainer = make_trainer(world, tiny("qwen3"), model={"dtype": "bfloat16"}, train=train)
+        adapters, found[graphs] = [add(trainer, lora) for lora in ({"rank": 4}, {"rank": 8, "dora": True})], []
+        for batch, adapter in product(batches, adapters):
+            trainer.base.forward_backward(adapter, batch, mean_loss)
+            gradient = adapter.flat.gradients.clone()
+            found[graphs].append((trainer.base.step(adapter, 1e-4, clip=1.0).loss, gradient))
+        assert (
+            bool(trainer.base._graphs and all(trainer.base._graphs._passes[each][256] for each in adapters)) == graphs
+        )
+    assert_close(found[True], found[False], BF16)
 
 
 def test_fp8(world, tiny):

@@ -60,7 +60,7 @@ def test_a_wrong_kernel_gives_way_and_training_is_right(world, plan, tiny, tmp_p
 
 
 def test_a_stale_spare_part_gives_way(world, plan, monkeypatch):
-    monkeypatch.setattr(check, "fill_spare", lambda *_: None)
+    monkeypatch.setattr(check, "spare_copy", lambda *_: lambda: None)
     assert choose_kernels(plan(), world)["lora"].startswith("not widened")
     assert choice.usable("lora", world.device, torch.float32) == ["plain"]
 

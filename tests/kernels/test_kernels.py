@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lorafit.kernels import choice, fp8, logprobs
 from lorafit.kernels.experts import collect, sort_by_expert, spread
 from lorafit.kernels.grouped import grouped_linear
-from lorafit.kernels.lora import fill_spare, lora_linear, widened, with_spare
+from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.pointwise import rms_norm, rotate, swiglu
 
 ERROR = {torch.float32: 1e-5, torch.bfloat16: 1e-2}  # relative, in norm
@@ -48,7 +48,7 @@ def test_lora_linear(normal, outputs, inputs, spare):
     for rank in (16, 8):  # the second adapter must not meet what the first left in the spare part
         down, up, used = normal(rank, inputs), normal(outputs, rank), stored
         if stored.shape != weight.shape:
-            fill_spare(stored, down, up)
+            spare_copy(stored, down, up)()
             used = widened(stored, down, up)
         assert_same(
             lambda x, down, up, used=used: lora_linear(x, used, down, up),

@@ -12,15 +12,15 @@ from lorafit.kernels.check import Check, Sizes
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-def test_grouped_products_and_mxfp4_equal_their_formula():
+def test_each_kernel_equals_its_formula():
     env = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-m", __name__], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     errors = [float(word) for word in done.stdout.split()]
-    assert len(errors) == 9 and all(error < 1e-5 for error in errors), errors
+    assert len(errors) == 15 and all(error < 1e-5 for error in errors), errors
 
 
 if __name__ == "__main__":
     # No side is a whole number of tiles.
     check = Check(Sizes(1, 1, 8, None, 136, 8, 8, 84, 8, False), torch.device("cpu"), torch.float32, None)
-    print(*check._grouped("triton"), *check._grouped_lora("triton"), *check._mxfp4("triton"))
+    print(*check._grouped("triton"), *check._grouped_lora("triton"), *check._mxfp4("triton"), *check._mlp("triton"))

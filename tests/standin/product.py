@@ -17,6 +17,7 @@ from tests.standin.device import CUDA
 
 OPERATORS = "lorafit"  # the namespace of our custom operators
 DEFAULTS = {"data.max_length": 4096, "train.micro_batch_tokens": 4096, "recompute.granularity": "none"}
+DEFAULTS["train.cuda_graphs"] = "false"  # recording needs the driver
 
 
 class AmongPeers(World):

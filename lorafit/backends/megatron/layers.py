@@ -12,6 +12,7 @@ from lorafit.backends.activations import remade
 from lorafit.backends.compile import compiled
 from lorafit.backends.megatron.linear import Linear
 from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.kernels.mlp import gated_mlp
 from lorafit.kernels.pointwise import rms_norm, swiglu
 
 LATENT_NORM_EPS = 1e-6  # transformers gives the norms inside latent attention this, whatever the config says
@@ -109,6 +110,9 @@ class GatedMlp(nn.Module):
         self.linear_fc1, self.linear_fc2 = Linear(parts, layer, "gate_up"), Linear(parts, layer, "down")
 
     def forward(self, x: Tensor) -> Tensor:
+        gate_up, out = self.linear_fc1.for_fusing(), self.linear_fc2.for_fusing()
+        if gate_up is not None and out is not None:
+            return gated_mlp(x, gate_up, out)
         return self.linear_fc2(swiglu(self.linear_fc1(x)))
 
 

@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel.mappings import reduce_from_tensor_model_para
 from torch import Tensor, nn
 
 from lorafit.backends.activations import HostOffload
+from lorafit.backends.graphs import Graphs, Layers
 from lorafit.backends.megatron.attention import PackParams
 from lorafit.backends.megatron.below import bypassed, run_frozen
 from lorafit.backends.megatron.config import process_groups
@@ -26,6 +27,7 @@ from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.kernels.logprobs import token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.plan.graphs import GRAPH_MULTIPLE, plan_graphs
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -44,6 +46,8 @@ class MegatronTrainer(Trainer):
             weights = base_tensors(model_folder(plan.config.model.path, plan.config.model.revision))
         load_base(model, self.parts, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
+        self._graph_plan = plan_graphs(plan)
+        self._graphs: Graphs | None = None
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
         rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
         products = [module for module in model.modules() if isinstance(module, Product)]
@@ -57,7 +61,7 @@ class MegatronTrainer(Trainer):
 
         def forward(remaining: Iterator[DevicePack], _model: nn.Module) -> tuple[Tensor, Any]:
             pack = next(remaining)
-            return self._hidden(pack, frozen), partial(loss, pack)
+            return self._replayed(partial(self._hidden, frozen=frozen), pack), partial(loss, pack)
 
         if not packs:
             return
@@ -71,6 +75,18 @@ class MegatronTrainer(Trainer):
                 micro_batch_size=1,
                 forward_only=not torch.is_grad_enabled(),
             )
+
+    def padded_size(self, tokens: int) -> int:
+        is_replayed = self._graph_plan is not None and tokens <= self._graph_plan.tokens
+        return super().padded_size(tokens + -tokens % GRAPH_MULTIPLE * is_replayed)
+
+    def peak_gib(self) -> float:
+        """Torch does not count the graphs' pool as allocated."""
+        return super().peak_gib() + (self._graphs.pool_bytes / 2**30 if self._graphs else 0)
+
+    def base_offloaded(self) -> AbstractContextManager[None]:
+        self._graphs = None  # the weights will come back to other addresses
+        return super().base_offloaded()
 
     def layers(self) -> dict[str, nn.Module]:
         shape = self.parts.shape
@@ -87,6 +103,14 @@ class MegatronTrainer(Trainer):
         mixer = self.parts.shape.specs[layer_of(lowest)].mixer.module
         below = 2 * (layer_of(lowest) - self.parts.layers.start) + (f".{mixer}." not in lowest)
         return list(self.model.decoder.layers)[: max(below, 0)]
+
+    def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
+        """From CUDA graphs, where the pack is small enough to gain by them."""
+        plan, adapter = self._graph_plan, self.active
+        if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens or adapter.spec.dropout:
+            return layers(pack)
+        self._graphs = self._graphs or Graphs(plan.pool_bytes, self.world.device)
+        return self._graphs.run(layers, pack, adapter)
 
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
