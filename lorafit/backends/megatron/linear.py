@@ -24,6 +24,9 @@ def _adds_bias(split: Split) -> bool:
     return split.along != "columns" or split.tensor is None or split.tensor.rank() == 0
 
 
+from lorafit.kernels.mlp import Adapted
+
+
 class Linear(DenseProduct):
     """One product for all the projections of the layer's stack of this name, whose outputs lie side by side."""
 
@@ -41,6 +44,9 @@ class Linear(DenseProduct):
     def forward(self, x: Tensor) -> Tensor:
         y = self.multiply(x)
         return y if self.bias is None else y + self.bias
+
+    def for_fusing(self) -> Adapted | None:
+        return self.lora.for_fusing(self.base) if self.lora is not None and self.bias is None else None
 
     def slots(self) -> Iterator[Slot]:
         for projection, span in zip(self.stacks[0], self.spans, strict=True):
