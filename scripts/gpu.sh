@@ -28,7 +28,7 @@ stage_long() {
 
 if [ "${1:-}" = wheels ]; then
   exec "$python" -m pip download --no-deps --only-binary=:all: --constraint constraints.txt --dest "$wheels" \
-    annotated-types bitsandbytes cloudpickle liger-kernel megatron-core pydantic pydantic-core typing-extensions \
+    annotated-types bitsandbytes cloudpickle fla-core liger-kernel megatron-core pydantic pydantic-core typing-extensions \
     typing-inspection webencodings
 fi
 

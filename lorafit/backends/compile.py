@@ -30,8 +30,7 @@ def compiled[**P, T](function: Callable[P, T], enabled: bool = True, tokens: int
     if not enabled:
         return function
     # Torch's own random numbers, so that dropout draws the same mask when a layer is recomputed.
-    # No patterns: one turns the sum of two products into addmm, which first copies the wide one.
-    inner = torch.compile(function, options={"fallback_random": True, "pattern_matcher": False})
+    inner = torch.compile(function, options={"fallback_random": True})
 
     def call(*args: Any, **kwargs: Any) -> T:
         for argument in args:

@@ -14,7 +14,7 @@ from lorafit.backends.frozen import FrozenWeight, PlainWeight
 from lorafit.backends.sharding import ALL, Side, Split, length
 from lorafit.kernels import choice
 from lorafit.kernels.grouped import best_kernel, grouped_linear
-from lorafit.kernels.lora import lora_linear, widened
+from lorafit.kernels.lora import lora_linear, lora_term, widened
 from lorafit.kernels.mlp import Adapted
 
 
@@ -98,7 +98,7 @@ class Lora(nn.Module):
         if isinstance(base, PlainWeight) and not (self.dropout and self.training):
             y = lora_linear(x, self._weight(base), self.down, self.up)
         else:
-            y = base(x) + self._dropped(x) @ self.down.T @ self.up.T
+            y = base(x) + lora_term(self._dropped(x), self.down, self.up)
         if self.magnitude is None:
             return y
         return (y * torch.where(self.is_adapted, self.magnitude / self.row_norms(base), 1)).to(y.dtype)

@@ -68,3 +68,25 @@ def adapted_product(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tenso
 def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
     """The large product adds itself to the small one, so reading that is hidden behind its arithmetic."""
     return (low @ up.T).addmm_(x, weight.T)
+
+
+def lora_term(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """`(x down') up'` alone, to add to a product that is made in another way."""
+    return _UpProduct.apply(x @ down.T, up)
+
+
+class _UpProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, low: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(low, up)
+        return _product(low, up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        low, up = ctx.saved_tensors
+        return grad @ up, grad.T @ low
+
+
+@operator("product")  # as the compiler would copy the other term for an addmm, and not fuse the sum with what follows
+def _product(low: Tensor, up: Tensor) -> Tensor:
+    return low @ up.T

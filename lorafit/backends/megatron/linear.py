@@ -14,6 +14,7 @@ from lorafit.backends.products import DenseProduct, GroupedProduct
 from lorafit.backends.sharding import ALL, Split, share
 from lorafit.kernels import mxfp4
 from lorafit.kernels.experts import row_experts
+from lorafit.kernels.mlp import Adapted
 from lorafit.kernels.quantized_experts import quantized_grouped_linear
 from lorafit.models.experts import stack_name
 from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
@@ -22,9 +23,6 @@ from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
 def _adds_bias(split: Split) -> bool:
     """Outputs of a split by columns are summed over the tensor ranks, so only one of them adds the bias."""
     return split.along != "columns" or split.tensor is None or split.tensor.rank() == 0
-
-
-from lorafit.kernels.mlp import Adapted
 
 
 class Linear(DenseProduct):
