@@ -72,19 +72,21 @@ def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tens
 
 def lora_term(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
     """`(x down') up'` alone, to add to a product that is made in another way."""
-    return _UpProduct.apply(x @ down.T, up)
+    return _LoraTerm.apply(x, down, up)
 
 
-class _UpProduct(torch.autograd.Function):
+class _LoraTerm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, low: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(low, up)
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        low = x @ down.T
+        ctx.save_for_backward(x, down, up, low)
         return _product(low, up)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        low, up = ctx.saved_tensors
-        return grad @ up, grad.T @ low
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, down, up, low = ctx.saved_tensors
+        grad_low = grad @ up
+        return _product(grad_low, down.T), grad_low.T @ x, grad.T @ low
 
 
 @operator("product")  # as the compiler would copy the other term for an addmm, and not fuse the sum with what follows

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import OPTConfig, OPTForCausalLM
 
 from lorafit import Datum, InputError, Request, RunError
 from lorafit.engine.settings import engine_plan
@@ -263,12 +263,12 @@ def test_a_group_without_packing_is_refused_and_the_engine_goes_on(world, tiny, 
 
 
 def test_a_config_may_leave_the_vocabulary_to_its_default(world, tmp_path):
-    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1}
-    GPT2LMHeadModel(GPT2Config(**sizes)).save_pretrained(tmp_path / "model")
-    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    sizes = {"hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    OPTForCausalLM(OPTConfig(**sizes)).save_pretrained(tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "opt", **sizes}))
     plan = plan_of(tmp_path / "model", tmp_path, backend="fsdp2")
-    with open_engine(world, plan) as engine, pytest.raises(InputError, match="the model's are 0 to 50256"):
-        engine.base.logprobs([Datum([1, 50257])])
+    with open_engine(world, plan) as engine, pytest.raises(InputError, match="the model's are 0 to 50271"):
+        engine.base.logprobs([Datum([1, 50272])])
 
 
 @pytest.mark.parametrize("data", [[Datum([1])], [Datum([1, 2, 3], [0, 0, 0])]], ids=["one_token", "no_weight"])

@@ -82,10 +82,12 @@ class GroupedQuery(nn.Module):
         self.first_sharing = parts.groups.tp.rank() // self.sharing * self.sharing
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
-        q, k, v = self.linear_qkv(x).split(self.widths, dim=1)
-        if self.sharing > 1:
-            k, v = self._whole_head(k), self._whole_head(v)
-        q, k, v = (each.unflatten(1, (-1, self.spec.head_dim)) for each in (q, k, v))
+        qkv, heads = self.linear_qkv(x), (-1, self.spec.head_dim)
+        if self.sharing == 1:  # split by heads: the compiler then writes the three gradients in place
+            q, k, v = qkv.unflatten(1, heads).split([width // self.spec.head_dim for width in self.widths], dim=1)
+        else:
+            q, k, v = qkv.split(self.widths, dim=1)
+            q, k, v = (each.unflatten(1, heads) for each in (q, self._whole_head(k), self._whole_head(v)))
         if self.spec.gated:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
         out = self.core(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v, runs)
