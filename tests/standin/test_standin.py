@@ -31,7 +31,7 @@ def compiled(model, *settings, batches=SIZES, **options):
 # The slowest first. A step waits once, for its loss. Megatron adds waits of its own: four for each pack that crosses
 # a pipeline's boundary, and one for each layer whose tokens go to experts on other ranks.
 CASES = {
-    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=54),
+    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=55),
     "compiled experts": compiled("deepseek_v3"),
     "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
     "compiled nf4, dora, sm_80": compiled("llama3", NF4, DORA, card="A100"),
@@ -131,7 +131,7 @@ def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
     tuned = outcome("tuned")
     assert any(launch.name.startswith("triton_") for launch in tuned.steps[1].launches)
     assert tuned.triton_kernels
-    assert 0.88 <= roofline.share_of_floor(tuned, layers=36) < 1
+    assert 0.885 <= roofline.share_of_floor(tuned, layers=36) < 1
 
 
 @pytest.mark.parametrize("name", PLANTED)
