@@ -69,9 +69,9 @@ def _backend(config: Config) -> str:
         config_json = read_config(config.model.path, config.model.revision)
     except InputError:  # reported with the other problems
         return "megatron"
-    is_bridged = str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge()
-    is_asked_for = config.megatron.overrides or config.model.loader != "auto"
-    return "megatron" if is_native(config_json) or is_bridged or is_asked_for else "fsdp2"
+    if is_native(config_json) or config.megatron.overrides or config.model.loader != "auto":
+        return "megatron"
+    return "megatron" if str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge() else "fsdp2"
 
 
 def _weakest(gpus: list[Gpu]) -> Gpu | None:

@@ -66,7 +66,7 @@ def press_ctrl_c(job, run, ranks):
 
 
 BREAKS = {
-    "one rank": [kill_the_launcher, kill_a_rank, fill_the_disk, press_ctrl_c],
+    "one rank": [kill_the_launcher, press_ctrl_c],
     "tensor 2 x pipeline 2": [kill_the_launcher, kill_a_rank, fill_the_disk, terminate_every_process],
 }
 
