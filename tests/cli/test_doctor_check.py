@@ -112,8 +112,8 @@ def test_a_wrong_gradient_fails_though_the_first_loss_is_right(checker, monkeypa
 
 
 def test_a_wrong_kernel_fails_its_row_and_the_next_kernel_is_checked(world, monkeypatch, tmp_path):
-    fill = kernel_check.fill_spare
-    monkeypatch.setattr(kernel_check, "fill_spare", lambda stored, down, up: fill(stored, -down, -up))
+    fill = kernel_check.spare_copy
+    monkeypatch.setattr(kernel_check, "spare_copy", lambda stored, down, up: fill(stored, -down, -up))
     rows = {" ".join(row.check.split()[1:3]): row for row in kernel_rows(tmp_path, world)}
     assert [name for name, row in rows.items() if row.result != "ok"] == ["lora widened"]
     assert rows["lora widened"].detail.startswith("rank 0: it differs from its formula")

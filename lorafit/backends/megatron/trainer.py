@@ -1,7 +1,7 @@
 """Packs through Megatron's model and pipeline schedule."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -84,9 +84,11 @@ class MegatronTrainer(Trainer):
         """Torch does not count the graphs' pool as allocated."""
         return super().peak_gib() + (self._graphs.pool_bytes / 2**30 if self._graphs else 0)
 
-    def base_offloaded(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def base_offloaded(self) -> Iterator[None]:
         self._graphs = None  # the weights will come back to other addresses
-        return super().base_offloaded()
+        with super().base_offloaded():
+            yield
 
     def layers(self) -> dict[str, nn.Module]:
         shape = self.parts.shape
