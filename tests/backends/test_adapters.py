@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,7 +126,7 @@ def merges_as_export_does(world, folder, everything=False, **sections):
         f"{each.module}.weight" for each in trainer.projections if everything or each.module in trainer.spec.sites
     }
     assert set(found) == wanted
-    for name, expected in merged_tensors(base_tensors(folder), trainer.spec, tensors, dtype=torch.bfloat16):
+    for name, expected in merged_tensors(base_tensors(Path(folder)), trainer.spec, tensors, dtype=torch.bfloat16):
         if name in wanted:
             assert (found[name].cpu() != expected.bfloat16()).float().mean() < 2e-3, name
 
