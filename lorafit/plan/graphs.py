@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from lorafit.plan.fit import SHORT_EXAMPLE
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import StepTime, Workload
 
 GRAPH_MULTIPLE = 256  # such packs are padded to a multiple of this, so that few sizes are recorded
-SHORT_EXAMPLE = 256  # for which attention hides least of the host's time
 POOL_MARGIN = 1.25  # over the activations, for gaps between them
 FREE_SHARE = 0.5  # the most that the pool takes of the memory that the plan leaves free
 
