@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from lorafit.recipes import shipped
+from lorafit.config.shipped import shipped
 
 LAST_STEPS = 10
 RUNS = {

@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
 scripts/setup.sh
 .venv/bin/lorafit sft sft-quickstart --output runs/sft-quickstart --overwrite "$@"
-.venv/bin/python scripts/compare_answers.py runs/sft-quickstart/adapter lorafit/recipes/data/quickstart-eval.jsonl
+.venv/bin/python scripts/compare_answers.py runs/sft-quickstart/adapter recipes/data/quickstart-eval.jsonl

@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from lorafit.config.load import load_config
 from lorafit.data.dataset import load_sft
 
-QUICKSTART_ROWS = Path(__file__).parent.parent / "lorafit/recipes/data/quickstart-train.jsonl"
+QUICKSTART_ROWS = Path(__file__).parent.parent / "recipes/data/quickstart-train.jsonl"
 HELD_OUT, AGREEMENT = 16, 5e-3
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

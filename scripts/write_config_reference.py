@@ -35,7 +35,7 @@ lorafit sft tickets.yaml train.epochs=3 'lora.target_modules=[q_proj, v_proj]'
 - An unknown, repeated or ineffective key is refused. A key of verl, SkyRL or NeMo-RL is refused with its replacement.
 - A recipe is UTF-8, or UTF-16 with a BOM. It may have {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels of nesting and \
 {MAX_VALUES:,} values, counting aliases.
-- For completion in an editor, point it at [recipe.schema.json](../lorafit/recipes/recipe.schema.json), for example \
+- For completion in an editor, point it at [recipe.schema.json](../recipes/recipe.schema.json), for example \
 with a comment `# yaml-language-server: $schema=PATH`.
 
 ## Checking a recipe
@@ -101,7 +101,7 @@ def reference() -> str:
 def generated_files() -> dict[Path, str]:
     return {
         ROOT / "docs/config.md": reference(),
-        ROOT / "lorafit/recipes/recipe.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+        ROOT / "recipes/recipe.schema.json": json.dumps(json_schema(), indent=2) + "\n",
     }
 
 

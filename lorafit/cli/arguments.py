@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from lorafit.config.shipped import shipped
 from lorafit.plan.gpus import CARD_NAMES
-from lorafit.recipes import shipped
 
 SETTING = re.compile(r"[^/=]*=|\s*$")
 

@@ -10,8 +10,8 @@ import typer
 from rich.table import Table
 
 from lorafit.cli.console import console, printable
+from lorafit.config.shipped import FOLDER, companions, shipped, summary
 from lorafit.errors import InputError
-from lorafit.recipes import FOLDER, companions, shipped, summary
 
 
 def recipes(

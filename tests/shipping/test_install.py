@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.recipes import shipped
+from lorafit.config.shipped import shipped
 from tests.commands import adapter_of, make_project, read_metrics
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +49,8 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_is_pure_python_and_holds_every_file_of_the_package(wheel):
-    files = (file for file in (ROOT / "lorafit").rglob("*") if file.is_file() and file.suffix != ".pyc")
+    files = [*(ROOT / "lorafit").rglob("*"), *(ROOT / "lorafit/recipes").rglob("*")]
+    files = [file for file in files if file.is_file() and file.suffix != ".pyc"]
     names = set(zipfile.ZipFile(wheel).namelist())
     assert wheel.name.endswith("-py3-none-any.whl")
     assert {file.relative_to(ROOT).as_posix() for file in files} <= names

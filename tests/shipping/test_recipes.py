@@ -6,7 +6,7 @@ import re
 import pytest
 
 from lorafit.config.load import load_config
-from lorafit.recipes import shipped, summary
+from lorafit.config.shipped import shipped, summary
 from tests.commands import invoke
 from tests.plan.shapes import SHAPES
 

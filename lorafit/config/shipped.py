@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parents[1] / "recipes"  # in a checkout, a link to the top-level folder
 
 
 def shipped() -> dict[str, Path]:
