@@ -1,40 +1,18 @@
 """The recipe's `grpo` and `rollout` sections."""
 
-import difflib
 from collections.abc import Iterator
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, field_validator
 
-from lorafit.config.paths import NewPath, Written, existing
+from lorafit.config.paths import NewPath, existing
+from lorafit.config.reward import Reward
 from lorafit.config.section import Section
 
 type LossName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 
-BUILT_IN_REWARDS = ("gsm8k", "math", "exact_match", "regex")
 KEY_VARIABLE = "VLLM_API_KEY"
-
-
-class Reward(Section):
-    name: str
-    """A built-in reward (`gsm8k`, `math`, `exact_match`, `regex`) or `file.py:function`."""
-    weight: float = 1.0
-    """Its factor in the sum."""
-    args: dict[str, Any] = Field(default_factory=dict)
-    """More keywords for every call, such as the `pattern` of `regex`."""
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _known(cls, name: Any) -> Any:
-        if not isinstance(name, str) or name in BUILT_IN_REWARDS:
-            return name
-        file, _, function = name.rpartition(":")
-        if file.endswith(".py") and function.isidentifier():
-            return f"{existing(Written.under(name.folder, file))}:{function}" if isinstance(name, Written) else name
-        nearest = difflib.get_close_matches(name.lower()[:100], BUILT_IN_REWARDS, n=1)
-        advice = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(BUILT_IN_REWARDS)} or file.py:function"
-        raise ValueError(f"{name} is not a reward; {advice}")
 
 
 class GrpoConfig(Section):
@@ -52,8 +30,12 @@ class GrpoConfig(Section):
     """The ratio to the sampled policy is clipped at 1 - this."""
     clip_high: float | None = Field(None, gt=0)
     """The ratio to the sampled policy is clipped at 1 + this."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the ratio is also clipped at this. verl's `clip_ratio_c`, which is 3."""
     kl_coef: float = Field(0.0, ge=0)
     """Weight of the KL divergence from the policy that the run started with."""
+    kl_cap: float | None = Field(None, gt=0)
+    """Cap on each token's KL term. verl's is 10."""
     tis_cap: float | None = Field(2.0, ge=1)
     """Cap on the importance weight that corrects for the sampler's mismatch; null turns the correction off."""
     steps_per_rollout: PositiveInt = 1

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, serving_rank
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.grpo import BUILT_IN_REWARDS, RolloutConfig
+from lorafit.config.grpo import RolloutConfig
+from lorafit.config.reward import BUILT_IN_REWARDS
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.families.spec import ModelShape

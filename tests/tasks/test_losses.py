@@ -14,7 +14,8 @@ from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch
-from lorafit.tasks.grpo.samples import Group, Sample, Score
+from lorafit.tasks.grpo.rewards.score import Score
+from lorafit.tasks.grpo.samples import Group, Sample
 from tests.models import VOCAB
 from tests.ranks import run_on_ranks
 from tests.reference import base_model, make_trainer, peft_model, random_adapter, reference_logprobs

@@ -9,6 +9,7 @@ import pytest
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
 from lorafit.tasks.grpo.rewards import built_in
+from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.scorer import Scorer
 
 REWARDS = '''\
@@ -80,9 +81,14 @@ def file(tmp_path_factory):
     return folder / "math.py"
 
 
+def attempt(completion, **columns):
+    asked, replies = [{"role": "user", "content": "why"}], [{"role": "assistant", "content": completion}]
+    return Attempt(columns, "why", completion, asked, replies, list(completion.encode()), False)
+
+
 def score(reward, completions, timeout=30, **columns):
     with closing(Scorer(GrpoConfig(reward=reward, reward_timeout=timeout), columns)) as scorer:
-        return scorer.score([{"prompt": "why", "completion": text, **columns} for text in completions])
+        return scorer.score([attempt(text, **columns) for text in completions])
 
 
 @pytest.mark.parametrize(
@@ -176,14 +182,14 @@ def test_a_reward_ends_on_time_with_every_process_that_it_started(file, seconds)
         f"forks('{seconds}') and sys.exit(3)": "status 3",
     }
     with closing(Scorer(GrpoConfig(reward=f"{file}:acts", reward_timeout=2), [])) as scorer:
-        scores = scorer.score([{"prompt": "", "completion": text} for text in failures])
+        scores = scorer.score([attempt(text) for text in failures])
         assert all(reason in each.failure for each, reason in zip(scores, failures.values(), strict=True)), scores
         assert not sleeping(seconds)
 
 
 def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
     with closing(Scorer(GrpoConfig(reward=f"{file}:waits_async", reward_timeout=1), [])) as scorer:
-        assert "reward_timeout" in scorer.score([{"prompt": "", "completion": seconds}])[0].failure
+        assert "reward_timeout" in scorer.score([attempt(seconds)])[0].failure
         assert not sleeping(seconds)
 
 
@@ -200,7 +206,7 @@ def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
 
 def test_what_a_reward_prints_goes_to_its_log(file, tmp_path, capfd):
     with closing(Scorer(GrpoConfig(reward=f"{file}:length"), [], tmp_path / "logs/rewards.log")) as scorer:
-        scorer.score([{"prompt": "", "completion": ""}])
+        scorer.score([attempt("")])
     assert (tmp_path / "logs/rewards.log").read_text() == "a reward may print\n" and not capfd.readouterr().out
 
 

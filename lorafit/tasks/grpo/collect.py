@@ -19,7 +19,7 @@ from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
 from lorafit.runs.folder import RunFolder
 from lorafit.sampling.protocol import Request
-from lorafit.tasks.grpo.rewards.function import Keywords
+from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
 from lorafit.tasks.grpo.rewards.scorer import Scorer
 from lorafit.tasks.grpo.samples import Group, Sample
@@ -99,15 +99,15 @@ class Collector:
             raise RunError(DIVERGED)
         with self.stopwatch.phase("reward"):
             texts = completion_texts(self.engine.tokenizer, [c.tokens for c in completions], self.engine.stop_ids, stop)
-            asked = [keywords for keywords in map(self._keywords, prompts) for _ in range(size)]
-            scores = self._scorer.score([row | {"completion": text} for row, text in zip(asked, texts, strict=True)])
+            asked = [prompt for prompt in prompts for _ in range(size)]
+            scores = self._scorer.score(list(map(self._attempt, asked, texts, [c.tokens for c in completions])))
         samples = batched(map(Sample, completions, texts, scores), size)
         return [Group(prompt.text, prompt.tokens, list(some)) for prompt, some in zip(prompts, samples, strict=True)]
 
-    def _keywords(self, prompt: Prompt) -> Keywords:
-        """What a reward is given beside the completion."""
+    def _attempt(self, prompt: Prompt, text: str, tokens: list[int]) -> Attempt:
         is_opened = opens_reasoning(self.engine.tokenizer.decode(prompt.tokens[-PROMPT_END:]))
-        return prompt.columns | {"prompt": prompt.text} | ({"starts_in_reasoning": True} if is_opened else {})
+        asked, replies = [{"role": "user", "content": prompt.text}], [{"role": "assistant", "content": text}]
+        return Attempt(prompt.columns, prompt.text, text, asked, replies, tokens, is_opened)
 
     def _seed(self, stream: int, position: int) -> int:
         return int(np.random.SeedSequence([self.config.train.seed, stream, position]).generate_state(1)[0])

@@ -3,13 +3,7 @@
 from dataclasses import dataclass
 
 from lorafit.sampling.protocol import Completion
-
-
-@dataclass(frozen=True)
-class Score:
-    reward: float | None  # the weighted sum, or None if any part failed
-    parts: dict[str, float]
-    failure: str | None = None
+from lorafit.tasks.grpo.rewards.score import Score
 
 
 @dataclass(frozen=True)

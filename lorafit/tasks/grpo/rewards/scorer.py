@@ -8,11 +8,13 @@ from pathlib import Path
 from queue import LifoQueue
 from typing import Any
 
-from lorafit.config.grpo import GrpoConfig, Reward
+from lorafit.config.grpo import GrpoConfig
+from lorafit.config.reward import Reward
 from lorafit.errors import InputError
+from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.function import Keywords, Outcome, Signature, call, describe, timed_out
 from lorafit.tasks.grpo.rewards.process import ProcessEnded, RewardProcess
-from lorafit.tasks.grpo.samples import Score
+from lorafit.tasks.grpo.rewards.score import Score
 
 ASYNC_CALLS = 32  # in flight in each process
 IMPORT_SECONDS = 600.0  # a reward's file may load a model
@@ -31,15 +33,16 @@ class Scorer:
         for _ in range(grpo.reward_workers):
             self.idle.put(None)  # a place for a process, which starts when it is needed
         try:
-            self.idle.put(self._take())
+            if grpo.reward:
+                self.idle.put(self._take())
             if problems := [p for r in grpo.reward for p in _problems(r, self.signatures[r.name], columns)]:
                 raise InputError(*problems)
         except BaseException:
             self.close()
             raise
 
-    def score(self, rows: Sequence[Keywords]) -> list[Score]:
-        """Each row has `prompt`, `completion` and the prompt's other columns."""
+    def score(self, attempts: Sequence[Attempt]) -> list[Score]:
+        rows = [_keywords(attempt) for attempt in attempts]
         outcomes = {label: self._outcomes(reward, rows) for label, reward in self.rewards.items()}
         return [self._combine({label: outcomes[label][i] for label in outcomes}) for i in range(len(rows))]
 
@@ -51,7 +54,7 @@ class Scorer:
         parts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, float)}
         if failed := [label for label in outcomes if label not in parts]:
             return Score(None, parts, f"{failed[0]} {outcomes[failed[0]]}")
-        return Score(sum(self.rewards[label].weight * value for label, value in parts.items()), parts)
+        return Score(sum(self.rewards[label].weight * value for label, value in parts.items()) + 0.0, parts)
 
     def _outcomes(self, reward: Reward, rows: Sequence[Keywords]) -> list[Outcome]:
         signature = self.signatures[reward.name]
@@ -100,6 +103,11 @@ def _labels(rewards: Sequence[Reward]) -> list[str]:
     """The functions' names, numbered where they repeat."""
     names = [reward.name.rpartition(":")[2] for reward in rewards]
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+
+
+def _keywords(attempt: Attempt) -> Keywords:
+    opened = {"starts_in_reasoning": True} if attempt.starts_in_reasoning else {}
+    return attempt.columns | {"prompt": attempt.prompt, "completion": attempt.completion} | opened
 
 
 def _by_column(rows: Sequence[Keywords]) -> dict[str, list[Any]]:

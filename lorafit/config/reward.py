@@ -1,0 +1,32 @@
+"""One entry of `grpo.reward`."""
+
+import difflib
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from lorafit.config.paths import Written, existing
+from lorafit.config.section import Section
+
+BUILT_IN_REWARDS = ("gsm8k", "math", "exact_match", "regex")
+
+
+class Reward(Section):
+    name: str
+    """A built-in reward (`gsm8k`, `math`, `exact_match`, `regex`) or `file.py:function`."""
+    weight: float = 1.0
+    """Its factor in the sum."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """More keywords for every call, such as the `pattern` of `regex`."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _known(cls, name: Any) -> Any:
+        if not isinstance(name, str) or name in BUILT_IN_REWARDS:
+            return name
+        file, _, function = name.rpartition(":")
+        if file.endswith(".py") and function.isidentifier():
+            return f"{existing(Written.under(name.folder, file))}:{function}" if isinstance(name, Written) else name
+        nearest = difflib.get_close_matches(name.lower()[:100], BUILT_IN_REWARDS, n=1)
+        advice = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(BUILT_IN_REWARDS)} or file.py:function"
+        raise ValueError(f"{name} is not a reward; {advice}")
