@@ -17,7 +17,9 @@ from lorafit.errors import InputError
 
 # What an engine and its sampler are built from: whole sections, and keys.
 ENGINE_SECTIONS = ("model", "parallel", "recompute", "megatron", "rollout")
-ENGINE_KEYS = ("backend", "data.packing", "train.micro_batch_tokens", "train.share_prefixes", "train.compile")
+ENGINE_KEYS = (
+    "backend", "data.packing", "train.micro_batch_tokens", "train.share_prefixes", "train.compile", "train.cuda_graphs",
+)  # fmt: skip
 REQUEST_KEYS = ("rollout.temperature", "rollout.max_new_tokens", "rollout.stop", "rollout.overlap")
 LIST_KEYS = (
     "lora.target_modules", "lora.exclude_modules", "optimizer.betas", "grpo.reward", "rollout.stop",

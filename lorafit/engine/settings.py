@@ -16,7 +16,7 @@ from lorafit.plan.plan import Plan
 
 # Of the sections that an engine takes only in part, or not at all, the keys that concern it.
 ENGINE_KEYS = {
-    "train": ("micro_batch_tokens", "share_prefixes", "compile", "seed"),
+    "train": ("micro_batch_tokens", "share_prefixes", "compile", "cuda_graphs", "seed"),
     "data": ("packing",),
     "optimizer": ("betas", "eps", "weight_decay"),
 }

@@ -28,7 +28,7 @@ PROMPTS = [[1, 20, 30], [1, *range(40, 60)]]
 
 
 def plan_of(folder, scratch, nproc=1, **sections):
-    sections |= {"train": {"compile": False, "micro_batch_tokens": 48}, "optimizer": OPTIMIZER}
+    sections |= {"train": {"compile": False, "cuda_graphs": False, "micro_batch_tokens": 48}, "optimizer": OPTIMIZER}
     return engine_plan({"path": folder, "dtype": "float32"}, nproc, 48, 8, True, scratch, sections)
 
 

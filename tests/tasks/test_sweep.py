@@ -201,6 +201,7 @@ def test_a_users_own_sweep_json_is_not_replaced(recipe, tmp_path):
         (["--sweep=model.path=a,b"], "model.path: cannot be swept"),
         (["--sweep=parallel={tensor: 1},{tensor: 2}"], "parallel.tensor: cannot be swept"),
         (["--sweep=backend=megatron,fsdp2"], "backend: cannot be swept"),
+        (["--sweep=train.cuda_graphs=true,false"], "train.cuda_graphs: cannot be swept"),
         (["--sweep=optimizer.lr=1e-4,0.0001"], "optimizer.lr=1e-4 would run twice"),
         (["--sweep=optimizer.lr=1e-4,", "3e-4"], "with no spaces"),
         (["--sweep=optimizer.lr=1e-4,fast"], "optimizer.lr: "),
