@@ -16,9 +16,6 @@ INTRODUCTION = f"""\
 <!-- Written by scripts/write_config_reference.py; change that, or the schema's docstrings. -->
 # Configuration
 
-A recipe is a YAML file. Settings come from the defaults, then the recipe, then `KEY=VALUE` words, then `--model`,
-`--data` and `--output`.
-
 ```yaml
 model: {{path: Qwen/Qwen3-8B}}
 data: {{train: tickets.jsonl, eval_fraction: 0.02}}
@@ -30,9 +27,13 @@ optimizer: {{lr: 2e-4}}
 lorafit sft tickets.yaml train.epochs=3 'lora.target_modules=[q_proj, v_proj]'
 ```
 
+A recipe is a YAML file of settings, such as `tickets.yaml` above. It needs only a model and data; every other key has a
+default. `KEY=VALUE` on the command line overrides the recipe, and `--model`, `--data` and `--output` override both.
+
 - The value of a `KEY=VALUE` is YAML. `1e-4` is a number, `010` is ten, and a date is text.
 - A path in a recipe is relative to the recipe; on the command line, to the working folder.
-- An unknown, repeated or ineffective key is refused. A key of verl, SkyRL or NeMo-RL is refused with its replacement.
+- A key that is unknown, repeated or would have no effect is refused.
+  A key of verl, SkyRL or NeMo-RL is refused with its replacement.
 - A recipe is UTF-8, or UTF-16 with a BOM. It may have {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels of nesting and \
 {MAX_VALUES:,} values, counting aliases.
 - For completion in an editor, point it at [recipe.schema.json](../recipes/recipe.schema.json), for example \
@@ -45,11 +46,13 @@ lorafit validate-config [RECIPE]... [KEY=VALUE]... [--model M] [--data D] [--jso
                         [--gpu NAME] [--gpu-memory GIB] [--nproc N] [--nnodes N]
 ```
 
-This reports every problem at once and prints the [memory plan](layouts.md). It reads only the model's `config.json`
-and imports no torch. `--nproc` counts one node's ranks or, without `--nnodes`, the whole job's. The exit status is 0,
-or 2 if any recipe has a problem.
-`--json` prints a line for each recipe, with `recipe`, `valid`, `errors`, `warnings`, `config` and `plan`.
-`lorafit sft --dry-run` also checks the output folder, and prints the resolved config.
+This reports every problem at once, and prints the [memory plan](layouts.md). It is quick, since it reads only the
+model's `config.json` and imports no torch. The exit status is 0, or 2 if any recipe has a problem.
+
+`--json` prints a line for each recipe, with `recipe`, `valid`, `errors`, `warnings`, `assumed`, `sampler`, `config`,
+`plan` and `estimated_speed`.
+
+`--dry-run`, on a training command, also checks the rows and the output folder, and prints every setting.
 """
 
 

@@ -26,9 +26,9 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the frozen base. `auto` is bfloat16 on a GPU from Ampere on, else float32. The adapter is always float32."""
+    """The frozen base's type. `auto` is bfloat16 on a GPU from Ampere on, else float32. Adapters are float32."""
     loader: Literal["auto", "native", "bridge"] = "auto"
-    """Where the Megatron backend gets the weight mapping. `auto` uses Megatron-Bridge for a family that we lack."""
+    """What maps the checkpoint onto Megatron. `auto` uses Megatron-Bridge only for a family that lorafit lacks."""
     quantize: Literal["nf4", "fp8"] | None = None
     """Quantise the base as it loads: `nf4` (QLoRA) to save memory, `fp8` for speed."""
     quantize_experts: bool = False
@@ -48,7 +48,7 @@ class ModelConfig(Section):
 
 class RecomputeConfig(Section):
     granularity: Literal["auto", "none", "selective", "full"] = "auto"
-    """What backward computes again in place of keeping it. `auto` takes the least that fits in memory."""
+    """How much of the forward pass is run again, to save memory. `auto` takes the least that fits."""
     method: Literal["uniform", "block"] | None = None
     """With `full`. `uniform` (the default) recomputes every layer; `block`, the first `num_layers` of each stage."""
     num_layers: PositiveInt | None = None
@@ -81,7 +81,7 @@ class ParallelConfig(Section):
     expert: PositiveInt = 1
     """Ranks that the experts are divided among."""
     sequence: bool | Literal["auto"] = "auto"
-    """Also split the activations between layers over the tensor ranks."""
+    """Also split the activations between layers over the tensor ranks. `auto` does so when `tensor` is above 1."""
 
 
 class MegatronConfig(Section):
@@ -114,7 +114,7 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 32
     """Examples (DPO: pairs; GRPO: prompts) in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Most tokens in one forward pass. It changes speed and memory, not the result."""
+    """Most tokens in one forward pass; a longer example goes alone. It changes speed and memory, not the result."""
     share_prefixes: bool = True
     """Compute a prefix that examples of a batch have in common once. It needs `data.packing`."""
     eval_every: PositiveInt | None = None
@@ -124,23 +124,23 @@ class TrainConfig(Section):
     compile: bool | Literal["auto"] = "auto"
     """Compile the layers with torch.compile. `auto` does so on a GPU."""
     cuda_graphs: bool = True
-    """Replay the layers as CUDA graphs on packs so small that the host would set the pace. See docs/speed.md."""
+    """Replay the layers as CUDA graphs, which spares small models the time of launching kernels one by one."""
     loggers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Where else the metrics go, beside `metrics.jsonl`. Each needs the extra of its name."""
 
 
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
-    """Steps between checkpoints. The last step, and a run that is told to stop, always get one; null: only those."""
+    """Steps between checkpoints. Even with null, one is saved at the end, on a stop, and at the best evaluation."""
     keep: PositiveInt = 3
     """How many of the latest to keep. The best by evaluation is kept beside them."""
 
 
 class Config(Section):
     task: Literal["sft", "dpo", "grpo"] = "sft"
-    """Implied by the command; for `validate-config`, by whether the recipe has a `dpo` or a `grpo` section."""
+    """Set by the command. `validate-config` and `inspect-data` infer it from a section of the task's name."""
     backend: Literal["auto", "megatron", "fsdp2"] = "auto"
-    """`auto` is `megatron`, the tuned one with every layout, where that knows the family, and otherwise `fsdp2`."""
+    """`megatron` is tuned for speed and has every layout; `fsdp2` takes more families. `auto` prefers `megatron`."""
     output_dir: NewPath = "runs/run"
     """The run folder; by default `runs/<recipe name>`, or `runs/<task>`, under the working folder."""
     model: ModelConfig

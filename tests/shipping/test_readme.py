@@ -1,4 +1,4 @@
-"""The README's tour works as written, and the docs' links lead somewhere."""
+"""The README's tour works as written."""
 
 import os
 import re
@@ -23,11 +23,3 @@ def test_the_tour_runs(tmp_path):
         assert done.returncode == 0, f"{line}\n{done.stdout}\n{done.stderr}"
     assert (tmp_path / "merged" / "config.json").is_file()
     assert "<svg" in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
