@@ -37,6 +37,7 @@ class Manifest(Versioned):
     fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
     sources: dict[str, str] = {}  # of the data's files, by config key; not in format 1
     versions: dict[str, str] = {}  # of the packages that made tokens of those files; not in format 1
+    plain_text: bool = False  # every token was trained on, as in documents; not in format 1
     files: dict[str, str] = {}  # each shard's SHA-256
     config: Config
     spec: AdapterSpec

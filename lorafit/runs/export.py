@@ -17,6 +17,7 @@ from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.files import read_config
 from lorafit.runs.files import new_folder
+from lorafit.runs.usage import Usage
 
 CARD = """\
 ---
@@ -75,6 +76,7 @@ def export_adapter(
         exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
         if different := trained.items() ^ exported.items():
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
+        Usage.of(config).write(partial)
         if tokenizer is not None:
             write_prompting(partial, model, tokenizer)
         tag, task = ("custom", "a custom loop") if config.data.train == NO_DATA else (config.task.upper(),) * 2

@@ -36,6 +36,7 @@ class Inputs:
     fingerprints: dict[str, str]
     sources: dict[str, str]
     versions: dict[str, str]
+    plain_text: bool = False
 
     @classmethod
     def of(cls, config: Config, data: Splits[Any]) -> "Inputs":
@@ -49,6 +50,7 @@ class Inputs:
             fingerprints=weights | {key: rows.fingerprint for key, rows in sets.items()},
             sources={key: rows.source_fingerprint for key, rows in sets.items()},
             versions={"lorafit": __version__} | {name: metadata.version(name) for name in READING_LIBRARIES},
+            plain_text=all(store.targets == (store.lengths - 1).sum() for store in data.train.stores),
         )
 
 

@@ -22,6 +22,7 @@ from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
 from lorafit.runs.events import Finished
 from lorafit.runs.fingerprint import format_1_model_fingerprint, model_fingerprint
 from lorafit.runs.history import find_checkpoint
+from lorafit.runs.usage import USAGE_FILE
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs
 from tests.tokenizer import TEMPLATE, save_tiny_tokenizer
@@ -154,7 +155,7 @@ def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch, name,
     export(
         FORMAT_1 / "stopped", "--model", FORMAT_1 / "model", "--output", "." if name == "." else tmp_path / name, *merge
     )
-    files = {"config.json", "model.safetensors"} if merge else {"README.md", "adapter_config.json", ADAPTER}
+    files = {"config.json", "model.safetensors"} if merge else {"README.md", "adapter_config.json", ADAPTER, USAGE_FILE}
     assert {path.name for path in Path().iterdir()} == {"lost+found", *files}
 
 
