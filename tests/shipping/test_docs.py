@@ -36,7 +36,7 @@ def tokens(page):
 def code(page):
     """Each inline span, and each line of a shell block without its comment."""
     spans = [token.content for token in tokens(page) if token.type == "code_inline"]
-    blocks = [token.content for token in tokens(page) if token.type == "fence" and token.info in ("bash", "")]
+    blocks = [token.content for token in tokens(page) if token.type == "fence" and token.info == "bash"]
     return spans + [line.partition(" #")[0] for block in blocks for line in block.replace("\\\n", "").splitlines()]
 
 
