@@ -194,8 +194,8 @@ def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
 
 
 def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
-    script = "import os; from lorafit.tasks.grpo.rewards.process import RewardProcess as P; "
-    script += f"P().run(99, os.system, 'setsid sleep {seconds}')"
+    script = "import os; from lorafit.tasks.grpo.workers.process import Worker; "
+    script += f"Worker.start().run(99, os.system, 'setsid sleep {seconds}')"
     with subprocess.Popen([sys.executable, "-c", script]) as run:
         while not (found := sleeping(seconds)):
             assert run.poll() is None

@@ -1,20 +1,15 @@
 """A reward function, whatever its form: plain or async, of one sample or of the whole batch."""
 
 import asyncio
-import importlib.util
 import inspect
 import math
 import reprlib
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from lorafit.tasks.grpo.rewards import built_in
+from lorafit.tasks.grpo.workers.user_code import event_loop, explain, load
 
 type Keywords = dict[str, Any]
 type Outcome = float | str  # the reward, or why there is none
@@ -37,7 +32,7 @@ def describe(name: str) -> Signature | str:
         function = _load(name)
         parameters = inspect.signature(function).parameters.values()
     except Exception as error:
-        return f"cannot be loaded: {_explain(error)}"
+        return f"cannot be loaded: {explain(error)}"
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = frozenset(p.name for p in named)
     return Signature(
@@ -52,7 +47,7 @@ def call(name: str, calls: list[Keywords], timeout: float) -> list[Outcome | lis
     """Each call's outcome; a batch function has a list of them. Async calls run together."""
     results = [_attempt(_load(name), keywords) for keywords in calls]
     if any(map(inspect.isawaitable, results)):
-        results = _event_loop().run(_await_all(results, timeout))
+        results = event_loop().run(_await_all(results, timeout))
     return [_outcomes(result) for result in results]
 
 
@@ -61,24 +56,7 @@ def timed_out(timeout: float) -> str:
 
 
 def _load(name: str) -> Callable[..., Any]:
-    file, _, function = name.rpartition(":")
-    return getattr(_module(Path(file)) if file else built_in, function)
-
-
-@cache
-def _module(file: Path) -> ModuleType:
-    sys.path.append(str(file.parent))  # it may import its neighbours, but a `math.py` there hides nothing
-    spec = importlib.util.spec_from_file_location(f"reward_{file.stem}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@cache
-def _event_loop() -> asyncio.Runner:
-    """One loop for all calls, since a client that a reward keeps between calls is tied to it."""
-    return asyncio.Runner()
+    return load(name) if ":" in name else getattr(built_in, name)
 
 
 def _attempt(function: Callable[..., Any], keywords: Keywords) -> Any:
@@ -107,14 +85,7 @@ def _outcomes(result: Any) -> Outcome | list[Outcome]:
 
 def _outcome(result: Any) -> Outcome:
     if isinstance(result, Exception):
-        return f"raised {_explain(result)}"
+        return f"raised {explain(result)}"
     if hasattr(result, "__float__") and math.isfinite(result):
         return float(result)
     return f"returned {reprlib.repr(result)}, not a finite number"
-
-
-def _explain(error: Exception) -> str:
-    """The error, and the line of the reward's own code that led to it."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__ and f.filename[0] != "<"]
-    place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{place}"

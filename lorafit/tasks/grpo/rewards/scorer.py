@@ -13,23 +13,20 @@ from lorafit.config.reward import Reward
 from lorafit.errors import InputError
 from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.function import Keywords, Outcome, Signature, call, describe, timed_out
-from lorafit.tasks.grpo.rewards.process import ProcessEnded, RewardProcess
 from lorafit.tasks.grpo.rewards.score import Score
+from lorafit.tasks.grpo.workers.process import IMPORT_SECONDS, ProcessEnded, TimedOut, Worker, loading_failure
 
 ASYNC_CALLS = 32  # in flight in each process
-IMPORT_SECONDS = 600.0  # a reward's file may load a model
 
 
 class Scorer:
     def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
         """Imports the rewards, and checks that rows with these columns give them what they need."""
         self.grpo, self.log_file = grpo, log_file
-        if log_file:
-            log_file.parent.mkdir(parents=True, exist_ok=True)
         self.rewards = dict(zip(_labels(grpo.reward), grpo.reward, strict=True))
         self.signatures: dict[str, Signature] = {}
-        self.processes: list[RewardProcess] = []
-        self.idle: LifoQueue[RewardProcess | None] = LifoQueue()
+        self.processes: list[Worker] = []
+        self.idle: LifoQueue[Worker | None] = LifoQueue()
         for _ in range(grpo.reward_workers):
             self.idle.put(None)  # a place for a process, which starts when it is needed
         try:
@@ -75,24 +72,23 @@ class Scorer:
         try:
             return process.run(timeout, call, name, list(calls), timeout)
         except ProcessEnded as ended:
-            return [str(ended)] * len(calls)
+            return [timed_out(timeout) if isinstance(ended, TimedOut) else str(ended)] * len(calls)
         finally:
             self.idle.put(process)
 
-    def _take(self) -> RewardProcess:
+    def _take(self) -> Worker:
         process = self.idle.get()
         if process and process.alive:
             return process
         if process:
             self.processes.remove(process)
-        process = RewardProcess(self.log_file)
+        process = Worker.start(self.log_file)
         self.processes.append(process)
         for reward in self.grpo.reward:
             try:
                 signature = process.run(IMPORT_SECONDS, describe, reward.name)
             except ProcessEnded as ended:
-                is_late = str(ended) == timed_out(IMPORT_SECONDS)
-                signature = f"cannot be loaded: importing its file {'hangs' if is_late else f'exits: it {ended}'}"
+                signature = loading_failure(ended)
             if isinstance(signature, str):
                 raise InputError(f"grpo.reward: {reward.name} {signature}")
             self.signatures[reward.name] = signature

@@ -30,7 +30,7 @@ def supervise(work: Callable[[], NoReturn], lifeline: Connection, closing: Conne
         pass
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(worker, signal.SIGKILL)  # all at once, so that none can start another
-    while killed := list(filter(_kill, _children())):
+    while _has_children() and (killed := list(filter(_kill, _children()))):
         for child in killed:
             os.waitpid(child, 0)
     with suppress(OSError):  # the run may be gone
@@ -47,6 +47,15 @@ def _kill(pid: int) -> bool:
     try:
         os.kill(pid, signal.SIGKILL)
     except (ProcessLookupError, PermissionError):  # one started by sudo is not ours to end
+        return False
+    return True
+
+
+def _has_children() -> bool:
+    """Spares a search of all processes, which is slow when hundreds of episodes end."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
         return False
     return True
 

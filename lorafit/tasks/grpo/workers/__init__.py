@@ -1,0 +1,1 @@
+"""Processes that run the user's rewards, tools and environments."""
