@@ -16,5 +16,7 @@ grpo:
   group_size: 16
   loss: dapo  # asymmetric clip, token-level loss, dynamic sampling and the overlong penalty
   steps_per_rollout: 4  # the clip acts on every step after a rollout's first
+  dual_clip: 3.0
+  kl_cap: 10.0  # acts once kl_coef is set
   tis_cap: 2.0
 rollout: {engine: vllm, max_new_tokens: 8192}

@@ -19,7 +19,7 @@ class GrpoConfig(Section):
     group_size: int = 8
     """Completions sampled for each prompt; at least 2."""
     reward: list[Reward] = Field(default_factory=list)
-    """A built-in reward, `file.py:function`, or a list of them, each alone or as `{name, weight, args}`."""
+    """A built-in reward, `file.py:function`, or a list of them, each alone or as `{name, weight, args, style}`."""
     reward_timeout: float = Field(60.0, gt=0)
     """Seconds that one call of a reward may take."""
     reward_workers: PositiveInt = 4

@@ -1,9 +1,9 @@
 """One entry of `grpo.reward`."""
 
 import difflib
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from lorafit.config.paths import Written, existing
 from lorafit.config.section import Section
@@ -18,6 +18,14 @@ class Reward(Section):
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
     """More keywords for every call, such as the `pattern` of `regex`."""
+    style: Literal["trl", "verl"] | None = None
+    """Call the function as that tool does. A verl function is also known by its parameter `solution_str`."""
+
+    @model_validator(mode="after")
+    def _styled(self) -> Self:
+        if self.style and self.name in BUILT_IN_REWARDS:
+            raise ValueError(f"{self.name} is built in, so it takes no style")
+        return self
 
     @field_validator("name", mode="before")
     @classmethod

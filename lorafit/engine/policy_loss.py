@@ -5,10 +5,10 @@ probability over the sampler's. So that this weight can be a token's own, GSPO h
 which is equal to GSPO in value and gradient when the weights are 1.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from lorafit.backends.protocol import Targets
@@ -28,7 +28,9 @@ def policy(
     ratio: Literal["token", "sequence", "weight"] = "token",  # `weight` clips a token's weight, not its update
     clip_low: PositiveFloat = 0.2,
     clip_high: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
     kl_coef: NonNegativeFloat = 0.0,
+    kl_cap: PositiveFloat | None = None,
     tis_cap: PositiveFloat | None = 2.0,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     logprobs = targets.logprobs
@@ -39,19 +41,19 @@ def policy(
         log_ratio = _sequence_mean(log_ratio.detach(), targets) + logprobs - logprobs.detach()
     free = _bounded(log_ratio).exp()
     limited = free.clamp(1 - clip_low, 1 + clip_high)
-    if ratio == "weight":
-        losses, clipped = -limited.detach() * advantage * logprobs, limited != free
-    else:
-        clipped = limited * advantage < free * advantage
-        losses = -torch.where(clipped, limited, free) * advantage
+    if ratio != "weight":  # PPO takes whichever is worse
+        limited = torch.where(limited * advantage < free * advantage, limited, free)
+    if dual_clip is not None:  # PPO's clip puts no upper bound on a bad token's ratio (arXiv 1912.09729)
+        limited = torch.where(advantage < 0, limited.clamp(max=dual_clip), limited)
+    losses = -limited.detach() * advantage * logprobs if ratio == "weight" else -limited * advantage
 
     mismatch = old - sampled
     if tis_cap is not None:
         losses = losses * mismatch.exp().clamp(max=tis_cap)
-    metrics = {"rollout_kl": _k3(mismatch), "clip_fraction": clipped}
+    metrics = {"rollout_kl": _k3(mismatch), "clip_fraction": limited != free}
     if reference is not None:
         metrics["kl"] = _k3(reference - logprobs)
-        losses = losses + kl_coef * metrics["kl"]
+        losses = losses + kl_coef * (metrics["kl"] if kl_cap is None else metrics["kl"].clamp(max=kl_cap))
     shares = {name: values.detach().sum() / targets.batch_tokens for name, values in metrics.items()}
     return (losses * (weights if mask is None else weights * mask)).sum(), shares
 

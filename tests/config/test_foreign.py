@@ -65,7 +65,7 @@ def test_a_verl_script(imported, text):
         "parallel": {"tensor": 2},
         "optimizer": {"lr": 3e-5, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0.01},
         "train": {"batch_size": 16, "steps": 40},
-        "grpo": {"group_size": 4, "steps_per_rollout": 4, "tis_cap": 3, **TOKEN_MEAN},
+        "grpo": {"group_size": 4, "steps_per_rollout": 4, "tis_cap": 3, "dual_clip": 3, **TOKEN_MEAN},
         "rollout": {"merge_lora": False, "max_new_tokens": 512},
     }
     left_out = {line.strip().rpartition(".")[2] for line in said.splitlines() if line.startswith("  ")}
@@ -148,7 +148,7 @@ def test_nemo_rl_with_the_file_that_it_builds_on(imported, tmp_path):
     assert (recipe["backend"], recipe["recompute"]) == ("megatron", {"granularity": "none"})
     assert recipe["lora"] == {"rank": 4, "init": "xavier", "type": "fused"} and "lora_cfg.dim" in said
     assert recipe["train"] == {"batch_size": 4, "epochs": 2}
-    defaults = {"kl_coef": 0.01, "reward": "math"}
+    defaults = {"kl_coef": 0.01, "kl_cap": 10, "reward": "math"}
     assert recipe["grpo"] == {"group_size": 4, "steps_per_rollout": 2, "tis_cap": None, "loss": "gspo"} | defaults
     assert recipe["rollout"] == {"max_new_tokens": 50}
 
@@ -261,6 +261,43 @@ def test_every_key_that_we_have_is_carried(imported, words, expected):
     recipe, said = imported(f"run {words}")
     holds(recipe, expected)
     assert "Not carried over" not in said
+
+
+@pytest.mark.parametrize(
+    ("words", "dual_clip", "kl_cap", "said"),
+    [
+        ("actor_rollout_ref.actor.clip_ratio_c=10 actor_rollout_ref.actor.use_kl_loss=True", 10, 10, ""),
+        ("actor_rollout_ref.actor.policy_loss.loss_mode=gspo", ..., ..., ""),
+        ("actor_rollout_ref.actor.use_kl_loss=True actor_rollout_ref.actor.kl_loss_type=mse", 3, 10, "has no mse"),
+        ("trainer.algorithm.policy_loss_type=dual_clip", 3, 10, ""),
+        ("trainer.algorithm.clip_ratio_c=5 trainer.algorithm.use_kl_loss=false", ..., ..., "no dual clip"),
+        ("loss_fn.ratio_clip_c=4 loss_fn.kl_output_clamp_value=null", 4, ..., ""),
+        ("loss_fn.ratio_clip_c=null loss_fn.kl_output_clamp_value=5", ..., 5, ""),
+    ],
+)  # fmt: skip
+def test_the_dual_clip_and_the_kl_cap_are_on_where_the_source_has_them(imported, words, dual_clip, kl_cap, said):
+    recipe, output = imported(f"run {words}")
+    holds(recipe, {"grpo.dual_clip": dual_clip, "grpo.kl_cap": kl_cap})
+    assert said in output if said else "Not carried over" not in output
+
+
+@pytest.mark.parametrize(
+    ("words", "reward"),
+    [
+        ("@.path=score.py", {"name": "score.py:compute_score", "style": "verl"}),
+        (
+            "reward.@.path=file://score.py reward.@.name=f +reward.@.reward_kwargs.judge.n=2 +@.reward_kwargs.url=null",
+            {"name": "score.py:f", "style": "verl", "args": {"judge": {"n": 2}, "url": None}},
+        ),
+        ("@.path=score.py @.name=$(pick)", None),
+        ("@.path=pkg://my.rewards", None),
+    ],
+)
+def test_verls_reward_function(imported, tmp_path, words, reward):
+    (tmp_path / "score.py").touch()
+    recipe, said = imported(f"python -m verl.trainer.main_ppo {words.replace('@', 'custom_reward_function')}")
+    assert recipe["grpo"].get("reward") == reward
+    assert ("custom_reward_function.path" in said) == ("data.train, grpo.reward" in said) == (reward is None)
 
 
 def test_nemo_rls_chain_of_schedulers_and_a_section_set_to_null(imported):

@@ -69,7 +69,18 @@ def nearby(logprobs):
     return logprobs.detach() + old, logprobs.detach() + old + 0.7 * sampled, logprobs.detach() + 0.3 * reference
 
 
-def formula(loss, logprobs, old, sampled, reference, kl_coef=0.0, tis_cap=None, mask_truncated=False):
+def formula(
+    loss,
+    logprobs,
+    old,
+    sampled,
+    reference,
+    kl_coef=0.0,
+    tis_cap=None,
+    mask_truncated=False,
+    dual_clip=None,
+    kl_cap=math.inf,
+):
     pieces = iter(zip(*(values.split(LENGTHS) for values in (logprobs, old, sampled, reference)), strict=True))
     terms = []
     for group in SAMPLES:
@@ -85,16 +96,18 @@ def formula(loss, logprobs, old, sampled, reference, kl_coef=0.0, tis_cap=None, 
                 advantage /= statistics.stdev(known) + 1e-6
             ratio = (new - before).exp()
             if loss == "cispo":
-                gain = ratio.clamp(max=5).detach() * advantage * new
+                gain = ratio.clamp(max=dual_clip if dual_clip and advantage < 0 else 5).detach() * advantage * new
             elif loss == "gspo":
                 whole = (new - before).mean().exp()
                 whole = whole.detach() * (new - new.detach()).exp() if tis_cap else whole.expand(length)
                 gain = torch.min(whole * advantage, whole.clamp(1 - 3e-4, 1 + 4e-4) * advantage)
             else:
                 gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.28 if loss == "dapo" else 1.2) * advantage)
+            if dual_clip and advantage < 0 and loss != "cispo":
+                gain = gain.clamp(min=dual_clip * advantage)
             if tis_cap:
                 gain = gain * (before - sampler).exp().clamp(max=tis_cap)
-            terms.append(-gain + kl_coef * ((anchor - new).exp() - (anchor - new) - 1))
+            terms.append(-gain + kl_coef * ((anchor - new).exp() - (anchor - new) - 1).clamp(max=kl_cap))
     if loss in ("grpo", "gspo"):
         return torch.stack([term.mean() for term in terms]).mean()
     return torch.cat(terms).sum() / (len(terms) * LIMIT if loss == "dr_grpo" else sum(map(len, terms)))
@@ -125,6 +138,19 @@ def test_value_and_gradient_equal_the_formula(loss, first_step, settings, logpro
     expected = formula(loss, logprobs, logprobs.detach() if first_step else old, sampled, reference, **settings)
     algorithm = algorithm_of(loss, **settings)
     ours = policy_loss(make_groups(sampled=sampled), algorithm, None if first_step else old, reference)
+    value, _ = in_micro_batches(ours, logprobs)
+    torch.testing.assert_close(value, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (value, expected)))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("bound", [{"dual_clip": 1.1}, {"dual_clip": 3.0}, {"kl_cap": 0.05}])
+def test_the_dual_clip_and_the_kl_cap(loss, bound, logprobs):
+    old, sampled, reference = nearby(logprobs)
+    old, settings = old - 1.5, {"tis_cap": 2.0, "kl_coef": 0.3}  # whole sequences have become more likely
+    expected = formula(loss, logprobs, old, sampled, reference, **settings, **bound)
+    assert abs(expected - formula(loss, logprobs, old, sampled, reference, **settings)) > 1e-3
+    ours = policy_loss(make_groups(sampled=sampled), algorithm_of(loss, **settings, **bound), old, reference)
     value, _ = in_micro_batches(ours, logprobs)
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (value, expected)))

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorafit.config.foreign.partial_recipe import PartialRecipe
-from lorafit.config.foreign.rules import GRPO_RULES, SFT_RULES
+from lorafit.config.foreign.partial_recipe import PartialRecipe, nested
+from lorafit.config.foreign.rules import GRPO_RULES, REWARD_ARGS, SFT_RULES
 from lorafit.config.foreign.script import PROGRAM, UNKNOWN
 from lorafit.config.foreign.tools import TOOLS, WORDS, Tool, our_key
 from lorafit.config.foreign.trainers import TRAINERS, Trainer
@@ -16,7 +16,13 @@ from lorafit.errors import InputError
 
 NO_COUNTERPART = "it has no direct counterpart"
 OFF: tuple[Any, ...] = (None, "", [])
-NULL_MEANS_OFF = ("grpo.tis_cap:on", "recompute.granularity", "recompute.granularity:override", "optimizer.clip")
+NULL_MEANS_OFF = (
+    "grpo.tis_cap:on",
+    "grpo.kl_cap",
+    "recompute.granularity",
+    "recompute.granularity:override",
+    "optimizer.clip",
+)
 NULLABLE = ("grpo.tis_cap", "optimizer.clip")  # of ours, where null is not the default
 
 
@@ -93,7 +99,7 @@ def _translate(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]
         ours = our_key(table, key)
         if ours is None:
             recipe.left_out[key] = _why_unread(trainer, key)
-        elif value in OFF and ours not in NULL_MEANS_OFF:
+        elif value in OFF and ours not in NULL_MEANS_OFF and not ours.startswith(REWARD_ARGS):
             continue
         elif reason := _obstacle(ours, key, value):
             recipe.left_out[key] = reason
@@ -140,13 +146,6 @@ def _drop_invalid(recipe: PartialRecipe) -> list[str]:
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:
     """In the schema's order, without the keys that only served to work others out."""
-    tree: dict[str, Any] = {}
-    for key in sorted(values, key=lambda key: list(Config.model_fields).index(key.partition(":")[0].partition(".")[0])):
-        if ":" in key or (values[key] is None and key not in NULLABLE):
-            continue
-        *sections, name = key.split(".")
-        branch = tree
-        for section in sections:
-            branch = branch.setdefault(section, {})
-        branch[name] = values[key]
-    return tree
+    kept = [key for key, value in values.items() if ":" not in key and (value is not None or key in NULLABLE)]
+    order = list(Config.model_fields)
+    return nested({key: values[key] for key in sorted(kept, key=lambda key: order.index(key.partition(".")[0]))})

@@ -35,3 +35,15 @@ class PartialRecipe:
             if name == key or name.startswith((f"{key}.", f"{key}:")):
                 self.values.pop(name, None)
                 self.left_out |= dict.fromkeys(self.origins.pop(name, []), reason)
+
+
+def nested(values: dict[str, Any]) -> dict[str, Any]:
+    """The tree that these dotted keys spell."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree

@@ -1,10 +1,11 @@
 """Settings that do not carry over one for one. Each rule rewrites its part of the recipe."""
 
 from lorafit.config.foreign.data_rules import columns, sources, template
-from lorafit.config.foreign.partial_recipe import PartialRecipe
+from lorafit.config.foreign.partial_recipe import PartialRecipe, nested
 from lorafit.config.yaml_text import dotted_items
 
 NO_STEP_LIMIT = 1_000_000  # NeMo-RL's way to say that epochs decide
+REWARD_ARGS = "grpo.reward:args."
 TORCH_SCHEDULES = {"ConstantLR": "constant", "LinearLR": "linear", "CosineAnnealingLR": "cosine"}
 
 
@@ -167,6 +168,29 @@ def loss(recipe: PartialRecipe) -> None:
     values["grpo.loss"] = name
 
 
+def bounds(recipe: PartialRecipe) -> None:
+    """The dual clip and the cap on the KL term, where the source's loss has them."""
+    values = recipe.values
+    if values.get("grpo.loss") == "dual_clip":  # SkyRL's name for the loss that has it
+        recipe.put("grpo.dual_clip", recipe.take("grpo.dual_clip:if_named"))
+    elif values.get("grpo.loss") in ("gspo", "cispo") or "grpo.dual_clip" not in values:
+        recipe.drop("grpo.dual_clip", "the source's loss has no dual clip")
+    if not values.get("grpo.kl_coef"):
+        recipe.drop("grpo.kl_cap", "there is no KL term")
+
+
+def reward(recipe: PartialRecipe) -> None:
+    """verl's own function."""
+    file, function = recipe.take("grpo.reward:file"), recipe.take("grpo.reward:function")
+    if file and function:
+        keys = [key for key in recipe.values if key.startswith(REWARD_ARGS)]
+        args = nested({key.removeprefix(REWARD_ARGS): recipe.take(key) for key in keys})
+        entry = {"name": f"{str(file).removeprefix('file://')}:{function}", "style": "verl"}
+        recipe.put("grpo.reward", entry | ({"args": args} if args else {}))
+    elif "grpo.reward" not in recipe.values:
+        recipe.drop("grpo.reward", "the reward's file or function is still to set")
+
+
 def optimizer(recipe: PartialRecipe) -> None:
     values = recipe.values
     first, second = recipe.number("optimizer.betas:first"), recipe.number("optimizer.betas:second")
@@ -220,4 +244,4 @@ SFT_RULES = (
     template,
     bookkeeping,
 )
-GRPO_RULES = (*SFT_RULES, placement, corrections, loss)
+GRPO_RULES = (*SFT_RULES, placement, corrections, bounds, loss, reward)

@@ -25,7 +25,7 @@ class Trainer:
 
 
 CONSTANT_RATE = {"optimizer.schedule": "constant", "optimizer.warmup_steps": 0, "optimizer.weight_decay": 0.01}
-TOKEN_MEAN_WITHOUT_TIS = {"grpo.loss:average": "token", "grpo.tis_cap:on": False}
+RL_LOSS = {"grpo.loss:average": "token", "grpo.tis_cap:on": False, "grpo.kl_cap": 10.0}
 
 VERL_LORA: dict[str, Defaults] = {
     "megatron": {"lora.type": "fused", "lora.init": "xavier"},
@@ -41,7 +41,7 @@ TRAINERS = (
         "verl's PPO trainer", VERL, "grpo", r"main_ppo|main_dapo",
         ("actor_rollout_ref.", "algorithm.", "data.max_prompt_length", "data.max_response_length"),
         VERL_LORA | {
-            "any": CONSTANT_RATE | TOKEN_MEAN_WITHOUT_TIS | {
+            "any": CONSTANT_RATE | RL_LOSS | {
                 "optimizer.lr": 1e-6,
                 "train.epochs": 30,
                 "train.batch_size": 256,
@@ -49,6 +49,8 @@ TRAINERS = (
                 "data.max_length:prompt": 512,
                 "rollout.max_new_tokens": 512,
                 "rollout.merge_lora": False,
+                "grpo.dual_clip": 3.0,
+                "grpo.reward:function": "compute_score",
                 "grpo.kl_coef:on": False,
                 "grpo.kl_coef": 0.001,
             },
@@ -83,7 +85,7 @@ TRAINERS = (
         "SkyRL's RL trainer", SKYRL, "grpo", r"main_base",
         ("trainer.", "generator.", "environment.", "data."),
         {
-            "any": CONSTANT_RATE | TOKEN_MEAN_WITHOUT_TIS | {
+            "any": CONSTANT_RATE | RL_LOSS | {
                 "optimizer.lr": 1e-6,
                 "lora.alpha": 16,
                 "train.batch_size": 256,
@@ -91,6 +93,7 @@ TRAINERS = (
                 "data.max_length:prompt": 512,
                 "rollout.max_new_tokens": 1024,
                 "grpo.group_size": 5,
+                "grpo.dual_clip:if_named": 3.0,
                 "grpo.kl_coef": 0.001,
                 "grpo.resample_rounds": 30,
                 "grpo.reward": "gsm8k",
@@ -120,7 +123,7 @@ TRAINERS = (
         "NeMo-RL's GRPO", NEMO_RL, "grpo", r"run_grpo\w*\.py",
         ("grpo.", "loss_fn.", "policy.generation."),
         {
-            "any": NEMO_LORA | NEMO_RATE | TOKEN_MEAN_WITHOUT_TIS | {
+            "any": NEMO_LORA | NEMO_RATE | RL_LOSS | {
                 "train.batch_size:rollout": 32,
                 "train.batch_size:samples": 512,
                 "data.max_length": 512,

@@ -15,3 +15,8 @@ class Attempt:
     replies: list[Message]  # all that followed: the model's turns, and the tools' and the user's between them
     completion_ids: list[int]
     starts_in_reasoning: bool  # the chat template opened the reasoning, so `completion` begins inside it
+
+    @property
+    def response(self) -> str:
+        """All that followed the prompt, as one text."""
+        return "\n".join(message["content"] for message in self.replies) if self.replies[1:] else self.completion

@@ -2,28 +2,26 @@
 
 import asyncio
 import inspect
-import math
-import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from lorafit.tasks.grpo.rewards import built_in
+from lorafit.tasks.grpo.rewards.outcome import MetricLog, Outcome, read_outcome
 from lorafit.tasks.grpo.workers.user_code import event_loop, explain, load
 
 type Keywords = dict[str, Any]
-type Outcome = float | str  # the reward, or why there is none
 
 
 @dataclass(frozen=True)
 class Signature:
+    named: frozenset[str]
     required: frozenset[str]
-    accepted: frozenset[str] | None  # None takes any keyword
+    takes_any: bool  # it has `**kwargs`
     is_async: bool
-    is_batch: bool  # it has a parameter `completions`
 
     def select(self, keywords: Keywords) -> Keywords:
-        return {name: value for name, value in keywords.items() if self.accepted is None or name in self.accepted}
+        return {name: value for name, value in keywords.items() if self.takes_any or name in self.named}
 
 
 def describe(name: str) -> Signature | str:
@@ -34,21 +32,20 @@ def describe(name: str) -> Signature | str:
     except Exception as error:
         return f"cannot be loaded: {explain(error)}"
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    names = frozenset(p.name for p in named)
     return Signature(
+        named=frozenset(p.name for p in named),
         required=frozenset(p.name for p in named if p.default is p.empty),
-        accepted=None if any(p.kind == p.VAR_KEYWORD for p in parameters) else names,
+        takes_any=any(p.kind == p.VAR_KEYWORD for p in parameters),
         is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
-        is_batch="completions" in names,
     )
 
 
-def call(name: str, calls: list[Keywords], timeout: float) -> list[Outcome | list[Outcome]]:
+def call(name: str, calls: list[Keywords], timeout: float, may_abstain: bool) -> list[Outcome | list[Outcome]]:
     """Each call's outcome; a batch function has a list of them. Async calls run together."""
     results = [_attempt(_load(name), keywords) for keywords in calls]
     if any(map(inspect.isawaitable, results)):
         results = event_loop().run(_await_all(results, timeout))
-    return [_outcomes(result) for result in results]
+    return [_outcomes(result, keywords, may_abstain) for result, keywords in zip(results, calls, strict=True)]
 
 
 def timed_out(timeout: float) -> str:
@@ -77,15 +74,11 @@ async def _await_all(results: list[Any], timeout: float) -> list[Any]:
     return await asyncio.gather(*map(settle, results))
 
 
-def _outcomes(result: Any) -> Outcome | list[Outcome]:
+def _outcomes(result: Any, keywords: Keywords, may_abstain: bool) -> Outcome | list[Outcome]:
+    def read(item: Any) -> Outcome:
+        outcome = f"raised {explain(item)}" if isinstance(item, Exception) else read_outcome(item, may_abstain)
+        return log.added_to(outcome) if isinstance(log := keywords.get("log_metric"), MetricLog) else outcome
+
     if hasattr(result, "tolist"):  # numpy and torch
         result = result.tolist()
-    return [_outcome(item) for item in result] if isinstance(result, list | tuple) else _outcome(result)
-
-
-def _outcome(result: Any) -> Outcome:
-    if isinstance(result, Exception):
-        return f"raised {explain(result)}"
-    if hasattr(result, "__float__") and math.isfinite(result):
-        return float(result)
-    return f"returned {reprlib.repr(result)}, not a finite number"
+    return list(map(read, result)) if isinstance(result, list | tuple) else read(result)

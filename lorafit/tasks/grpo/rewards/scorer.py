@@ -1,29 +1,33 @@
 """Scores completions with the recipe's rewards, concurrently. A reward that fails gives no score, never a 0."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import batched
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import LifoQueue
-from typing import Any
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.reward import Reward
 from lorafit.errors import InputError
 from lorafit.tasks.grpo.rewards.attempt import Attempt
-from lorafit.tasks.grpo.rewards.function import Keywords, Outcome, Signature, call, describe, timed_out
+from lorafit.tasks.grpo.rewards.function import Keywords, Signature, call, describe, timed_out
+from lorafit.tasks.grpo.rewards.outcome import Outcome, Verdict
 from lorafit.tasks.grpo.rewards.score import Score
+from lorafit.tasks.grpo.rewards.styles import Style, TrainerState, style_of
 from lorafit.tasks.grpo.workers.process import IMPORT_SECONDS, ProcessEnded, TimedOut, Worker, loading_failure
 
+log = logging.getLogger(__name__)
+
 ASYNC_CALLS = 32  # in flight in each process
+TRAINED = TrainerState(global_step=1, max_steps=1)
 
 
 class Scorer:
     def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
         """Imports the rewards, and checks that rows with these columns give them what they need."""
         self.grpo, self.log_file = grpo, log_file
-        self.rewards = dict(zip(_labels(grpo.reward), grpo.reward, strict=True))
         self.signatures: dict[str, Signature] = {}
         self.processes: list[Worker] = []
         self.idle: LifoQueue[Worker | None] = LifoQueue()
@@ -32,45 +36,51 @@ class Scorer:
         try:
             if grpo.reward:
                 self.idle.put(self._take())
-            if problems := [p for r in grpo.reward for p in _problems(r, self.signatures[r.name], columns)]:
-                raise InputError(*problems)
+            styles = [style_of(reward, self.signatures[reward.name], columns) for reward in grpo.reward]
+            _check(styles, columns)
         except BaseException:
             self.close()
             raise
+        self.styles = dict(zip(_labels(grpo.reward), styles, strict=True))
 
-    def score(self, attempts: Sequence[Attempt]) -> list[Score]:
-        rows = [_keywords(attempt) for attempt in attempts]
-        outcomes = {label: self._outcomes(reward, rows) for label, reward in self.rewards.items()}
-        return [self._combine({label: outcomes[label][i] for label in outcomes}) for i in range(len(rows))]
+    def score(self, attempts: Sequence[Attempt], state: TrainerState = TRAINED) -> list[Score]:
+        if not attempts:
+            return []
+        outcomes = {label: self._outcomes(style, attempts, state) for label, style in self.styles.items()}
+        return [self._combine({label: outcomes[label][i] for label in outcomes}) for i in range(len(attempts))]
 
     def close(self) -> None:
         for process in self.processes:
             process.close()
 
     def _combine(self, outcomes: dict[str, Outcome]) -> Score:
-        parts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, float)}
-        if failed := [label for label in outcomes if label not in parts]:
-            return Score(None, parts, f"{failed[0]} {outcomes[failed[0]]}")
-        return Score(sum(self.rewards[label].weight * value for label, value in parts.items()) + 0.0, parts)
+        verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
+        values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
+        parts = values | {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
+        for label, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                advice = self.styles[label].advice(outcome)
+                return Score(None, parts, f"{label} {outcome}. {advice}" if advice else f"{label} {outcome}")
+        if outcomes and not values:
+            return Score(None, parts, f"no reward applies: {', '.join(outcomes)} returned None")
+        return Score(sum((self.styles[label].reward.weight * value for label, value in values.items()), 0.0), parts)
 
-    def _outcomes(self, reward: Reward, rows: Sequence[Keywords]) -> list[Outcome]:
-        signature = self.signatures[reward.name]
-        if signature.is_batch:
-            [result] = self._run(reward.name, [signature.select(_by_column(rows) | reward.args)])
-            if isinstance(result, list) and len(result) == len(rows):
+    def _outcomes(self, style: Style, attempts: Sequence[Attempt], state: TrainerState) -> list[Outcome]:
+        calls, count = style.calls(attempts, state), len(attempts)
+        if style.is_batch:
+            [result] = self._run(style, calls)
+            if isinstance(result, list) and len(result) == count:
                 return result
-            return [result if isinstance(result, str) else f"did not return {len(rows)} rewards"] * len(rows)
-        # A null cell is no value: a built-in reward must not take it for the text "None".
-        given = [{k: v for k, v in row.items() if v is not None or ":" in reward.name} for row in rows]
-        jobs = batched((signature.select(row | reward.args) for row in given), ASYNC_CALLS if signature.is_async else 1)
+            return [result if isinstance(result, str) else f"did not return {count} rewards"] * count
+        jobs = batched(calls, ASYNC_CALLS if style.signature.is_async else 1)
         with ThreadPool(self.grpo.reward_workers) as threads:
-            results = [result for job in threads.imap(lambda job: self._run(reward.name, job), jobs) for result in job]
+            results = [result for job in threads.imap(lambda job: self._run(style, job), jobs) for result in job]
         return ["returned a list, not a number" if isinstance(result, list) else result for result in results]
 
-    def _run(self, name: str, calls: Sequence[Keywords]) -> Sequence[Outcome | list[Outcome]]:
+    def _run(self, style: Style, calls: Sequence[Keywords]) -> Sequence[Outcome | list[Outcome]]:
         process, timeout = self._take(), self.grpo.reward_timeout
         try:
-            return process.run(timeout, call, name, list(calls), timeout)
+            return process.run(timeout, call, style.reward.name, list(calls), timeout, style.may_abstain)
         except ProcessEnded as ended:
             return [timed_out(timeout) if isinstance(ended, TimedOut) else str(ended)] * len(calls)
         finally:
@@ -101,27 +111,22 @@ def _labels(rewards: Sequence[Reward]) -> list[str]:
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
-def _keywords(attempt: Attempt) -> Keywords:
-    opened = {"starts_in_reasoning": True} if attempt.starts_in_reasoning else {}
-    return attempt.columns | {"prompt": attempt.prompt, "completion": attempt.completion} | opened
+def _check(styles: Sequence[Style], columns: Collection[str]) -> None:
+    problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
+    if problems:
+        raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
+    for style in styles:
+        for name in style.shadowed(columns):
+            log.warning(
+                "grpo.reward: %s gets the data's column `%s`. For what was sampled, add it to data.ignore_columns.",
+                style.reward.name,
+                name,
+            )
 
 
-def _by_column(rows: Sequence[Keywords]) -> dict[str, list[Any]]:
-    lists = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
-    return lists | {"prompts": lists["prompt"], "completions": lists["completion"]}
-
-
-def _problems(reward: Reward, signature: Signature, columns: Collection[str]) -> Iterator[str]:
-    own = ["prompts", "completions"] if signature.is_batch else ["prompt", "completion"]
-    if missing := sorted(signature.required - {*own, *columns, *reward.args}):
-        yield (
-            f"grpo.reward: {reward.name} needs `{missing[0]}`, but it is called with the keywords "
-            f"{', '.join([*own, *sorted(columns)])}. Give every row that column, or give a value in the reward's args."
-        )
-    if unused := sorted(reward.args.keys() - signature.select(reward.args).keys()):
-        yield f"grpo.reward: {reward.name} has no parameter `{unused[0]}`. Remove it from the reward's args."
+def _pattern_problems(reward: Reward) -> Iterator[str]:
     if reward.name == "regex" and "pattern" in reward.args:
         try:
             re.compile(reward.args["pattern"])
         except (re.error, TypeError) as error:
-            yield f"grpo.reward: the pattern of regex is not a regular expression: {error}"
+            yield f"the pattern of regex is not a regular expression: {error}"

@@ -1,0 +1,164 @@
+"""The keywords with which a reward is called: lorafit's own, TRL's or verl's."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from lorafit.config.reward import Reward
+from lorafit.data.messages import is_reply
+from lorafit.tasks.grpo.rewards.attempt import Attempt
+from lorafit.tasks.grpo.rewards.function import Keywords, Signature
+from lorafit.tasks.grpo.rewards.outcome import MetricLog, log_extra
+
+# Given only to a function that names them: one that takes `**kwargs` may store or pass on all that it gets.
+ON_REQUEST = ("messages", "completion_ids")
+TRL_ONLY = ("trainer_state", "log_metric", "log_extra")
+USE_TRL = "If it was written for TRL, add `style: trl` beside its name."
+DROP_TRL = "`style: trl` gives each completion as a list of messages; if the function takes text, remove the style."
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of TRL's `trainer_state` by which a reward can follow a schedule."""
+
+    global_step: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Style:
+    """lorafit's own."""
+
+    reward: Reward
+    signature: Signature
+
+    may_abstain = False
+
+    @property
+    def is_batch(self) -> bool:
+        return "completions" in self.signature.named
+
+    def offered(self, columns: Collection[str]) -> list[str]:
+        """The keywords that it can count on, if every row has these columns."""
+        return [*(["prompts", "completions"] if self.is_batch else ["prompt", "completion"]), *sorted(columns)]
+
+    def calls(self, attempts: Sequence[Attempt], state: TrainerState) -> list[Keywords]:
+        """One for each attempt, or one for them all."""
+        rows = [self._requested(attempt) | self._row(attempt) for attempt in attempts]
+        calls = [self._batch(_by_column(rows), state)] if self.is_batch else rows
+        return [self.signature.select(keywords | self.reward.args) for keywords in calls]
+
+    def problems(self, columns: Collection[str]) -> Iterator[str]:
+        name, args, offered = self.reward.name, self.reward.args, self.offered(columns)
+        if missing := sorted(self.signature.required - {*offered, *ON_REQUEST, *args}):
+            is_trls = missing[0] in (*TRL_ONLY, "prompts")
+            advice = USE_TRL if is_trls else "Give every row that column, or give a value in the reward's args."
+            yield f"{name} needs `{missing[0]}`, but it is called with the keywords {', '.join(offered)}. {advice}"
+        if unused := sorted(args.keys() - self.signature.select(args).keys()):
+            yield f"{name} has no parameter `{unused[0]}`. Remove it from the reward's args."
+
+    def shadowed(self, columns: Collection[str]) -> list[str]:
+        """What the function asks for, and gets from a column of that name and not from the attempt."""
+        return sorted(self.signature.named.intersection(ON_REQUEST, self.offered(columns)) - self.reward.args.keys())
+
+    def advice(self, failure: str) -> str | None:
+        """For a failure that another style would explain."""
+        if self.is_batch:  # it took text for messages, looked for one of TRL's keywords, or abstained
+            missed = "|".join((*TRL_ONLY, "completion_ids"))
+            signs = rf"string ind|'str' object has no attribute 'get'|KeyError: '({missed})'|^returned None"
+            return USE_TRL if re.search(signs, failure) else None
+        took_one_for_all = re.match("raised TypeError|returned a list", failure)
+        return USE_TRL if took_one_for_all and self.signature.required == {"completion_ids"} else None
+
+    def _requested(self, attempt: Attempt) -> Keywords:
+        values = {"messages": attempt.asked + attempt.replies, "completion_ids": attempt.completion_ids}
+        return {name: value for name, value in values.items() if name in self.signature.named}
+
+    def _row(self, attempt: Attempt) -> Keywords:
+        # A null cell is no value: a built-in reward must not take it for the text "None".
+        columns = {name: cell for name, cell in attempt.columns.items() if cell is not None or ":" in self.reward.name}
+        opened = {"starts_in_reasoning": True} if attempt.starts_in_reasoning else {}
+        return columns | {"prompt": attempt.prompt, "completion": attempt.completion} | opened
+
+    def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
+        return lists | {"prompts": lists["prompt"], "completions": lists["completion"]}
+
+
+class TrlStyle(Style):
+    """As TRL's GRPOTrainer calls a function on a conversational data set."""
+
+    may_abstain = True
+
+    @property
+    def is_batch(self) -> bool:
+        return True
+
+    def offered(self, columns: Collection[str]) -> list[str]:
+        return ["prompts", "completions", "completion_ids", *TRL_ONLY, *sorted(columns)]
+
+    def shadowed(self, columns: Collection[str]) -> list[str]:
+        return []  # in TRL too, `messages` is the column
+
+    def advice(self, failure: str) -> str | None:
+        took_messages_for_text = re.search(r"'list' object has no attribute|expected string.*'list'", failure)
+        return DROP_TRL if took_messages_for_text else None
+
+    def _row(self, attempt: Attempt) -> Keywords:
+        own = {"prompts": attempt.asked, "completions": attempt.replies, "completion_ids": attempt.completion_ids}
+        return attempt.columns | own
+
+    def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
+        return lists | {"trainer_state": state, "log_metric": MetricLog(), "log_extra": log_extra}
+
+
+class VerlStyle(Style):
+    """As verl's reward managers call `compute_score`. Its batch manager's keywords are the plurals."""
+
+    @property
+    def is_batch(self) -> bool:
+        return "solution_strs" in self.signature.named
+
+    def offered(self, columns: Collection[str]) -> list[str]:
+        has_reference = not {"reward_model", "ground_truth", "answer"}.isdisjoint(columns)
+        given = {"data_source": "data_source" in columns, "solution_str": True, "ground_truth": has_reference}
+        return [self._spelled(name) for name, is_given in (given | {"extra_info": True}).items() if is_given]
+
+    def advice(self, failure: str) -> str | None:
+        return None
+
+    def _row(self, attempt: Attempt) -> Keywords:
+        """No other column: `score` and `method` are settings of verl's own functions."""
+        columns, extra_info = attempt.columns, attempt.columns.get("extra_info") or {}
+        if isinstance(extra_info, dict):
+            turns = 1 + len(list(groupby(attempt.replies, is_reply)))  # the prompt is one, as are a turn's tool results
+            extra_info = {"num_turns": turns, "rollout_reward_scores": {}} | extra_info
+        row = {"solution_str": attempt.response, "ground_truth": _ground_truth(columns), "extra_info": extra_info}
+        row |= {"data_source": columns["data_source"]} if "data_source" in columns else {}
+        return {self._spelled(name): value for name, value in row.items()}
+
+    def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
+        return lists
+
+    def _spelled(self, name: str) -> str:
+        return f"{name}s" if self.is_batch else name
+
+
+def style_of(reward: Reward, signature: Signature, columns: Collection[str]) -> Style:
+    """A function that names verl's `solution_str` is verl's, unless it makes sense as one of ours."""
+    asks = signature.named - {*columns, *reward.args}
+    is_verls = asks & {"solution_str", "solution_strs"} and not asks & {"completion", "completions"}
+    style = {"trl": TrlStyle, "verl": VerlStyle}[reward.style] if reward.style else VerlStyle if is_verls else Style
+    return style(reward, signature)
+
+
+def _by_column(rows: Sequence[Keywords]) -> dict[str, list[Any]]:
+    return {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+
+
+def _ground_truth(columns: dict[str, Any]) -> Any:
+    """Where verl keeps it comes first: beside that, `answer` is often the worked solution."""
+    holders = [holder for holder in (columns.get("reward_model"), columns) if isinstance(holder, dict)]
+    found = [holder.get("ground_truth") for holder in holders]
+    return next((value for value in found if value is not None), columns.get("answer"))
