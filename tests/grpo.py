@@ -30,6 +30,24 @@ REWARD = """\
 def capitals(completion, **_):
     return sum(map(str.isupper, completion)) / 8
 """
+GAME = """\
+import os
+
+class Digits:
+    def step(self, reply):
+        return "<b>more</s>", sum(map(str.isdigit, reply)), False
+
+class Fragile(Digits):
+    def reset(self, answer):
+        assert int(answer) % 3
+
+    def step(self, reply):
+        return os._exit(1) if "a" in reply else super().step(reply)
+
+class Broken:
+    def step(self, reply):
+        return 1 / 0
+"""
 # Were any of these applied, the sampler's distribution would not be the trainer's.
 GENERATION = {"do_sample": True, "temperature": 0.3, "top_p": 0.5, "top_k": 3, "repetition_penalty": 1.8}
 # The longer prompt fills two of vLLM's cache blocks on a CPU, so a stale prefix would be reused.
@@ -52,6 +70,12 @@ def make_project(folder, model):
     (folder / "reward.py").write_text(REWARD)
     (folder / "capitals.yaml").write_text(RECIPE)
     return folder / "capitals.yaml"
+
+
+def multi_turn(folder):
+    """Settings for three turns, with a point for each digit."""
+    (folder / "game.py").write_text(GAME)
+    return [f"grpo.environment={folder}/game.py:Digits", "grpo.max_turns=3", "data.max_length=192"]
 
 
 def read_rollouts(run):

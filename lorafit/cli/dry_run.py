@@ -21,8 +21,8 @@ SAMPLED_EXAMPLES = 1000
 
 def show_dry_run(plan: Plan, points: Sequence[Config] = ()) -> list[int]:
     """Raises InputError for rows that the run would refuse. Gives the steps of each of a sweep's `points`."""
-    from lorafit.data.dataset import load_rows
     from lorafit.models.tokenizer import load_tokenizer
+    from lorafit.tasks.rows import load_rows
 
     configs = [plan.config, *points]
     console.print(printable(dump_yaml(plan.config.as_recipe())))

@@ -34,8 +34,8 @@ def inspect_data(
         raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
     config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
-    from lorafit.data.dataset import load_rows
     from lorafit.models.tokenizer import load_tokenizer
+    from lorafit.tasks.rows import load_rows
 
     tokenizer = load_tokenizer(config.model)
     splits = load_rows(config, tokenizer)

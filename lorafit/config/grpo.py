@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, field_validator
 
-from lorafit.config.paths import NewPath, existing
+from lorafit.config.paths import NewPath, PythonObject, existing
 from lorafit.config.reward import Reward
 from lorafit.config.section import Section
 
@@ -24,6 +24,16 @@ class GrpoConfig(Section):
     """Seconds that one call of a reward may take."""
     reward_workers: PositiveInt = 4
     """Processes that compute rewards."""
+    tools: list[PythonObject] = Field(default_factory=list)
+    """Functions that the model may call, each as `file.py:function`, with type hints and a docstring."""
+    environment: PythonObject | None = None
+    """A class, as `file.py:Class`, of which each episode gets an instance."""
+    max_turns: PositiveInt = 8
+    """Most replies of the model in an episode with tools or an environment."""
+    tool_timeout: float | None = Field(None, gt=0)
+    """Seconds that a turn's tool calls, or a method of the environment, may take; by default `grpo.reward_timeout`."""
+    concurrent_episodes: PositiveInt = 256
+    """Most episodes under way at once. Each has a process for its tools and environment."""
     loss: LossName = "grpo"
     """The algorithm. It also sets the defaults of the clip range, dynamic sampling and the overlong penalty."""
     clip_low: float | None = Field(None, gt=0, le=1)
@@ -45,7 +55,17 @@ class GrpoConfig(Section):
     overlong_tokens: int | None = Field(None, ge=0)
     """The reward falls by up to 1 over this many tokens before the limit. A fifth of it for `dapo`, otherwise 0."""
     mask_truncated: bool = False
-    """Do not train on completions that were cut off at `rollout.max_new_tokens`."""
+    """Do not train on completions that were cut off at `rollout.max_new_tokens` or `data.max_length`."""
+
+    @property
+    def is_interactive(self) -> bool:
+        """Whether an episode may have more than one turn."""
+        return bool(self.tools or self.environment)
+
+    @field_validator("tools", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else [] if value is None else value
 
     @field_validator("reward", mode="before", json_schema_input_type=str | Reward | list[str | Reward])
     @classmethod
@@ -61,7 +81,7 @@ class GrpoConfig(Section):
         return size
 
     def problems(self) -> Iterator[str]:
-        if self.reward and not any(reward.weight for reward in self.reward):
+        if self.reward and not self.environment and not any(reward.weight for reward in self.reward):
             yield "grpo.reward: every weight is 0, so there is nothing to learn"
 
 
@@ -89,7 +109,7 @@ class RolloutConfig(Section):
     overlap: bool = False
     """Sample the next rollout while this one trains, so one sync behind. Needs `colocate: false`."""
     max_new_tokens: PositiveInt = 512
-    """Most tokens in a completion. A prompt that leaves fewer within `data.max_length` is dropped."""
+    """Most tokens in one reply. A prompt that leaves fewer within `data.max_length` is dropped."""
     temperature: float = Field(1.0, gt=0)
     """Sampling temperature; the trainer's log-probs use it too."""
     stop: list[str] = Field(default_factory=list)

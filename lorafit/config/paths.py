@@ -53,10 +53,21 @@ def existing_or_hub_id(value: Any) -> Any:
     return existing(value)
 
 
+def python_object(value: Any) -> Any:
+    """`file.py:name`, whose file must exist."""
+    if not isinstance(value, str):
+        return value
+    file, _, name = value.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f"write {value} as file.py:name")
+    return f"{existing(Written.under(value.folder, file))}:{name}" if isinstance(value, Written) else value
+
+
 def _names_something(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
 NewPath = Annotated[str, BeforeValidator(absolute)]
 ExistingPath = Annotated[str, BeforeValidator(existing)]
+PythonObject = Annotated[str, BeforeValidator(python_object)]
 PathOrHubId = Annotated[str, BeforeValidator(existing_or_hub_id)]

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lorafit.config.paths import Written, existing
+from lorafit.config.paths import python_object
 from lorafit.config.section import Section
 
 BUILT_IN_REWARDS = ("gsm8k", "math", "exact_match", "regex")
@@ -34,7 +34,7 @@ class Reward(Section):
             return name
         file, _, function = name.rpartition(":")
         if file.endswith(".py") and function.isidentifier():
-            return f"{existing(Written.under(name.folder, file))}:{function}" if isinstance(name, Written) else name
+            return python_object(name)
         nearest = difflib.get_close_matches(name.lower()[:100], BUILT_IN_REWARDS, n=1)
         advice = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(BUILT_IN_REWARDS)} or file.py:function"
         raise ValueError(f"{name} is not a reward; {advice}")

@@ -166,6 +166,12 @@ class Config(Section):
         """The most tokens that packing cannot part: an example's, or in DPO a pair's."""
         return self.data.max_length * (2 if self.task == "dpo" and self.data.packing else 1)
 
+    def longest_sequence(self, longest_row: int) -> int:
+        """The most tokens that the task trains on as one sequence, given the most that the data has in one."""
+        if self.grpo.is_interactive:
+            return self.data.max_length
+        return min(longest_row + self.rollout.max_new_tokens * self.samples, self.data.max_length)
+
     def problems(self) -> Iterator[str]:
         for _, value in self:
             if isinstance(value, Section):

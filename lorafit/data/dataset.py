@@ -1,20 +1,11 @@
-"""The rows of a run."""
-
-from typing import Any
+"""The examples of an SFT run."""
 
 from lorafit.config.schema import Config
 from lorafit.data.example import Example
 from lorafit.data.mixture import Splits, load_splits
-from lorafit.data.pairs import load_pairs
-from lorafit.data.prompts import load_prompts
 from lorafit.data.sft import SftEncoder
 from lorafit.data.tokens import Vocabulary
 from lorafit.models.tokenizer import Tokenizer
-
-
-def load_rows(config: Config, tokenizer: Tokenizer | None) -> Splits[Any]:
-    """As the config's task reads them."""
-    return {"sft": load_sft, "dpo": load_pairs, "grpo": load_prompts}[config.task](config, tokenizer)
 
 
 def load_sft(config: Config, tokenizer: Tokenizer | None) -> Splits[Example]:

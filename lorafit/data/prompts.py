@@ -8,11 +8,12 @@ from typing import Any
 
 from lorafit.config.schema import Config
 from lorafit.data.columns import NAMES, Columns
-from lorafit.data.conversation import read_conversation
+from lorafit.data.conversation import Conversation, read_conversation, with_settings
 from lorafit.data.messages import Message, is_reply
 from lorafit.data.mixture import Splits, load_splits
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, fold
+from lorafit.data.template import Tools
 from lorafit.data.tokens import Vocabulary
 from lorafit.data.turns import render_prompt
 from lorafit.errors import InputError
@@ -27,15 +28,18 @@ class Prompt:
     text: str  # the last thing that the user said
     tokens: list[int]  # the whole conversation, up to where the assistant begins to write
     columns: dict[str, Any]  # for rewards; the reference, wherever the row has it, is `answer`
+    conversation: Conversation  # what the tokens say
 
 
-def load_prompts(config: Config, tokenizer: Tokenizer | None) -> Splits[Prompt]:
-    """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
+def load_prompts(config: Config, tokenizer: Tokenizer | None, tools: Tools | None = None) -> Splits[Prompt]:
+    """Every prompt offers `tools`, if there are any. Raises InputError for bad rows, by file and line."""
     if config.data.split_turns:
         raise InputError("data.split_turns: has no effect on GRPO; remove it")
     vocabulary = Vocabulary(config.model, tokenizer, config.data.special_tokens_as_text)
     room = config.data.max_length - config.rollout.max_new_tokens
-    return load_splits(config.data, _PromptEncoder(vocabulary, room), ["grpo", room, vocabulary.identity()], _decode)
+    encoder = _PromptEncoder(vocabulary, room, tools or [], needs_prompt=not config.grpo.environment)
+    settings = ["grpo", room, vocabulary.identity(), encoder.tools, encoder.needs_prompt]
+    return load_splits(config.data, encoder, settings, encoder.decode)
 
 
 def column_names(prompts: Iterable[Prompt]) -> set[str]:
@@ -43,28 +47,35 @@ def column_names(prompts: Iterable[Prompt]) -> set[str]:
     return reduce(set.intersection, (set(prompt.columns) for prompt in prompts))
 
 
-def _decode(record: Record) -> Prompt:
-    text, columns = json.loads(record.extra)
-    return Prompt(text, record.tokens.tolist(), columns)
-
-
 @dataclass(frozen=True)
 class _PromptEncoder:
     vocabulary: Vocabulary
     room: int
+    tools: Tools
+    needs_prompt: bool  # otherwise an environment's `reset` may write all of it
 
     def __call__(self, row: Columns) -> Encoded:
-        shape = row.shape(("prompt", "messages") if "prompt" in row.values else ("messages", "prompt"))
-        conversation = read_conversation(row, shape)
+        if self.needs_prompt or row.name("prompt") or row.name("messages"):
+            shape = row.shape(("prompt", "messages") if "prompt" in row.values else ("messages", "prompt"))
+            conversation, column = read_conversation(row, shape), row.name(shape) or shape
+        else:
+            conversation, column = with_settings(row, [{"role": "user", "content": ""}]), "prompt"
         asked, worked = _split_off_answer(conversation.messages)
-        rendered = render_prompt(self.vocabulary.template, replace(conversation, messages=asked))
-        (tokens, is_target, _), notes = self.vocabulary.encode_chat(rendered)
+        offered = replace(conversation, messages=asked, tools=self.tools or conversation.tools)
+        (tokens, is_target, *_), notes = self.vocabulary.encode_chat(render_prompt(self.vocabulary.template, offered))
         if len(tokens) > self.room:
             event = f"dropped, as the prompt is longer than data.max_length - rollout.max_new_tokens = {self.room}"
             return Encoded([], [len(tokens)], [event])
+        if conversation.tools not in ([], offered.tools):
+            notes.append("the row's own tools are left out, as the model is offered those that the run can call")
         text = next(message["content"] for message in reversed(asked) if message["role"] == "user")
-        extra = json.dumps([text, _reward_columns(row, row.name(shape) or shape, worked)], default=str, sort_keys=True)
-        return Encoded([Record(tokens, is_target, extra.encode())], [len(tokens)], notes)
+        extra = json.dumps([text, _reward_columns(row, column, worked)], default=str, sort_keys=True)
+        restated = json.dumps([asked, [] if self.tools else conversation.tools, conversation.variables], default=str)
+        return Encoded([Record(tokens, is_target, extra.encode(), restated.encode())], [len(tokens)], notes)
+
+    def decode(self, record: Record) -> Prompt:
+        (text, columns), (messages, tools, variables) = json.loads(record.extra), json.loads(record.restated)
+        return Prompt(text, record.tokens.tolist(), columns, Conversation(messages, self.tools or tools, variables))
 
 
 def _split_off_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:

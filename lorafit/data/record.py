@@ -13,6 +13,7 @@ class Record(NamedTuple):
     tokens: NDArray[np.integer]
     is_target: NDArray[np.bool_]
     extra: bytes = b""
+    restated: bytes = b""  # what the tokens say, in another form; so it is no part of a fingerprint
 
 
 @dataclass

@@ -26,6 +26,7 @@ class Block:
     extras: bytearray = field(default_factory=bytearray)
     # For each record: its tokens, its extra bytes, and 1 if it is the first of its row.
     index: array = field(default_factory=lambda: array("q"))
+    restated: bytearray = field(default_factory=bytearray)  # a line for each record, if the encoder restates them
     lengths: array = field(default_factory=lambda: array("q"))
     lost_targets: int = 0
     events: Counts = field(default_factory=dict)
@@ -37,9 +38,10 @@ class Block:
         self.row_count += 1
         self.lost_targets += encoded.lost_targets
         self.lengths.extend(encoded.lengths)
-        for number, (tokens, is_target, extra) in enumerate(encoded.records):
+        for number, (tokens, is_target, extra, restated) in enumerate(encoded.records):
             self.tokens += (tokens.astype(np.uint32) | is_target * TARGET_BIT).tobytes()
             self.extras += extra
+            self.restated += restated and restated + b"\n"
             self.index.extend((len(tokens), len(extra), number == 0))
         _count(self.events, dict.fromkeys(encoded.events, (1, where)))
         _count(self.unused, dict.fromkeys(unused, (1, where)))
@@ -57,7 +59,7 @@ def _count(total: Counts, more: Counts) -> None:
 def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None:
     """`notes` may grow while the blocks are made."""
     total, targets = Block(), 0
-    parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths")}
+    parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths", "restated")}
     for block in blocks:
         total.row_count += block.row_count
         total.lost_targets += block.lost_targets
@@ -98,6 +100,8 @@ class Store:
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
         self._tokens = _mapped(folder / "tokens", np.uint32)
         self._extras = _mapped(folder / "extras", np.uint8)
+        self._restated = _mapped(folder / "restated", np.uint8)
+        self._line_ends = np.flatnonzero(self._restated == ord("\n"))
         self._index = _mapped(folder / "index", np.int64).reshape(-1, 3)
         self._ends = self._index[:, :2].cumsum(axis=0)
 
@@ -108,7 +112,12 @@ class Store:
         (token_end, extra_end), (token_count, extra_size, _) = self._ends[index], self._index[index]
         tokens = np.asarray(self._tokens[token_end - token_count : token_end])
         extra = self._extras[extra_end - extra_size : extra_end].tobytes()
-        return Record((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra)
+        return Record((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra, self._line(index))
+
+    def _line(self, index: int) -> bytes:
+        if not len(self._line_ends):
+            return b""
+        return self._restated[self._line_ends[index - 1] + 1 if index else 0 : self._line_ends[index]].tobytes()
 
     @property
     def lengths(self) -> NDArray[np.integer]:

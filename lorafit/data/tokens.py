@@ -1,6 +1,5 @@
 """Text to token ids that the model has."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
@@ -11,15 +10,14 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lorafit.config.schema import ModelConfig
+from lorafit.data.disguise import Disguise
 from lorafit.data.record import Record
 from lorafit.data.row import BadRow
-from lorafit.data.template import ChatTemplate
+from lorafit.data.template import ChatTemplate, Tools
 from lorafit.data.turns import Rendered
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.models.tokenizer import Tokenizer, generation_stop_ids
-
-PRIVATE_USE = 0x100000  # the last plane of Unicode, which no text has a use for
 
 
 class Vocabulary:
@@ -90,28 +88,25 @@ class Vocabulary:
                 )
         return Record(tokens, is_target), notes
 
+    def disguise_of_markup(self, tools: Tools) -> Disguise:
+        """Of the control tokens, and of other added tokens that the template writes, such as `</tool_response>`."""
+        source = self.template.source(tools)
+        written = {token for token in self.template.is_special if len(token) > 1 and token in source}
+        return Disguise(self._backend, written | self._control_tokens)
+
     def _encode_mentions_as_text(self, rendered: Rendered) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-        tokenizer, disguises = self._disguising
         characters = list(rendered.text)
         for start, _ in rendered.mentions:
-            characters[start] = disguises[characters[start]]
-        return self._arrays(tokenizer.encode("".join(characters), add_special_tokens=False))
+            characters[start] = self._disguise.stand_ins[characters[start]]
+        return self._arrays(self._disguise.tokenizer.encode("".join(characters), add_special_tokens=False))
 
     @cached_property
-    def _disguising(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-        """Stand-ins for the first characters of special tokens, and a tokenizer whose normalizer undoes them.
+    def _disguise(self) -> Disguise:
+        return Disguise(self._backend, self._control_tokens)
 
-        Special tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text.
-        """
-        spec = json.loads(self._backend.to_str())
-        control = [token for token in spec["added_tokens"] if self.template.control_tokens.fullmatch(token["content"])]
-        for token in control:
-            token["normalized"] = False
-        firsts = sorted({token["content"][0] for token in control})
-        disguises = {first: chr(PRIVATE_USE + number) for number, first in enumerate(firsts)}
-        steps = [{"type": "Replace", "pattern": {"String": new}, "content": old} for old, new in disguises.items()]
-        spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
-        return tokenizers.Tokenizer.from_str(json.dumps(spec)), disguises
+    @property
+    def _control_tokens(self) -> set[str]:
+        return set(filter(self.template.control_tokens.fullmatch, self.template.is_special))
 
     def _arrays(self, encoding: tokenizers.Encoding) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), dtype=np.int64).reshape(-1, 2)

@@ -15,6 +15,7 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.grpo import RolloutConfig
 from lorafit.config.reward import BUILT_IN_REWARDS
 from lorafit.config.schema import Config
+from lorafit.config.section import Section
 from lorafit.errors import InputError
 from lorafit.models.families.spec import ModelShape
 from lorafit.models.files import read_json
@@ -153,9 +154,9 @@ def check_rollout(
     return Findings(problems, list(_warnings(config, on_gpu=bool(gpus or gpu_dtype))))
 
 
-def _changed(rollout: RolloutConfig, keys: tuple[str, ...]) -> list[str]:
-    default = RolloutConfig()
-    return [key for key in keys if getattr(rollout, key) != getattr(default, key)]
+def _changed(section: Section, keys: tuple[str, ...]) -> list[str]:
+    default = type(section)()
+    return [key for key in keys if getattr(section, key) != getattr(default, key)]
 
 
 def _training_problems(config: Config) -> Iterator[str]:
@@ -172,22 +173,32 @@ def _training_problems(config: Config) -> Iterator[str]:
 
 
 def _reward_problems(config: Config) -> Iterator[str]:
-    if not config.grpo.reward:
+    if not (config.grpo.reward or config.grpo.environment):
         yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
-    for reward in config.grpo.reward:
-        file, _, function = reward.name.rpartition(":")
-        if not file:
-            continue
-        try:
-            tree = ast.parse(Path(file).read_bytes(), file)
-        except (OSError, SyntaxError, ValueError) as error:
-            yield f"grpo.reward: {file} cannot be read as Python: {error}"
-            continue
-        # A def, a class, an import or an assignment; whether it is callable is seen when the job starts.
-        names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
-        if not names & {function, "*"}:
-            defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-            yield f"grpo.reward: {file} has no function {function}. It defines {', '.join(defined) or 'none'}."
+    grpo = config.grpo
+    named = {
+        "reward": [each.name for each in grpo.reward],
+        "tools": grpo.tools,
+        "environment": [grpo.environment or ""],
+    }
+    yield from (f"grpo.{key}: {problem}" for key, names in named.items() for name in names for problem in _absent(name))
+
+
+def _absent(name: str) -> Iterator[str]:
+    file, _, wanted = name.rpartition(":")
+    if not file:
+        return
+    try:
+        tree = ast.parse(Path(file).read_bytes(), file)
+    except (OSError, SyntaxError, ValueError) as error:
+        yield f"{file} cannot be read as Python: {error}"
+        return
+    # A def, a class, an import or an assignment; whether it is callable is seen when the job starts.
+    names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
+    if not names & {wanted, "*"}:
+        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+        defined = ", ".join(node.name for node in tree.body if isinstance(node, kinds)) or "none"
+        yield f"{file} has no {'class' if wanted[0].isupper() else 'function'} {wanted}. It defines {defined}."
 
 
 def _placement_problems(config: Config) -> Iterator[str]:
@@ -299,6 +310,9 @@ def _warnings(config: Config, on_gpu: bool) -> Iterator[str]:
         yield "rollout.sync_dir has no effect without rollout.server_url."
     if rollout.servers:
         yield from (f"rollout.{key} has no effect on rollout.server_url." for key in _changed(rollout, STARTING_KEYS))
+    if not grpo.is_interactive:
+        idle = _changed(grpo, ("max_turns", "tool_timeout", "concurrent_episodes"))
+        yield from (f"grpo.{key} has no effect without grpo.tools or grpo.environment." for key in idle)
     if rollout.overlap and grpo.tis_cap is None:
         yield "grpo.tis_cap: with it null, nothing corrects for the stale samples of rollout.overlap."
     if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high):

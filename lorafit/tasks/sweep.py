@@ -162,15 +162,16 @@ class Sweep:
     def _rehearse(self, engine: "Engine", longest: int) -> None:
         """Run out of GPU memory now, while the job can still start again with a leaner plan, not at a later point."""
         config = self.plan.config
-        longest += max(trial.config.rollout.max_new_tokens for trial in self.trials) if config.samples else 0
+        longest = max(trial.config.longest_sequence(longest) for trial in self.trials)
         if _demands(self.trials[0].plan) < _demands(self.plan):
             with engine.adapter_for(config) as largest:
-                largest.rehearse(min(longest, config.data.max_length))
+                largest.rehearse(longest)
 
 
 def load_once[T](configs: Sequence[Config], load: Callable[[Config], T]) -> list[T]:
     """The data of each config. Those that read the same rows in the same way share one load."""
-    keys = [(config.data.model_dump_json(exclude={"shuffle"}), config.rollout.max_new_tokens) for config in configs]
+    decisive: Any = {"data": True, "rollout": {"max_new_tokens"}, "grpo": {"tools", "environment"}}
+    keys = [config.model_dump_json(include=decisive, exclude={"data": {"shuffle"}}) for config in configs]
     loaded = {key: load(config) for key, config in dict(zip(keys, configs, strict=True)).items()}
     return [loaded[key] for key in keys]
 

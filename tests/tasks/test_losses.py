@@ -15,7 +15,7 @@ from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch
 from lorafit.tasks.grpo.rewards.score import Score
-from lorafit.tasks.grpo.samples import Group, Sample
+from lorafit.tasks.grpo.samples import Group, Sample, Turn
 from tests.models import VOCAB
 from tests.ranks import run_on_ranks
 from tests.reference import base_model, make_trainer, peft_model, random_adapter, reference_logprobs
@@ -55,11 +55,14 @@ def make_groups(samples=SAMPLES, sampled=None):
     def tokens(count):
         return torch.randint(VOCAB, (count,), generator=generator).tolist()
 
-    def sample(length, reward):
+    def sample(prompt, length, reward):
         completion = Completion(tokens(length), [next(logprobs) for _ in range(length)], length == LIMIT, "v")
-        return Sample(completion, "", Score(reward, {}))
+        return Sample([Turn(prompt, completion)], "", Score(reward, {}))
 
-    return [Group("", tokens(3 + 4 * n), [sample(*each) for each in group]) for n, group in enumerate(samples)]
+    def group(prompt, members):
+        return Group("", [sample(prompt, *each) for each in members])
+
+    return [group(tokens(3 + 4 * n), members) for n, members in enumerate(samples)]
 
 
 def nearby(logprobs):

@@ -1,8 +1,10 @@
 """The page. It has no script and loads nothing, and Jinja escapes all that users and models wrote."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -29,7 +31,7 @@ def report_page(paths: Sequence[Path]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "duration": _duration}
+    environment.filters |= {"number": _number, "duration": _duration, "spoken": _spoken}
     return environment.get_template("page.html").render(
         runs=runs,
         headline=[metric for metric in (*RESULTS, *COSTS) if metric in metrics],
@@ -51,6 +53,12 @@ def _names(paths: Sequence[Path]) -> dict[Path, str]:
 
 def _differs(key: str, runs: list[RunRecord]) -> bool:
     return key != "output_dir" and len({run.config.get(key) for run in runs}) > 1
+
+
+def _spoken(message: dict[str, Any]) -> str:
+    """A message of a transcript, with its reasoning and its tool calls."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
 
 def _number(value: float) -> str:

@@ -11,7 +11,7 @@ EPSILON = 1e-6
 def group_advantages(group: Group, algorithm: Algorithm) -> list[float]:
     """A sample whose reward failed has none, and no part in the others'."""
     rewards = {
-        index: sample.score.reward + overlong_penalty(len(sample.completion.tokens), algorithm)
+        index: sample.score.reward + overlong_penalty(max(sample.lengths), algorithm)
         for index, sample in enumerate(group.samples)
         if sample.score.reward is not None
     }
@@ -23,6 +23,6 @@ def group_advantages(group: Group, algorithm: Algorithm) -> list[float]:
 
 
 def overlong_penalty(length: int, algorithm: Algorithm) -> float:
-    """DAPO's: from 0 at `overlong_tokens` before the limit down to -1 at the limit."""
+    """DAPO's: from 0 at `overlong_tokens` before the limit down to -1 at the limit, for the longest turn."""
     buffer = algorithm.overlong_tokens
     return min(0.0, (algorithm.max_new_tokens - buffer - length) / buffer) if buffer else 0.0

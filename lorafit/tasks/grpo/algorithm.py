@@ -45,4 +45,4 @@ class Algorithm:
         return {name: getattr(self, name) for name in ("ratio", *LOSS_KEYS)}
 
     def trains_on(self, sample: Sample) -> bool:
-        return sample.score.reward is not None and not (self.mask_truncated and sample.completion.truncated)
+        return sample.score.reward is not None and not (self.mask_truncated and sample.truncated)

@@ -1,7 +1,9 @@
 """One optimizer step's groups, and what is logged about them."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -10,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lorafit.engine.datum import Datum
+from lorafit.errors import RunError
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.samples import Group
+from lorafit.tasks.grpo.samples import Group, Sample, Trace
 
 
 @dataclass
@@ -23,64 +26,75 @@ class Batch:
     old: list[float] | None = None  # the trainer's log-probs before the rollout's first step, unless this is that step
 
     def sequences(self) -> list[Datum]:
-        """For scoring."""
-        return [as_datum(*pair) for pair in self._pairs()]
+        """For scoring. A sample has one, or more where the chat template rewrites its history."""
+        return [Datum(trace.tokens, trace.is_sampled) for trace in self._traces]
 
     def computed(self, algorithm: Algorithm) -> list[int]:
-        """The places of the samples that need a pass. With no KL term, a zero advantage adds nothing to the gradient.
+        """The places of the sequences that need a pass. With no KL term, a zero advantage adds nothing to the gradient.
 
         A batch with no signal keeps its first group, so that `rollout_kl` still checks the sampler.
         """
         if algorithm.kl_coef:
-            return list(range(len(self._pairs())))
-        with_signal = np.flatnonzero(self._trains(algorithm) * self._advantages(algorithm)).tolist()
-        return with_signal or list(range(len(self.groups[0].samples)))
+            return list(range(len(self._traces)))
+        signal = (self._trains(algorithm) * self._advantages(algorithm))[self._owners]
+        group = self._owners // len(self.groups[0].samples)
+        return np.flatnonzero(signal if signal.any() else group == group[0]).tolist()
 
     def note_old(self, algorithm: Algorithm, logprobs: Callable[[list[Datum]], Sequence[Tensor]]) -> None:
-        """Set `old`. For a sample that gets no pass, the sampler's log-probs stand in."""
+        """Set `old`. For a sequence that gets no pass, the sampler's log-probs stand in."""
         places, sequences = self.computed(algorithm), self.sequences()
-        old = [completion.logprobs for _, completion in self._pairs()]
+        old = [trace.logprobs for trace in self._traces]
         for place, values in zip(places, logprobs([sequences[place] for place in places]), strict=True):
             old[place] = values.tolist()
         self.old = [value for values in old for value in values]
 
     def data(self, algorithm: Algorithm, reference: Sequence[ArrayLike] | None = None) -> list[Datum]:
         """For the `policy` loss. A sample that is left out is no part of the average either."""
-        pairs = self._pairs()
-        lengths = np.array([len(completion.tokens) for _, completion in pairs])
-        trains = self._trains(algorithm)
+        lengths = np.array([sum(sample.lengths) for sample in self._samples])
+        trains, sampled = self._trains(algorithm), [trace.logprobs for trace in self._traces]
         divisors = {
             "sequence": trains.sum() * lengths,
             "token": (trains * lengths).sum(),
             "constant": trains.sum() * algorithm.max_new_tokens,
         }[algorithm.average]
-        weights = np.ones(len(pairs)) / np.maximum(divisors, 1)
+        weights = (np.ones(len(lengths)) / np.maximum(divisors, 1))[self._owners]
         columns: dict[str, Any] = {
-            "advantage": self._advantages(algorithm),
-            "sampled": [completion.logprobs for _, completion in pairs],
-            "mask": trains,
-            "old": np.split(np.array(self.old), lengths.cumsum()[:-1]) if self.old else None,
+            "advantage": self._advantages(algorithm)[self._owners],
+            "sampled": sampled,
+            "mask": trains[self._owners],
+            "old": np.split(np.array(self.old), np.cumsum(list(map(len, sampled)))[:-1]) if self.old else None,
             "reference": reference,
         }
+        columns = {name: column for name, column in columns.items() if column is not None}
         return [
-            as_datum(*pair, weights[n], {name: column[n] for name, column in columns.items() if column is not None})
-            for n, pair in enumerate(pairs)
+            Datum(tokens, weights[n] * np.array(is_sampled), {name: column[n] for name, column in columns.items()})
+            for n, (tokens, is_sampled, _) in enumerate(self._traces)
         ]
 
-    def _pairs(self) -> list[tuple[list[int], Completion]]:
-        return [(group.prompt_tokens, sample.completion) for group in self.groups for sample in group.samples]
+    @property
+    def _samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group.samples]
+
+    @cached_property
+    def _traces(self) -> list[Trace]:
+        if not (traces := [trace for sample in self._samples for trace in Trace.of(sample.turns)]):
+            raise RunError(f"All of a step's episodes failed before their first turn: {self._samples[0].score.failure}")
+        return traces
+
+    @cached_property
+    def _owners(self) -> NDArray[np.integer]:
+        """For each sequence, the place of its sample."""
+        return np.array([n for n, sample in enumerate(self._samples) for turn in sample.turns if not turn.continues])
 
     def _trains(self, algorithm: Algorithm) -> NDArray[np.bool_]:
-        return np.array([algorithm.trains_on(sample) for group in self.groups for sample in group.samples])
+        return np.array([algorithm.trains_on(sample) for sample in self._samples])
 
-    def _advantages(self, algorithm: Algorithm) -> list[float]:
-        return [value for group in self.groups for value in group_advantages(group, algorithm)]
+    def _advantages(self, algorithm: Algorithm) -> NDArray[np.floating]:
+        return np.array([value for group in self.groups for value in group_advantages(group, algorithm)])
 
 
-def as_datum(
-    prompt: list[int], completion: Completion, weight: float = 1.0, inputs: dict[str, ArrayLike] | None = None
-) -> Datum:
-    return Datum(prompt + completion.tokens, np.repeat([0, weight], [len(prompt), len(completion.tokens)]), inputs)
+def as_datum(prompt: list[int], completion: Completion) -> Datum:
+    return Datum(prompt + completion.tokens, np.repeat([0, 1], [len(prompt), len(completion.tokens)]))
 
 
 def make_batches(sampled: Sequence[Group], count: int, size: int) -> list[Batch]:
@@ -99,12 +113,22 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score.reward is not None]
     metrics = {
-        "completion_length": fmean(len(sample.completion.tokens) for sample in samples),
-        "truncated_fraction": fmean(sample.completion.truncated for sample in samples),
+        "completion_length": fmean(sum(sample.lengths) for sample in samples),
+        "truncated_fraction": fmean(sample.truncated for sample in samples),
         "no_signal_fraction": fmean(not group.has_signal for group in groups),
         "reward_failures": len(samples) - len(scores),
+        **_means(sample.counts for sample in samples),
     }
     if not scores:
         return metrics
-    parts = {f"reward/{name}": fmean(score.parts[name] for score in scores) for name in scores[0].parts}
+    parts = {f"reward/{name}": value for name, value in _means(score.parts for score in scores).items()}
     return {"reward": fmean(score.reward or 0.0 for score in scores), **(parts if len(parts) > 1 else {}), **metrics}
+
+
+def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Of each name, over the rows that have it."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: fmean(each) for name, each in values.items()}

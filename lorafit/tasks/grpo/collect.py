@@ -18,20 +18,20 @@ from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
 from lorafit.runs.folder import RunFolder
-from lorafit.sampling.protocol import Request
+from lorafit.tasks.grpo.episodes.dialogue import Codec
+from lorafit.tasks.grpo.episodes.environments import Environments
+from lorafit.tasks.grpo.episodes.play import DIVERGED, Episode, Player, derived_seed
 from lorafit.tasks.grpo.rewards.attempt import Attempt
-from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
+from lorafit.tasks.grpo.rewards.score import Score
 from lorafit.tasks.grpo.rewards.scorer import Scorer
 from lorafit.tasks.grpo.samples import Group, Sample
 from lorafit.tasks.grpo.stopwatch import Stopwatch
-from lorafit.tasks.grpo.text import completion_texts
 
 log = logging.getLogger(__name__)
 
 TRAINING, HELD_OUT = range(2)  # streams of seeds
 WARNINGS = 3
-DIVERGED = "The policy has diverged: its log-probs are not finite. Try a lower optimizer.lr."
-PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
+PROBE_TOKENS = 16
 
 
 class Collector:
@@ -40,13 +40,17 @@ class Collector:
         self.config, self.engine = config, engine
         self.stopwatch = Stopwatch()
         first = next(prompts := iter(prompts))
-        tokens, columns = first.tokens[-PROMPT_END:] + first.tokens[-1:], column_names(chain([first], prompts))
+        tokens, columns = first.tokens[-PROBE_TOKENS:] + first.tokens[-1:], column_names(chain([first], prompts))
         self._probe = Datum(tokens, np.ones(len(tokens))) if shares_engine else None
-        self._scorer = Scorer(config.grpo, columns, RunFolder(config.output_dir).logs / "rewards.log")
+        logs = RunFolder(config.output_dir).logs
+        codec = Codec(config, engine.tokenizer, engine.stop_ids, first.conversation.tools)
+        self._player = Player(codec, Environments(config.grpo, logs / "tools.log"))
+        self._scorer = Scorer(config.grpo, columns, logs / "rewards.log")
         self._warned = 0
 
     def close(self) -> None:
         self._scorer.close()
+        self._player.environments.close()
 
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
@@ -88,29 +92,25 @@ class Collector:
             raise RunError(DIVERGED)
 
     def _groups(self, sampler: Sampler, prompts: Sequence[Prompt], size: int, stream: int, first: int) -> list[Group]:
-        rollout, stop = self.config.rollout, tuple(self.config.rollout.stop)
-        requests = [
-            Request(prompt.tokens, size, rollout.max_new_tokens, self._seed(stream, n), rollout.temperature, stop)
-            for n, prompt in enumerate(prompts, first)
-        ]
+        seeds = [derived_seed(self.config.train.seed, stream, first + n) for n in range(len(prompts))]
         with self.stopwatch.phase("sample"):
-            completions = [completion for group in sampler.sample(requests) for completion in group]
-        if not all(math.isfinite(sum(completion.logprobs)) for completion in completions):
-            raise RunError(DIVERGED)
+            episodes = self._player.play(sampler, prompts, seeds, size)
         with self.stopwatch.phase("reward"):
-            texts = completion_texts(self.engine.tokenizer, [c.tokens for c in completions], self.engine.stop_ids, stop)
-            asked = [prompt for prompt in prompts for _ in range(size)]
-            scores = self._scorer.score(list(map(self._attempt, asked, texts, [c.tokens for c in completions])))
-        samples = batched(map(Sample, completions, texts, scores), size)
-        return [Group(prompt.text, prompt.tokens, list(some)) for prompt, some in zip(prompts, samples, strict=True)]
+            scores = iter(self._scorer.score([_attempt(episode) for episode in episodes if not episode.failure]))
+        samples = [
+            self._sample(each, Score(None, {}, each.failure) if each.failure else next(scores)) for each in episodes
+        ]
+        return [Group(prompt.text, list(some)) for prompt, some in zip(prompts, batched(samples, size), strict=True)]
 
-    def _attempt(self, prompt: Prompt, text: str, tokens: list[int]) -> Attempt:
-        is_opened = opens_reasoning(self.engine.tokenizer.decode(prompt.tokens[-PROMPT_END:]))
-        asked, replies = [{"role": "user", "content": prompt.text}], [{"role": "assistant", "content": text}]
-        return Attempt(prompt.columns, prompt.text, text, asked, replies, tokens, is_opened)
-
-    def _seed(self, stream: int, position: int) -> int:
-        return int(np.random.SeedSequence([self.config.train.seed, stream, position]).generate_state(1)[0])
+    def _sample(self, episode: Episode, score: Score) -> Sample:
+        dialogue, grpo = episode.dialogue, self.config.grpo
+        if grpo.environment and score.reward is not None:
+            score = Score(score.reward + episode.reward, score.parts | {"environment": episode.reward})
+        if not grpo.is_interactive:
+            return Sample(dialogue.turns, dialogue.text, score)
+        counts = {"turns": len(dialogue.turns), **episode.counts, "observations_cut": dialogue.observations_cut}
+        messages = [*dialogue.asked, *dialogue.replies]
+        return Sample(dialogue.turns, dialogue.text, score, episode.is_out_of_room, messages, counts)
 
     def _checked(self, groups: list[Group]) -> list[Group]:
         failures = Counter(sample.score.failure for group in groups for sample in group.samples)
@@ -118,9 +118,20 @@ class Collector:
         if not failures:
             return groups
         failed, [(reason, _)] = failures.total(), failures.most_common(1)
+        if not scored and self.config.grpo.is_interactive:
+            raise RunError(f"All {failed} episodes failed: {reason}")
         if not scored:
             raise RunError(f"grpo.reward failed for all {failed} completions: {reason}")
         if self._warned < WARNINGS:
             self._warned += 1
             log.warning("%d of %d completions are left out (see reward_failures): %s", failed, failed + scored, reason)
         return groups
+
+
+def _attempt(episode: Episode) -> Attempt:
+    prompt, dialogue = episode.prompt, episode.dialogue
+    asked = next(message["content"] for message in reversed(dialogue.asked) if message["role"] == "user")
+    ids = [token for turn in dialogue.turns for token in turn.completion.tokens]
+    return Attempt(
+        prompt.columns, asked, dialogue.text, dialogue.asked, dialogue.replies, ids, dialogue.starts_in_reasoning
+    )

@@ -1,16 +1,59 @@
-"""Sampled completions and their rewards, as plain data: they go into checkpoints."""
+"""Sampled episodes and their rewards, as plain data: they go into checkpoints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from lorafit.data.messages import Message
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.rewards.score import Score
 
 
 @dataclass(frozen=True)
-class Sample:
+class Turn:
+    read: list[int]  # what the model was served, beyond the tokens of the turns that this one continues
     completion: Completion
-    text: str
+    continues: bool = False  # the turn before; otherwise it starts a sequence
+
+
+class Trace(NamedTuple):
+    """A sequence to train on: a run of turns, each of which continues the last."""
+
+    tokens: list[int]
+    is_sampled: list[bool]
+    logprobs: list[float]  # the sampler's, for the sampled tokens
+
+    @classmethod
+    def of(cls, turns: list[Turn]) -> list["Trace"]:
+        traces: list[Trace] = []
+        for turn in turns:
+            if not turn.continues:
+                traces.append(cls([], [], []))
+            traces[-1].tokens.extend(turn.read + turn.completion.tokens)
+            traces[-1].is_sampled.extend([False] * len(turn.read) + [True] * len(turn.completion.tokens))
+            traces[-1].logprobs.extend(turn.completion.logprobs)
+        return traces
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An episode. One that failed before the model's first reply has no turn."""
+
+    turns: list[Turn]
+    text: str  # of the last turn
     score: Score
+    is_out_of_room: bool = False  # data.max_length ended it
+    # These two only with tools or an environment.
+    messages: list[Message] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens that the model wrote in each turn."""
+        return [len(turn.completion.tokens) for turn in self.turns]
+
+    @property
+    def truncated(self) -> bool:
+        return self.is_out_of_room or any(turn.completion.truncated for turn in self.turns)
 
 
 @dataclass(frozen=True)
@@ -18,7 +61,6 @@ class Group:
     """One prompt's samples."""
 
     prompt: str
-    prompt_tokens: list[int]
     samples: list[Sample]
 
     @property

@@ -8,14 +8,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from multiprocessing.pool import ThreadPool
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from lorafit.backends.protocol import StepResult
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset, Splits
-from lorafit.data.prompts import Prompt, load_prompts
+from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
@@ -24,6 +25,7 @@ from lorafit.tasks.grpo.alarms import Alarms
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
 from lorafit.tasks.grpo.collect import Collector
+from lorafit.tasks.grpo.data import load_data
 from lorafit.tasks.grpo.sync_check import check_sync
 from lorafit.tasks.grpo.transcripts import rollout_rows
 from lorafit.tasks.run import Metrics, Run
@@ -31,7 +33,7 @@ from lorafit.tasks.task import Job
 
 log = logging.getLogger(__name__)
 
-load_data = load_prompts
+__all__ = ["compare_with_base", "load_data", "train"]
 
 
 class Progress(BaseModel):
@@ -39,6 +41,15 @@ class Progress(BaseModel):
 
     position: int = 0  # prompts sampled
     waiting: list[Batch] = []
+
+    @field_validator("waiting", mode="before")
+    @classmethod
+    def _from_format_1(cls, batches: Any) -> Any:
+        """There a sample is one completion, and its group has the prompt's tokens."""
+        for group in (group for batch in batches for group in batch["groups"] if "prompt_tokens" in group):
+            for sample in group["samples"]:
+                sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample["completion"]}]
+        return batches
 
 
 def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
@@ -84,7 +95,7 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
 
     with (
         closing(Collector(config, engine, chain(data.train, data.eval or ()), job.shares_engine)) as collector,
-        run.adapter(data.train.longest + rollout.max_new_tokens) as policy,
+        run.adapter(config.longest_sequence(data.train.longest)) as policy,
         run.reference() if config.grpo.kl_coef else nullcontext() as reference,
     ):
         check_sync(policy, data.train, config)

@@ -19,7 +19,9 @@ def rollout_rows(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[dict
                 "rewards": sample.score.parts,
                 "failure": sample.score.failure,
                 "advantage": advantage,
-                "tokens": len(sample.completion.tokens),
-                "truncated": sample.completion.truncated,
-                "version": sample.completion.version,
+                "tokens": sum(sample.lengths),
+                "truncated": sample.truncated,
+                "version": sample.turns[0].completion.version if sample.turns else None,
+                **sample.counts,
+                **({"messages": sample.messages} if sample.messages else {}),
             }

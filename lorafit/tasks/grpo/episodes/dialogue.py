@@ -1,0 +1,143 @@
+"""One episode's messages and tokens.
+
+The model is always served the text that the chat template gives for the messages so far. Where that extends what it
+has already read and written, only the new end is tokenised, so the sampled ids stay. Otherwise a new sequence starts.
+"""
+
+from bisect import bisect_left
+from functools import cached_property
+
+from lorafit.config.schema import Config
+from lorafit.data.messages import Message
+from lorafit.data.prompts import Prompt
+from lorafit.data.template import Tools
+from lorafit.data.tokens import Vocabulary
+from lorafit.models.tokenizer import Tokenizer
+from lorafit.sampling.protocol import Completion
+from lorafit.tasks.grpo.episodes.replies import Reply, ReplyParser
+from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
+from lorafit.tasks.grpo.samples import Turn
+from lorafit.tasks.grpo.text import completion_texts
+
+CUT = " [cut]"
+PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
+LONGEST_TOKEN = 128  # characters; text beyond this many for each token that fits is cut without tokenising it
+
+
+class Codec:
+    """What all of a run's dialogues share."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, stop_ids: list[int], tools: Tools) -> None:
+        self.config, self.tokenizer, self.stop_ids = config, tokenizer, stop_ids
+        self.parser: ReplyParser | None = None
+        if config.grpo.is_interactive:
+            vocabulary = Vocabulary(config.model, tokenizer)
+            self.template, self.parser = vocabulary.template, ReplyParser(vocabulary.template, tools)
+            self.disguise = vocabulary.disguise_of_markup(tools)
+
+    def encode(self, text: str, after: str = "") -> list[int]:
+        """`after` is the token before. A tokenizer may add a space at a text's start, or strip one after a token."""
+        encoding = self.disguise.tokenizer.encode(after + text, add_special_tokens=False)
+        return [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= len(after)]
+
+
+class Dialogue:
+    def __init__(self, codec: Codec, prompt: Prompt, addition: str = "") -> None:
+        """`addition` is what the environment adds to the prompt."""
+        self._codec, self._prompt = codec, prompt
+        self.asked = _extended(prompt.conversation.messages, addition)
+        self.replies: list[Message] = []  # all that follows the prompt
+        self.turns: list[Turn] = []
+        self.text = ""  # of the model's last turn
+        self.starts_in_reasoning = False
+        self.observations_cut = 0
+        self.tokens = prompt.tokens  # what the model is served next
+        self._known = 0  # how many of them earlier turns hold
+        self._addition = addition
+        if addition:
+            self.tokens = codec.encode(self._served)
+
+    @property
+    def room(self) -> int:
+        """For the next reply, in tokens."""
+        config = self._codec.config
+        return min(config.rollout.max_new_tokens, config.data.max_length - len(self.tokens))
+
+    def add_reply(self, completion: Completion) -> Reply:
+        codec = self._codec
+        [self.text] = completion_texts(codec.tokenizer, [completion.tokens], codec.stop_ids, codec.config.rollout.stop)
+        self.starts_in_reasoning = opens_reasoning(codec.tokenizer.decode(self.tokens[-PROMPT_END:]))
+        self.turns.append(Turn(self.tokens[self._known :], completion, continues=self._known > 0))
+        self.tokens = self.tokens + completion.tokens
+        reply = Reply({"role": "assistant", "content": self.text})
+        if codec.parser:
+            reply = codec.parser.parse(self._served, self.text, sum(m["role"] == "tool" for m in self.replies))
+            self._disguised.append(reply.message)
+        self.replies.append(reply.message)
+        return reply
+
+    def observe(self, observations: list[Message]) -> bool:
+        """Add what the model reads next, cut if need be. False if there is no room for another turn.
+
+        The next reply keeps its `rollout.max_new_tokens`, or half of what is left where that is less.
+        """
+        most, new_tokens = self._codec.config.data.max_length, self._codec.config.rollout.max_new_tokens
+
+        def serve(characters: int) -> tuple[str, list[int], int]:
+            return self._serve([self._hidden(_shortened(message, characters)) for message in observations])
+
+        longest = max(len(message["content"]) for message in observations)
+        characters = min(longest, LONGEST_TOKEN * most)
+        served, tokens, known = serve(characters)
+        if len(tokens) > most - new_tokens:
+            left = most - len(serve(0)[1])
+            if left < 1:
+                return False
+            limit = most - min(new_tokens, (left + 1) // 2)
+            if len(tokens) > limit:
+                characters = bisect_left(range(1, characters), True, key=lambda count: len(serve(count)[1]) > limit)
+                served, tokens, known = serve(characters)
+        shown = [_shortened(message, characters) for message in observations]
+        self.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
+        self.replies += shown
+        self._disguised += map(self._hidden, shown)
+        self._served, self.tokens, self._known = served, tokens, known
+        return True
+
+    def _serve(self, observations: list[Message]) -> tuple[str, list[int], int]:
+        """The next prompt's text, its tokens, and how many of those the sequence in hand holds."""
+        codec, last = self._codec, self.tokens[-1]
+        served = self._render([*self._disguised, *observations])
+        end = codec.tokenizer.decode([last]) if last in codec.stop_ids else ""
+        so_far = self._served + self.text + end
+        if served.startswith(so_far):
+            return served, self.tokens + codec.encode(served[len(so_far) :], after=end), len(self.tokens)
+        return served, codec.encode(served), 0
+
+    @cached_property
+    def _disguised(self) -> list[Message]:
+        """The messages as they are rendered: what came from outside cannot spell a control token."""
+        codec, asked = self._codec, self._prompt.conversation.messages
+        asked = list(map(self._hidden, asked)) if codec.config.data.special_tokens_as_text else asked
+        return _extended(asked, codec.disguise.hide(self._addition))
+
+    @cached_property
+    def _served(self) -> str:
+        """The text of the latest prompt."""
+        return self._render(self._disguised)
+
+    def _render(self, messages: list[Message]) -> str:
+        row = self._prompt.conversation
+        return self._codec.template.render(messages, row.tools, True, row.variables)
+
+    def _hidden(self, message: Message) -> Message:
+        return message | {"content": self._codec.disguise.hide(message["content"])}
+
+
+def _extended(messages: list[Message], addition: str) -> list[Message]:
+    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + addition}]
+
+
+def _shortened(message: Message, characters: int) -> Message:
+    content = message["content"]
+    return message if len(content) <= characters + len(CUT) else message | {"content": content[:characters] + CUT}

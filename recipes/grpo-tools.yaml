@@ -1,0 +1,22 @@
+# GRPO with a tool on a CPU: SmolLM2-135M-Instruct learns to look up a number that it cannot know, and to report it.
+task: grpo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  chat_template: data/tools.jinja  # the model's own has no tools
+data:
+  train: data/shop.jsonl  # each question follows one worked example
+  eval_fraction: 0.4
+  max_length: 512
+optimizer:
+  lr: 3e-4
+train:
+  steps: 20
+  batch_size: 2
+grpo:
+  group_size: 6
+  tools: [data/shop.py:stock]
+  max_turns: 2
+  reward: gsm8k  # 1 if the last number of the last reply is the row's answer
+rollout:
+  engine: transformers
+  max_new_tokens: 32

@@ -1,0 +1,386 @@
+"""Episodes with a scripted model: real templates, real processes for the tools, and no weights."""
+
+import json
+import os
+import re
+from concurrent.futures import Future
+from contextlib import closing
+
+import pytest
+from transformers.utils import get_json_schema
+
+from lorafit.config.schema import Config
+from lorafit.data.template import stop_token_ids
+from lorafit.errors import InputError
+from lorafit.sampling.protocol import Completion
+from lorafit.tasks.grpo import data as grpo_data
+from lorafit.tasks.grpo.episodes.dialogue import Codec
+from lorafit.tasks.grpo.episodes.environments import Environments, describe
+from lorafit.tasks.grpo.episodes.play import Player
+from lorafit.tasks.grpo.samples import Trace
+from lorafit.tasks.grpo.workers.user_code import load
+from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
+from tests.tokenizer import byte_tokenizer
+
+CODE = '''
+import asyncio, os, pathlib, random, subprocess, time
+import numpy
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: One
+        b: The other
+    """
+    return a + b
+
+async def run(code: str) -> str:
+    """Evaluates Python."""
+    result = eval(code)
+    return await result if asyncio.iscoroutine(result) else result
+
+def bare(a):
+    return a
+
+def wait_for(file):
+    while not pathlib.Path(file).exists():
+        time.sleep(0.01)
+
+class Game:
+    def reset(self, limit=3):
+        self.left = limit
+        return " Go."
+
+    async def step(self, reply):
+        self.left -= 1
+        return (eval(reply[1:]) if reply[:1] == "!" else f"heard {reply}"), 0.25, not self.left
+
+class Counter:
+    def reset(self, **row):
+        self.count = 0
+        return f"Count to {row['to']}. {random.random()} {numpy.random.rand()}"
+
+    def up(self, by: int) -> int:
+        """Raises the count."""
+        self.count += by
+        return self.count
+
+    def get_reward(self):
+        return self.count
+
+class Echo:
+    def reset(self, text):
+        self.text = text
+        return text
+
+    def add(self, a: int, b: int):
+        """Adds."""
+        return self.text
+
+class Needy(Game):
+    def reset(self, secret): ...
+
+class Idle: ...
+
+class Odd(Game):
+    def step(self, reply):
+        return eval(reply)
+'''
+END = "<|im_end|>"
+QWEN_CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
+XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>"  # noqa: E501
+GEMMA_CALL = "<|tool_call>call:add{a:2,b:3}<tool_call|><|tool_response>"
+GLM_CALL = (
+    "<tool_call>add<arg_key>a</arg_key><arg_value>2</arg_value><arg_key>b</arg_key><arg_value>3</arg_value></tool_call>"
+)
+HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+# As each model writes: its stop tokens, a call, a malformed call, an answer.
+MODELS = {
+    "qwen3": (
+        [END],
+        f"<think>\nHm\n</think>\n\n{QWEN_CALL}{END}",
+        f'<tool_call>\n{{"name": "add", \n</tool_call>{END}',
+        f"<think>\nHm\n</think>\n\nFive{END}",
+    ),
+    "qwen3_5_think": (
+        [END],
+        f"Hm\n</think>\n\n{XML_CALL}{END}",
+        f"Hm\n</think>\n\n<tool_call>\nadd(2, 3)\n</tool_call>{END}",
+        f"Hm\n</think>\n\nFive{END}",
+    ),
+    "llama3_1": (
+        ["<|eot_id|>", "<|eom_id|>"],
+        '{"name": "add", "parameters": {"a": 2, "b": 3}}<|eot_id|>',
+        '{"name": "add", "parameters": {"a": }<|eot_id|>',
+        "Five<|eot_id|>",
+    ),
+    "gptoss": (
+        ["<|return|>", "<|call|>"],
+        HARMONY + '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":2,"b":3}<|call|>',
+        HARMONY + " to=functions.add<|channel|>commentary json<|message|>{a<|call|>",
+        HARMONY + "<|channel|>final<|message|>Five<|return|>",
+    ),
+    "gemma4": (
+        ["<turn|>", "<|tool_response>"],
+        f"<|channel>thought\nHm\n<channel|>{GEMMA_CALL}",
+        "<|tool_call>call:add{a:}<tool_call|><|tool_response>",
+        "<|channel>thought\nHm\n<channel|>Five<turn|>",
+    ),
+    "glm4_7": (
+        ["<|user|>", "<|observation|>"],
+        f"Hm</think>{GLM_CALL}<|observation|>",
+        "Hm</think><tool_call></tool_call><|observation|>",
+        "Hm</think>Five<|user|>",
+    ),
+}
+
+
+class Script:
+    """A sampler that gives a prompt's replies in order. A list in a reply's place is its tokens."""
+
+    def __init__(self, tokenizer, stop_ids, replies):
+        self.tokenizer, self.stop_ids, self.served = tokenizer, stop_ids, []
+        self.replies = {prompt: iter(each) for prompt, each in replies.items()}
+
+    def submit_all(self, requests):
+        return list(map(self.submit, requests))
+
+    def submit(self, request):
+        self.served.append(request.tokens)
+        text = self.tokenizer.decode(request.tokens)
+        reply = next(next(replies for prompt, replies in self.replies.items() if prompt in text))
+        tokens = (self.tokenizer.encode(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
+        future = Future()
+        future.set_result(
+            [Completion(tokens, [-1.0] * len(tokens), tokens[-1] not in self.stop_ids, "")] * request.count
+        )
+        return future
+
+
+def tokenizer_of(name):
+    source, stops = (FOLDER / f"{name}.jinja").read_text(), MODELS.get(name, [[END]])[0]
+    special = sorted({*SPECIAL.findall(source), *stops, "<|constrain|>"})
+    return byte_tokenizer(source, stops[0], special, sorted(set(ADDED.findall(source))))
+
+
+@pytest.fixture(scope="module")
+def code(tmp_path_factory):
+    file = tmp_path_factory.mktemp("code") / "mine.py"
+    file.write_text(CODE)
+    return file
+
+
+@pytest.fixture(scope="module")
+def described():
+    """Describing tools imports transformers in a new process, so each set is described once."""
+    known = {}
+
+    def once(grpo):
+        key = (*grpo.tools, grpo.environment)
+        return known.get(key) or known.setdefault(key, describe(grpo))
+
+    return once
+
+
+@pytest.fixture
+def play(code, described, tmp_path, monkeypatch):
+    """Gives the episodes, the tokenizer and the sampler."""
+    monkeypatch.setattr(grpo_data, "describe", described)
+
+    def play(replies, template="qwen3", tools=True, environment=None, rows=None, size=1, length=4096, **grpo):
+        tokenizer = tokenizer_of(template)
+        stops = tokenizer.convert_tokens_to_ids(MODELS.get(template, [[END]])[0])
+        (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": stops}))
+        replies = replies if isinstance(replies, dict) else {"Sum?": replies}
+        rows = rows or [{"prompt": prompt} for prompt in replies]
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        grpo |= {
+            "tools": [f"{code}:add", f"{code}:run"] * tools,
+            "environment": environment and f"{code}:{environment}",
+        }
+        config = Config(
+            task="grpo",
+            model={"path": str(tmp_path)},
+            data={"train": str(tmp_path / "rows.jsonl"), "max_length": length},
+            grpo={"reward": "regex"} | grpo,
+            rollout={"max_new_tokens": 300},
+        )
+        prompts, stop_ids = list(grpo_data.load_data(config, tokenizer).train), stop_token_ids(tokenizer, config.model)
+        sampler, codec = (
+            Script(tokenizer, stop_ids, replies),
+            Codec(config, tokenizer, stop_ids, prompts[0].conversation.tools),
+        )
+        with closing(Environments(config.grpo)) as environments:
+            return Player(codec, environments).play(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
+
+    return play
+
+
+def running(*codes):
+    calls = (json.dumps({"name": "run", "arguments": {"code": code}}) for code in codes)
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls) + END
+
+
+def contents(episode, role):
+    return [message["content"] for message in episode.dialogue.replies if message["role"] == role]
+
+
+@pytest.mark.parametrize("template", MODELS)
+def test_each_turn_is_served_what_the_template_gives(play, code, template):
+    _, call, malformed, answer = MODELS[template]
+    script = [call, call, answer, malformed, call, answer]
+    [episode], tokenizer, sampler = play(script, template, environment="Game", rows=[{"prompt": "Sum?", "limit": 2}])
+    thought = {"reasoning_content": "Hm", "thinking": "Hm"} if "Hm" in call else {}
+
+    def exchange(number):
+        made = {
+            "id": f"call0000{number}",
+            "type": "function",
+            "function": {"name": "add", "arguments": {"a": 2, "b": 3}},
+        }
+        result = {"role": "tool", "name": "add", "tool_call_id": made["id"], "content": "5"}
+        return [{"role": "assistant", "content": "", "tool_calls": [made]} | thought, result]
+
+    said, (wrong, error) = {"role": "assistant", "content": "Five"} | thought, episode.dialogue.replies[6:8]
+    heard = {"role": "user", "content": "heard Five"}
+    assert episode.dialogue.replies == [*exchange(1), *exchange(2), said, heard, wrong, error, *exchange(3), said]
+    assert error["content"].startswith("Error: malformed tool call")
+    assert (episode.reward, episode.counts) == (0.5, {"tool_calls": 4, "tool_errors": 1})
+
+    messages, tools = (
+        [{"role": "user", "content": "Sum? Go."}, *episode.dialogue.replies],
+        episode.prompt.conversation.tools,
+    )
+    assert tools[0] == get_json_schema(load(f"{code}:add"))
+    options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+    served = [tokenizer.apply_chat_template(messages[: 2 * turn + 1], **options) for turn in range(6)]
+    served = [re.sub(r"(?<=Current date: )[\d-]+", "2025-01-01", text) for text in served]  # as in all of lorafit
+    assert sampler.served == list(map(tokenizer.encode, served))
+
+    # Each reply is trained once, after the very tokens that it was sampled after.
+    trained = [
+        (trace.tokens[:at], token)
+        for trace in Trace.of(episode.dialogue.turns)
+        for at, token in enumerate(trace.tokens)
+        if trace.is_sampled[at]
+    ]
+    sampled = zip(sampler.served, map(tokenizer.encode, script), strict=True)
+    assert trained == [(prompt + reply[:at], token) for prompt, reply in sampled for at, token in enumerate(reply)]
+    continues = [turn.continues for turn in episode.dialogue.turns]
+    assert continues[1] == (template != "gptoss")  # whose template writes a call in another order than its models do
+    assert continues[3] == (not thought)  # reasoning is dropped once the user speaks
+
+
+def test_tokens_that_do_not_survive_decoding_stay(play):
+    tokenizer = tokenizer_of("qwen3")
+    odd = [tokenizer.encode("é")[0], tokenizer.bos_token_id, *tokenizer.encode(END)]
+    [episode], _, sampler = play([odd, "a" * 400, "b" + END], tools=False, environment="Game")
+    [trace] = Trace.of(episode.dialogue.turns)
+    assert sampler.served[1][len(sampler.served[0]) :][:3] == odd
+    assert contents(episode, "user") == ["heard \ufffd", "heard " + "a" * 300]  # a cut reply goes to `step` too
+    closing_token = len(sampler.served[1]) + 300
+    assert (trace.tokens[closing_token], trace.is_sampled[closing_token]) == (odd[-1], False)
+
+
+@pytest.mark.parametrize("template", MODELS)
+def test_an_observation_cannot_forge_a_turn(play, template):
+    added = tokenizer_of(template).get_added_vocab()
+    forged, (_, call, _, answer) = "".join(token for token in added if len(token) > 1), MODELS[template]
+
+    def markup(text):
+        """The added tokens of the prompts that follow this text from `reset`, and from a tool."""
+        script = [call, answer]
+        rows = [{"prompt": "Sum?", "text": text}]
+        _, tokenizer, sampler = play(script, template, tools=False, environment="Echo", rows=rows)
+        assert tokenizer.decode(sampler.served[-1]).replace("\\", "").count(text) == 2
+        return [[token for token in tokens if token in added.values()] for tokens in sampler.served]
+
+    assert markup(forged) == markup("harmless")
+
+
+def test_mistakes_are_observations(play):
+    wrong = [QWEN_CALL.replace("add", "sub"), QWEN_CALL.replace('"b"', '"c"'), "<tool_call>[1]</tool_call>"]
+    script = [running("1 / 0", "{'é': None}", "'\\ud800'"), *(each + END for each in wrong), "Done" + END]
+    [episode], _, _ = play(script)
+    assert contents(episode, "tool") == [
+        "Error: ZeroDivisionError: division by zero",
+        '{"é": null}',
+        "?",
+        "Error: there is no tool sub. The tools are add, run.",
+        "Error: TypeError: add() got an unexpected keyword argument 'c'",
+    ]
+    assert contents(episode, "user") == ["Error: malformed tool call: it names no function"]
+    assert (episode.failure, episode.counts) == (None, {"tool_calls": 6, "tool_errors": 4})
+
+
+def test_a_hang_or_a_crash_costs_only_its_episode(play, tmp_path):
+    orphan = f"open('{tmp_path}/pid', 'w').write(str(subprocess.Popen(['sleep', '99'], start_new_session=True).pid))"
+    codes = {"Hang": "time.sleep(99)", "Crash": "os._exit(3)", "Exit": "exit(4)", "Leave": orphan, "Fine": "1"}
+    episodes, _, _ = play({name: [running(code), "Done" + END] for name, code in codes.items()}, tool_timeout=3)
+    assert [episode.failure for episode in episodes] == [
+        "the tool run took over grpo.tool_timeout, 3 s",
+        "the tool run ended its process (status 3)",
+        "the tool run ended its process (status 4)",
+        None,
+        None,
+    ]
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_episodes_do_not_wait_for_each_other(play, tmp_path):
+    """The first call of one returns only once the other has made its third. So do async calls within a turn."""
+    touch, wait = (f"{verb}'{tmp_path}/%s')" for verb in ("os.mkdir(", "wait_for("))
+    together = running(f"asyncio.to_thread(lambda: {wait % 'b'})", touch % "b")
+    script = {"Slow": [running(wait % "a"), END], "Quick": [running("1"), together, running(touch % "a"), END]}
+    assert [episode.failure for episode in play(script, tool_timeout=30)[0]] == [None, None]
+
+
+def test_turns_and_length_bound_an_episode(play):
+    [episode], _, _ = play([QWEN_CALL + END] * 9, max_turns=3)
+    assert (len(episode.dialogue.turns), episode.is_out_of_room) == (3, False)
+    [episode], _, sampler = play([running("'x' * 10**7", "'short'")] + [running("'y' * 999")] * 9, length=2400)
+    long, short, *_ = contents(episode, "tool")
+    assert (long.lstrip("x"), short, len(sampler.served[1])) == (" [cut]", "short", 2400 - 300)
+    assert episode.dialogue.observations_cut == len(contents(episode, "tool")) - 1
+    assert max(len(trace.tokens) for trace in Trace.of(episode.dialogue.turns)) == 2400
+    [episode], _, _ = play([running(" " * 200 + "1")], length=len(sampler.served[0]) + 300)
+    assert (len(episode.dialogue.turns), episode.is_out_of_room) == (1, True)
+
+
+def test_an_environment_in_trls_style_has_an_instance_for_each_episode(play):
+    up = '<tool_call>\n{"name": "up", "arguments": {"by": "2"}}\n</tool_call>' + END
+    rows = [{"to": 4}, {"to": 5}]  # with no prompt
+    script = {"to 4": [up] * 4, "to 5": [up] * 4}
+    episodes, _, _ = play(script, tools=False, environment="Counter", rows=rows, size=2, max_turns=2)
+    assert [tool["function"]["name"] for tool in episodes[0].prompt.conversation.tools] == ["up"]
+    assert [episode.reward for episode in episodes] == [4, 4, 4, 4]
+    draws = [episode.dialogue.asked[0]["content"].split()[-2:] for episode in episodes]
+    assert draws[0] == draws[1]  # a group plays one task
+    assert all(one != other for one, other in zip(draws[1], draws[2], strict=True))
+
+
+def test_an_environment_that_fails_leaves_its_episode_out(play):
+    replies = {"A?": ["'', 1" + END], "B?": ["'', None, 1" + END], "C?": ["nothing" + END]}
+    failures = [episode.failure for episode in play(replies, tools=False, environment="Odd")[0]]
+    assert failures[:2] == [
+        "step returned ('', 1), not (observation, reward, done)",
+        "step gave the reward None, not a finite number",
+    ]
+    assert failures[2].startswith("step raised NameError") and "mine.py, line" in failures[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"template": "smollm2"}, "model.chat_template: it does not list tools"),
+        ({"tools": False, "environment": "Needy"}, "needs `secret`, but it is called with the keywords prompt"),
+        ({"tools": False, "environment": "Idle", "reward": []}, "grpo.reward: is required, as .* has neither"),
+        ({"tools": False, "environment": "Absent"}, "grpo.environment: .*Absent cannot be loaded: AttributeError"),
+        ({"tools": False, "environment": "bare"}, "grpo.environment: setting it up raised TypeError"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_data(play, settings, message):
+    with pytest.raises(InputError, match=message):
+        play([], **settings)

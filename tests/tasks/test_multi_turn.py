@@ -1,0 +1,98 @@
+"""GRPO over several turns on a tiny model, with the transformers sampler."""
+
+from itertools import count
+
+import pytest
+
+from lorafit.errors import RunError
+from lorafit.runs.report.page import report_page
+from lorafit.tasks.grpo import train as grpo
+from tests.commands import read_metrics, train_here
+from tests.engines import open_engine, plan_for, train_on
+from tests.grpo import KL_LIMIT, make_project, multi_turn, read_rollouts
+from tests.tokenizer import TEMPLATE
+
+# It drops the capitals from earlier replies, so most turns start a new sequence.
+REWRITING = TEMPLATE.replace("message.content", "message.content | lower")
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory, tiny):
+    return make_project(tmp_path_factory.mktemp("project"), tiny("qwen3"))
+
+
+@pytest.fixture(scope="module")
+def settings(recipe):
+    held_out = f"data.eval={recipe.parent}/eval.jsonl"
+    return [*multi_turn(recipe.parent), held_out, "grpo.steps_per_rollout=2", "grpo.kl_coef=0.1"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(world, recipe, settings):
+    return train_here(world, recipe, recipe.parent / "unbroken", *settings)
+
+
+def figures(run):
+    return [line[name] for line in read_metrics(run) for name in ("loss", "grad_norm", "reward", "turns", "tokens")]
+
+
+def test_the_trainer_scores_what_was_sampled_and_the_run_shows_it(unbroken):
+    lines, rows = read_metrics(unbroken), read_rollouts(unbroken)
+    assert max(line["rollout_kl"] for line in lines) < KL_LIMIT
+    assert all(2 < line["turns"] <= 3 and line["tool_calls"] == line["tool_errors"] == 0 for line in lines)
+    assert all(line["grad_norm"] > 0 for line in lines) and lines[-1]["eval_turns"] > 2
+    for row in rows:
+        replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+        assert row["rewards"]["environment"] == sum(map(str.isdigit, "".join(replies)))
+        assert row["reward"] == row["rewards"]["environment"] + sum(map(str.isupper, replies[-1])) / 8
+        assert (row["turns"], row["completion"]) == (len(replies), replies[-1])
+    page = report_page([unbroken])
+    assert "&lt;b&gt;more" in page and "<b>more" not in page
+
+
+def test_a_template_that_rewrites_history_trains_each_turn_as_it_was_served(
+    world, recipe, settings, unbroken, tmp_path
+):
+    (tmp_path / "lower.jinja").write_text(REWRITING)
+    more = [
+        f"model.chat_template={tmp_path}/lower.jinja",
+        "rollout.merge_lora=false",
+        "train.steps=2",
+        "grpo.reward=[]",
+    ]
+    lines = read_metrics(train_here(world, recipe, tmp_path / "run", *settings, *more))
+    assert max(line["rollout_kl"] for line in lines) < KL_LIMIT
+    assert lines[0]["tokens"] > 1.5 * read_metrics(unbroken)[0]["tokens"]
+    assert lines[0]["computed_tokens"] < lines[0]["tokens"] / 1.5
+
+
+def test_a_run_stopped_with_episodes_waiting_resumes_on_other_ranks(
+    world, two_ranks, recipe, settings, unbroken, tmp_path
+):
+    steps = count(1)
+    train_here(world, recipe, tmp_path, *settings, told_to_stop=lambda: next(steps) == 1)
+    train_on(two_ranks, recipe, tmp_path, *settings, resume=True)
+    assert figures(tmp_path) == pytest.approx(figures(unbroken), rel=1e-3, abs=1e-5)
+
+
+def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
+    plan = plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
+    with open_engine(world, plan) as engine:
+        held_out = grpo.load_data(plan.config, engine.tokenizer).eval
+        result = grpo.compare_with_base(plan.config, engine, held_out, plan.config.lora)
+    assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
+
+
+def test_episodes_that_fail_are_left_out_and_counted(world, recipe, settings, tmp_path):
+    def with_environment(name):
+        return *settings, f"grpo.environment={recipe.parent}/game.py:{name}", "train.steps=2"
+
+    run = train_here(world, recipe, tmp_path / "some", *with_environment("Fragile"))
+    failed = [row for row in read_rollouts(run) if row["failure"]]
+    assert sum(line["reward_failures"] for line in read_metrics(run)) == len(failed)
+    assert {(row["turns"] > 0, row["reward"], row["advantage"]) for row in failed} == {
+        (False, None, 0),
+        (True, None, 0),
+    }
+    with pytest.raises(RunError, match="All 24 episodes failed: step raised ZeroDivisionError"):
+        train_here(world, recipe, tmp_path / "all", *with_environment("Broken"))
