@@ -51,7 +51,7 @@ class SftEncoder:
             whole = [self._from_text(row)]
         else:
             whole = list(self._from_chat(row, shape, result.events))
-        for tokens, is_target, _ in whole:
+        for tokens, is_target, *_ in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
             result.lost_targets += int(np.count_nonzero(is_target[self.max_length :]))

@@ -345,7 +345,7 @@ def test_turns_and_length_bound_an_episode(play):
     assert (long.lstrip("x"), short, len(sampler.served[1])) == (" [cut]", "short", 2400 - 300)
     assert episode.dialogue.observations_cut == len(contents(episode, "tool")) - 1
     assert max(len(trace.tokens) for trace in Trace.of(episode.dialogue.turns)) == 2400
-    [episode], _, _ = play([running(" " * 200 + "1")], length=len(sampler.served[0]) + 300)
+    [episode], _, _ = play([running(" " * 245 + "1")], length=len(sampler.served[0]) + 300)
     assert (len(episode.dialogue.turns), episode.is_out_of_room) == (1, True)
 
 
