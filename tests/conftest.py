@@ -1,6 +1,7 @@
 import os
 import tempfile
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,3 +42,25 @@ def two_ranks(monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the plan
     return shared_ranks(2)
+
+
+@pytest.fixture
+def here(world, monkeypatch):
+    """Commands run on this process's rank. They are told to stop after `stop_after` steps."""
+    from lorafit.runs.events import Stepped
+    from tests.engines import open_engine
+
+    state = SimpleNamespace(stop_after=None, steps=0, plans=[])
+
+    def run_on_engine(work, assignment, nodes, log_file, signals, show):
+        def announce(event):
+            state.steps += isinstance(event, Stepped)
+            show(event)
+
+        state.steps = 0
+        state.plans.append(assignment.plan)
+        with open_engine(world, assignment.plan) as engine:
+            work(engine, SimpleNamespace(announce=announce, told_to_stop=lambda: state.steps == state.stop_after))
+
+    monkeypatch.setattr("lorafit.tasks.launcher.run_on_engine", run_on_engine)
+    return state

@@ -1,12 +1,13 @@
 """What the training functions return."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lorafit.config.schema import Config
 from lorafit.runs.folder import RunFolder
+from lorafit.runs.metrics import read_metrics
+from lorafit.runs.score import SCORE_OF_TASK, best_of
 from lorafit.tasks.sweep import Sweep
 
 
@@ -17,6 +18,7 @@ class RunResult:
     output: Path  # the run folder
     adapter: Path  # the folder that PEFT and vLLM load
     metrics: list[dict[str, float]] = field(repr=False)  # for each step, those before a resume too
+    best_checkpoint: Path | None = field(default=None, kw_only=True)  # by held-out score, if there is one
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class SweepResult:
 
 def run_result(config: Config, has_run: bool) -> RunResult:
     folder = RunFolder(config.output_dir)
-    lines = folder.metrics.read_bytes().splitlines() if has_run else []
-    return RunResult(folder.path, folder.adapter, list(map(json.loads, lines)))
+    lines = read_metrics(folder.metrics) if has_run else []
+    best = best_of(lines, SCORE_OF_TASK[config.task], folder)
+    return RunResult(folder.path, folder.adapter, lines, best_checkpoint=best.checkpoint if best else None)
 
 
 def sweep_result(sweep: Sweep) -> SweepResult:

@@ -12,14 +12,15 @@ from lorafit.cli.console import console, printable
 from lorafit.config.schema import Config
 from lorafit.plan.rollout import VLLM_RANKS
 from lorafit.runs.events import Event, Finished, Started, Stepped, Stopped
+from lorafit.runs.score import SCORES
 
 SHOWN = {
     "loss": "loss {:.4f}",
     "reward": "reward {:.3f}",
+    "teacher_kl": "teacher_kl {:.4f}",
     "accuracy": "accuracy {:.2f}",
     "tokens_per_s": "{:,.0f} tokens/s",
 }
-EVALUATED = ("eval_loss", "eval_reward", "eval_accuracy")
 
 
 class Display:
@@ -40,6 +41,8 @@ class Display:
                 self.close()
                 self.stopped = True
                 console.print(printable(f"Stopped, and saved {checkpoint}. The same command with --resume continues."))
+                if (run := checkpoint.parent.parent) == Path(self.config.output_dir):  # not in a sweep
+                    console.print(printable(f"So does: {shlex.join(['lorafit', self.config.task, str(run)])} --resume"))
             case Finished():
                 self.close()
                 console.print(printable(closing_message(self.config, event)))
@@ -68,7 +71,7 @@ class Display:
             self._bar.update(self._bar.task_ids[0], completed=step, description="  ".join(parts))
         else:
             console.print("  ".join([f"step {step}/{self._steps}", *parts]))
-        for name in EVALUATED:
+        for name in (score.name for score in SCORES):
             if name in metrics:
                 console.print(f"{name} {metrics[name]:.4f} at step {step}")
 
@@ -96,7 +99,22 @@ def closing_message(config: Config, finished: Finished) -> str:
         stops, template = (finished.adapter / name for name in ("generation_config.json", "chat_template.jinja"))
         serve += ["--generation-config", str(finished.adapter)] if stops.exists() else []
         commands.append(serve + (["--chat-template", str(template)] if template.exists() else []))
-    return "\n".join([f"The adapter is in {finished.adapter}", how, *(f"  {shlex.join(each)}" for each in commands)])
+    return "\n".join([f"The adapter is in {finished.adapter}", *_about_the_best(finished), how, *map(_typed, commands)])
+
+
+def _about_the_best(finished: Finished) -> list[str]:
+    if not (best := finished.best):
+        return []
+    named = f"The best checkpoint is {best.checkpoint}, with {best.metric} {best.value:.4f}."
+    if best.step == finished.step:
+        return [f"{named} The adapter is of that step."]
+    run = finished.adapter.parent
+    command = ["lorafit", "export-adapter", str(run), "--best", "--output", str(run / "adapter-best")]
+    return [f"{named} The adapter is of the last step; to export the best:", _typed(command)]
+
+
+def _typed(command: list[str]) -> str:
+    return f"  {shlex.join(command)}"
 
 
 def _lora_module(name: str, adapter: Path) -> str:

@@ -5,14 +5,16 @@ from typing import Annotated, Literal
 
 import typer
 
+from lorafit.cli.arguments import Best, Source
 from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
 from lorafit.runs.files import is_vacant
 
 
 def export_adapter(
-    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run stands for its last checkpoint.")],
+    source: Source,
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    best: Best = False,
     merge: Annotated[bool, typer.Option("--merge", help="Write the whole model with the adapter added in.")] = False,
     model: Annotated[str | None, typer.Option(help="Where the base model is now, if it has moved.")] = None,
     reader: Annotated[
@@ -28,7 +30,7 @@ def export_adapter(
     from lorafit.runs.export_checkpoint import export_checkpoint
     from lorafit.runs.history import find_checkpoint
 
-    checkpoint = find_checkpoint(source)
+    checkpoint = find_checkpoint(source, best)
     export_checkpoint(checkpoint, output.resolve(), merge, model, reader or "peft")
     console.print(
         printable(f"Wrote the {'merged model' if merge else 'adapter'} of step {checkpoint.step} to {output}")

@@ -12,6 +12,7 @@ from lorafit.config.grid import Point, as_text
 from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event, Finished, Started
+from lorafit.runs.score import SCORE_OF_TASK
 from lorafit.tasks.sweep import Sweep
 
 
@@ -64,7 +65,8 @@ def show_points(sweep: Sweep, steps: Sequence[int] | None = None) -> None:
 
 def show_results(sweep: Sweep) -> None:
     outcomes, best = [trial.outcome for trial in sweep.trials], sweep.best
-    wanted = dict.fromkeys(["step", "reward" if sweep.plan.config.samples else "loss", "eval_loss", sweep.metric])
+    own, metric = SCORE_OF_TASK[sweep.plan.config.task], sweep.score.name
+    wanted = dict.fromkeys(["step", own.in_training, own.name, metric])
     names = [name for name in wanted if any(name in outcome.metrics for outcome in outcomes)]
     rows = []
     for outcome in outcomes:
@@ -77,8 +79,8 @@ def show_results(sweep: Sweep) -> None:
         console.print(printable(f"\nThe report is {sweep.report}"))
     if best and best.finished:
         so_far = " so far" * any(outcome.status in ("waiting", "unfinished") for outcome in outcomes)
-        score = _figure(sweep.metric, best.outcome.metrics[sweep.metric])
-        console.print(f"The best point{so_far} is {best.outcome.name}, with {sweep.metric} {score}.")
+        score = _figure(metric, best.outcome.metrics[metric])
+        console.print(f"The best point{so_far} is {best.outcome.name}, with {metric} {score}.")
         console.print(printable(closing_message(best.config, best.finished)))
     elif any(trial.finished for trial in sweep.trials):
         console.print("No point is named the best, as none that finished has a held-out score.")

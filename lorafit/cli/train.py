@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import NonNegativeInt, PositiveInt
 
-from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
+from lorafit.cli.arguments import GpuMemory, GpuName, open_run_folder, recipes_and_overrides
 from lorafit.cli.console import console
 from lorafit.cli.data_flag import gather_data
 from lorafit.cli.display import Display
@@ -32,7 +32,7 @@ from lorafit.runs.sweep import read_sweep
 from lorafit.tasks.launcher import train, train_sweep
 from lorafit.tasks.sweep import Sweep
 
-WORDS = "A YAML file or the name of a shipped recipe, then settings such as train.epochs=3."
+WORDS = "A YAML file, a shipped recipe's name or a run folder to --resume, then settings such as train.epochs=3."
 SWEEP = "Train with each of these values in turn, on one load of the model. Repeat it for a grid."
 
 
@@ -103,6 +103,7 @@ def run_training(
     task: str, recipe: Path | None, overrides: Sequence[str], flags: Mapping[str, Any], options: Options
 ) -> Plan:
     """The whole of a training command, which the Python functions share. Raises Interrupted if a signal stopped it."""
+    recipe, flags = open_run_folder(task, recipe, overrides, flags, options.resume)
     nodes, draft = _nodes(options), load_draft(recipe, overrides, {"task": task, **flags})
     if nodes.rank == 0:
         draft = draft.with_problems(_folder_problems(draft.config, options))
@@ -126,6 +127,8 @@ def run_sweep(
     axes: Sequence[Axis],
 ) -> Sweep:
     """As `run_training`, for each point of a grid. A point that fails raises nothing: its outcome has the error."""
+    if recipe and recipe.is_dir():
+        raise InputError(f"--sweep: takes a recipe, not the folder {recipe}; a sweep's folder goes after --output")
     nodes, points = _nodes(options), make_grid(axes, overrides, flags)
 
     def plan_for(settings: list[str]) -> Plan:

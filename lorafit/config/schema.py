@@ -119,6 +119,8 @@ class TrainConfig(Section):
     """Compute a prefix that examples of a batch have in common once. It needs `data.packing`."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations on the held-out rows. The last step is always evaluated."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row with no gain. `adapter/` is then of the best step, not the last."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the adapter, the order of the rows, dropout and sampling."""
     compile: bool | Literal["auto"] = "auto"
@@ -186,6 +188,10 @@ class Config(Section):
                     f"{name}: has no effect on {self.task.upper()}; remove the section, "
                     f"or set `task: {task}` and use `lorafit {task}`"
                 )
+        if self.train.patience and not (self.data.eval or self.data.eval_fraction):
+            yield "train.patience: goes by held-out scores; set data.eval or data.eval_fraction"
+        if self.train.patience and not self.train.eval_every:
+            yield "train.patience: counts evaluations, and only the last step has one; set train.eval_every"
         if self.task == "dpo" and self.data.split_turns:
             yield "data.split_turns: has no effect on DPO; remove it"
         sources = self.data.sources("train") + self.data.sources("eval")

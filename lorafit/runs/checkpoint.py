@@ -34,6 +34,8 @@ class Manifest(Versioned):
     step: int  # with `train.seed`, this is the whole state of the schedule and of every random generator
     progress: dict[str, Any]  # the loop's own state: its place in the data
     score: float | None  # of this step's evaluation; lower is better
+    evaluation: dict[str, float] = {}  # all of that evaluation's finite metrics; not in format 1
+    examples: dict[str, int] = {}  # how many there are, by config key; not in format 1
     fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
     sources: dict[str, str] = {}  # of the data's files, by config key; not in format 1
     versions: dict[str, str] = {}  # of the packages that made tokens of those files; not in format 1

@@ -16,6 +16,7 @@ from lorafit.config.schema import Config, ModelConfig
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.files import read_config
+from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.files import new_folder
 from lorafit.runs.usage import Usage
 
@@ -55,8 +56,12 @@ def export_adapter(
     tensors: Iterable[tuple[str, Tensor]],
     tokenizer: Any,
     reader: Reader = "peft",
+    manifest: Manifest | None = None,
 ) -> None:
-    """The folder appears only once its tensors, read back, have proved equal to these."""
+    """The folder appears only once its tensors, read back, have proved equal to these.
+
+    `manifest` is that of the checkpoint which they come from, if any.
+    """
     model = config.model
     config_json = read_config(model.path, model.revision)
     form, use = Form.of(config_json, reader), ""
@@ -76,7 +81,7 @@ def export_adapter(
         exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
         if different := trained.items() ^ exported.items():
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
-        Usage.of(config).write(partial)
+        Usage.of(config, bool(manifest and manifest.plain_text)).write(partial)
         if tokenizer is not None:
             write_prompting(partial, model, tokenizer)
         tag, task = ("custom", "a custom loop") if config.data.train == NO_DATA else (config.task.upper(),) * 2

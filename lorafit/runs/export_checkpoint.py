@@ -40,7 +40,7 @@ def export_checkpoint(
     tokenizer = load_tokenizer(model)
     if not merge:
         config = checkpoint.config.model_copy(update={"model": model})
-        export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer, reader)
+        export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer, reader, checkpoint.manifest)
         if not one_file_serves_both(checkpoint.spec, read_config(model.path, model.revision)):
             log.warning("%s", ONE_READER[reader])
         return

@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lorafit.config.schema import Config
+from lorafit.config.yaml_text import dotted_items, read_yaml
 from lorafit.errors import InputError
 from lorafit.runs.files import writing
 from lorafit.runs.ownership import Ownership, in_the_way
@@ -32,6 +34,13 @@ class RunFolder:
         self.logs = self.path / "logs"  # only ever appended to
         self.warnings = self.logs / "warnings.log"
         self.lock = self.path / ".lock"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def settings(self) -> dict[str, Any]:
+        """What config.yaml says, by dotted key. They are not checked, since the files that they name may be gone."""
+        return dict(dotted_items("", read_yaml(self.config) or {})) if self.config.is_file() else {}
 
     def problems(self, config: Config, resume: bool, overwrite: bool) -> Iterator[str]:
         """Why this run may not be written here."""

@@ -1,6 +1,7 @@
-"""A run's checkpoints together: which is the latest, and which to keep."""
+"""A run's checkpoints together: which is the latest, which the best, and which to keep."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from lorafit.errors import InputError
@@ -11,19 +12,48 @@ from lorafit.runs.ownership import Ownership
 log = logging.getLogger(__name__)
 
 
-def checkpoint_path(checkpoints: Path, step: int) -> Path:
-    return checkpoints / f"step-{step:06d}"
-
-
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
     """Oldest first."""
     return numbered(checkpoints, CHECKPOINT_NAME)
 
 
 def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
-    """The last whole one. None means that there never was any: if all are damaged, that is an error."""
+    return _first_whole(reversed(saved_steps(checkpoints).values()), checkpoints)
+
+
+def best_checkpoint(checkpoints: Path) -> Checkpoint | None:
+    """By held-out score; of equal ones, the earliest."""
+    scores = {path: score for path in saved_steps(checkpoints).values() if (score := _score(path)) is not None}
+    return _first_whole(sorted(scores, key=scores.__getitem__), checkpoints)
+
+
+def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
+    """`path` is a checkpoint, or a run. A run stands for its latest, or with `best` or `train.patience` its best."""
+    if CHECKPOINT_NAME.fullmatch(path.name) or (path / MANIFEST).exists():
+        if best:
+            raise InputError(f"--best: {path} is one checkpoint; name the run's folder, or remove the flag")
+        if not path.is_dir():
+            known = ", ".join(saved.name for saved in saved_steps(path.parent).values())
+            raise InputError(f"{path} does not exist" + (f"; the run has {known}" if known else ""))
+        return Checkpoint.open(path).verify()
+    run = RunFolder(path)
+    checkpoints = run.checkpoints if saved_steps(run.checkpoints) else path
+    if (best or run.settings().get("train.patience")) and (checkpoint := best_checkpoint(checkpoints)):
+        return checkpoint
+    if (checkpoint := latest_checkpoint(checkpoints)) is None:
+        raise InputError(f"{path} holds no checkpoint; name a run folder, or one of its checkpoints/step-* folders")
+    if best:
+        raise InputError(
+            f"--best: no checkpoint of {path} has a held-out score. A run gets them from data.eval or "
+            "data.eval_fraction, with train.eval_every. Remove the flag to take the last."
+        )
+    return checkpoint
+
+
+def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:
+    """None means that there are no `paths`: if all are damaged, that is an error."""
     damage: list[str] = []
-    for path in reversed(saved_steps(checkpoints).values()):
+    for path in paths:
         try:
             checkpoint = Checkpoint.open(path).verify()
         except DamagedCheckpoint as error:
@@ -35,19 +65,6 @@ def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
     if damage:
         raise InputError(*damage, f"{checkpoints} holds no whole checkpoint")
     return None
-
-
-def find_checkpoint(path: Path) -> Checkpoint:
-    """`path` is a checkpoint, or a run, which stands for its latest."""
-    if CHECKPOINT_NAME.fullmatch(path.name) or (path / MANIFEST).exists():
-        if not path.is_dir():
-            known = ", ".join(saved.name for saved in saved_steps(path.parent).values())
-            raise InputError(f"{path} does not exist" + (f"; the run has {known}" if known else ""))
-        return Checkpoint.open(path).verify()
-    checkpoint = latest_checkpoint(RunFolder(path).checkpoints) or latest_checkpoint(path)
-    if checkpoint is None:
-        raise InputError(f"{path} holds no checkpoint; name a run folder, or one of its checkpoints/step-* folders")
-    return checkpoint
 
 
 class History:

@@ -2,7 +2,9 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lorafit.runs.files import replace_text, writing
 
@@ -13,13 +15,16 @@ def append_metrics(path: Path, metrics: dict[str, float]) -> None:
         file.write(line + "\n")
 
 
-def rewind_metrics(path: Path, step: int) -> None:
-    """Drop what came after a checkpoint, a half-written line included: those steps are about to be taken again."""
+def read_metrics(path: Path, step: float = math.inf) -> list[dict[str, Any]]:
+    """The lines up to `step`, less one that a kill left half-written."""
     kept = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            if json.loads(line)["step"] <= step:
-                kept.append(line.decode() + "\n")
-        except ValueError:
-            continue
-    replace_text(path, "".join(kept))
+        with suppress(ValueError):
+            if (metrics := json.loads(line))["step"] <= step:
+                kept.append(metrics)
+    return kept
+
+
+def rewind_metrics(path: Path, step: int) -> None:
+    """Drop what came after a checkpoint: those steps are about to be taken again."""
+    replace_text(path, "".join(json.dumps(metrics) + "\n" for metrics in read_metrics(path, step)))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Inputs:
     sources: dict[str, str]
     versions: dict[str, str]
     plain_text: bool = False
+    examples: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config, data: Splits[Any]) -> "Inputs":
@@ -51,6 +52,7 @@ class Inputs:
             sources={key: rows.source_fingerprint for key, rows in sets.items()},
             versions={"lorafit": __version__} | {name: metadata.version(name) for name in READING_LIBRARIES},
             plain_text=all(store.targets == (store.lengths - 1).sum() for store in data.train.stores),
+            examples={key: len(rows) for key, rows in sets.items()},
         )
 
 

@@ -22,7 +22,7 @@ class Outcome(BaseModel):
     settings: dict[str, Any]
     status: Literal["waiting", "unfinished", "failed", "done"] = "waiting"
     error: str | None = None
-    metrics: dict[str, float | None] = {}  # of its last step
+    metrics: dict[str, float | None] = {}  # of the step whose adapter it wrote; until then, of its last
 
 
 class SweepRecord(BaseModel):

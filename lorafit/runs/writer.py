@@ -1,6 +1,7 @@
 """Everything that a run writes into its folder, from one process."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -14,11 +15,12 @@ from lorafit.plan.record import plan_record
 from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest
 from lorafit.runs.files import flush, replace_text, writing
 from lorafit.runs.folder import ROLLOUTS_NAME, RunFolder, numbered
-from lorafit.runs.history import History, checkpoint_path
+from lorafit.runs.history import History
 from lorafit.runs.loggers import open_loggers
 from lorafit.runs.metrics import append_metrics, rewind_metrics
 from lorafit.runs.ownership import Ownership
 from lorafit.runs.resume import Inputs
+from lorafit.runs.score import SCORE_OF_TASK
 
 
 class RunWriter:
@@ -30,6 +32,7 @@ class RunWriter:
     def __init__(self, plan: Plan, inputs: Inputs, step: int = 0) -> None:
         self.plan, self.config, self.inputs, self.step = plan, plan.config, inputs, step
         self.folder = RunFolder(self.config.output_dir)
+        self.score = SCORE_OF_TASK[self.config.task]
         self.kernels: dict[str, Any] | None = None  # for plan.json; set it before the first step is recorded
         self._open = ExitStack()
         self._has_begun = False
@@ -46,32 +49,34 @@ class RunWriter:
         with writing(self.folder.path):
             self._log(metrics)
 
-    def is_best(self, score: float | None) -> bool:
-        """Whether this evaluation beats that of every checkpoint. Lower is better."""
-        return self._history.is_best(score)
+    def is_best(self, evaluation: dict[str, float]) -> bool:
+        """Whether it beats that of every checkpoint."""
+        return self._history.is_best(self.score.cost(evaluation))
 
     def save(
         self,
         write: Callable[[Path, Manifest], object],
         spec: AdapterSpec,
         progress: dict[str, Any],
-        score: float | None = None,
+        evaluation: dict[str, float] | None = None,
     ) -> Path:
         """Have `write` make a checkpoint of the last recorded step, then remove those that are no longer wanted."""
+        finite = {name: value for name, value in (evaluation or {}).items() if math.isfinite(value)}
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             step=self.step,
             progress=progress,
-            score=score,
+            score=self.score.cost(finite),
+            evaluation=finite,
             config=self.config,
             spec=spec,
             **asdict(self.inputs),
         )
         with writing(self.folder.metrics):
             flush(self.folder.metrics)  # a checkpoint must not outlive the lines before it
-        path = checkpoint_path(self.folder.checkpoints, self.step)
+        path = self.folder.checkpoint(self.step)
         self._owned.replace_folder(path, lambda staged: write(staged, manifest))
-        self._history.add(self.step, score)
+        self._history.add(self.step, manifest.score)
         return path
 
     def export(self, write: Callable[[Path], object]) -> Path:

@@ -1,11 +1,11 @@
 """What every task does around its steps: resume, schedule, metrics, checkpoints, stopping and the export."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lorafit.adapters.form import Form, one_file_serves_both
@@ -15,8 +15,13 @@ from lorafit.data.mixture import Splits
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.engine import Engine
 from lorafit.models.files import read_config
-from lorafit.runs.events import Finished, Started, Stepped, Stopped
+from lorafit.runs.checkpoint import Checkpoint
+from lorafit.runs.events import Best, Finished, Started, Stepped, Stopped
+from lorafit.runs.export import export_adapter
+from lorafit.runs.history import best_checkpoint
+from lorafit.runs.metrics import read_metrics
 from lorafit.runs.resume import Inputs, checkpoint_to_resume
+from lorafit.runs.score import evaluations_without_gain
 from lorafit.runs.writer import RunWriter
 from lorafit.tasks.schedule import learning_rate
 from lorafit.tasks.task import Job
@@ -46,6 +51,12 @@ class Run:
         self.step = self._checkpoint.step if self._checkpoint else 0  # steps taken
         self.progress = self._checkpoint.manifest.progress if self._checkpoint else {}
         self._writer = RunWriter(replace(engine.plan, config=self.config), inputs, self.step)
+        self._score = self._writer.score
+        self._costs: list[float | None] = []  # of each evaluation so far
+        if self._checkpoint:
+            self._saved = self._checkpoint.path
+            earlier = read_metrics(self._writer.folder.metrics, self.step)
+            self._costs = [self._score.cost(line) for line in earlier if "eval_s" in line]
 
     @contextmanager
     def adapter(self, longest: int) -> Iterator[Adapter]:
@@ -65,7 +76,7 @@ class Run:
 
     @contextmanager
     def training(self, adapter: Adapter, steps: int, evaluate: Callable[[], Metrics] | None) -> Iterator[None]:
-        """`evaluate` gives `eval_loss` or `eval_reward`, and any other metrics. On leaving, the adapter is written."""
+        """`evaluate` gives the task's held-out score, and any other metrics. On leaving, the adapter is written."""
         self._adapter, self._evaluate, self.steps = adapter, evaluate, steps
         if self.config.train.eval_every and not evaluate:
             log.warning("train.eval_every has no effect without held-out rows; set data.eval")
@@ -74,16 +85,20 @@ class Run:
             self.job.show(Started(self.step, steps))
             self._step_began = time.perf_counter()
             yield
-            if self.step < self.steps:
+            if self._has_steps_left():
                 self.job.show(Stopped(self._saved))
                 return
-            folder = self._writer.export(adapter.export)
-        spec, base = adapter.spec, read_config(self.config.model.path, self.config.model.revision)
-        rank = serving_rank(spec, Form.of(base, "vllm"))
-        self.job.show(Finished(folder, rank, spec.dora, one_file_serves_both(spec, base)))
+            if self.step < self.steps:
+                since = evaluations_without_gain(self._costs)
+                log.info(
+                    "Finished at step %d of %d: %s has not improved in %d %s (train.patience).",
+                    *(self.step, self.steps, self._score.name, since, "evaluation" + "s" * (since != 1)),
+                )
+            finished = self._deliver()
+        self.job.show(finished)
 
     def continues(self) -> bool:
-        return self.step < self.steps and not self._stopping
+        return self._has_steps_left() and not self._stopping
 
     @property
     def lr(self) -> float:
@@ -114,23 +129,35 @@ class Run:
             **(more or {}),
         }
         self.step, self.progress = self.step + 1, progress
+        evaluation: Metrics = {}
         if self._evaluate and self._is_due(self.config.train.eval_every):
             began = time.perf_counter()
-            metrics |= self._evaluate()
-            metrics["eval_s"] = time.perf_counter() - began
+            evaluation = self._evaluate()
+            metrics |= evaluation | {"eval_s": time.perf_counter() - began}
+            self._costs.append(self._score.cost(evaluation))
         self._writer.record(metrics, rollouts)
         self.job.show(Stepped(metrics))
         self._stopping = self.job.told_to_stop()
-        score = _score(metrics)
-        if self._stopping or self._writer.is_best(score) or self._is_due(self.config.checkpoint.every):
-            self._saved = self._writer.save(self._adapter.save, self._adapter.spec, progress, score)
+        if not self.continues() or self._writer.is_best(evaluation) or self._is_due(self.config.checkpoint.every):
+            self._saved = self._writer.save(self._adapter.save, self._adapter.spec, progress, evaluation)
         self._step_began = time.perf_counter()
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self.steps or (every is not None and self.step % every == 0)
 
+    def _has_steps_left(self) -> bool:
+        patience = self.config.train.patience
+        return self.step < self.steps and not (patience and evaluations_without_gain(self._costs) >= patience)
 
-def _score(metrics: Metrics) -> float | None:
-    """Lower is better."""
-    score = -metrics["eval_reward"] if "eval_reward" in metrics else metrics.get("eval_loss", math.nan)
-    return score if math.isfinite(score) else None
+    def _deliver(self) -> Finished:
+        """Write `adapter/` from the last checkpoint, or with `train.patience` from the best."""
+        config, folder, score = self.config, self._writer.folder, self._score
+        best, named = best_checkpoint(folder.checkpoints), None
+        if best and (cost := best.manifest.score) is not None:
+            named = Best(best.path, best.step, score.name, score.value(cost))
+        chosen = best if best and config.train.patience else Checkpoint.open(self._saved).verify()
+        spec, base = chosen.spec, read_config(config.model.path, config.model.revision)
+        write = partial(export_adapter, tokenizer=self.engine.tokenizer, manifest=chosen.manifest)
+        self._writer.export(lambda path: write(path, config, spec, chosen.adapter()))
+        rank = serving_rank(spec, Form.of(base, "vllm"))
+        return Finished(folder.adapter, rank, spec.dora, one_file_serves_both(spec, base), chosen.step, named)

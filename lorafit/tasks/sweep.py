@@ -1,6 +1,5 @@
 """A sweep: the points of a grid take turns on one engine, each as an ordinary run."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +16,8 @@ from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter
 from lorafit.runs.events import Event, Finished, Stepped, Stopped
 from lorafit.runs.folder import RunFolder
+from lorafit.runs.metrics import read_metrics
+from lorafit.runs.score import ACCURACY, LOSS, SCORE_OF_TASK, Score
 from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
 from lorafit.tasks.task import Job, find_task
 
@@ -60,21 +61,19 @@ class Sweep:
         self._earlier: dict[str, Outcome] = {}
 
     @property
-    def metric(self) -> str:
-        """The held-out score. DPO's loss has another scale at each of its settings, and its accuracy does not."""
-        if self.plan.config.samples:
-            return "eval_reward"
-        return "eval_accuracy" if any(key.partition(".")[0] == "dpo" for key in self.keys) else "eval_loss"
+    def score(self) -> Score:
+        """DPO's loss has another scale at each of its settings, and its accuracy does not."""
+        sweeps_dpo = any(key.partition(".")[0] == "dpo" for key in self.keys)
+        return ACCURACY if sweeps_dpo else SCORE_OF_TASK[self.plan.config.task]
 
     @property
     def best(self) -> Trial | None:
-        """Of those that finished, by their last step, which is the adapter that they wrote. A tie goes by the loss."""
+        """Of those that finished, by the step whose adapter they wrote. A tie goes by the loss."""
 
-        def rank(trial: Trial) -> tuple[float, float]:
-            score, loss = (trial.outcome.metrics.get(name) or 0 for name in (self.metric, "eval_loss"))
-            return score if self.metric == "eval_loss" else -score, loss
+        def rank(trial: Trial) -> list[float]:
+            return [score.cost(trial.outcome.metrics) or 0 for score in (self.score, LOSS)]
 
-        scored = (trial for trial in self.trials if trial.outcome.metrics.get(self.metric) is not None)
+        scored = (trial for trial in self.trials if self.score.cost(trial.outcome.metrics) is not None)
         return min((trial for trial in scored if trial.finished), key=rank, default=None)
 
     def train(self, engine: "Engine", show: Callable[[Event], None], told_to_stop: Callable[[], bool]) -> None:
@@ -111,8 +110,8 @@ class Sweep:
                 log.warning("%s failed: %s", outcome.name, error)
             else:
                 outcome.status = "done" if trial.finished else "unfinished"
-            if trial.finished and not outcome.metrics:  # it had no step left to take
-                outcome.metrics = json.loads(b"".join(folder.metrics.read_bytes().splitlines()[-1:]) or "{}")
+            if trial.finished and (lines := read_metrics(folder.metrics, trial.finished.step)):
+                outcome.metrics = lines[-1]
         self._write_record()
 
     def _hear(self, trial: Trial, show: Callable[[Event], None], event: Event) -> None:
@@ -143,7 +142,7 @@ class Sweep:
         points = now | {
             name: earlier for name, earlier in self._earlier.items() if name not in now or now[name].status == "waiting"
         }
-        metric, best = (self.metric, self.best.outcome.name) if self.best else (None, None)
+        metric, best = (self.score.name, self.best.outcome.name) if self.best else (None, None)
         self.folder.write_record(SweepRecord(metric=metric, best=best, points=list(points.values())))
 
     def _load_data(self, engine: "Engine") -> list["Splits[Any]"]:

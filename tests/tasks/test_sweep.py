@@ -2,7 +2,6 @@
 
 import json
 import signal
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +9,9 @@ import pytest
 import lorafit
 from lorafit.engine.rank import Rank
 from lorafit.engine.sampler import Sampler
-from lorafit.runs.events import Stepped
 from lorafit.tasks import sft
 from tests import grpo
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics, train_here, write_sums
-from tests.engines import open_engine
 
 RATES = "--sweep=optimizer.lr=1e-3,3e-3"
 
@@ -23,25 +20,6 @@ RATES = "--sweep=optimizer.lr=1e-3,3e-3"
 def recipe(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return make_project(tmp_path, tiny("qwen3"))
-
-
-@pytest.fixture
-def here(world, monkeypatch):
-    """Commands run on this process's rank. They are told to stop after `stop_after` steps."""
-    state = SimpleNamespace(stop_after=None, steps=0, plans=[])
-
-    def run_on_engine(work, assignment, nodes, log_file, signals, show):
-        def announce(event):
-            state.steps += isinstance(event, Stepped)
-            show(event)
-
-        state.steps = 0
-        state.plans.append(assignment.plan)
-        with open_engine(world, assignment.plan) as engine:
-            work(engine, SimpleNamespace(announce=announce, told_to_stop=lambda: state.steps == state.stop_after))
-
-    monkeypatch.setattr("lorafit.tasks.launcher.run_on_engine", run_on_engine)
-    return state
 
 
 def sweep(recipe, *words, status=0, task="sft"):

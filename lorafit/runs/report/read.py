@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.yaml_text import dotted_items, read_yaml
 from lorafit.errors import InputError
+from lorafit.runs.events import Best
 from lorafit.runs.folder import RunFolder
+from lorafit.runs.score import LOSS, SCORE_OF_TASK, best_of
 
 type Curve = list[tuple[float, float]]  # step and value
 
@@ -24,6 +25,7 @@ class RunRecord:
     config: dict[str, str]  # dotted keys, and values as JSON
     best: list[dict[str, Any]]
     worst: list[dict[str, Any]]
+    best_step: Best | None
 
     @property
     def steps(self) -> float:
@@ -47,13 +49,14 @@ def read_run(path: Path, name: str) -> RunRecord:
     if not folder.metrics.is_file():
         raise InputError(f"{path} has no {folder.metrics.name}; name the output folder of a run that has taken a step")
     curves: dict[str, Curve] = defaultdict(list)
-    for line in _lines(folder.metrics):
+    for line in (lines := list(_lines(folder.metrics))):
         for metric, value in line.items():
             if metric != "step" and _is_number(value):
                 curves[metric].append((line["step"], value))
-    tree = (read_yaml(folder.config) or {}) if folder.config.exists() else {}
-    config = {key: json.dumps(value, ensure_ascii=False) for key, value in dotted_items("", tree)}
-    return RunRecord(name, dict(curves), config, *_extremes(folder.rollouts))
+    settings = folder.settings()
+    config = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
+    best_step = best_of(lines, SCORE_OF_TASK.get(str(settings.get("task")), LOSS), folder)
+    return RunRecord(name, dict(curves), config, *_extremes(folder.rollouts), best_step)
 
 
 def _extremes(folder: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
