@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from tokenizers import Regex, normalizers
 
 from lorafit import Adapter, Engine
 from lorafit.sampling.protocol import Request
 from lorafit.tasks.grpo.batch import as_datum
-from tests.commands import write_sums
+from tests.commands import read_metrics, write_sums
 from tests.engines import open_engine
 from tests.reference import random_adapter
-from tests.tokenizer import save_tiny_tokenizer
+from tests.tokenizer import tiny_tokenizer
 
 RECIPE = """\
 task: grpo
@@ -56,6 +57,7 @@ REQUESTS = [
     Request([1, 7, 9], 2, 8, seed=2, temperature=0.7),
     Request([1], 4, 8, seed=3, temperature=0.7),
 ]
+LOSSY = "~`^|@#%&"  # tokens whose text is read back as another token
 KL_LIMIT, BF16_KL_LIMIT, FAR = 1e-4, 2e-3, 1e-2
 # On a GPU, vLLM's LoRA kernels take only 16-bit types.
 VLLM_DTYPE, VLLM_KL_LIMIT = ("bfloat16", BF16_KL_LIMIT) if torch.cuda.is_available() else ("float32", KL_LIMIT)
@@ -63,7 +65,9 @@ VLLM_DTYPE, VLLM_KL_LIMIT = ("bfloat16", BF16_KL_LIMIT) if torch.cuda.is_availab
 
 def make_project(folder, model):
     """A recipe beside its model, data and reward. Returns the recipe."""
-    save_tiny_tokenizer(shutil.copytree(model, folder / "model"))
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(f"[{LOSSY}]"), "!")
+    tokenizer.save_pretrained(shutil.copytree(model, folder / "model"))
     (folder / "model" / "generation_config.json").write_text(json.dumps(GENERATION | {"eos_token_id": 2}))
     write_sums(folder / "train.jsonl", 10, seed=0)
     write_sums(folder / "eval.jsonl", 5, seed=1)
@@ -76,6 +80,15 @@ def multi_turn(folder):
     """Settings for three turns, with a point for each digit."""
     (folder / "game.py").write_text(GAME)
     return [f"grpo.environment={folder}/game.py:Digits", "grpo.max_turns=3", "data.max_length=192"]
+
+
+def check_multi_turn(run, limit=KL_LIMIT):
+    """The trainer scored what was sampled, though earlier replies had tokens that do not survive decoding."""
+    lines = read_metrics(run)
+    assert all(line["rollout_kl"] < limit and line["turns"] > 2 and line["grad_norm"] > 0 for line in lines)
+    earlier = [m["content"] for row in read_rollouts(run) for m in row["messages"][:-1] if m["role"] == "assistant"]
+    assert set("".join(earlier)) & set(LOSSY)
+    return lines
 
 
 def read_rollouts(run):

@@ -7,13 +7,12 @@ import psutil
 import pytest
 import torch
 
-from tests.commands import Launched, read_metrics
-from tests.grpo import VLLM_DTYPE, VLLM_KL_LIMIT
+from tests.commands import Launched, read_metrics, train_here
+from tests.grpo import VLLM_DTYPE, VLLM_KL_LIMIT, check_multi_turn, multi_turn
 
 pytestmark = [
     pytest.mark.vllm,
     pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs four GPUs, or none"),
-    pytest.mark.usefixtures("slow"),
 ]
 
 
@@ -43,18 +42,22 @@ def is_free(path):
         return client.connect_ex(path) != 0
 
 
-def test_colocated_ranks_each_sample_and_a_killed_launcher_leaves_nothing(recipe, vllm, tmp_path):
-    with launch(recipe, vllm, tmp_path, "parallel.tensor=2") as launched:
+def test_colocated_ranks_play_episodes_and_a_killed_run_leaves_nothing_and_resumes(world, recipe, vllm, tmp_path):
+    settings = [*multi_turn(recipe.parent), "checkpoint.every=1", "train.steps=8", f"model.dtype={VLLM_DTYPE}"]
+    with launch(recipe, vllm, tmp_path, *settings, "parallel.tensor=2") as launched:
         launched.wait_until(lambda: len(read_metrics(tmp_path)) >= 3)
         sockets = list(servers_of(launched))
         launched.process.kill()
         assert "Sampling with vLLM, colocated" in launched.finish(status=-9)
     assert len(sockets) == 2
     assert all(map(is_free, sockets))
-    assert all(line["rollout_kl"] < VLLM_KL_LIMIT and line["grad_norm"] > 0 for line in read_metrics(tmp_path)[:3])
+    before = check_multi_turn(tmp_path, VLLM_KL_LIMIT)
+    after = check_multi_turn(train_here(world, recipe, tmp_path, *settings, resume=True), VLLM_KL_LIMIT)
+    assert after[:2] == before[:2]
+    assert [line["step"] for line in after] == list(range(1, 9))
 
 
-def test_a_dead_vllm_ends_the_job_with_a_message(recipe, vllm, tmp_path):
+def test_a_dead_vllm_ends_the_job_with_a_message(slow, recipe, vllm, tmp_path):
     settings = ["rollout.colocate=false", "rollout.gpus=2", "rollout.overlap=true", "rollout.merge_lora=false"]
     with launch(recipe, vllm, tmp_path, *settings, "parallel.pipeline=2") as launched:
         launched.wait_until(lambda: len(read_metrics(tmp_path)) >= 3)

@@ -23,6 +23,8 @@ from tests.grpo import (
     Policy,
     check_endings,
     check_follows_updates,
+    check_multi_turn,
+    multi_turn,
     open_policy,
     rollout_kl,
     sample,
@@ -91,6 +93,12 @@ def test_a_run_stays_on_policy(case, recipe, tmp_path):
     lines = read_metrics(train(case.policy.engine, plan_for(recipe, tmp_path, *case.settings).config))
     assert len(lines) == 4
     assert all(line["rollout_kl"] < VLLM_KL_LIMIT and line["sync_s"] > 0 and line["grad_norm"] > 0 for line in lines)
+
+
+@pytest.mark.parametrize("case", ["colocated_adapter", "apart_merged"], indirect=True)
+def test_a_run_stays_on_policy_over_several_turns(case, recipe, tmp_path):
+    config = plan_for(recipe, tmp_path, *multi_turn(recipe.parent), *case.settings, "train.steps=2").config
+    assert len(check_multi_turn(train(case.policy.engine, config), VLLM_KL_LIMIT)) == 2
 
 
 def test_a_run_whose_sync_sends_nothing_new_stops_before_step_1(case, world, recipe, tmp_path, monkeypatch):

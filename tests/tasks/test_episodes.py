@@ -5,10 +5,13 @@ import os
 import re
 from concurrent.futures import Future
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from transformers.utils import get_json_schema
 
+from lorafit.api.objects import store_functions
+from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import InputError
@@ -359,6 +362,21 @@ def test_an_environment_in_trls_style_has_an_instance_for_each_episode(play):
     draws = [episode.dialogue.asked[0]["content"].split()[-2:] for episode in episodes]
     assert draws[0] == draws[1]  # a group plays one task
     assert all(one != other for one, other in zip(draws[1], draws[2], strict=True))
+
+
+def test_the_manuals_examples_work_as_python_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
+    page, made = (Path(__file__).parents[2] / "docs/environments.md").read_text(), {"__name__": "__main__"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), made)
+
+    def section(environment):
+        return GrpoConfig(**store_functions({"tools": [made["stock"]], "environment": made[environment]}, "grpo"))
+
+    assert [tool["function"]["name"] for tool in describe(section("Counter")).tools] == ["stock", "add"]
+    with closing(Environments(section("Guess"))) as environments, environments.open(0) as game:
+        assert game.reset({"number": "7", "other": 1}).startswith("Guess")
+        assert [game.step(reply)[1:] for reply in ("Hm", "9", " 7")] == [(-0.1, False), (0, False), (1, True)]
+        assert game.call([{"name": "stock", "arguments": {"item": "pens"}}]) == [("944", False)]
 
 
 def test_an_environment_that_fails_leaves_its_episode_out(play):

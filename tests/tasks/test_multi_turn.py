@@ -9,7 +9,7 @@ from lorafit.runs.report.page import report_page
 from lorafit.tasks.grpo import train as grpo
 from tests.commands import read_metrics, train_here
 from tests.engines import open_engine, plan_for, train_on
-from tests.grpo import KL_LIMIT, make_project, multi_turn, read_rollouts
+from tests.grpo import KL_LIMIT, check_multi_turn, make_project, multi_turn, read_rollouts
 from tests.tokenizer import TEMPLATE
 
 # It drops the capitals from earlier replies, so most turns start a new sequence.
@@ -37,10 +37,9 @@ def figures(run):
 
 
 def test_the_trainer_scores_what_was_sampled_and_the_run_shows_it(unbroken):
-    lines, rows = read_metrics(unbroken), read_rollouts(unbroken)
-    assert max(line["rollout_kl"] for line in lines) < KL_LIMIT
-    assert all(2 < line["turns"] <= 3 and line["tool_calls"] == line["tool_errors"] == 0 for line in lines)
-    assert all(line["grad_norm"] > 0 for line in lines) and lines[-1]["eval_turns"] > 2
+    lines, rows = check_multi_turn(unbroken), read_rollouts(unbroken)
+    assert all(line["turns"] <= 3 and line["tool_calls"] == line["tool_errors"] == 0 for line in lines)
+    assert lines[-1]["eval_turns"] > 2
     for row in rows:
         replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
         assert row["rewards"]["environment"] == sum(map(str.isdigit, "".join(replies)))
