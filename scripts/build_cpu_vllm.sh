@@ -4,7 +4,7 @@
 # vLLM's wheel has no CPU kernels, and its own CPU build takes most of an hour. This compiles the few kernels
 # that the tests need from the official source release (about 5 CPU-minutes, AVX2, head sizes 32, 64 and 128)
 # and selects the CPU model runner that needs no Triton. The server, scheduler, prefix cache and LoRA loader
-# are untouched. A second call finds the environment and returns at once. Needs uv and g++.
+# are untouched. A second call finds the environment and returns at once. Needs g++.
 set -euo pipefail
 
 version=0.35.0
@@ -16,7 +16,7 @@ package_dir() { "$python" -c "import importlib.util as u; print(u.find_spec('$1'
 
 fetch_source() {
   # pip would build the release just to read its metadata; unearth only downloads it.
-  uv tool run --quiet --python 3.12 unearth --no-binary --download "$work" "vllm==$version"
+  uv tool run --quiet --python "$python" unearth --no-binary --download "$work" "vllm==$version"
   echo "$sha256  $work/vllm-$version.tar.gz" | sha256sum --check --quiet
   tar -xzf "$work/vllm-$version.tar.gz" -C "$work" --strip-components=1 "vllm-$version/csrc"
 }
@@ -65,10 +65,11 @@ install_kernels() {
 }
 
 if [ ! -e "$env_dir/built" ]; then
+  source "$(dirname "$0")/find_uv.sh"
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
   {
-    uv venv --quiet --clear --python 3.12 "$env_dir"
+    uv venv --quiet --clear --python "$(python_312)" "$env_dir"
     uv pip install --quiet --compile-bytecode --python "$python" "vllm==$version"
     fetch_source
     cd "$work"

@@ -3,6 +3,7 @@
 # arguments go to `uv pip compile`, as in `scripts/pin.sh --upgrade-package transformers`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-UV_SYSTEM_CERTS=1 uv pip compile pyproject.toml --quiet --output-file constraints.txt --no-annotate \
+source scripts/find_uv.sh
+uv pip compile pyproject.toml --quiet --output-file constraints.txt --no-annotate \
   --extra benchmark --extra bridge --extra dev --extra qlora --extra tensorboard --extra wandb --extra vllm \
   --python-version 3.12 --python-platform x86_64-manylinux_2_35 --custom-compile-command scripts/pin.sh "$@"

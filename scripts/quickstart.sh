@@ -4,5 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
 scripts/setup.sh
-.venv/bin/lorafit sft sft-quickstart --output runs/sft-quickstart --overwrite "$@"
-.venv/bin/python scripts/compare_answers.py runs/sft-quickstart/adapter recipes/data/quickstart-eval.jsonl
+run=runs/sft-quickstart
+.venv/bin/lorafit sft sft-quickstart --output $run --overwrite "$@"
+
+message="You took the payment from my card two times this week."  # a held-out row
+printf '\n$ lorafit chat %s --compare --max-tokens 60 --prompt "%s"\n' $run "$message"
+.venv/bin/lorafit chat $run --compare --max-tokens 60 --prompt "$message"
+printf '\nTo go on:\n  source .venv/bin/activate\n  lorafit chat %s\n' $run

@@ -3,23 +3,17 @@
 # Arguments name more extras, as in `scripts/setup.sh vllm wandb`. A second call returns in a moment.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export UV_SYSTEM_CERTS=1  # trust what the system trusts, as behind a company's proxy
+source scripts/find_uv.sh
 
-tools=${XDG_CACHE_HOME:-$HOME/.cache}/lorafit/tools
-PATH=$PATH:$tools/bin
-if ! command -v uv >/dev/null; then
-  # From the root folder, because here .python-version may ask pyenv for a Python that it lacks.
-  (cd / && python3 -m pip install --quiet --upgrade --target "$tools" uv)
+if [ ! -x .venv/bin/lorafit ]; then
+  echo "Installing lorafit in .venv. The first time, this downloads a few GB, most of it for torch." >&2
 fi
-
-python_312() {
-  local pyenv
-  for pyenv in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12.*/bin/python; do
-    [ -x "$pyenv" ] && echo "$pyenv" && return
-  done
-  echo 3.12  # uv finds one, or downloads one
-}
+# uv's progress cannot be had without its list of packages, so a terminal gets a clock in their place.
+if [ -t 2 ]; then
+  while sleep 2; do printf '%d s\r' $SECONDS >&2; done &
+  trap "kill $!; printf '\e[K' >&2" EXIT
+fi
 
 [ -x .venv/bin/python ] || uv venv --quiet --python "$(python_312)" .venv
 extras=$(IFS=,; set -- dev "$@"; echo "$*")
-uv pip install --python .venv --constraint constraints.txt --editable ".[$extras]"
+uv pip install --quiet --python .venv --constraint constraints.txt --editable ".[$extras]"

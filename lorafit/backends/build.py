@@ -7,7 +7,7 @@ from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
 from lorafit.config.schema import ModelConfig
-from lorafit.models.weights import Sliceable
+from lorafit.models.weights import Mxfp4Tensor, Sliceable, base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.plan.survey import Survey
 from lorafit.world import World
@@ -43,6 +43,14 @@ def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]
     from lorafit.backends.fsdp2 import adapt
 
     return adapt.model_projections(folder, trust_remote_code)
+
+
+def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
+    """Those that training keeps in NF4. MXFP4 experts stay as they are published."""
+    dense = model.quantize == "nf4"
+    experts = model.quantize_experts and not any(isinstance(each, Mxfp4Tensor) for _, each in base_tensors(folder))
+    projections = model_projections(folder, model.trust_remote_code) if dense or experts else []
+    return [each for each in projections if (experts if each.is_expert else dense)]
 
 
 def survey_model(model: ModelConfig) -> Survey:

@@ -12,6 +12,7 @@ import torch
 from lorafit.backends.protocol import StepResult
 from lorafit.benchmark import contenders
 from lorafit.benchmark.work import Work
+from lorafit.noise import hide_library_noise
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -31,7 +32,7 @@ class Timing:
 
 def measure_apart(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: bool) -> list[Timing | str]:
     """A Timing for each work, or why there is none."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hide_library_noise) as process:
         try:
             return process.submit(measure, name, plan, works, rounds, profile).result()
         except Exception as error:

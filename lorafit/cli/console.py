@@ -6,6 +6,9 @@ import os
 import re
 
 from rich.console import Console
+from rich.segment import Segment, Segments
+
+from lorafit.noise import hide_library_noise
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -37,6 +40,11 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def show_as_written(text: str) -> None:
+    """With its tabs, which rich would turn into spaces, and with no line end added."""
+    console.print(Segments([Segment(printable(text))]), end="")
+
+
 def show_warning(text: str) -> None:
     # A progress bar stays whole only if what is printed goes through its own console.
     terminal = console if console.is_terminal and stderr.is_terminal else stderr
@@ -48,15 +56,20 @@ def show_error(text: str) -> None:
 
 
 class ToTerminal(logging.Handler):
+    def __init__(self, notices: Terminal) -> None:
+        super().__init__()
+        self.notices = notices
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             show_warning(record.getMessage())
         else:
-            console.print(printable(record.getMessage()))
+            self.notices.print(printable(record.getMessage()))
 
 
-def show_log_records() -> None:
-    """Any layer tells the user something by logging it."""
+def show_log_records(notices: Terminal = console) -> None:
+    """Any layer tells the user something by logging it. A command whose stdout is its result passes `stderr`."""
     logger = logging.getLogger("lorafit")
     logger.setLevel(logging.INFO)
-    logger.handlers = [ToTerminal()]
+    logger.handlers = [ToTerminal(notices)]
+    hide_library_noise()

@@ -2,26 +2,37 @@
 
 import json
 import logging
-from pathlib import Path
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
 from rich.table import Table
 
+from lorafit.cli.arguments import Best, Source
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.cli.data_flag import gather_data
+from lorafit.config.schema import Config
+from lorafit.errors import InputError
 
 if TYPE_CHECKING:
+    from lorafit.runs.checkpoint import Checkpoint
     from lorafit.runs.comparison import Comparison
+    from lorafit.tasks.answers import Answers
+
+ANSWERS = 3
+PROMPT_CHARACTERS = 400
+HOW_MANY = f"After SFT, how many rows to answer with both models. [default: {ANSWERS}, and with --json 0]"
 
 
 def evaluate(
-    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run stands for its last checkpoint.")],
+    source: Source,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="Rows to score. [default: those that the run held out]")
     ] = None,
+    answers: Annotated[int | None, typer.Option(min=0, help=HOW_MANY)] = None,
+    best: Best = False,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks. [default: this node's GPUs]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
@@ -33,7 +44,11 @@ def evaluate(
     if as_json:
         logging.getLogger("lorafit").setLevel(logging.WARNING)  # notices would go to stdout
     paths, overrides = gather_data(data, overrides)
-    checkpoint = find_checkpoint(source)
+    checkpoint = find_checkpoint(source, best)
+    if answers and checkpoint.config.task != "sft":
+        raise InputError("--answers: it is for a run of SFT. `lorafit chat --compare` answers after any run.")
+    if answers is None:
+        answers = ANSWERS if checkpoint.config.task == "sft" and not as_json else 0
     with scratch_folder() as scratch:
         plan = evaluation_plan(checkpoint, scratch, overrides, paths, nproc)
         for warning in plan.warnings:
@@ -43,14 +58,41 @@ def evaluate(
         except Interrupted as interrupted:
             raise typer.Exit(interrupted.exit_status) from None
     if as_json:
-        console.print(json.dumps({"step": checkpoint.step} | comparison.model_dump(exclude_defaults=True)))
-    else:
-        console.print(_table(comparison))
-        is_dpo, start = plan.config.task == "dpo", checkpoint.config.lora.from_adapter
-        count = f"{comparison.examples:,} {'pairs' if is_dpo else 'examples'}"
-        console.print(f"Step {checkpoint.step}, {count}; ± one standard error.")
-        if is_dpo and start:
-            console.print(printable(f"The base has the adapter that the run started from, {start}."))
+        report = {"step": checkpoint.step} | comparison.model_dump(exclude_defaults=True)
+        if answers:
+            report["answers"] = [asdict(each) for each in _answers(checkpoint, plan.config, answers)]
+        console.print(json.dumps(report))
+        return
+    console.print(_table(comparison))
+    is_dpo, start = plan.config.task == "dpo", checkpoint.config.lora.from_adapter
+    count = f"{comparison.examples:,} {'pairs' if is_dpo else 'examples'}"
+    console.print(f"Step {checkpoint.step}, {count}; ± one standard error.")
+    if is_dpo and start:
+        console.print(printable(f"The base has the adapter that the run started from, {start}."))
+    for each in _answers(checkpoint, plan.config, answers) if answers else ():
+        _show_answers(each)
+
+
+def _answers(checkpoint: "Checkpoint", config: Config, count: int) -> list["Answers"]:
+    """The scores stand without them, so a model that cannot answer here is only warned of."""
+    from lorafit.runs.trained import from_checkpoint
+    from lorafit.tasks.answers import held_out_answers
+
+    try:
+        return held_out_answers(config, from_checkpoint(checkpoint, config.model), count)
+    except InputError as error:
+        show_warning(f"No answers are shown. {error}")
+        return []
+
+
+def _show_answers(answers: "Answers") -> None:
+    texts = asdict(answers)
+    if len(answers.prompt) > PROMPT_CHARACTERS:
+        texts["prompt"] = f"{answers.prompt[: PROMPT_CHARACTERS // 2]} … {answers.prompt[-PROMPT_CHARACTERS // 2 :]}"
+    console.print()
+    for label, text in texts.items():
+        console.print(f"{label.capitalize() + ':':9}", style="bold", end="")
+        console.print(printable(text.strip()).replace("\n", "\n" + " " * 9))
 
 
 def _table(comparison: "Comparison") -> Table:

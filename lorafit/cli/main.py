@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from lorafit import __version__
 from lorafit.cli.benchmark import benchmark
+from lorafit.cli.chat import chat
 from lorafit.cli.console import console, show_error, show_log_records
 from lorafit.cli.doctor import doctor
 from lorafit.cli.eval import evaluate
@@ -60,6 +61,7 @@ app.command("export-adapter")(export_adapter)
 app.command("inspect-data")(inspect_data)
 app.command("import-config")(import_config)
 app.command("report")(report)
+app.command("chat")(chat)
 app.command("eval")(evaluate)
 app.command("recipes")(recipes)
 app.command("doctor")(doctor)

@@ -26,7 +26,7 @@ from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.runs.history import find_checkpoint
-from lorafit.runs.resume import is_base_of
+from lorafit.runs.resume import require_base_of
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +130,7 @@ class Engine:
     def load(self, path: str | PathLike[str]) -> Adapter:
         """The adapter that `Adapter.save` wrote, or that of a checkpoint or a run, with its optimizer's state."""
         checkpoint, config = find_checkpoint(Path(path).expanduser().absolute()), self.plan.config
-        if not is_base_of(checkpoint, self._session.model_folder):
-            raise InputError(f"model.path: {config.model.path} is not the model that {checkpoint.path} was trained on.")
+        require_base_of(checkpoint, config.model.path, self._session.model_folder)
         self._check_rank(checkpoint.spec.rank, checkpoint.spec.expert_rank)
         number = next(self._session.numbers)
         self._session.call("add_saved", number, checkpoint)

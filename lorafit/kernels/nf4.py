@@ -29,6 +29,11 @@ def dequantize(packed: Tensor, scales: Tensor, in_features: int, dtype: torch.dt
     return torch.ops.bitsandbytes.dequantize_4bit(packed[:, None], scales, BLOCK, "nf4", shape, dtype).view(shape)
 
 
+def rounded(weight: Tensor) -> Tensor:
+    """What NF4 keeps of a matrix."""
+    return dequantize(*quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,13 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def without_library_bars() -> AbstractContextManager[object]:
+    """The hub draws a bar for every small file that it fetches."""
+    from huggingface_hub.utils import disable_progress_bars
+
+    return disable_progress_bars()
+
+
 def _is_folder(path: str) -> bool:
     if Path(path).is_file():
         raise InputError(f"model.path: {path} is a file. Name the folder that holds config.json.")
@@ -76,14 +83,12 @@ def _is_folder(path: str) -> bool:
 
 
 def _download(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from lorafit.models.download import download_weights
 
     with _hub_errors(repo, revision):
-        with disable_progress_bars():
-            folder = _small_files(repo, revision)
+        folder = _small_files(repo, revision)
         if missing := [file.name for file in weight_files(folder) or [folder / WEIGHTS] if not file.is_file()]:
-            snapshot_download(repo, revision=folder.name, allow_patterns=missing)  # the folder is named by its commit
+            download_weights(repo, folder.name, missing)  # the folder is named by its commit
     return folder
 
 
@@ -105,7 +110,8 @@ def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
-        yield
+        with without_library_bars():
+            yield
     except errors.GatedRepoError as error:
         raise InputError(
             f"model.path: {repo} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."

@@ -7,7 +7,7 @@ import webencodings
 
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
-from lorafit.models.files import read_config, read_json
+from lorafit.models.files import read_config, read_json, without_library_bars
 
 type Tokenizer = Any  # one of transformers' tokenizer classes
 
@@ -39,9 +39,10 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
+        with without_library_bars():
+            tokenizer = AutoTokenizer.from_pretrained(
+                model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
+            )
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"model.path: the tokenizer of {model.path} does not load: {error}") from error
     if model.chat_template:
@@ -67,7 +68,8 @@ def _generation_config(model: ModelConfig) -> Path | None:
     if (cached := try_to_load_from_cache(model.path, GENERATION_CONFIG, revision=model.revision)) is not None:
         return Path(cached) if isinstance(cached, str) else None  # the cache also knows what a repository lacks
     try:
-        return Path(hf_hub_download(model.path, GENERATION_CONFIG, revision=model.revision))
+        with without_library_bars():
+            return Path(hf_hub_download(model.path, GENERATION_CONFIG, revision=model.revision))
     except errors.EntryNotFoundError:  # the repository has none; or, offline, the cached copy has none
         return None
 

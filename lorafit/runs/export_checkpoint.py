@@ -8,20 +8,19 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.adapters.form import Reader, one_file_serves_both
 from lorafit.adapters.merge import merged_tensors
-from lorafit.backends.build import model_projections
+from lorafit.backends.build import nf4_projections
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.models.weights import MXFP4_BLOCKS, Mxfp4Tensor, Sliceable, base_tensors, is_quantized, stored_tensors
+from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.export import ONE_READER, export_adapter, write_prompting
 from lorafit.runs.files import new_folder
@@ -80,23 +79,18 @@ def _merged(checkpoint: Checkpoint, model: ModelConfig, base: Path) -> Iterator[
 def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -> Iterator[tuple[str, Sliceable]]:
     """The adapter was fitted to the quantised weights, so those are what it is added to."""
     log.info("Merging into the weights as NF4 rounds them, which is the model that was trained.")
-    projections = model_projections(base, model.trust_remote_code)
-    rounded = [each for each in projections if (model.quantize_experts if each.is_expert else model.quantize == "nf4")]
+    rounded = nf4_projections(model, base)
     quantized, stacks = {f"{each.module}.weight" for each in rounded}, defaultdict(list)
     for each in (each for each in rounded if each.is_expert):
         stacks[stack_name(each.module)].append(each)
     for name, tensor in stored.items():
         if name in quantized:
-            tensor = _as_nf4(tensor[:])
-        elif name in stacks and not isinstance(tensor, Mxfp4Tensor):
+            tensor = nf4.rounded(tensor[:])
+        elif name in stacks:
             tensor = stack = tensor[:].clone()
             for weight in (expert_view(stack, each.module, each.interleaved) for each in stacks[name]):
-                weight.copy_(_as_nf4(weight.contiguous()))
+                weight.copy_(nf4.rounded(weight))
         yield name, tensor
-
-
-def _as_nf4(weight: Tensor) -> Tensor:
-    return nf4.dequantize(*nf4.quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
 
 
 def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -105,6 +105,12 @@ def is_base_of(checkpoint: Checkpoint, folder: Path) -> bool:
     return format_1_model_fingerprint(folder) == expected
 
 
+def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
+    """`name` is the model's `model.path`."""
+    if not is_base_of(checkpoint, folder):
+        raise InputError(f"model.path: {name} is not the model that {checkpoint.path} was trained on.")
+
+
 def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
     """DPO's loss is defined against the adapter that the run started from, which no checkpoint holds."""
     expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter

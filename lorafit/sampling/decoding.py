@@ -5,7 +5,7 @@ model's generation_config.json.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -33,8 +33,18 @@ class Decoder:
     tokenizer: Any
     stop_ids: set[int]
 
-    @torch.no_grad()
     def decode(self, requests: Sequence[Request], version: str) -> list[list[Completion]]:
+        *_, groups = self._steps(requests)
+        return [[Completion(r.tokens, r.logprobs, not r.stopped, version) for r in group] for group in groups]
+
+    def stream(self, request: Request) -> Iterator[Completion]:
+        """A request's one completion after each token. Until it has stopped, it counts as truncated."""
+        for [[row]] in self._steps([request]):
+            yield Completion(row.tokens.copy(), row.logprobs.copy(), not row.stopped, "")
+
+    @torch.no_grad()
+    def _steps(self, requests: Sequence[Request]) -> Iterator[list[list[_Row]]]:
+        """Each request's rows, after every forward pass. At a temperature of 0, a row takes the likeliest token."""
         device = self.model.device
         groups = [[_Row(n, member) for member in range(request.count)] for n, request in enumerate(requests)]
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
@@ -45,12 +55,14 @@ class Decoder:
         logits = logits[sources]
         while True:
             temperatures = torch.tensor([[requests[row.request].temperature] for row in rows], device=device)
-            logprobs = (logits.float() / temperatures).log_softmax(-1)
-            tokens = (logprobs + _gumbel(rows, requests, generators, logits.shape[1])).argmax(-1, keepdim=True)
+            logprobs = (logits.float() / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+            noise = _gumbel(rows, requests, generators, logits.shape[1]).where(temperatures > 0, 0)
+            tokens = (logprobs + noise).argmax(-1, keepdim=True)
             self._append(rows, requests, tokens, logprobs.gather(1, tokens))
+            yield groups
             alive = [n for n, row in enumerate(rows) if not row.stopped and _has_room(row, requests)]
             if not alive:
-                return [[Completion(r.tokens, r.logprobs, not r.stopped, version) for r in group] for group in groups]
+                return
             rows, sources = [rows[n] for n in alive], [sources[n] for n in alive]
             if sources != list(range(len(mask))):
                 cache.reorder_cache(torch.tensor(sources, device=device))

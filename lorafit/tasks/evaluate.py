@@ -12,7 +12,7 @@ from lorafit.config.load import load_draft
 from lorafit.config.lora import LoraConfig
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.engine.engine import Engine
-from lorafit.errors import InputError, RunError
+from lorafit.errors import RunError
 from lorafit.launch.assignment import Assignment
 from lorafit.launch.nodes import Nodes
 from lorafit.launch.prepare import checked_plan, ranks_here
@@ -22,7 +22,7 @@ from lorafit.plan.plan import Plan
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.resume import is_base_of, reference_problems
+from lorafit.runs.resume import reference_problems, require_base_of
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import find_task
 
@@ -66,8 +66,7 @@ def evaluation_plan(
     draft = draft.with_problems(reference_problems(checkpoint))
     plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
     model = plan.config.model
-    if not is_base_of(checkpoint, model_folder(model.path, model.revision)):
-        raise InputError(f"model.path: {model.path} is not the model that {checkpoint.path} was trained on.")
+    require_base_of(checkpoint, model.path, model_folder(model.path, model.revision))
     return plan
 
 

@@ -14,8 +14,11 @@ from lorafit.data.dataset import load_sft
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.runs.comparison import compare, weighted_mean
 from lorafit.runs.history import find_checkpoint
+from lorafit.runs.trained import open_trained
+from lorafit.tasks.answers import CUT, LEAST_TOKENS, held_out_answers
 from lorafit.tasks.evaluate import evaluate, evaluation_plan
 from tests import grpo
+from tests.cli.test_chat import generated, turns
 from tests.commands import invoke, make_project, read_metrics, train_here, write_sums
 from tests.engines import open_engine
 from tests.models import save_tiny_model
@@ -48,7 +51,7 @@ def mean_loss(model, examples):
 def test_losses_are_those_of_transformers_and_peft(run):
     rows = run.parent / "eval.jsonl"
     before = sorted(run.rglob("*"))
-    result = invoke("eval", run, "--data", rows, "--json")
+    result = invoke("eval", run, "--data", rows, "--json", "--answers", "2")
     report = json.loads(result.stdout)
     config = load_config(run / "config.yaml", flags={"data.eval": str(rows)})
     examples, base = load_sft(config, load_tokenizer(config.model)).eval, base_model(config.model.path)
@@ -58,6 +61,22 @@ def test_losses_are_those_of_transformers_and_peft(run):
     assert report["adapter"]["mean"] == pytest.approx(mean_loss(tuned, examples), abs=1e-4)
     assert report["difference"]["mean"] < -0.01
     assert sorted(run.rglob("*")) == before
+    written = [json.loads(line) for line in rows.read_text().splitlines()]
+    for shown, row in zip(report["answers"], (written[0], written[2]), strict=True):
+        assert (shown["prompt"], shown["wanted"]) == (row["prompt"], row["completion"])
+        for name, model in (("base", base_model(config.model.path)), ("adapter", tuned)):
+            answer = generated(model, run / "adapter", turns(row["prompt"]), limit=LEAST_TOKENS)
+            assert shown[name].removesuffix(CUT) == answer
+    assert any(shown["base"] != shown["adapter"] for shown in report["answers"])
+
+
+def test_a_document_is_continued_from_its_start(run, tmp_path):
+    (tmp_path / "text.jsonl").write_text(json.dumps({"text": "0123456789"}))
+    config = load_config(run / "config.yaml", flags={"data.eval": str(tmp_path / "text.jsonl")})
+    [shown] = held_out_answers(config, open_trained(run), 3)
+    assert (shown.prompt, shown.wanted) == ("01234", "56789")
+    before = generated(base_model(config.model.path), run / "adapter", "01234", limit=LEAST_TOKENS)
+    assert shown.base.removesuffix(CUT) == before
 
 
 def test_an_earlier_checkpoint_is_scored_without_the_training_rows(world, run, tmp_path):

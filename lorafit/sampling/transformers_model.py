@@ -1,0 +1,124 @@
+"""A base model in transformers, on which adapters take turns."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
+
+from lorafit.adapters.merge import merge_block
+from lorafit.adapters.spec import AdapterSpec, Projection, Site
+from lorafit.models.experts import expert_view, stack_name
+from lorafit.models.files import read_config
+from lorafit.models.sources import Sources
+from lorafit.models.weights import base_tensors, is_quantized
+
+type Tensors = Iterable[tuple[str, Tensor]]
+
+
+class TransformersModel:
+    """It starts on the CPU. FP8 and MXFP4 weights are expanded, so that an adapter can be added to them."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        with _without_bars():
+            self.module = _load(folder, dtype, trust_remote_code).requires_grad_(False)
+        self._names = _model_names(self.module, folder)
+        self._projections: dict[str, Projection] = {}  # of every merged adapter so far, by the name of the weight
+        self._hooks: list[RemovableHandle] = []
+        self._base_experts: dict[str, Tensor] = {}  # on the host, while an adapter is merged into the model's
+
+    def attach(self, spec: AdapterSpec, adapter: Tensors, for_good: bool = False) -> None:
+        """In place of the one before. With `for_good`, no copy of the base's experts is kept for `detach`."""
+        self.detach()
+        tensors = dict(adapter)
+        for site in spec.sites.values():
+            a, b = tensors[site.a_name], tensors[site.b_name]
+            if site.projection.is_expert:  # transformers has no module for one expert, on which to hook
+                name = self._stack(site.projection)
+                if not for_good and name not in self._base_experts:
+                    self._base_experts[name] = self.module.get_parameter(name).to("cpu", copy=True)
+                weight = self.weight(site.projection)
+                weight.copy_(merge_block(site, weight, a, b))
+            else:
+                layer = self.module.get_submodule(self.layer_name(site.projection))
+                hook = _adding(layer, site, a, b, tensors.get(site.magnitude_name))
+                self._hooks.append(layer.register_forward_hook(hook))
+
+    def detach(self) -> None:
+        """It can be called again after an interruption."""
+        for hook in self._hooks:
+            hook.remove()
+        for name, weights in self._base_experts.items():
+            self.module.get_parameter(name).copy_(weights)
+        self._hooks, self._base_experts = [], {}
+
+    def load_merged(self, spec: AdapterSpec, merged: Tensors) -> None:
+        self._projections |= {f"{module}.weight": site.projection for module, site in spec.sites.items()}
+        for name, tensor in merged:
+            projection = self._projections.get(name)
+            (self.weight(projection) if projection else self.module.get_parameter(self._names[name])).copy_(tensor)
+
+    def weight(self, projection: Projection) -> Tensor:
+        """A view, as [out, in]."""
+        if not projection.is_expert:
+            return self.module.get_submodule(self.layer_name(projection)).weight
+        stack = self.module.get_parameter(self._stack(projection))
+        return expert_view(stack, projection.module, projection.interleaved)
+
+    def layer_name(self, projection: Projection) -> str:
+        """What transformers calls a projection that is not an expert's."""
+        return self._names[f"{projection.module}.weight"].removesuffix(".weight")
+
+    def _stack(self, projection: Projection) -> str:
+        """The model's parameter that holds this expert's weight."""
+        return self._names.get(f"{projection.module}.weight") or self._names[stack_name(projection.module)]
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    before = set_tqdm_hook(lambda _bar, arguments, _options: EmptyTqdm(*arguments))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
+
+
+def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    settings = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    if not read_config(str(folder)).get("quantization_config"):
+        return AutoModelForCausalLM.from_pretrained(folder, **settings)
+    # Expanded as the trainer does it: transformers refuses an FP8 weight that is not whole blocks.
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    del config.quantization_config
+    weights = {name: each[:].to(dtype) if is_quantized(each) else each[:] for name, each in base_tensors(folder)}
+    with torch.device("meta"):  # the auto class picks the model's, but takes weights only from files
+        empty = AutoModelForCausalLM.from_config(config, **settings)
+    return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, dtype=dtype)
+
+
+def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | None) -> Callable[..., Tensor]:
+    """A forward hook. DoRA's `magnitude` then rescales each output, but for its bias."""
+    weight, stretch, bias = layer.weight, None, 0 if layer.bias is None else layer.bias
+    if magnitude is not None:
+        norms = merge_block(site, weight.float(), a, b).norm(dim=1)
+        stretch = magnitude.to(norms) / norms
+    a, b = a.to(weight), b.to(weight)
+
+    def hook(_layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        output.add_(inputs[0] @ a.T @ b.T, alpha=site.scale)
+        return output if stretch is None else output.sub_(bias).mul_(stretch).add_(bias)
+
+    return hook
+
+
+def _model_names(model: Any, folder: Path) -> dict[str, str]:
+    """The model's parameter for each of the checkpoint's tensors."""
+    sources = Sources(model, base_tensors(folder))
+    names = {f"{sources.module_name(module)}.weight": f"{module}.weight" for module, _ in model.named_modules()}
+    stacks = {key: name for name, key in sources.renamed.items() if ".experts." in key}
+    return stacks | names | {key: name for name, parts in sources.converted.items() for key, _ in parts}

@@ -1,0 +1,87 @@
+"""A few held-out examples of SFT, as the base and the adapter answer them."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from lorafit.config.schema import Config
+from lorafit.data.dataset import load_sft
+from lorafit.data.ends import NEXT, QUESTION
+from lorafit.data.example import Example
+from lorafit.data.row import BadRow
+from lorafit.data.template import ChatTemplate
+from lorafit.runs.trained import Trained
+from lorafit.sampling.protocol import Request
+from lorafit.tasks.chat import Speaker
+
+TEXT_TOKENS = 32  # of a document: as the prompt, and as the continuation that is wanted
+LEAST_TOKENS, MOST_TOKENS = 48, 512  # between these, an answer may be twice as long as the wanted one
+CUT = "\N{HORIZONTAL ELLIPSIS}"
+
+
+@dataclass(frozen=True)
+class Answers:
+    prompt: str  # the last thing that the user said, or the start of a document
+    base: str
+    adapter: str
+    wanted: str
+
+
+def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answers]:
+    """Greedy ones, to examples that are spread evenly over the set, since a file may be sorted."""
+    speaker, held_out = Speaker(trained, switches=True), load_sft(config, trained.tokenizer).eval
+    assert held_out is not None
+    count = min(count, len(held_out))
+    examples = [held_out[number * len(held_out) // count] for number in range(count)]
+    base, adapter = ([_answer(speaker, each, adapted) for each in examples] for adapted in (False, True))
+    found = []
+    for example, before, after in zip(examples, base, adapter, strict=True):
+        prompt, wanted = _parts(example)
+        asked = speaker.text(prompt) if _is_text(example) else question_in(prompt, speaker.vocabulary.template)
+        found.append(Answers(asked, before, after, _reply(speaker, example, wanted)))
+    return found
+
+
+def _answer(speaker: Speaker, example: Example, adapted: bool) -> str:
+    """Alone in its batch, so that it is what `lorafit chat` answers."""
+    prompt, wanted = _parts(example)
+    limit = min(max(2 * len(wanted), LEAST_TOKENS), MOST_TOKENS)
+    limit = max(min(limit, (speaker.context or sys.maxsize) - len(prompt)), 1)
+    [[completion]] = speaker.decoder(adapted).decode([Request(prompt, 1, limit, seed=0, temperature=0.0)], "")
+    return _reply(speaker, example, completion.tokens)
+
+
+def _reply(speaker: Speaker, example: Example, tokens: list[int]) -> str:
+    text = speaker.text(tokens, after=_parts(example)[0] if _is_text(example) else ())
+    return text if tokens[-1] in speaker.stop_ids else text + CUT
+
+
+def _is_text(example: Example) -> bool:
+    return example.target_count == len(example) - 1
+
+
+def _parts(example: Example) -> tuple[list[int], list[int]]:
+    """The tokens before the last turn that is trained on, and that turn's."""
+    if _is_text(example):
+        start = min(len(example) // 2, TEXT_TOKENS)
+        end = start + TEXT_TOKENS
+    else:
+        end = int(np.flatnonzero(example.is_target)[-1]) + 1
+        start = int(np.flatnonzero(~example.is_target[:end])[-1]) + 1
+    return example.tokens[:start].tolist(), example.tokens[start:end].tolist()
+
+
+def question_in(prompt: list[int], template: ChatTemplate) -> str:
+    """What stands between the template's marks for a user's turn; the whole prompt, if it has no such marks."""
+    text = template.tokenizer.decode(prompt)
+    # All that these have in common before the question is what opens a user's turn.
+    pasts = [[], *([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}] for reply in "AB")]
+    try:
+        samples = [template.render([*past, QUESTION], [], as_prompt=True).partition(NEXT) for past in pasts]
+    except BadRow:
+        return text
+    opening = os.path.commonprefix([before[::-1] for before, _, _ in samples])[::-1]  # noqa: RUF071  (not paths)
+    text = text.removesuffix(samples[-1][2])
+    return text.rpartition(opening)[2] if opening.strip() else text

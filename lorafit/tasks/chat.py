@@ -1,0 +1,136 @@
+"""Answers from an adapter and from its base, in this process."""
+
+import logging
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lorafit.data.messages import Message
+from lorafit.data.row import BadRow
+from lorafit.data.template import ChatTemplate, stop_token_ids
+from lorafit.data.tokens import Vocabulary
+from lorafit.errors import InputError, RunError
+from lorafit.models.tokenizer import PLAIN_TEMPLATE
+from lorafit.runs.trained import Trained
+from lorafit.sampling.decoding import Decoder
+from lorafit.sampling.protocol import Completion, Request
+from lorafit.sampling.standalone import load_standalone
+from lorafit.tasks.grpo.text import completion_texts
+
+log = logging.getLogger(__name__)
+
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+
+
+class Speaker:
+    """The loaded model. With `switches`, it can answer without the adapter too."""
+
+    def __init__(self, trained: Trained, switches: bool) -> None:
+        if trained.tokenizer is None:
+            raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
+        self.trained, self.vocabulary = trained, Vocabulary(trained.model, trained.tokenizer)
+        self.stop_ids = stop_token_ids(self.vocabulary.tokenizer, trained.model)
+        self._model, self._switches = load_standalone(trained.model, trained.base), switches
+        self._decoder = Decoder(self._model.module, trained.tokenizer, set(self.stop_ids))
+        self._is_adapted: bool | None = False
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model is made for."""
+        return getattr(self._model.module.config.get_text_config(), "max_position_embeddings", None)
+
+    def decoder(self, adapted: bool) -> Decoder:
+        if adapted != self._is_adapted:
+            self._is_adapted = None  # Ctrl-C may leave it half done
+            if adapted:
+                self._model.attach(self.trained.spec, self.trained.tensors.items(), for_good=not self._switches)
+            else:
+                self._model.detach()
+            self._is_adapted = adapted
+        return self._decoder
+
+    def text(self, tokens: list[int], after: Sequence[int] = ()) -> str:
+        """Some tokenizers drop the space before a first word, so a continuation needs what it comes `after`."""
+        stop = self.trained.usage.stop
+        lead, whole = completion_texts(self.trained.tokenizer, [[*after], [*after, *tokens]], self.stop_ids, stop)
+        return whole[len(lead) :]
+
+
+def has_no_template(trained: Trained) -> bool:
+    """Whether the model came without one, and was given lorafit's."""
+    return trained.tokenizer is not None and str(trained.tokenizer.chat_template).endswith(PLAIN_TEMPLATE)
+
+
+@dataclass(frozen=True)
+class Settings:
+    system: str | None
+    raw: bool  # each message is text to continue, with no template and no history
+    temperature: float
+    max_tokens: int
+    seed: int | None
+
+
+@dataclass
+class Chat:
+    """One conversation, with the adapter or with the base."""
+
+    speaker: Speaker
+    settings: Settings
+    adapted: bool = True
+    turns: list[Message] = field(default_factory=list)
+    cut_at: int | None = None  # the last answer's tokens, if it ran out of them before its end
+
+    def answer(self, message: str) -> Iterator[str]:
+        """Its text, piece by piece. Only an answer that is read to its end joins the conversation."""
+        asked = {"role": "user", "content": message}
+        request, shown, text = self._request(asked), "", ""
+        for completion in self.speaker.decoder(self.adapted).stream(request):
+            _require_finite(completion)
+            text = self.speaker.text(completion.tokens, request.tokens if self.settings.raw else ())
+            if len(ready := text.rstrip(UNFINISHED)) > len(shown):
+                yield ready[len(shown) :]
+                shown = ready
+            self.cut_at = len(completion.tokens) if completion.truncated else None
+        yield text[len(shown) :]
+        if not self.settings.raw:
+            self.turns = [*self.turns, asked, as_turn(text, self.speaker.vocabulary.template)]
+
+    def _request(self, asked: Message) -> Request:
+        settings, context = self.settings, self.speaker.context
+        try:
+            tokens = self._as_document(asked["content"]) if settings.raw else self._as_prompt(asked)
+        except BadRow as error:
+            raise InputError(str(error).replace("refuses the row", "refuses the conversation")) from None
+        if context and len(tokens) >= context:
+            advice = " /clear starts again." if self.turns else ""
+            raise InputError(f"The prompt has {len(tokens):,} tokens, and the model takes {context:,}.{advice}")
+        limit = min(settings.max_tokens, context - len(tokens)) if context else settings.max_tokens
+        seed = secrets.randbits(63) if settings.seed is None else settings.seed + len(self.turns)
+        return Request(tokens, 1, limit, seed, settings.temperature, self.speaker.trained.usage.stop)
+
+    def _as_prompt(self, asked: Message) -> list[int]:
+        system, vocabulary = self.settings.system, self.speaker.vocabulary
+        first = [] if system is None else [{"role": "system", "content": system}]
+        text = vocabulary.template.render([*first, *self.turns, asked], [], as_prompt=True)
+        if system and self.adapted and not self.turns and system.strip() not in text:
+            log.warning("--system: the chat template leaves it out, or rewrites it.")
+        return vocabulary.encode(text)[0].tolist()
+
+    def _as_document(self, text: str) -> list[int]:
+        """As a `text` row begins, without the EOS that some tokenizers add."""
+        vocabulary, tokenizer = self.speaker.vocabulary, self.speaker.vocabulary.tokenizer
+        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        tokens = vocabulary.encode(text, add_special_tokens=not has_bos)[0].tolist()
+        return tokens[:-1] if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id else tokens
+
+
+def as_turn(answer: str, template: ChatTemplate) -> Message:
+    """Where special tokens set the reasoning apart, as gpt-oss's do, a template takes only what follows them."""
+    parts = [part for part in template.control_tokens.split(answer) if part.strip()]
+    return {"role": "assistant", "content": parts[-1] if parts else ""}
+
+
+def _require_finite(completion: Completion) -> None:
+    if not math.isfinite(completion.logprobs[-1]):
+        raise RunError("The model's probabilities are not finite: the adapter has diverged, or --temperature is tiny.")
