@@ -15,6 +15,33 @@ from tests.tokenizer import TEMPLATE
 # It drops the capitals from earlier replies, so most turns start a new sequence.
 REWRITING = TEMPLATE.replace("message.content", "message.content | lower")
 
+FOREIGN = """\
+import threading
+
+class Counted:
+    bonus = 2
+
+    def reset(self):
+        self.lock, self.replies = threading.Lock(), []
+
+    def step(self, reply):
+        self.replies.append(reply)
+        return "more", len(reply), False
+
+def for_trl(completions, completion_ids, environments, trainer_state, log_metric, **_):
+    for messages, environment in zip(completions, environments, strict=True):
+        assert [each["content"] for each in messages[::2]] == environment.replies and environment.bonus == 2
+    log_metric("done", trainer_state.global_step / trainer_state.max_steps)
+    log_metric("ids", sum(map(len, completion_ids)) / len(completions))
+    return [None] * len(completions)
+
+def for_verl(solution_str, extra_info):
+    return {"score": 0, "turns": extra_info["num_turns"], "length": len(solution_str)}
+
+def ours(messages, completion_ids):
+    return {"score": 0, "messages": len(messages), "ids": len(completion_ids)}
+"""
+
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory, tiny):
@@ -80,6 +107,24 @@ def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
         held_out = grpo.load_data(plan.config, engine.tokenizer).eval
         result = grpo.compare_with_base(plan.config, engine, held_out, plan.config.lora)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
+
+
+def test_rewards_of_every_style_get_the_whole_episode(world, recipe, settings, tmp_path):
+    (file := tmp_path / "foreign.py").write_text(FOREIGN)
+    settings = [*settings, f"grpo.environment={file}:Counted", "grpo.steps_per_rollout=1", "train.steps=2"]
+    trl = f"{{name: '{file}:for_trl', style: trl}}"
+    run = train_here(world, recipe, tmp_path / "all", *settings, f"grpo.reward=[{trl}, {file}:for_verl, {file}:ours]")
+    lines = [line for line in read_metrics(run) if "reward" in line]
+    assert [line["reward/for_trl/done"] for line in lines] == [0, 0.5]
+    assert all(line["reward/for_trl/ids"] > line["reward/ours/ids"] + 8 for line in lines)  # with the observations
+    for row in read_rollouts(run):
+        parts, texts = row["rewards"], [message["content"] for message in row["messages"]]
+        assert (parts["ours/messages"], parts["for_verl/turns"]) == (len(texts), 2 * row["turns"])
+        assert parts["ours/ids"] == row["tokens"] and parts["for_verl/length"] == len("\n".join(texts[1:]))
+    alone = read_rollouts(
+        train_here(world, recipe, tmp_path / "alone", *settings, f"grpo.reward={trl}", "train.steps=1")
+    )
+    assert all(row["reward"] == row["rewards"]["environment"] for row in alone) and any(row["reward"] for row in alone)
 
 
 def test_episodes_that_fail_are_left_out_and_counted(world, recipe, settings, tmp_path):

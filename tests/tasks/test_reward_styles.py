@@ -130,7 +130,7 @@ def test_a_column_keeps_its_name(caplog):
         (lambda completions, trainer_state: [], "needs `trainer_state`.*style: trl"),
         (lambda data_source, solution_str: 0, "needs `data_source`.*solution_str, extra_info.*Give every row"),
         (lambda solution_str, ground_truth: 0, "needs `ground_truth`"),
-        (trl(lambda completions, environments: []), "needs `environments`"),
+        (trl(lambda completions, environments: []), "needs `environments`. Set grpo.environment"),
     ],
 )
 def test_what_a_style_cannot_give_is_refused_at_once(reward, message):

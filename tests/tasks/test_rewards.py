@@ -8,9 +8,11 @@ import pytest
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
+from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.rewards import built_in
 from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.scorer import Scorer
+from lorafit.tasks.grpo.samples import Turn
 
 REWARDS = '''\
 from __future__ import annotations
@@ -83,7 +85,8 @@ def file(tmp_path_factory):
 
 def attempt(completion, **columns):
     asked, replies = [{"role": "user", "content": "why"}], [{"role": "assistant", "content": completion}]
-    return Attempt(columns, "why", completion, asked, replies, list(completion.encode()), False)
+    turn = Turn([1], Completion(list(completion.encode()), [], False, ""))
+    return Attempt(columns, asked, replies, [turn], completion, completion)
 
 
 def score(reward, completions, timeout=30, **columns):

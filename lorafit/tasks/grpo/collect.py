@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import batched, chain
 
@@ -21,9 +21,9 @@ from lorafit.runs.folder import RunFolder
 from lorafit.tasks.grpo.episodes.dialogue import Codec
 from lorafit.tasks.grpo.episodes.environments import Environments
 from lorafit.tasks.grpo.episodes.play import DIVERGED, Episode, Player, derived_seed
-from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.score import Score
-from lorafit.tasks.grpo.rewards.scorer import Scorer
+from lorafit.tasks.grpo.rewards.scorer import TRAINED, Scorer
+from lorafit.tasks.grpo.rewards.styles import TrainerState
 from lorafit.tasks.grpo.samples import Group, Sample
 from lorafit.tasks.grpo.stopwatch import Stopwatch
 
@@ -39,13 +39,14 @@ class Collector:
         """Imports the rewards, and checks them against the columns of these prompts."""
         self.config, self.engine = config, engine
         self.stopwatch = Stopwatch()
+        self.state: Callable[[], TrainerState] = lambda: TRAINED  # how far the run is, for rewards with a schedule
         first = next(prompts := iter(prompts))
         tokens, columns = first.tokens[-PROBE_TOKENS:] + first.tokens[-1:], column_names(chain([first], prompts))
         self._probe = Datum(tokens, np.ones(len(tokens))) if shares_engine else None
         logs = RunFolder(config.output_dir).logs
         codec = Codec(config, engine.tokenizer, engine.stop_ids, first.conversation.tools)
-        self._player = Player(codec, Environments(config.grpo, logs / "tools.log"))
         self._scorer = Scorer(config.grpo, columns, logs / "rewards.log")
+        self._player = Player(codec, Environments(config.grpo, logs / "tools.log"), self._scorer.reads_environments)
         self._warned = 0
 
     def close(self) -> None:
@@ -96,7 +97,7 @@ class Collector:
         with self.stopwatch.phase("sample"):
             episodes = self._player.play(sampler, prompts, seeds, size)
         with self.stopwatch.phase("reward"):
-            scores = iter(self._scorer.score([_attempt(episode) for episode in episodes if not episode.failure]))
+            scores = iter(self._scorer.score([each.attempt() for each in episodes if not each.failure], self.state()))
         samples = [
             self._sample(each, Score(None, {}, each.failure) if each.failure else next(scores)) for each in episodes
         ]
@@ -104,8 +105,6 @@ class Collector:
 
     def _sample(self, episode: Episode, score: Score) -> Sample:
         dialogue, grpo = episode.dialogue, self.config.grpo
-        if grpo.environment and score.reward is not None:
-            score = Score(score.reward + episode.reward, score.parts | {"environment": episode.reward})
         if not grpo.is_interactive:
             return Sample(dialogue.turns, dialogue.text, score)
         counts = {"turns": len(dialogue.turns), **episode.counts, "observations_cut": dialogue.observations_cut}
@@ -126,12 +125,3 @@ class Collector:
             self._warned += 1
             log.warning("%d of %d completions are left out (see reward_failures): %s", failed, failed + scored, reason)
         return groups
-
-
-def _attempt(episode: Episode) -> Attempt:
-    prompt, dialogue = episode.prompt, episode.dialogue
-    asked = next(message["content"] for message in reversed(dialogue.asked) if message["role"] == "user")
-    ids = [token for turn in dialogue.turns for token in turn.completion.tokens]
-    return Attempt(
-        prompt.columns, asked, dialogue.text, dialogue.asked, dialogue.replies, ids, dialogue.starts_in_reasoning
-    )

@@ -26,6 +26,7 @@ from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
 from lorafit.tasks.grpo.collect import Collector
 from lorafit.tasks.grpo.data import load_data
+from lorafit.tasks.grpo.rewards.styles import TrainerState
 from lorafit.tasks.grpo.sync_check import check_sync
 from lorafit.tasks.grpo.transcripts import rollout_rows
 from lorafit.tasks.run import Metrics, Run
@@ -98,6 +99,7 @@ def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
         run.adapter(config.longest_sequence(data.train.longest)) as policy,
         run.reference() if config.grpo.kl_coef else nullcontext() as reference,
     ):
+        collector.state = lambda: TrainerState(run.step, steps)
         check_sync(policy, data.train, config)
         with run.training(policy, steps, evaluate if data.eval else None):
             while run.continues():

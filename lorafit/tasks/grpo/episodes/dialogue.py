@@ -49,6 +49,7 @@ class Dialogue:
         self.replies: list[Message] = []  # all that follows the prompt
         self.turns: list[Turn] = []
         self.text = ""  # of the model's last turn
+        self.texts: list[str] = []  # of the replies, as they were written
         self.starts_in_reasoning = False
         self.observations_cut = 0
         self.tokens = prompt.tokens  # what the model is served next
@@ -74,6 +75,7 @@ class Dialogue:
             reply = codec.parser.parse(self._served, self.text, sum(m["role"] == "tool" for m in self.replies))
             self._disguised.append(reply.message)
         self.replies.append(reply.message)
+        self.texts.append(self.text)
         return reply
 
     def observe(self, observations: list[Message]) -> bool:
@@ -100,6 +102,7 @@ class Dialogue:
         shown = [_shortened(message, characters) for message in observations]
         self.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
         self.replies += shown
+        self.texts += [message["content"] for message in shown]
         self._disguised += map(self._hidden, shown)
         self._served, self.tokens, self._known = served, tokens, known
         return True

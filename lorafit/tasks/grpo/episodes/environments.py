@@ -86,11 +86,14 @@ class Environment:
     def call(self, calls: list[dict[str, Any]]) -> list[tuple[str, bool]]:
         return self._invoke(f"the tool {', '.join(call['name'][:100] for call in calls)}", "call", calls)
 
-    def step(self, reply: str) -> tuple[str, float, bool]:
+    def step(self, reply: str) -> tuple[str, float | None, bool]:
         return self._invoke("step", "step", reply)
 
-    def get_reward(self) -> float:
+    def get_reward(self) -> float | None:
         return self._invoke("get_reward", "get_reward")
+
+    def attributes(self) -> dict[str, Any]:
+        return self._invoke("reading its attributes", "attributes")
 
     def close(self) -> None:
         if self._worker:

@@ -8,6 +8,7 @@ import random
 import reprlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,16 +76,27 @@ class Instance:
         outcomes = iter(event_loop().run(together([each for each in results if not isinstance(each, Failed)])))
         return [(each.reason, True) if isinstance(each, Failed) else next(outcomes) for each in results]
 
-    def step(self, reply: str) -> tuple[str, float, bool]:
+    def step(self, reply: str) -> tuple[str, float | None, bool]:
         if not hasattr(self.environment, "step"):
-            return "", 0.0, True
+            return "", None, True
         result = _settled(self.environment.step(reply))
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise Unusable(f"returned {reprlib.repr(result)}, not (observation, reward, done)")
         return _text(result[0]), _number(result[1]), bool(result[2])
 
-    def get_reward(self) -> float:
-        return _number(_settled(self.environment.get_reward())) if hasattr(self.environment, "get_reward") else 0.0
+    def get_reward(self) -> float | None:
+        if not hasattr(self.environment, "get_reward"):
+            return 0.0 if hasattr(self.environment, "step") else None
+        return _number(_settled(self.environment.get_reward()))
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that are plain data, which any process can read."""
+        plain = {}
+        for name in (name for name in dir(self.environment) if not name.startswith("__")):
+            with suppress(AttributeError, TypeError, ValueError):  # a method, a client or a file
+                text = json.dumps(getattr(self.environment, name), default=lambda array: array.tolist())
+                plain[name] = json.loads(text)
+        return plain
 
     def _begin(self, name: str, arguments: dict[str, Any]) -> Any:
         """Outside the event loop, since a plain tool may run one of its own."""

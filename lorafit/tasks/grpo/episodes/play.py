@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lorafit.sampling.protocol import Completion, Request
 from lorafit.tasks.grpo.episodes.dialogue import Codec, Dialogue
 from lorafit.tasks.grpo.episodes.environments import Environment, Environments, EpisodeFailed
 from lorafit.tasks.grpo.episodes.replies import Reply
+from lorafit.tasks.grpo.rewards.attempt import Attempt
 
 DIVERGED = "The policy has diverged: its log-probs are not finite. Try a lower optimizer.lr."
 LONGEST_REASON = 500  # characters of a parser's message
@@ -29,16 +31,36 @@ class Episode:
     member: int  # its place in the group
     dialogue: Dialogue
     opening: Future[list[Completion]] | None = None  # the group's first turns, where they share a prompt
-    reward: float = 0.0  # the environment's
+    reward: float | None = None  # the environment's, if it gives any
+    attributes: dict[str, Any] | None = None  # the environment's, at the end
     failure: str | None = None
     is_out_of_room: bool = False
     counts: dict[str, int] = field(default_factory=lambda: {"tool_calls": 0, "tool_errors": 0})
+
+    def add_reward(self, reward: float | None) -> None:
+        if reward is not None:
+            self.reward = (self.reward or 0.0) + reward
+
+    def attempt(self) -> Attempt:
+        said = self.dialogue
+        return Attempt(
+            columns=self.prompt.columns,
+            asked=said.asked,
+            replies=said.replies,
+            turns=said.turns,
+            completion=said.text,
+            response="\n".join(said.texts),
+            starts_in_reasoning=said.starts_in_reasoning,
+            environment_reward=self.reward,
+            environment=self.attributes,
+        )
 
 
 @dataclass(frozen=True)
 class Player:
     codec: Codec
     environments: Environments
+    keeps_attributes: bool = False
 
     def play(self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], size: int) -> list[Episode]:
         """`size` episodes of each prompt, in order."""
@@ -73,7 +95,8 @@ class Player:
                         episode.is_out_of_room = True
                         break
                 if grpo.environment:
-                    episode.reward += environment.get_reward()
+                    episode.add_reward(environment.get_reward())
+                    episode.attributes = environment.attributes() if self.keeps_attributes else None
         except (EpisodeFailed, BadRow) as error:
             episode.failure = str(error)
 
@@ -114,7 +137,7 @@ class Player:
         if not self.codec.config.grpo.environment:
             return []
         observation, reward, is_done = environment.step(reply.message["content"])
-        episode.reward += reward
+        episode.add_reward(reward)
         return [] if is_done else [{"role": "user", "content": observation}]
 
     def _request(self, dialogue: Dialogue, count: int, seed: int) -> Request:

@@ -37,23 +37,27 @@ class Scorer:
             if grpo.reward:
                 self.idle.put(self._take())
             styles = [style_of(reward, self.signatures[reward.name], columns) for reward in grpo.reward]
-            _check(styles, columns)
+            _check(styles, columns, bool(grpo.environment))
         except BaseException:
             self.close()
             raise
         self.styles = dict(zip(_labels(grpo.reward), styles, strict=True))
+        self.reads_environments = any(style.reads_environments for style in styles)
 
     def score(self, attempts: Sequence[Attempt], state: TrainerState = TRAINED) -> list[Score]:
         if not attempts:
             return []
         outcomes = {label: self._outcomes(style, attempts, state) for label, style in self.styles.items()}
-        return [self._combine({label: outcomes[label][i] for label in outcomes}) for i in range(len(attempts))]
+        return [
+            self._combine({label: outcomes[label][place] for label in outcomes}, attempt.environment_reward)
+            for place, attempt in enumerate(attempts)
+        ]
 
     def close(self) -> None:
         for process in self.processes:
             process.close()
 
-    def _combine(self, outcomes: dict[str, Outcome]) -> Score:
+    def _combine(self, outcomes: dict[str, Outcome], of_environment: float | None) -> Score:
         verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
         values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
         parts = values | {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
@@ -61,9 +65,12 @@ class Scorer:
             if isinstance(outcome, str):
                 advice = self.styles[label].advice(outcome)
                 return Score(None, parts, f"{label} {outcome}. {advice}" if advice else f"{label} {outcome}")
-        if outcomes and not values:
+        if of_environment is not None:
+            parts["environment"] = of_environment
+        elif outcomes and not values:
             return Score(None, parts, f"no reward applies: {', '.join(outcomes)} returned None")
-        return Score(sum((self.styles[label].reward.weight * value for label, value in values.items()), 0.0), parts)
+        weighted = sum(self.styles[label].reward.weight * value for label, value in values.items())
+        return Score(weighted + (of_environment or 0.0), parts)
 
     def _outcomes(self, style: Style, attempts: Sequence[Attempt], state: TrainerState) -> list[Outcome]:
         calls, count = style.calls(attempts, state), len(attempts)
@@ -111,8 +118,11 @@ def _labels(rewards: Sequence[Reward]) -> list[str]:
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
-def _check(styles: Sequence[Style], columns: Collection[str]) -> None:
+def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool) -> None:
     problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
+    for style in styles:
+        if style.reads_environments and "environments" in style.signature.required and not has_environment:
+            problems.append(f"{style.reward.name} needs `environments`. Set grpo.environment to their class.")
     if problems:
         raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
     for style in styles:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 from lorafit.config.reward import Reward
@@ -14,9 +15,13 @@ from lorafit.tasks.grpo.rewards.outcome import MetricLog, log_extra
 
 # Given only to a function that names them: one that takes `**kwargs` may store or pass on all that it gets.
 ON_REQUEST = ("messages", "completion_ids")
-TRL_ONLY = ("trainer_state", "log_metric", "log_extra")
+TRL_ONLY = ("trainer_state", "log_metric", "log_extra", "environments")
 USE_TRL = "If it was written for TRL, add `style: trl` beside its name."
 DROP_TRL = "`style: trl` gives each completion as a list of messages; if the function takes text, remove the style."
+USE_GET_REWARD = (
+    "A function with a parameter `environments` gets copies of their numbers, texts, lists and dicts. "
+    "For anything else, give the environment a `get_reward` method."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class Style:
     @property
     def is_batch(self) -> bool:
         return "completions" in self.signature.named
+
+    @property
+    def reads_environments(self) -> bool:
+        return False
 
     def offered(self, columns: Collection[str]) -> list[str]:
         """The keywords that it can count on, if every row has these columns."""
@@ -95,6 +104,10 @@ class TrlStyle(Style):
     def is_batch(self) -> bool:
         return True
 
+    @property
+    def reads_environments(self) -> bool:
+        return "environments" in self.signature.named
+
     def offered(self, columns: Collection[str]) -> list[str]:
         return ["prompts", "completions", "completion_ids", *TRL_ONLY, *sorted(columns)]
 
@@ -102,12 +115,15 @@ class TrlStyle(Style):
         return []  # in TRL too, `messages` is the column
 
     def advice(self, failure: str) -> str | None:
+        if re.search(r"SimpleNamespace' object has no attribute|KeyError: 'environments'", failure):
+            return USE_GET_REWARD
         took_messages_for_text = re.search(r"'list' object has no attribute|expected string.*'list'", failure)
         return DROP_TRL if took_messages_for_text else None
 
     def _row(self, attempt: Attempt) -> Keywords:
-        own = {"prompts": attempt.asked, "completions": attempt.replies, "completion_ids": attempt.completion_ids}
-        return attempt.columns | own
+        own = {"prompts": attempt.asked, "completions": attempt.replies, "completion_ids": attempt.response_ids}
+        copied = {} if attempt.environment is None else {"environments": SimpleNamespace(**attempt.environment)}
+        return attempt.columns | own | copied
 
     def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
         return lists | {"trainer_state": state, "log_metric": MetricLog(), "log_extra": log_extra}
