@@ -1,6 +1,7 @@
 """Handles on an Engine's base."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -112,7 +113,8 @@ class Adapter(Policy):
     def __init__(self, session: Session, config: Config, number: int, spec: AdapterSpec, trainable: bool) -> None:
         super().__init__(session, config)
         self.spec, self.trainable = spec, trainable
-        self.steps = 0  # of the optimizer
+        self._steps = 0
+        self._update: Future[StepResult] | None = None  # the last, until it is counted
         self._number: int | None = number
         self._has_gradient = False
 
@@ -120,6 +122,17 @@ class Adapter(Policy):
     def new(cls, session: Session, config: Config, trainable: bool, spec: AdapterSpec | None = None) -> Self:
         number = next(session.numbers)
         return cls(session, config, number, session.call("add_adapter", number, config, trainable, spec), trainable)
+
+    @property
+    def steps(self) -> int:
+        """Of the optimizer. One whose wait was ended by Ctrl-C counts too, since the ranks still take it."""
+        if self._update:
+            self._steps, self._update = self._steps + (self._update.exception() is None), None
+        return self._steps
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._steps, self._update = count, None
 
     @property
     def _handle(self) -> int:
@@ -167,10 +180,9 @@ class Adapter(Policy):
         if not self._has_gradient:
             raise InputError("step: there is no gradient yet; call forward_backward first")
         self._session.ask_for_losses()
-        self._has_gradient = False
-        result = self._session.call("step", self._handle, lr, clip)
-        self.steps += 1
-        return result
+        self._has_gradient, self._steps = False, self.steps
+        self._update = self._session.submit("step", self._handle, lr, clip)
+        return self._update.result()
 
     @contextmanager
     def serving(self) -> Iterator[Sampler]:

@@ -166,10 +166,17 @@ class Engine:
     def _start(self, plan: Plan, nodes: Nodes) -> None:
         self._cluster = cluster = Cluster(Assignment(plan), nodes, self._scratch / "logs" / "ranks.log")
         self._session = Session(cluster, plan)
-        weakref.finalize(self._session, cluster.fail, Failure("closed", []))  # a notebook may just drop its engine
+        weakref.finalize(self._session, _abandon, cluster, self._scratch)  # a notebook may just drop its engine
         try:
             with self.adapter_for(plan.config) as largest:
                 largest.rehearse(plan.config.data.max_length)
         except BaseException as error:
             cluster.close(error)
             raise
+
+
+def _abandon(cluster: Cluster, scratch: Path) -> None:
+    """It does not wait, as the collector may call it on any thread."""
+    if not cluster.ended.done():  # otherwise it was closed, or an error has named the log
+        cluster.fail(Failure("closed", []))
+        shutil.rmtree(scratch, ignore_errors=True)

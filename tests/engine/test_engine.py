@@ -1,8 +1,11 @@
 """The Engine's verbs against transformers and PEFT, and what it does with wrong input."""
 
+import gc
 import json
 import math
+import signal
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +14,10 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import OPTConfig, OPTForCausalLM
 
-from lorafit import Datum, InputError, Request, RunError
+from lorafit import Datum, Engine, InputError, Request, RunError
 from lorafit.engine.settings import engine_plan
 from lorafit.sampling.decoding import Decoder
-from tests.engines import open_engine
+from tests.engines import ThisProcess, open_engine
 from tests.models import VOCAB
 from tests.reference import LR, TOLERANCE, base_model, random_batch, reference_logprobs
 
@@ -154,6 +157,28 @@ def test_a_saved_adapter_continues_on_another_layout(two_ranks, engine, adapter,
         loaded = other.load(tmp_path / "state")
         assert loaded.steps == 2
         assert step(loaded, 2) + step(loaded, 3) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_step_whose_wait_was_interrupted_is_counted_and_a_refused_one_is_not(engine, adapter, monkeypatch):
+    adapter.forward_backward([GOOD])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("concurrent.futures.Future.result", lambda _: signal.default_int_handler(signal.SIGINT, None))
+        adapter.step(LR)
+    with engine.adapter(rank=4, alpha=1e38) as wild, pytest.raises(RunError, match="Nothing was updated"):
+        wild.forward_backward(weighted(0)[1])
+        wild.step(LR)
+    assert (adapter.steps, wild.steps) == (1, 0)
+
+
+def test_an_engine_that_is_dropped_ends_its_ranks_and_leaves_no_files(world, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with closing(ThisProcess(world)) as ranks:
+        monkeypatch.setattr("lorafit.engine.engine.Cluster", lambda *_: ranks)
+        engine = Engine(tiny("qwen3"), nproc=1, max_length=16, max_rank=2, train={"compile": False})
+        assert list(tmp_path.glob("lorafit-engine-*")) and not ranks.ended.done()
+        del engine
+        gc.collect()
+        assert not list(tmp_path.glob("lorafit-engine-*")) and ranks.ended.done()
 
 
 def test_only_a_folder_that_holds_nothing_else_is_replaced(adapter, tmp_path):
