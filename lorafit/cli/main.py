@@ -19,6 +19,7 @@ from lorafit.cli.report import report
 from lorafit.cli.train import training_command
 from lorafit.cli.validate_config import validate_config
 from lorafit.errors import InputError, RunError
+from lorafit.launch.collector import collect_rarely
 
 
 class Commands(TyperGroup):
@@ -51,6 +52,7 @@ def main(
 ) -> None:
     """Train LoRA adapters by SFT, DPO and GRPO."""
     show_log_records()
+    collect_rarely()
 
 
 app.command("sft", help="Train an adapter on examples.")(training_command("sft"))

@@ -5,6 +5,7 @@ import socket
 import sys
 
 from lorafit.launch.channel import Channel, ExitCodes
+from lorafit.launch.collector import collect_rarely
 from lorafit.launch.failure import Failure
 from lorafit.launch.nodes import Nodes
 
@@ -37,6 +38,7 @@ def run_torchrun(address: str, nodes: Nodes, nproc: int) -> None:
 
 def main(address: str, count: str, rank: str, host: str, port: str, nproc: str) -> None:
     channel = Channel(address, rank=None)
+    collect_rarely()
     from torch.distributed import DistError
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

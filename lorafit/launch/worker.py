@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from lorafit.errors import InputError
 from lorafit.launch.assignment import Assignment
 from lorafit.launch.channel import Channel, Done, Joined, Logged
+from lorafit.launch.collector import skip_collection_at_exit
 from lorafit.launch.commands import Command, Refused, Reply
 from lorafit.launch.failure import Failure
 from lorafit.runs.events import Event, Started
@@ -92,6 +93,7 @@ class Worker:
 
 def main(address: str) -> None:
     faulthandler.enable()
+    skip_collection_at_exit()
     rank = int(os.environ["RANK"])
     worker = Worker(Channel(address, rank))
     if rank == 0:
