@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 import tempfile
 from functools import cache
 from types import SimpleNamespace
@@ -10,6 +12,10 @@ pytest.register_assert_rewrite("tests.reference")
 # Set before huggingface_hub is imported, so that no test leaves tokens in the user's cache.
 _ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search all that the test files have imported
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +48,13 @@ def two_ranks(monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the plan
     return shared_ranks(2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def idle_between_files():
+    yield
+    if ranks := sys.modules.get("tests.ranks"):
+        ranks.idle_shared_ranks()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """One launch for each number of ranks serves the whole session, since starting ranks costs more than a check does."""
 
 import atexit
+import gc
 import importlib
 import json
 import os
@@ -24,9 +25,32 @@ _CLUSTERS = {}
 
 
 class CheckingRank(Rank):
-    """An Engine's rank, which also runs the tests' own functions."""
+    """An Engine's rank, which also runs the tests' own functions.
+
+    Each of Megatron's 20 process groups has a thread that polls until the group is collected as garbage. Left to pile
+    up over a session's layouts, they take more of the CPU than the tests do.
+    """
+
+    def __init__(self, world):
+        super().__init__(world)
+        importlib.import_module("lorafit.backends.megatron.trainer")
+        gc.freeze()  # so that collecting is quick
+
+    def load_base(self):
+        super().load_base()
+        gc.collect()
+
+    def idle(self):
+        from lorafit.backends.megatron.config import parallel_state, process_groups
+
+        self.close()
+        vars(self).pop("trainer", None)
+        process_groups.cache_clear()
+        parallel_state.destroy_model_parallel()
+        gc.collect()
 
     def check(self, module, function, keywords):
+        gc.collect()
         try:
             value = getattr(importlib.import_module(module), function)(self.world, **json.loads(keywords))
             outcome = {"value": json.loads(json.dumps(value))}
@@ -50,6 +74,12 @@ def shared_ranks(count):
         _CLUSTERS[count] = start_ranks(count)
         atexit.register(_CLUSTERS[count].close, KeyboardInterrupt())
     return _CLUSTERS[count]
+
+
+def idle_shared_ranks():
+    for cluster in _CLUSTERS.values():
+        if not cluster.ended.done():
+            cluster.submit("idle").result()
 
 
 class Outcomes(dict):
