@@ -118,11 +118,15 @@ class Launched:
         """Wait for this exit status, and for every process that the command started to be gone."""
         self.wait_until(lambda: self.process.poll() is not None)
         assert self.process.returncode == status, self.output
-        deadline = time.monotonic() + 10
-        while survivors := [process for process in self.descendants if _is_alive(process)]:
-            assert time.monotonic() < deadline, survivors
-            time.sleep(0.1)
+        wait_until_gone(self.descendants)
         return self.output
+
+
+def wait_until_gone(processes):
+    deadline = time.monotonic() + 60  # less than any process that a test leaves to be killed would live by itself
+    while survivors := list(filter(_is_alive, processes)):
+        assert time.monotonic() < deadline, survivors
+        time.sleep(0.05)
 
 
 def _is_alive(process):

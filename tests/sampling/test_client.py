@@ -1,11 +1,13 @@
 """Retries, timeouts and the life of a server's processes, against small stand-ins that fail on cue."""
 
+import itertools
 import subprocess
 import sys
 import threading
 import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from lorafit.errors import RunError
 from lorafit.sampling.vllm import client
 from lorafit.sampling.vllm.client import Server, concurrently
 from lorafit.sampling.vllm.process import VllmProcess, command_line
+from tests.commands import wait_until_gone
 
 # It ignores SIGTERM, and so does its child.
 STUBBORN = "#!/bin/sh\ntrap '' TERM\nsleep 300 &\nenv | grep -c '^RANK='\necho started\nwait\n"
@@ -38,15 +41,15 @@ def scripted(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "SECRET")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
-        yield Server(f"http://127.0.0.1:{http.server_port}", timeout=1), script
+        yield Server(f"http://127.0.0.1:{http.server_port}", timeout=60), script
         over.set()
         http.shutdown()
 
 
 @pytest.fixture
-def sampling():
-    """A server whose completions take 1.5 s. Its token counter runs for as many seconds as `counting` holds."""
-    counting, start = [0], time.monotonic()
+def sampling(monkeypatch):
+    """A server whose completion lasts as long as there are `counts` of tokens for it to report, one at each poll."""
+    counts, finished = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self, text):
@@ -55,26 +58,36 @@ def sampling():
             self.wfile.write(text.encode())
 
         def do_GET(self):
-            now = time.monotonic() - start
-            self.answer(f'process_cpu_seconds_total {now}\nvllm:generation_tokens_total{{a="b"}} {min(now, *counting)}')
+            count = counts.pop(0) if counts else time.monotonic()
+            self.answer(f'process_cpu_seconds_total {len(counts)}\nvllm:generation_tokens_total{{a="b"}} {count}')
+            if not counts:
+                finished.set()
 
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
-            time.sleep(1.5)
+            finished.wait()
             self.answer('{"choices": []}')
 
+    # The client's clock gains 5 s whenever it is read, so 20 polls outlast its timeout however busy the machine is.
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=itertools.count(step=5).__next__))
+    monkeypatch.setattr(client, "POLLS", 6000)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
-        yield Server(f"http://127.0.0.1:{http.server_port}", timeout=0.5), counting
+        yield Server(f"http://127.0.0.1:{http.server_port}", timeout=60), counts
+        finished.set()
         http.shutdown()
 
 
-def test_the_timeout_bounds_a_stall_and_not_a_round_of_sampling(sampling):
-    server, counting = sampling
-    counting[0] = float("inf")
+def test_a_round_of_sampling_may_outlast_the_timeout(sampling):
+    server, counts = sampling
+    counts += range(20)
     assert server.complete({}) == {"choices": []}
-    counting[0] = 0
-    with pytest.raises(RunError, match=r"has stalled: for rollout\.timeout, 0\.5 s"):
+
+
+def test_a_stall_may_not(sampling):
+    server, counts = sampling
+    counts += [7] * 20
+    with pytest.raises(RunError, match=r"has stalled: for rollout\.timeout, 60 s"):
         server.complete({})
 
 
@@ -93,7 +106,6 @@ def test_sampling_is_tried_again(scripted):
         ([400], True, "with 400"),
         (["drop"], False, "Server disconnected"),
         ([503], False, "with 503"),
-        (["hang"], True, "within rollout.timeout, 1 s"),
     ],
 )
 def test_retries_are_bounded_and_an_update_is_never_sent_twice(scripted, answers, repeatable, message):
@@ -102,6 +114,14 @@ def test_retries_are_bounded_and_an_update_is_never_sent_twice(scripted, answers
     with pytest.raises(RunError, match=message):
         server.post("/path", repeatable=repeatable)
     assert script == [200]
+
+
+def test_a_request_that_timed_out_is_not_sent_again(scripted):
+    server, script = scripted
+    server.timeout = 1
+    script += ["hang", 200]
+    with pytest.raises(RunError, match=r"within rollout\.timeout, 1 s"):
+        server.post("/path", repeatable=True)
 
 
 def test_a_failure_does_not_wait_for_the_other_requests():
@@ -150,5 +170,4 @@ def test_a_server_and_its_children_die_with_an_owner_that_is_killed(tmp_path, mo
         owner.kill()
     assert len(descendants) == 3
     assert log.read_text().startswith("0\n")  # torchrun's variables are not passed on
-    _, alive = psutil.wait_procs(descendants, timeout=7)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    wait_until_gone(descendants)

@@ -13,7 +13,7 @@ from lorafit.models.tokenizer import load_tokenizer
 from lorafit.sampling import buckets
 from lorafit.sampling.vllm import sync
 from lorafit.sampling.weights import WeightSource
-from tests.commands import read_metrics
+from tests.commands import read_metrics, wait_until_gone
 from tests.engines import plan_for, train
 from tests.grpo import (
     FAR,
@@ -56,8 +56,7 @@ def case(request, vllm, world, recipe, tmp_path_factory):
         [server] = policy.rank.sampler.servers
         processes = psutil.Process(server.process.supervisor.pid).children(recursive=True)
         yield SimpleNamespace(policy=policy, server=server, settings=settings, config=plan.config, processes=processes)
-    _, alive = psutil.wait_procs(processes, timeout=5)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    wait_until_gone(processes)
 
 
 def test_the_sampler_follows_large_updates(case, record_property):

@@ -44,8 +44,8 @@ def alarmed():
     def ring(*_):
         raise TimeoutError
     signal.signal(signal.SIGALRM, ring)
-    signal.alarm(1)
     try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
         time.sleep(30)
     except TimeoutError:
         return 0.25
