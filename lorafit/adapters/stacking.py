@@ -25,12 +25,12 @@ def stack_experts(spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> Iterator[
     for block, experts in expert_blocks(exported_projections(spec)).items():
         name = renamed_block(block)
         for module, part, apart in ((f"{name}.base_layer", slice(2), two_as), (name, slice(2, 3), False)):
-            a, b = _stacked(spec, tensors, [expert[part] for expert in experts], apart)
+            a, b = stacked_factors(spec, tensors, [expert[part] for expert in experts], apart)
             yield f"{module}.lora_A.weight", a.flatten(0, 1)
             yield f"{module}.lora_B.weight", b.permute(1, 2, 0).flatten(1).contiguous()
 
 
-def _stacked(
+def stacked_factors(
     spec: AdapterSpec, tensors: Mapping[str, Tensor], experts: list[list[Projection]], apart: bool
 ) -> tuple[Tensor, Tensor]:
     """A as [experts, rank, in] and B as [experts, out, rank]. `apart` gives each projection ranks of its own."""

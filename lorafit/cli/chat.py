@@ -49,12 +49,13 @@ def chat(
     if stderr.is_terminal:
         stderr.print(printable(f"Loading {source}."), style="dim")
 
+    from lorafit.models.tokenizer import lacked_template
     from lorafit.runs.trained import open_trained
-    from lorafit.tasks.chat import Chat, Settings, Speaker, has_no_template
+    from lorafit.tasks.chat import Chat, Settings, Speaker
 
     trained = open_trained(source, overrides or (), best)
     if raw is None:
-        raw = trained.usage.plain_text and has_no_template(trained)
+        raw = trained.usage.plain_text and lacked_template(trained.tokenizer)
     if raw and system is not None:
         raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
     speaker, settings = Speaker(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
@@ -65,7 +66,7 @@ def chat(
         speaker.decoder(adapted=not compare)  # now, so that Ctrl-C in the first answer cannot leave half an adapter
         if raw:
             stderr.print("It continues each text that you type. --template makes it a conversation.", style="dim")
-        elif has_no_template(trained):
+        elif lacked_template(trained.tokenizer):
             stderr.print("The model has no chat template, so it gets lorafit's. --raw continues text.", style="dim")
         stderr.print(KEYS, style="dim")
         _converse(chats)

@@ -1,6 +1,5 @@
 """A run as it goes: a progress bar on a terminal, plain lines elsewhere."""
 
-import json
 import shlex
 import time
 from datetime import timedelta
@@ -10,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from lorafit.cli.console import console, printable
 from lorafit.config.schema import Config
-from lorafit.plan.rollout import VLLM_RANKS
 from lorafit.runs.events import Event, Finished, Started, Stepped, Stopped
 from lorafit.runs.score import SCORES
+from lorafit.runs.serve import serve_command, why_only_merged
 
 SHOWN = {
     "loss": "loss {:.4f}",
@@ -78,13 +77,12 @@ class Display:
 
 def closing_message(config: Config, finished: Finished) -> str:
     adapter, model = finished.adapter, config.model
-    if finished.dora or finished.rank > max(VLLM_RANKS):
+    if reason := why_only_merged(finished.dora, finished.rank):
         merged = str(adapter.with_name("merged"))
-        how = f"vLLM does not load {'DoRA' if finished.dora else 'a rank this high'}, so merge it and serve the result:"
+        how = f"{reason}, so merge it and serve the result:"
         commands = [["lorafit", "export-adapter", str(adapter.parent), "--merge", "--output", merged]]
         commands.append(["vllm", "serve", merged])
     else:
-        limit = min(rank for rank in VLLM_RANKS if rank >= finished.rank)
         name = adapter.parent.name
         how = f"To serve it as the model `{name}`:"
         commands = []
@@ -92,13 +90,7 @@ def closing_message(config: Config, finished: Finished) -> str:
             how = f"vLLM reads this model's experts in another layout than PEFT does. {how}"
             adapter = adapter.with_name("adapter-vllm")
             commands = [["lorafit", "export-adapter", str(adapter.parent), "--for", "vllm", "--output", str(adapter)]]
-        serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
-        serve += ["--lora-modules", _lora_module(name, adapter)]
-        serve += ["--revision", model.revision] if model.revision else []
-        serve += ["--trust-remote-code"] if model.trust_remote_code else []
-        stops, template = (finished.adapter / name for name in ("generation_config.json", "chat_template.jinja"))
-        serve += ["--generation-config", str(finished.adapter)] if stops.exists() else []
-        commands.append(serve + (["--chat-template", str(template)] if template.exists() else []))
+        commands.append(serve_command(model, name, adapter, finished.rank, finished.adapter))
     return "\n".join([f"The adapter is in {finished.adapter}", *_about_the_best(finished), how, *map(_typed, commands)])
 
 
@@ -115,10 +107,3 @@ def _about_the_best(finished: Finished) -> list[str]:
 
 def _typed(command: list[str]) -> str:
     return f"  {shlex.join(command)}"
-
-
-def _lora_module(name: str, adapter: Path) -> str:
-    """vLLM splits NAME=PATH at the first `=`, and reads it as JSON only if it has a comma."""
-    if name and "=" not in name and not name.startswith("-") and "," not in str(adapter):
-        return f"{name}={adapter}"
-    return json.dumps({"name": name, "path": str(adapter)})

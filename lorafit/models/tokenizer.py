@@ -11,7 +11,7 @@ from lorafit.models.files import read_config, read_json, without_library_bars
 
 type Tokenizer = Any  # one of transformers' tokenizer classes
 
-GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 # Turns end in EOS because a frozen head cannot learn to produce an end-of-turn token that it never trained on.
@@ -48,8 +48,13 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
     if model.chat_template:
         tokenizer.chat_template = _read_template(model.chat_template)
     elif not tokenizer.chat_template:
-        tokenizer.chat_template = ("{{- bos_token }}" if _adds_bos(tokenizer) else "") + PLAIN_TEMPLATE
+        tokenizer.chat_template = ("{{- bos_token }}" if adds_bos(tokenizer) else "") + PLAIN_TEMPLATE
     return tokenizer
+
+
+def lacked_template(tokenizer: Tokenizer | None) -> bool:
+    """Whether the model came without one, and was given lorafit's."""
+    return tokenizer is not None and str(tokenizer.chat_template).endswith(PLAIN_TEMPLATE)
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
@@ -83,5 +88,5 @@ def _read_template(value: str) -> str:
         raise InputError(f"model.chat_template: {value} cannot be read as text: {error}") from error
 
 
-def _adds_bos(tokenizer: Tokenizer) -> bool:
+def adds_bos(tokenizer: Tokenizer) -> bool:
     return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]

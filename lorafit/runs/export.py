@@ -7,46 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from lorafit import __version__
-from lorafit.adapters.form import Form, Reader, one_file_serves_both
+from lorafit.adapters.form import Form, Reader
 from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.data import NO_DATA
 from lorafit.config.schema import Config, ModelConfig
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.files import read_config
+from lorafit.runs.card import model_card
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.files import new_folder
 from lorafit.runs.usage import Usage
-
-CARD = """\
----
-library_name: peft
-tags: [lora, lorafit, {tag}]
----
-
-# LoRA adapter for {base}
-
-Trained by {task} with lorafit {version}, at rank {spec.rank} and alpha {spec.alpha:g}.
-Prompt it with the chat template in this folder, if there is one: that is the template it was trained with.
-{use}"""
-IN_PEFT = """
-```python
-from peft import {auto}
-from transformers import AutoTokenizer, GenerationConfig
-
-model = {auto}.from_pretrained("path/to/this/folder")
-tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
-stops = GenerationConfig.from_pretrained("path/to/this/folder").eos_token_id  # pass to generate as eos_token_id
-```
-"""
-ONE_READER = {
-    "peft": "The experts' adapters are in PEFT's layout, which vLLM does not read for this model. "
-    "`lorafit export-adapter --for vllm` writes vLLM's.",
-    "vllm": "The experts' adapters are in vLLM's layout, which PEFT does not read for this model. "
-    "`lorafit export-adapter --for peft` writes PEFT's.",
-}
 
 
 def export_adapter(
@@ -64,11 +35,7 @@ def export_adapter(
     """
     model = config.model
     config_json = read_config(model.path, model.revision)
-    form, use = Form.of(config_json, reader), ""
-    if reader == "peft" or one_file_serves_both(spec, config_json):
-        use = IN_PEFT.format(auto="AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM")
-    if not one_file_serves_both(spec, config_json):
-        use += f"\n{ONE_READER[reader]}\n"
+    form = Form.of(config_json, reader)
     trained: dict[str, bytes] = {}
 
     def noting_each() -> Iterator[tuple[str, Tensor]]:
@@ -84,8 +51,7 @@ def export_adapter(
         Usage.of(config, bool(manifest and manifest.plain_text)).write(partial)
         if tokenizer is not None:
             write_prompting(partial, model, tokenizer)
-        tag, task = ("custom", "a custom loop") if config.data.train == NO_DATA else (config.task.upper(),) * 2
-        card = CARD.format(base=model.path, tag=tag, task=task, version=__version__, spec=spec, use=use)
+        card = model_card(partial, config, config_json, spec, tokenizer, reader, manifest)
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 

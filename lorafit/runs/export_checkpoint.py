@@ -21,10 +21,12 @@ from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
+from lorafit.runs.card import ONE_READER
 from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.export import ONE_READER, export_adapter, write_prompting
+from lorafit.runs.export import export_adapter, write_prompting
 from lorafit.runs.files import new_folder
 from lorafit.runs.resume import is_base_of
+from lorafit.runs.trained import trained_model
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def export_checkpoint(
     checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None, reader: Reader = "peft"
 ) -> None:
     """`output` appears whole or not at all."""
-    model = _find_model(checkpoint.config.model, moved_model)
+    model = find_model(checkpoint, moved_model)
     tokenizer = load_tokenizer(model)
     if not merge:
         config = checkpoint.config.model_copy(update={"model": model})
@@ -56,7 +58,8 @@ def export_checkpoint(
             write_prompting(partial, model, tokenizer)
 
 
-def _find_model(model: ModelConfig, moved: str | None) -> ModelConfig:
+def find_model(checkpoint: Checkpoint, moved: str | None) -> ModelConfig:
+    model = trained_model(checkpoint)
     if moved:
         path = str(Path(moved).absolute()) if Path(moved).exists() else moved
         model = model.model_copy(update={"path": path})

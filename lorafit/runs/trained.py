@@ -20,14 +20,12 @@ from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_json
-from lorafit.models.tokenizer import Tokenizer, load_tokenizer
+from lorafit.models.tokenizer import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint, saved_steps
 from lorafit.runs.resume import require_base_of
 from lorafit.runs.usage import MODEL_KEYS, Usage
-
-TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,18 @@ def open_trained(path: Path, overrides: Sequence[str] = (), best: bool = False) 
         path = run.adapter  # the checkpoints were removed to save room
     if not (path / CONFIG_FILE).is_file():
         checkpoint = find_checkpoint(path, best)
-        settings = checkpoint.config.model.model_dump(mode="json")
-        copy = RunFolder(checkpoint.path.parent.parent).adapter / TEMPLATE_FILE
-        if settings["chat_template"] and copy.is_file():  # the file that the recipe names may have changed or gone
-            settings["chat_template"] = str(copy)
-        return from_checkpoint(checkpoint, _with_overrides(settings, overrides))
+        return from_checkpoint(
+            checkpoint, _with_overrides(trained_model(checkpoint).model_dump(mode="json"), overrides)
+        )
     if best:
         raise InputError(f"--best: {path} is one adapter. Name its run.")
     return _from_folder(path, overrides)
+
+
+def trained_model(checkpoint: Checkpoint) -> ModelConfig:
+    """With the run's own copy of the chat template: the file that the recipe names may have changed or gone."""
+    model, copy = checkpoint.config.model, RunFolder(checkpoint.path.parent.parent).adapter / TEMPLATE_FILE
+    return model.model_copy(update={"chat_template": str(copy)}) if model.chat_template and copy.is_file() else model
 
 
 def from_checkpoint(checkpoint: Checkpoint, model: ModelConfig) -> Trained:

@@ -11,7 +11,6 @@ from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate, stop_token_ids
 from lorafit.data.tokens import Vocabulary
 from lorafit.errors import InputError, RunError
-from lorafit.models.tokenizer import PLAIN_TEMPLATE
 from lorafit.runs.trained import Trained
 from lorafit.sampling.decoding import Decoder
 from lorafit.sampling.protocol import Completion, Request
@@ -55,11 +54,6 @@ class Speaker:
         stop = self.trained.usage.stop
         lead, whole = completion_texts(self.trained.tokenizer, [[*after], [*after, *tokens]], self.stop_ids, stop)
         return whole[len(lead) :]
-
-
-def has_no_template(trained: Trained) -> bool:
-    """Whether the model came without one, and was given lorafit's."""
-    return trained.tokenizer is not None and str(trained.tokenizer.chat_template).endswith(PLAIN_TEMPLATE)
 
 
 @dataclass(frozen=True)

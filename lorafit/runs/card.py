@@ -1,0 +1,147 @@
+"""An adapter's README: a model card for the Hub. It is made to be published, so it has no path, address or key."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+import yaml
+
+from lorafit import __version__
+from lorafit.adapters.form import Form, Reader, one_file_serves_both
+from lorafit.adapters.peft_config import serving_rank
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.data import NO_DATA, Source
+from lorafit.config.paths import HUB_ID
+from lorafit.config.schema import Config
+from lorafit.models.tokenizer import Tokenizer, lacked_template
+from lorafit.runs.checkpoint import Manifest
+from lorafit.runs.score import SCORE_OF_TASK
+from lorafit.runs.serve import serve_command, why_only_merged
+
+HERE, LOCAL_BASE = "path/to/this/folder", "path/to/the/base"
+ONE_READER = {
+    "peft": "The experts' adapters are in PEFT's layout, which vLLM does not read for this model. "
+    "`lorafit export-adapter --for vllm` writes vLLM's.",
+    "vllm": "The experts' adapters are in vLLM's layout, which PEFT does not read for this model. "
+    "`lorafit export-adapter --for peft` writes PEFT's.",
+}
+# Only these are shown, since a key that is added later may hold something private.
+SETTINGS = {
+    "model": ("quantize", "quantize_experts"),
+    "data": ("max_length",),
+    "optimizer": ("lr", "schedule", "warmup_steps", "weight_decay"),
+    "train": ("batch_size",),
+    "dpo": ("loss", "beta", "label_smoothing", "sft_weight"),
+    "grpo": ("loss", "group_size", "kl_coef"),
+    "rollout": ("max_new_tokens", "temperature"),
+}
+
+
+def model_card(
+    folder: Path,
+    config: Config,
+    config_json: Mapping[str, Any],
+    spec: AdapterSpec,
+    tokenizer: Tokenizer | None,
+    reader: Reader,
+    manifest: Manifest | None,
+) -> str:
+    """`folder` already holds the adapter's other files."""
+    model, is_public = config.model, _is_on_hub(config.model.path)
+    form, is_custom = Form.of(config_json, reader), config.data.train == NO_DATA
+    readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
+    only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
+    shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})
+    serves = "vllm" in readers and not only_merged
+    environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["text"] = _as_text
+    return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
+        front_matter=_front_matter(config, "custom" if is_custom else config.task.upper()),
+        base=_public_name(model.path),
+        is_public=is_public,
+        task="a custom loop" if is_custom else config.task.upper(),
+        version=__version__,
+        model=model,
+        here=HERE,
+        has_tokenizer=tokenizer is not None,
+        continues_text=manifest and manifest.plain_text and lacked_template(tokenizer),
+        auto="peft" in readers and ("AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM"),
+        trust=", trust_remote_code=True" * model.trust_remote_code,
+        variables=f", **{model.chat_template_kwargs!r}" * bool(model.chat_template_kwargs),
+        only_merged=only_merged,
+        serve=serves and shlex.join(serve_command(shown, "adapter", Path(HERE), rank, folder)),
+        one_reader=len(readers) == 1 and ONE_READER[reader],
+        settings=_settings(config, spec, manifest),
+        held_out=_rows(config, "eval", manifest),
+        scores=_scores(manifest) if manifest else {},
+    )
+
+
+def _front_matter(config: Config, tag: str) -> str:
+    sources = config.data.sources("train") if config.data.train != NO_DATA else []
+    fields = {
+        "library_name": "peft",
+        "pipeline_tag": "text-generation",
+        "base_model": _is_on_hub(config.model.path) and config.model.path,  # the Hub refuses any other
+        "tags": ["lora", "lorafit", tag],
+        "datasets": list(dict.fromkeys(source.path for source in sources if _is_on_hub(source.path))),
+    }
+    return yaml.safe_dump({k: v for k, v in fields.items() if v}, default_flow_style=None, sort_keys=False)
+
+
+def _settings(config: Config, spec: AdapterSpec, manifest: Manifest | None) -> dict[str, Any]:
+    """Those that are set. A custom loop's are not in its config."""
+    targets = dict.fromkeys(site.projection.leaf for site in spec.sites.values())
+    found: dict[str, Any] = {
+        "Base revision": config.model.revision,
+        "Rank": spec.rank,
+        "Rank of experts": spec.expert_rank,
+        "Alpha": f"{spec.alpha:g}",
+        "Variant": ", ".join(["rsLoRA"] * spec.rslora + ["DoRA"] * spec.dora),
+        "Dropout": spec.dropout,
+        "Targets": ", ".join(targets),
+        "Continued from": config.lora.from_adapter and "another adapter",
+        "Steps": manifest and manifest.step,
+    }
+    if config.data.train != NO_DATA:
+        found["Data"] = _rows(config, "train", manifest)
+        found["Rewards"] = ", ".join(_public_name(reward.name) for reward in config.grpo.reward)
+        recipe = config.as_recipe()
+        for section in (section for section in SETTINGS if section in recipe):
+            found |= {f"`{section}.{key}`": recipe[section][key] for key in SETTINGS[section]}
+    return {name: value for name, value in found.items() if value}
+
+
+def _rows(config: Config, key: Literal["train", "eval"], manifest: Manifest | None) -> str:
+    names = ", ".join(map(_source_name, config.data.sources(key))) or "rows set aside from the training data"
+    count = manifest and manifest.examples.get(f"data.{key}")
+    return f"{names} ({count:,} examples)" if count else names
+
+
+def _source_name(source: Source) -> str:
+    return " ".join(filter(None, [_public_name(source.path), source.config, source.split]))
+
+
+def _scores(manifest: Manifest) -> dict[str, float]:
+    if manifest.evaluation or manifest.score is None:
+        return manifest.evaluation
+    score = SCORE_OF_TASK[manifest.config.task]  # format 1 kept only this one
+    return {score.name: score.value(manifest.score)}
+
+
+def _is_on_hub(path: str) -> bool:
+    return bool(HUB_ID.fullmatch(path)) and not Path(path).exists()
+
+
+def _public_name(path: str) -> str:
+    """Of a local file, only the last part."""
+    return path if _is_on_hub(path) else Path(path).name
+
+
+def _as_text(value: object) -> str:
+    """On one line, with no Markdown or HTML in effect. An underscore within a word has none."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,0 +1,35 @@
+"""The command that serves an adapter with vLLM. Imports no torch."""
+
+import json
+from pathlib import Path
+
+from lorafit.config.schema import ModelConfig
+from lorafit.models.tokenizer import GENERATION_CONFIG, TEMPLATE_FILE
+from lorafit.plan.rollout import VLLM_RANKS
+
+
+def why_only_merged(dora: bool, rank: int) -> str | None:
+    """None if vLLM loads the adapter as it is."""
+    if dora or rank > max(VLLM_RANKS):
+        return f"vLLM does not load {'DoRA' if dora else 'a rank this high'}"
+    return None
+
+
+def serve_command(model: ModelConfig, name: str, adapter: Path, rank: int, written: Path) -> list[str]:
+    """`adapter` is where the folder will be when the command runs, and `written` is where its files are now."""
+    limit = min(allowed for allowed in VLLM_RANKS if allowed >= rank)
+    serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
+    serve += ["--lora-modules", _lora_module(name, adapter)]
+    serve += ["--revision", model.revision] if model.revision else []
+    serve += ["--trust-remote-code"] if model.trust_remote_code else []
+    serve += ["--generation-config", str(adapter)] if (written / GENERATION_CONFIG).exists() else []
+    serve += ["--chat-template", str(adapter / TEMPLATE_FILE)] if (written / TEMPLATE_FILE).exists() else []
+    variables = model.chat_template_kwargs
+    return serve + (["--default-chat-template-kwargs", json.dumps(variables)] if variables else [])
+
+
+def _lora_module(name: str, adapter: Path) -> str:
+    """vLLM splits NAME=PATH at the first `=`, and reads it as JSON only if it has a comma."""
+    if name and "=" not in name and not name.startswith("-") and "," not in str(adapter):
+        return f"{name}={adapter}"
+    return json.dumps({"name": name, "path": str(adapter)})
