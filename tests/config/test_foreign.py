@@ -401,3 +401,25 @@ def test_the_tables_name_only_keys_that_we_have():
 def test_another_tools_key_is_refused_with_ours(key, ours):
     with pytest.raises(InputError, match=f"{key}: .*use {ours}"):
         load_config(None, [f"{key}=1"], {"model.path": "a/b", "data.train": "c/d"})
+
+
+@pytest.mark.parametrize(
+    ("words", "max_turns", "said"),
+    [
+        (
+            "@.enable=True @.max_assistant_turns=5 @.format=hermes @.tool_config_path=t.yaml",
+            5,
+            "grpo.tools by hand",
+        ),
+        ("@.enable=True @.max_assistant_turns=5 @.max_user_turns=2", 3, "several turns"),
+        ("actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent @.enable=False", ..., "no limit on turns"),
+        ("@.enable=False @.max_assistant_turns=5", ..., "the source plays one turn"),
+        ("generator.max_turns=4 generator.max_input_length=3000", 4, "several turns"),
+        ("grpo.max_rollout_turns=6", 6, "several turns"),
+        ("grpo.max_rollout_turns=1", ..., ""),
+    ],
+)
+def test_several_turns(imported, words, max_turns, said):
+    recipe, output = imported(f"run {words.replace('@', 'actor_rollout_ref.rollout.multi_turn')}")
+    holds(recipe, {"grpo.max_turns": max_turns} | ({"data.max_length": 4024} if "input_length" in words else {}))
+    assert said in " ".join(output.split()) if said else "turn" not in output

@@ -98,6 +98,7 @@ def _warmup(recipe: PartialRecipe, per_rollout: int) -> None:
 
 def lengths(recipe: PartialRecipe) -> None:
     prompt, reply, total = map(recipe.number, ("data.max_length:prompt", "rollout.max_new_tokens", "data.max_length"))
+    prompt = recipe.number("data.max_length:last_prompt") or prompt  # with the episode's earlier turns
     if total and not reply and "grpo.group_size" in recipe.values:
         reply = total  # NeMo-RL's default: whatever the prompt leaves
     if not total and (prompt or reply):
@@ -191,6 +192,22 @@ def reward(recipe: PartialRecipe) -> None:
         recipe.drop("grpo.reward", "the reward's file or function is still to set")
 
 
+def turns(recipe: PartialRecipe) -> None:
+    """Their tools and environments are classes of their own, so only the limit carries over."""
+    replies, observations = recipe.number("grpo.max_turns"), recipe.number("grpo.max_turns:observations")
+    limit = min(filter(None, (replies, observations and observations + 1)), default=None)
+    switches = [recipe.take("grpo.max_turns:on"), recipe.take("grpo.max_turns:loop")]
+    if not any(switches) and (False in switches or not limit):
+        recipe.drop("grpo.max_turns", "the source plays one turn")
+    elif limit != 1:
+        recipe.put("grpo.max_turns", limit)
+        recipe.notes.append(
+            "The source plays several turns. This recipe plays one until you set grpo.tools or grpo.environment; "
+            "docs/migrating.md shows how theirs become ours."
+            + ("" if limit else " The source has no limit on turns, and lorafit has: check grpo.max_turns.")
+        )
+
+
 def optimizer(recipe: PartialRecipe) -> None:
     values = recipe.values
     first, second = recipe.number("optimizer.betas:first"), recipe.number("optimizer.betas:second")
@@ -244,4 +261,4 @@ SFT_RULES = (
     template,
     bookkeeping,
 )
-GRPO_RULES = (*SFT_RULES, placement, corrections, bounds, loss, reward)
+GRPO_RULES = (*SFT_RULES, placement, corrections, bounds, loss, reward, turns)

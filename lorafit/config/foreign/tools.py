@@ -132,6 +132,20 @@ VERL = Tool(
                 "temperature": "rollout.temperature",
                 "tensor_model_parallel_size": "rollout.tensor",
             }),
+            **_under("actor_rollout_ref.rollout.multi_turn", {
+                "enable": "grpo.max_turns:on",
+                "max_turns": "grpo.max_turns",
+                "max_assistant_turns": "grpo.max_turns",
+                "max_user_turns": "grpo.max_turns:observations",
+                "format": "grpo.max_turns:format",
+                "tool_config_path": "grpo.tools:by_hand",
+                "function_tool_path": "grpo.tools:by_hand",
+                "interaction_config_path": "grpo.environment:by_hand",
+            }),
+            **_under("actor_rollout_ref.rollout.agent", {
+                "default_agent_loop": "grpo.max_turns:loop",
+                "agent_loop_config_path": "grpo.environment:by_hand",
+            }),
             **_under("actor_rollout_ref.rollout rollout", {"n_gpus_per_node": "rollout.gpus"}),
             **_under("algorithm", {
                 "adv_estimator": "grpo.loss:advantage",
@@ -293,6 +307,8 @@ SKYRL = Tool(
             }),
             **_under("generator", {
                 "n_samples_per_prompt": "grpo.group_size",
+                "max_turns": "grpo.max_turns",
+                "max_input_length": "data.max_length:last_prompt",
                 "chat_template.source": "model.chat_template:source",
                 "chat_template.name_or_path": "model.chat_template",
                 "chat_template_kwargs.*": TEMPLATE_VARIABLES,
@@ -363,6 +379,7 @@ NEMO_RL = Tool(
             **_under("grpo", {
                 "num_prompts_per_step": "train.batch_size:rollout",
                 "num_generations_per_prompt": "grpo.group_size",
+                "max_rollout_turns": "grpo.max_turns",
                 "normalize_rewards": "grpo.loss:by_std",
                 "use_leave_one_out_baseline": "grpo.loss:baseline",
                 "async_grpo.enabled": "rollout.overlap:by_hand",
@@ -460,6 +477,7 @@ WORDS: dict[str, dict[Any, Any]] = {
     "grpo.reward": {"gsm8k": "gsm8k", "math": "math", "aime": "math"},
     "grpo.loss": {"vanilla": "grpo", "regular": "grpo", "dual_clip": "dual_clip", "gspo": "gspo", "cispo": "cispo"},
     "grpo.loss:advantage": {"grpo": "grpo"},
+    "grpo.max_turns:loop": {"single_turn_agent": False, "tool_agent": True},
     "grpo.loss:average": {
         **dict.fromkeys(("token-mean", "token_mean", "token_mean_legacy", True), "token"),
         **dict.fromkeys(("seq-mean-token-mean", "sequence_mean", False), "sequence"),

@@ -36,7 +36,7 @@ class Unusable(Exception):
 
 class Instance:
     def __init__(self, tools: Sequence[str], environment: str | None) -> None:
-        self.environment = load(environment)() if environment else None
+        self.environment: Any = load(environment)() if environment else None
         named = [(name.rpartition(":")[2], load(name)) for name in tools]
         if environment and not hasattr(self.environment, "step"):
             methods = inspect.getmembers(type(self.environment), inspect.isroutine)
