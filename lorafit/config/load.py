@@ -62,7 +62,8 @@ def load_draft(recipe: Path | None = None, overrides: Sequence[str] = (), flags:
     task = tree.setdefault("task", next((task for name, task in TASK_OF_SECTION.items() if tree.get(name)), "sft"))
     tree.setdefault("output_dir", Written.under(Path.cwd(), f"runs/{recipe.stem if recipe else task}"))
     draft = _validate(tree, problems)
-    return draft.with_problems(draft.config.problems())
+    # Which keys have an effect depends on the task.
+    return draft if "task" in draft.faulty_keys else draft.with_problems(draft.config.problems())
 
 
 def _read_recipe(recipe: Path) -> dict[str, Any]:

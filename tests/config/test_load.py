@@ -143,3 +143,9 @@ def test_any_value_for_any_key_is_taken_or_refused_by_name(key, value):
 def test_the_reference_and_the_editors_schema_are_current():
     for path, text in generated_files().items():
         assert path.read_text(encoding="utf-8") == text, "run scripts/write_config_reference.py"
+
+
+def test_a_misspelled_task_is_not_taken_for_sft():
+    with pytest.raises(InputError, match="did you mean grpo") as caught:
+        load_config(None, ["task=GRPO", "grpo.reward=gsm8k", "model.path=a/b", "data.train=c/d"])
+    assert len(caught.value.problems) == 1
