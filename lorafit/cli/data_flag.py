@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from lorafit.config.paths import DATA_FILE
+from lorafit.config.paths import DATA_KINDS
 from lorafit.config.schema import Config
 from lorafit.config.yaml_text import MAX_BYTES
 
@@ -24,7 +24,8 @@ def _is_data(word: str, like: str) -> bool:
         return False
     if path.suffix.lower() == ".json" and path.is_file():  # JSON is YAML too
         return not _is_recipe(path) and like.lower().endswith(".json")
-    return bool(DATA_FILE.fullmatch(path.name)) or (path.is_dir() and "/" in word and Path(like).is_dir())
+    is_data_file = any(kind.fullmatch(path.name) for kind in DATA_KINDS)
+    return is_data_file or (path.is_dir() and "/" in word and Path(like).is_dir())
 
 
 def _is_recipe(path: Path) -> bool:

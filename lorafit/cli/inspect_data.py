@@ -49,7 +49,10 @@ def inspect_data(
             console.print()
     if examples and not config.samples:
         console.print("Trained tokens are green, and between [[ and ]].\n")
-    _show_lengths(splits.train, "side of a pair" if config.task == "dpo" else "training row")
+    if pieces := sum(store.split_pieces for store in splits.train.stores):
+        console.print(f"Texts longer than data.max_length are split into {pieces:,} examples, with no token lost.\n")
+    noun = "side of a pair" if config.task == "dpo" else "training row, or a piece of one" if pieces else "training row"
+    _show_lengths(splits.train, noun)
     for key, rows in {"train": splits.train, "eval": splits.eval}.items():
         if rows is not None:
             _show_counts(key, rows, "pairs" if config.task == "dpo" else "examples")

@@ -22,7 +22,8 @@ class Source(Section):
     config: str | None = None
     """Which of a hub data set's configs."""
     split: str | None = None
-    """Which split of a hub data set or a folder; by default the training or the held-out one, as the key says."""
+    """Which split of a hub data set or a folder, or which sheet of a workbook; by default the training or the held-out
+    one, as the key says."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     weight: float | None = Field(None, gt=0)
@@ -52,7 +53,9 @@ class DataConfig(Section):
     csv_verbatim: bool = False
     """Keep the spaces around a one-line cell, and Windows line ends inside a cell."""
     max_length: int = Field(2048, ge=2)
-    """Most tokens in one example. A longer one is cut at the end."""
+    """Most tokens in one example. A longer one is cut at the end; a document is split."""
+    split_text: bool = False
+    """Split a long `text` row into several examples, as a document is, where otherwise it is cut."""
     split_turns: bool = False
     """Make an example of each assistant turn, for templates that leave out the reasoning of earlier turns."""
     special_tokens_as_text: bool = False

@@ -9,8 +9,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-FILE_NAME = re.compile(r"(?i).*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst|txt|jinja|j2|py|safetensors)")
-DATA_FILE = re.compile(r"(?is).*\.((jsonl?|ndjson|[ct]sv)(\.(gz|bz2|xz|zst))?|parquet)")
+FILE_NAME = re.compile(
+    r"(?i).*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst|txt|md|xlsx|jinja|j2|py|safetensors)"
+)
+ROWS_FILE = re.compile(r"(?is).*\.((jsonl?|ndjson|[ct]sv)(\.(gz|bz2|xz|zst))?|parquet)")
+WORKBOOK = re.compile(r"(?is).*\.xlsx")
+DOCUMENT = re.compile(r"(?is).*\.(txt|md)(\.(gz|bz2|xz|zst))?")
+# A folder or a glob stands for the first kind that it has: beside rows, a README is no data, and a workbook is a copy.
+DATA_KINDS = (ROWS_FILE, WORKBOOK, DOCUMENT)
 
 
 class Written(str):

@@ -192,6 +192,8 @@ class Config(Section):
             yield "train.patience: goes by held-out scores; set data.eval or data.eval_fraction"
         if self.train.patience and not self.train.eval_every:
             yield "train.patience: counts evaluations, and only the last step has one; set train.eval_every"
+        if self.task != "sft" and self.data.split_text:
+            yield "data.split_text: has an effect only on SFT; remove it"
         if self.task == "dpo" and self.data.split_turns:
             yield "data.split_turns: has no effect on DPO; remove it"
         sources = self.data.sources("train") + self.data.sources("eval")

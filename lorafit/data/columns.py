@@ -135,7 +135,8 @@ class Columns:
         return found[0]
 
     def listed(self) -> str:
-        return ", ".join(name[:50] for name in list(self.fields)[:20]) or "no columns"
+        names = [name[:50] + " (null)" * (value is None) for name, value in list(self.fields.items())[:20]]
+        return ", ".join(names) or "no columns"
 
 
 def folded_keys(fields: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,8 @@ class Job:
 
     def _encode(self, rows: list[Row]) -> Block:
         block = Block()
-        mapping, ignored = self.data.columns_of(self.table.source), set(map(fold, self.data.ignore_columns))
+        mapping = {} if self.table.is_documents else self.data.columns_of(self.table.source)
+        ignored = set(map(fold, self.data.ignore_columns))
         for row in rows:
             if ignored and isinstance(row.fields, dict):
                 block.ignored |= ignored.intersection(map(fold, row.fields))

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from lorafit.config.data import Source
-from lorafit.config.paths import DATA_FILE
+from lorafit.config.paths import DATA_KINDS, DOCUMENT, ROWS_FILE
 from lorafit.data.split_names import HELD_OUT, SPLIT_OF, split_of
 from lorafit.data.text_file import format_of
 from lorafit.errors import InputError
 
-FORMATS = ".jsonl, .json, .csv or .tsv (any of them with .gz, .bz2, .xz or .zst), or .parquet"
+FORMATS = ".jsonl, .json, .csv, .tsv, .txt or .md (any of them with .gz, .bz2, .xz or .zst), .parquet or .xlsx"
 # What Spark, Delta Lake, `datasets` and macOS leave beside the rows.
 SIDE_FOLDERS = {"_temporary", "_delta_log", "__MACOSX"}
 SIDE_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -27,7 +27,7 @@ def files_in_folder(source: Source, key: str, notes: list[str]) -> list[Path]:
     names = _data_names(folder, notes)
     if not names:
         raise InputError(f"data.{key}: {folder} holds no file that ends in {FORMATS}", *notes)
-    chosen = _of_named_split(names, source.split) if source.split else _of_default_split(names, key)
+    chosen = _of_named_split(names, source.split) if source.split else of_default_split(names, key)
     if not chosen:
         raise InputError(f"data.{key}: no file in {folder} has the split {source.split} in its name")
     if left := sorted(set(names) - set(chosen)):
@@ -39,14 +39,14 @@ def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
     """Of a glob, or of one file's path."""
     found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     matches, files = [Path(match) for match in found], []
-    for match in matches:
-        if DATA_FILE.fullmatch(match.name):  # Spark writes `rows.parquet` as a folder of parts
-            files += [match / name for name in _data_names(match, notes)] if match.is_dir() else [match]
+    for match in _of_first_kind([match for match in matches if not _is_lock(match)]):
+        # Spark writes `rows.parquet` as a folder of parts.
+        files += [match / name for name in _data_names(match, notes)] if match.is_dir() else [match]
     if not files:
         raise InputError(f"data.{key}: {pattern} names no file that ends in {FORMATS}", *notes)
     read = {*files, *(folder for file in files for folder in file.parents)}
     if left := [match for match in matches if match not in read and not MARKER.fullmatch(match.name)]:
-        notes.append(f"these match {pattern} but are not data files, so were not read: {listed(left)}")
+        notes.append(f"these match {pattern} but are not {_kind_name(files)}, so were not read: {listed(left)}")
     return list(dict.fromkeys(files))
 
 
@@ -57,6 +57,10 @@ def same_stems(files: list[Path]) -> list[Path]:
     return [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]
 
 
+def is_readme(file: Path) -> bool:
+    return file.stem.lower() == "readme"
+
+
 def listed(names: Collection[object]) -> str:
     more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
     return ", ".join(map(str, list(names)[:MAX_NAMED])) + more
@@ -65,16 +69,26 @@ def listed(names: Collection[object]) -> str:
 def _data_names(folder: Path, notes: list[str]) -> list[Path]:
     """The data files under a folder, relative to it."""
     found = [(parent / name).relative_to(folder) for parent, _, files in folder.walk(on_error=_fail) for name in files]
-    names, left = [], []
-    for name in sorted(found):
-        hidden, is_data = any(part.startswith(".") for part in name.parts), DATA_FILE.fullmatch(name.name)
-        if is_data and not (hidden or name.name in SIDE_FILES or SIDE_FOLDERS.intersection(name.parts)):
-            names.append(name)
-        elif is_data or not (hidden or MARKER.fullmatch(name.name)):
-            left.append(name)
-    if left:
-        notes.append(f"these in {folder} are hidden or are not data files, so were not read: {listed(left)}")
+    shown = {name for name in found if not (_is_lock(name) or any(part.startswith(".") for part in name.parts))}
+    names = _of_first_kind(sorted(n for n in shown if n.name not in SIDE_FILES and SIDE_FOLDERS.isdisjoint(n.parts)))
+    passed = sorted(set(found) - set(names))
+    if left := [n for n in passed if ROWS_FILE.fullmatch(n.name) or (n in shown and not MARKER.fullmatch(n.name))]:
+        notes.append(f"these in {folder} are hidden or are not {_kind_name(names)}, so were not read: {listed(left)}")
     return names
+
+
+def _of_first_kind(names: list[Path]) -> list[Path]:
+    by_kind = ([name for name in names if kind.fullmatch(name.name)] for kind in DATA_KINDS)
+    return next(filter(None, by_kind), [])
+
+
+def _kind_name(read: list[Path]) -> str:
+    return f"{' or '.join(sorted(set(map(format_of, read))))} files" if read else "data files"
+
+
+def _is_lock(name: Path) -> bool:
+    """Excel keeps one beside a workbook that is open."""
+    return name.name.startswith("~$")
 
 
 def _fail(error: OSError) -> NoReturn:
@@ -90,12 +104,14 @@ def _of_named_split(names: list[Path], split: str) -> list[Path]:
     return [name for name in of_split if as_word.search(str(name).lower())] or of_split
 
 
-def _of_default_split(names: list[Path], key: str) -> list[Path]:
+def of_default_split(names: list[Path], key: str) -> list[Path]:
     by_split: dict[str | None, list[Path]] = {}
     for name in names:
         by_split.setdefault(split_of(name), []).append(name)
     held_out = [by_split[split] for split in HELD_OUT if split in by_split]
     training = by_split.get("train") or by_split.get(None)
-    if not (held_out and training):
+    # Among documents, `training.md` and `testing.md` are topics.
+    has_topics = any(DOCUMENT.fullmatch(name.name) and not is_readme(name) for name in by_split.get(None, ()))
+    if not (held_out and training) or (has_topics and not any(split_of(name.parent) for name in held_out[0])):
         return names
     return training if key == "train" else held_out[0]

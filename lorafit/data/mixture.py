@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lorafit.config.data import DataConfig
 from lorafit.data.cache import cached_store
 from lorafit.data.job import Job
-from lorafit.data.notes import absent_ignored_columns, describe
+from lorafit.data.notes import describe, idle_settings
 from lorafit.data.order import permutation
 from lorafit.data.record import Encoder, Record
 from lorafit.data.sources import Key, open_tables
@@ -68,8 +68,16 @@ class Splits[T]:
     eval: Dataset[T] | None
 
 
-def load_splits[T](data: DataConfig, encoder: Encoder, settings: list[Any], decode: Callable[[Record], T]) -> Splits[T]:
+def load_splits[T](
+    data: DataConfig, encoder: Encoder, settings: list[Any], decode: Callable[[Record], T], is_sft: bool = False
+) -> Splits[T]:
     jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
+    for key in () if is_sft else jobs:
+        if documents := [job.table.name for job in jobs[key] if job.table.is_documents]:
+            raise InputError(
+                f"data.{key}: {documents[0]} is plain text, which only `lorafit sft` trains on. "
+                "Give rows with named columns, as in a .csv or .jsonl file."
+            )
     stores, notes = _load("train", jobs["train"])
     picks = [start + np.arange(len(store)) for start, store in zip(_starts(stores), stores, strict=True)]
     held_out = None
@@ -80,7 +88,7 @@ def load_splits[T](data: DataConfig, encoder: Encoder, settings: list[Any], deco
     elif data.eval:
         eval_stores, eval_notes = _load("eval", jobs["eval"])
         held_out = Dataset(eval_stores, np.arange(sum(map(len, eval_stores))), decode, eval_notes)
-    notes += absent_ignored_columns(data, [*stores, *(held_out.stores if held_out else ())])
+    notes += idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
     sources = data.sources("train")
     if not sources[0].weight:
         return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out)

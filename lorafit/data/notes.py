@@ -20,10 +20,12 @@ def describe(store: Store, name: str, trained: bool) -> Iterator[str]:
     yield from _unused_columns(store)
 
 
-def absent_ignored_columns(data: DataConfig, stores: list[Store]) -> Iterator[str]:
+def idle_settings(data: DataConfig, stores: list[Store]) -> Iterator[str]:
     present = {name for store in stores for name in store.ignored}
     if absent := [name for name in data.ignore_columns if fold(name) not in present]:
         yield f"data.ignore_columns: no row has {listed(absent)}"
+    if data.split_text and not any(store.split_pieces for store in stores):
+        yield "data.split_text has no effect, as no row of text is longer than data.max_length"
 
 
 def _tokens_lost(store: Store) -> Iterator[str]:

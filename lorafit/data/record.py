@@ -22,6 +22,7 @@ class Encoded:
     lengths: list[int] = field(default_factory=list)  # before any was cut or dropped
     events: list[str] = field(default_factory=list)  # each is counted, and reads on from "3 rows: "
     lost_targets: int = 0  # tokens to train on that lay past the cut
+    is_split: bool = False  # the records are pieces of one text, and each is held out or not by itself
 
 
 class Encoder(Protocol):

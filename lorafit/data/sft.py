@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from lorafit.data.boundaries import split_tokens
 from lorafit.data.columns import SIDES, Columns
 from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, read_reply
+from lorafit.data.documents import Passage
 from lorafit.data.messages import Message, is_reply
 from lorafit.data.record import Encoded, Record
 from lorafit.data.row import BadRow, as_structure
@@ -28,6 +30,7 @@ class SftEncoder:
     vocabulary: Vocabulary
     max_length: int
     split_turns: bool
+    split_text: bool = False
 
     def __call__(self, row: Columns) -> Encoded:
         if not all(map(row.name, SIDES)):
@@ -48,7 +51,7 @@ class SftEncoder:
         if shape == "input_ids":
             whole = [self._from_ids(row)]
         elif shape == "text":
-            whole = [self._from_text(row)]
+            whole = self._from_text(row, result)
         else:
             whole = list(self._from_chat(row, shape, result.events))
         for tokens, is_target, *_ in whole:
@@ -62,7 +65,8 @@ class SftEncoder:
             else:
                 result.records.append(Record(tokens[: self.max_length], is_target[: self.max_length]))
                 if len(tokens) > self.max_length:
-                    result.events.append(f"cut at data.max_length={self.max_length}")
+                    hint = "; data.split_text=true keeps all of a text" if shape == "text" else ""
+                    result.events.append(f"cut at data.max_length={self.max_length}{hint}")
         return result
 
     def _from_ids(self, row: Columns) -> Record:
@@ -82,18 +86,28 @@ class SftEncoder:
                 is_target &= np.array(_whole_numbers(mask, name, len(ids))) != 0
         return Record(tokens[real], is_target[real])
 
-    def _from_text(self, row: Columns) -> Record:
+    def _from_text(self, row: Columns, result: Encoded) -> list[Record]:
         if "text" not in row.mapped and (reply := row.name("completion")):
             raise BadRow(
                 f"is text the prompt for {reply}? Set data.columns.prompt=text, or else data.columns.text=text"
             )
-        text, tokenizer = filled_text(row.get("text"), "text"), self.vocabulary.tokenizer
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        tokens, _ = self.vocabulary.encode(text, add_special_tokens=not has_bos)
-        has_eos = not tokenizer.eos_token or text.rstrip().endswith(tokenizer.eos_token)
-        if not has_eos and tokenizer.eos_token_id not in tokens[-1:]:  # some tokenizers add it themselves
-            tokens = np.append(tokens, tokenizer.eos_token_id)
-        return Record(tokens, np.ones(len(tokens), dtype=bool))
+        text, tokenizer = row.get("text"), self.vocabulary.tokenizer
+        is_document, eos = isinstance(text, Passage), tokenizer.eos_token_id
+        if is_document and not text.strip():
+            result.events.append("dropped, with no text")
+            return []
+        if is_document:
+            tokens, offsets = self.vocabulary.encode_document(text, result.events)
+        else:
+            tokens, offsets = self.vocabulary.encode_text(text := filled_text(text, "text"))
+        starts = np.maximum.accumulate(offsets[:, 0])  # a token that the tokenizer adds has no place of its own
+        if is_document and not text.is_last:
+            tokens = tokens[:-1] if tokens[-1] == eos and not offsets[-1].any() else tokens
+        elif eos is not None and eos not in (*tokens[offsets[:, 1] >= len(text.rstrip())], *tokens[-1:]):
+            tokens, starts = np.append(tokens, eos), np.append(starts, len(text))  # neither text nor tokenizer gave one
+        result.is_split = (is_document or self.split_text) and len(tokens) > self.max_length
+        pieces = split_tokens(text, tokens, starts, self.max_length, tokenizer.bos_token_id)
+        return [Record(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
 
     def _from_chat(self, row: Columns, shape: str, events: list[str]) -> Iterator[Record]:
         conversation = read_conversation(row, shape)

@@ -3,16 +3,17 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from lorafit.config.data import DataConfig, Source
-from lorafit.config.paths import FILE_NAME, HUB_ID
+from lorafit.config.paths import DOCUMENT, FILE_NAME, HUB_ID, WORKBOOK
+from lorafit.data.documents import read_document
 from lorafit.data.json_file import read_json_rows
-from lorafit.data.listing import files_in_folder, files_matching, listed, same_stems
-from lorafit.data.row import Row
+from lorafit.data.listing import files_in_folder, files_matching, is_readme, listed, of_default_split, same_stems
+from lorafit.data.row import Row, fold
 from lorafit.data.split_names import HELD_OUT, SPLIT_WORDS, is_held_out, split_of
 from lorafit.data.table.rows import read_table_rows
 from lorafit.data.text_file import format_of
@@ -30,6 +31,11 @@ class Table:
     notes: list[str]
     dataset: Any = None  # where `datasets` has opened them
     split: str = ""  # of that data set; it may be a slice of the files' rows
+    sheets: list[str] = field(default_factory=list)  # of a workbook, where not all are meant
+
+    @property
+    def is_documents(self) -> bool:
+        return self.dataset is None and bool(DOCUMENT.fullmatch(self.files[0].name))
 
     @property
     def name(self) -> str:
@@ -54,13 +60,20 @@ class Table:
 
             yield from read_dataset_rows(self.name, self.dataset)
             return
+        mapping = data.columns_of(self.source)
         for file in self.files:
-            if format_of(file) == ".parquet":
+            if self.is_documents:
+                yield from read_document(file, mapping)
+            elif format_of(file) == ".xlsx":
+                from lorafit.data.table.workbook import read_workbook_rows
+
+                yield from read_workbook_rows(file, self.sheets, mapping, data, notes)
+            elif format_of(file) == ".parquet":
                 from lorafit.data.arrow import read_parquet_rows
 
                 yield from read_parquet_rows(file)
             elif format_of(file) in (".csv", ".tsv"):
-                yield from read_table_rows(file, data.columns_of(self.source), data, notes)
+                yield from read_table_rows(file, mapping, data, notes)
             else:
                 yield from read_json_rows(file)
 
@@ -73,10 +86,15 @@ def open_tables(data: DataConfig) -> dict[Key, list[Table]]:
         # One file, given alone, is what the user means whatever its name.
         if len(train) > 1 or table.files != [Path(table.source.path)]:
             _note_held_out_names(table, train)
+        if table.is_documents and is_readme(Path(table.source.path)) and not all(each.is_documents for each in train):
+            table.notes.append(f"{table.name} is trained on, as a document; to read only the rows, name their folder")
     for table in held_out:
         _check_apart(table, train)
-    tables = {format_of(file) for table in train + held_out for file in table.files} & {".csv", ".tsv"}
-    if not tables and (data.csv_quoting != "auto" or data.csv_verbatim):
+    formats = {format_of(file) for table in train + held_out for file in table.files}
+    if data.columns and all(table.is_documents for table in train + held_out):
+        train[0].notes.append("data.columns has no effect, as documents have no columns")
+    is_unused = data.csv_quoting != "auto" or (data.csv_verbatim and ".xlsx" not in formats)
+    if is_unused and formats.isdisjoint({".csv", ".tsv"}):
         train[0].notes.append("data.csv_quoting and data.csv_verbatim have no effect, as no file is CSV or TSV")
     return {"train": train, "eval": held_out}
 
@@ -119,8 +137,13 @@ def _open_table(source: Source, key: Key) -> Table:
     path = Path(source.path)
     if not path.exists() and HUB_ID.fullmatch(source.path) and not FILE_NAME.fullmatch(source.path):
         return _from_hub(source, key)
-    if source.config or source.revision or (source.split and not path.is_dir()):
-        raise InputError(f"data.{key}: config and revision are for a hub id, and split also for a folder; not {path}")
+    is_workbook = WORKBOOK.fullmatch(path.name) and path.is_file()
+    if source.config or source.revision or (source.split and not (path.is_dir() or is_workbook)):
+        raise InputError(
+            f"data.{key}: config and revision are for a hub id, and split also for a folder or a workbook; not {path}"
+        )
+    if is_workbook:
+        return _from_workbook(source, key)
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _from_disk(source, key)
     notes: list[str] = []
@@ -128,6 +151,22 @@ def _open_table(source: Source, key: Key) -> Table:
     if copies := same_stems(files):
         notes.append(f"these may be the same rows in several formats, and all are read: {listed(copies)}")
     return Table(source, files, notes)
+
+
+def _from_workbook(source: Source, key: Key) -> Table:
+    """Its sheets are its splits."""
+    from lorafit.data.table.workbook import sheet_names
+
+    path = Path(source.path)
+    names = sheet_names(path)
+    if source.split:
+        if not (chosen := [name for name in names if fold(name) == fold(source.split)]):
+            raise InputError(f"data.{key}: {path} has the sheets {listed(names)}; name one as its split")
+    elif len(chosen := [name.name for name in of_default_split(list(map(Path, names)), key)]) == len(names):
+        return Table(source, [path], [])
+    left = [] if source.split else [name for name in names if name not in chosen]
+    notes = [f"{path} holds several splits, so these sheets were not read: {listed(left)}"] if left else []
+    return Table(source, [path], notes, split=", ".join(chosen), sheets=chosen)
 
 
 def _from_disk(source: Source, key: Key) -> Table:

@@ -24,11 +24,12 @@ class Block:
     row_count: int = 0
     tokens: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
-    # For each record: its tokens, its extra bytes, and 1 if it is the first of its row.
+    # For each record: its tokens, its extra bytes, and 1 if it is the first of its row, or a piece of a text.
     index: array = field(default_factory=lambda: array("q"))
     restated: bytearray = field(default_factory=bytearray)  # a line for each record, if the encoder restates them
     lengths: array = field(default_factory=lambda: array("q"))
     lost_targets: int = 0
+    split_pieces: int = 0  # records that came of splitting a text
     events: Counts = field(default_factory=dict)
     unused: Counts = field(default_factory=dict)  # by column
     ignored: set[str] = field(default_factory=set)  # those of data.ignore_columns that some row has
@@ -37,12 +38,13 @@ class Block:
     def add(self, where: str, encoded: Encoded, unused: Sequence[str] = ()) -> None:
         self.row_count += 1
         self.lost_targets += encoded.lost_targets
+        self.split_pieces += len(encoded.records) * encoded.is_split
         self.lengths.extend(encoded.lengths)
         for number, (tokens, is_target, extra, restated) in enumerate(encoded.records):
             self.tokens += (tokens.astype(np.uint32) | is_target * TARGET_BIT).tobytes()
             self.extras += extra
             self.restated += restated and restated + b"\n"
-            self.index.extend((len(tokens), len(extra), number == 0))
+            self.index.extend((len(tokens), len(extra), number == 0 or encoded.is_split))
         _count(self.events, dict.fromkeys(encoded.events, (1, where)))
         _count(self.unused, dict.fromkeys(unused, (1, where)))
 
@@ -63,6 +65,7 @@ def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None
     for block in blocks:
         total.row_count += block.row_count
         total.lost_targets += block.lost_targets
+        total.split_pieces += block.split_pieces
         targets += block.count_targets()
         _count(total.events, block.events)
         _count(total.unused, block.unused)
@@ -76,6 +79,7 @@ def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None
         "rows": total.row_count,
         "targets": targets,
         "lost_targets": total.lost_targets,
+        "split_pieces": total.split_pieces,
         "events": total.events,
         "unused": total.unused,
         "ignored": sorted(total.ignored),
@@ -92,6 +96,7 @@ class Store:
         self.row_count: int = summary["rows"]
         self.targets: int = summary["targets"]
         self.lost_targets: int = summary["lost_targets"]
+        self.split_pieces: int = summary["split_pieces"]
         self.events: Counts = summary["events"]
         self.unused: Counts = summary["unused"]
         self.ignored: list[str] = summary["ignored"]
@@ -124,7 +129,7 @@ class Store:
         return self._index[:, 0]
 
     def row_numbers(self) -> NDArray[np.integer]:
-        """For each record, which of the kept rows it came from."""
+        """For each record, which of the kept rows it came from. A piece of a text counts as a row."""
         return self._index[:, 2].cumsum() - 1
 
 

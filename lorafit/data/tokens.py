@@ -19,6 +19,8 @@ from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.models.tokenizer import Tokenizer, generation_stop_ids
 
+MENTION = "{} holds {}, which becomes that special token; data.special_tokens_as_text=true keeps it as text"
+
 
 class Vocabulary:
     """The model's tokenizer, template and number of embeddings."""
@@ -65,6 +67,19 @@ class Vocabulary:
         """The ids, and where each token starts and ends in the text."""
         return self._arrays(self._backend.encode(text, add_special_tokens=add_special_tokens))
 
+    def encode_text(self, text: str) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """With what the tokenizer adds, unless the text has its own BOS."""
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        return self.encode(text, add_special_tokens=not has_bos)
+
+    def encode_document(self, text: str, events: list[str]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """As `encode_text`, but a control token's string is treated as it is in a message."""
+        mentions = set(self.template.control_tokens.findall(text))
+        if mentions and self.special_tokens_as_text:
+            return self._arrays(self._disguise.tokenizer.encode(self._disguise.hide(text)))
+        events += [MENTION.format("the text", token) for token in sorted(mentions)]
+        return self.encode_text(text)
+
     def encode_chat(self, rendered: Rendered) -> tuple[Record, list[str]]:
         """The tokens, with those in the spans as targets, and what to warn of."""
         notes = list(rendered.notes)
@@ -72,11 +87,8 @@ class Vocabulary:
             tokens, offsets = self._encode_mentions_as_text(rendered)
         else:
             tokens, offsets = self.encode(rendered.text)
-            notes += [
-                f"a message holds {token}, which becomes that special token; data.special_tokens_as_text=true keeps it "
-                "as text"
-                for token in sorted({rendered.text[start:end] for start, end in rendered.mentions})
-            ]
+            mentions = {rendered.text[start:end] for start, end in rendered.mentions}
+            notes += [MENTION.format("a message", token) for token in sorted(mentions)]
         is_target = np.zeros(len(tokens), dtype=bool)
         starts, ends = np.ascontiguousarray(offsets.T)
         for start, end in rendered.spans:

@@ -83,6 +83,7 @@ BROKEN = {
     "cut.jsonl": (LINES + '\n{"prompt": "a\n' + LINES, "line 4: the row is not valid JSON"),
     "comma.jsonl": (LINES.replace('"}', '",}'), "line 1: .*a comma after the last item"),
     "fence.json": (f"```json\n{ARRAY}\n```", "line 1: a Markdown code fence"),
+    "null.jsonl": ('{"prompt": null, "completion": "b"}', r"line 1: .*the row has prompt \(null\), completion"),
     "cut.json": (ARRAY[:-1], "never closes"),
     "row.json": (ARRAY.replace('"008"', "null"), "line 6: "),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "cannot be read"),
@@ -92,7 +93,13 @@ BROKEN = {
     "huge.jsonl": (json.dumps({"text": "a" * 2 * MAX_CHARACTERS}), "line 1: .*more than 4,000,000"),
     "huge.csv": ("text\n" + "a" * 2 * MAX_CHARACTERS, "line 2: .*more than 4,000,000"),
     "not.parquet": (LINES, "cannot be read as Parquet"),
-    "sheet.xlsx": (LINES, "no file that ends in"),
+    "sheet.xlsx": (LINES, "cannot be read as a workbook"),
+    "sheet.xls": (LINES, "no file that ends in"),
+    "lines.txt": (LINES, "holds JSON.*rename it to end in .jsonl"),
+    "array.txt": (ARRAY, "holds JSON"),
+    "excel.txt": ("Sums\r\nPrompt\tCompletion\r\na\tb\r\n".encode("utf-16"), "line 2: .*table's header.*rename"),
+    "latin.md": ("a\ncafé".encode("latin-1"), "line 2: is not UTF-8"),
+    "blank.txt": (" \n", "has no rows left"),
 }
 
 

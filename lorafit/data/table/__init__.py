@@ -1,1 +1,1 @@
-"""CSV and TSV files: records first, then the header among them, then rows."""
+"""CSV, TSV and Excel files: records first, then the header among them, then rows."""

@@ -17,18 +17,23 @@ HEADER_WITHIN = 20  # records
 
 @dataclass(frozen=True)
 class Header:
-    path: Path
+    source: str  # the file, or its sheet
     dialect: Dialect
     record: Record
     above: list[Record]
     below: list[Record]  # the first few
+
+    unit = "line"
+
+    def at(self, record: Record) -> str:
+        return f"{self.source}, {self.unit} {record.line}"
 
     @property
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.record.cells[: self.record.width]]
 
     def body(self, quoted: bool) -> Iterator[Record]:
-        lines = itertools.islice(read_lines(self.path), self.record.last_line, None)
+        lines = itertools.islice(read_lines(Path(self.source)), self.record.last_line, None)
         return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
 
     def rows_above(self) -> list[Record]:
@@ -39,6 +44,20 @@ class Header:
 
 def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
     """None for a file with nothing in it."""
+    header = choose_header(_possible_headers(path, quoted), mapping, notes)
+    if header is None and (first_line := next(filter(str.strip, read_lines(path)), "")):
+        raise no_header(str(path), first_line)
+    return header
+
+
+def no_header(source: str, first_line: str) -> InputError:
+    return InputError(
+        f"{source}: no header with a column such as {', '.join(LEADING)}; it begins {first_line.strip()[:200]!r}. "
+        + HOW_TO_MAP
+    )
+
+
+def choose_header(possible: Iterable[Header], mapping: Mapping[str, str], notes: list[str]) -> Header | None:
     known, leading = names_for(NAMES, mapping), names_for(LEADING, mapping)
 
     def known_count(header: Header) -> int:
@@ -46,31 +65,28 @@ def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: lis
 
     candidates = [
         header
-        for header in _possible_headers(path, quoted)
+        for header in possible
         if leading.intersection(map(fold, header.names))
         # One known word under a full record is more likely a cell, under a header that we do not know.
         and (known_count(header) > 1 or not header.rows_above())
     ]
     if not candidates:
-        if first_line := next(filter(str.strip, read_lines(path)), "").strip()[:200]:
-            raise InputError(
-                f"{path}: no header with a column such as {', '.join(LEADING)}; the file begins {first_line!r}. "
-                + HOW_TO_MAP
-            )
         return None
     first, *later = sorted(candidates, key=lambda header: (header.record.line, -known_count(header)))
     header = next((other for other in later if _is_title(first, other)), first)
     if header is not first or header.rows_above():
-        notes.append(f"{path}: the header is on line {header.record.line}, and the lines above it are not read")
+        unit, line = header.unit, header.record.line
+        notes.append(f"{header.source}: the header is on {unit} {line}, and the {unit}s above it are not read")
     for other in later:
         is_next = other.record.line == header.record.last_line + 1 and other.dialect == header.dialect
         if is_next and known_count(other) > 1 and other.names != header.names:
-            notes.append(f"{path}, line {other.record.line}: looks like a second header, but is read as a row")
+            notes.append(f"{other.at(other.record)}: looks like a second header, but is read as a row")
     if header.record.width == 1 and not _has_one_column(header):
         # A lone name shows no separator. Where Excel separates with semicolons, it leaves commas unquoted.
         same = (other for other in later if other.record == header.record)
         if whole := next(filter(_has_one_column, same), None):
-            notes.append(f"{path}: the header names one column, so each {header.dialect.separator!r} is read as text")
+            separator = header.dialect.separator
+            notes.append(f"{header.source}: the header names one column, so each {separator!r} is read as text")
             return whole
     return header
 
@@ -89,7 +105,7 @@ def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
         records = _first_records(lines, Dialect(separator, quoted, spaced=True))
         for index, record in enumerate(records[:HEADER_WITHIN]):
             dialect = Dialect(separator, quoted, spaced=separator + " " in record.text)
-            yield Header(path, dialect, record, records[:index], records[index + 1 :])
+            yield Header(str(path), dialect, record, records[:index], records[index + 1 :])
 
 
 def _first_records(lines: Iterable[str], dialect: Dialect) -> list[Record]:

@@ -33,12 +33,12 @@ def is_quoted(header: Header, notes: list[str]) -> bool:
     if found.keys() <= {Quotes.BARE} or (Quotes.DOUBLED in found and not found.keys() & {Quotes.BARE, Quotes.BROKEN}):
         return True
     is_tsv = header.dialect.separator == "\t"
-    where = f"{header.path}, line {min(line for quotes, line in found.items() if quotes is not Quotes.BARE)}"
+    where = f"{header.source}, line {min(line for quotes, line in found.items() if quotes is not Quotes.BARE)}"
     if is_tsv and found.keys() & {Quotes.BROKEN, Quotes.BARE, Quotes.NEEDLESS}:
         notes.append(f"{where}: the file does not seem to quote its cells, so quotes are kept as text; {AS_SYNTAX}")
         return False
     if Quotes.AROUND_LINES in found and width > 1:
-        doubt = f"{header.path}, line {found[Quotes.AROUND_LINES]}: a quote joins lines that could each be a row"
+        doubt = f"{header.source}, line {found[Quotes.AROUND_LINES]}: a quote joins lines that could each be a row"
         if is_tsv:
             raise InputError(f"{doubt}; {AS_TEXT}, and {AS_SYNTAX}")
         notes.append(f"{doubt}; {AS_TEXT}")

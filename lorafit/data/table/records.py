@@ -1,10 +1,10 @@
 """Lines of a table as records of cells."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from lorafit.data.row import MAX_CHARACTERS
+from lorafit.data.row import MAX_CHARACTERS, Unreadable
 
 
 class Dialect(NamedTuple):
@@ -18,6 +18,7 @@ class Record(NamedTuple):
     last_line: int
     cells: list[str]
     text: str  # as written
+    remarks: Mapping[int, str | Unreadable] | None = None  # on a workbook's cells: a warning, or a fault
 
     @property
     def width(self) -> int:

@@ -1,4 +1,4 @@
-"""Rows of a CSV or TSV file. A cell is text (`NA` and `008` stay as they are), or else a list of messages."""
+"""Rows of a table. A cell is text (`NA` and `008` stay as they are), or else a list of messages."""
 
 import ast
 import re
@@ -24,6 +24,12 @@ def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, no
     if header is None:
         return
     quoted = is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
+    yield from rows_under(header, quoted, mapping, data, notes)
+
+
+def rows_under(
+    header: Header, quoted: bool, mapping: Mapping[str, str], data: DataConfig, notes: list[str]
+) -> Iterator[Row]:
     names = _column_names(header, mapping)
     structured = names_for([*TEXT_OR_MESSAGES, "messages"], mapping)
     for record in _row_records(header, quoted, notes):
@@ -35,13 +41,18 @@ def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, no
                 cell, warnings[fold(name)] = trimmed, TRIMMED
             is_list = spells_messages(cell) and fold(name) in structured
             pairs.append((name, _parse_messages(cell, name) if is_list else cell))
-        yield Row(f"{path}, line {record.line}", to_object(pairs), len(record.text), warnings)
+        for column, remark in (record.remarks or {}).items():
+            if isinstance(remark, Unreadable):
+                pairs[column] = names[column], remark
+            else:
+                warnings[fold(names[column])] = remark
+        yield Row(header.at(record), to_object(pairs), len(record.text), warnings)
 
 
 def _column_names(header: Header, mapping: Mapping[str, str]) -> list[str]:
     known = [fold(name) for name in header.names if fold(name) in names_for(NAMES, mapping)]
     if repeated := [name for name in known if known.count(name) > 1]:
-        raise InputError(f"{header.path}, line {header.record.line}: two columns are named {repeated[0]}; rename one")
+        raise InputError(f"{header.at(header.record)}: two columns are named {repeated[0]}; rename one")
     # pandas leaves the first column, its index, without a name.
     return [name or (f"column {number}" if number > 1 else "unnamed") for number, name in enumerate(header.names, 1)]
 
@@ -55,21 +66,20 @@ def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[Rec
                 raise BadRecord(f"line {record.line}: a Markdown code fence is not a row; remove the line")
             if not record.fits(len(names)):
                 raise InputError(
-                    f"{header.path}, line {record.line}: the row has {len(record.cells)} cells and the header on line "
+                    f"{header.at(record)}: the row has {len(record.cells)} cells and the header on line "
                     f"{header.record.line} has {len(names)}; put quotes around a cell that holds "
                     f"{header.dialect.separator!r} or a line break"
                 )
             if _repeats_header(record, names):
                 repeats.append(record.line)
-            elif record.width:
+            elif record.width or record.remarks:
                 yield record
     except BadRecord as error:
         how = f'; a cell with a quote in it is put in quotes, and the quote doubled: "say ""hi""". Or {AS_TEXT}'
-        raise InputError(f"{header.path}, {error}{'' if fenced else how}") from None
+        raise InputError(f"{header.source}, {error}{'' if fenced else how}") from None
     if repeats:
-        notes.append(
-            f"{header.path}: lines that repeat the header are left out ({len(repeats)}, from line {repeats[0]})"
-        )
+        count = f"{len(repeats)}, from {header.unit} {repeats[0]}"
+        notes.append(f"{header.source}: {header.unit}s that repeat the header are left out ({count})")
 
 
 def _repeats_header(record: Record, names: list[str]) -> bool:
