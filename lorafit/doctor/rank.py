@@ -4,6 +4,7 @@ An error ends the process, as it leaves the other ranks waiting and perhaps the 
 """
 
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -42,6 +43,8 @@ def run_checks(space: Workspace, first: int) -> None:
         faulthandler.dump_traceback_later(PATIENCE, exit=True)
         rows = kernel_rows(space.models, world) if isinstance(check, KernelCheck) else training.run(check)
         world.on_leader(partial(report, index, rows))  # the others wait, so that an error belongs to the next check
+        gc.collect()  # the check's model holds memory, and process groups whose threads poll
+        gc.freeze()  # what is left is long-lived, and need not be searched again
 
 
 def main(space: Workspace, first: int) -> None:

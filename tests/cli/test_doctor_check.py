@@ -105,6 +105,8 @@ def test_ranks_that_die_or_hang_as_they_start_are_reported_once(monkeypatch, tmp
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_gradient_fails_though_the_first_loss_is_right(checker, monkeypatch, dtype):
     check, rotate = TrainingCheck("dense", Layout(), dtype=dtype), attention.rotate
+    for module in ("models", "training"):  # its length is for a GPU's kernels, and takes many a CPU a minute in bf16
+        monkeypatch.setattr(f"lorafit.doctor.{module}.LONG", 150)
     assert checker.run(check)[0].result == "ok"
     error = 1e-3 if dtype == "float32" else 0.1
     monkeypatch.setattr(attention, "rotate", lambda x, *rest: rotate(x + error * (x - x.detach()), *rest))
