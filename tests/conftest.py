@@ -13,6 +13,13 @@ pytest.register_assert_rewrite("tests.reference")
 _ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 
+LONGEST = ("tests/launch/", "tests/shipping/", "tests/standin/")  # first, so that parallel workers end together
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would search all that the test files have imported
