@@ -54,7 +54,8 @@ def _remembered_findings(plan: Plan, device: torch.device) -> list[Finding]:
     """A failure is not remembered, since its cause may be mended."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     versions = __version__, torch.__version__, torch.version.cuda, torch.backends.cudnn.version()
-    key = hashlib.sha256(repr((card, versions, plan.dtype, plan.compile, _sizes(plan))).encode()).hexdigest()
+    packages = [choice.installed_version(name) for name in ("triton", "fla-core", "tilelang")]
+    key = hashlib.sha256(repr((card, versions, packages, plan.dtype, plan.compile, _sizes(plan))).encode()).hexdigest()
     file = Path(cached_assets_path("lorafit", "kernels"), f"{key[:32]}.json")
     with FileLock(file.with_suffix(".lock")):  # a node's first rank checks, and its others read the result
         if file.exists():

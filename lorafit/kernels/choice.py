@@ -3,16 +3,18 @@
 Before step 1, `check.py` holds the chosen kernels to plain references, and rejects one that fails or disagrees.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cache
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import TYPE_CHECKING, NamedTuple
+
+from packaging.version import Version
 
 if TYPE_CHECKING:
     import torch
 
 CPU = 0  # in place of a compute capability, which is 80 for sm_80
-AMPERE, ADA = 80, 89  # the first with bf16, and with FP8
+AMPERE, ADA, HOPPER = 80, 89, 90  # Ampere is the first with bf16, and Ada with FP8
 PLAIN = "plain"  # ordinary torch operations, which run anywhere
 BF16, ANY_DTYPE = ("bfloat16",), ("bfloat16", "float32")
 
@@ -26,24 +28,40 @@ def _since(capability: int) -> range:
     return range(capability, 1000)
 
 
+@cache
+def installed_version(package: str) -> Version | None:
+    return next((Version(each.version) for each in distributions(name=package)), None)
+
+
+def fla_refuses(capability: int) -> bool:
+    """These Tritons get its backward pass wrong on Hopper, so it raises there, unless it can turn to TileLang."""
+    triton = installed_version("triton")
+    is_faulty = triton is not None and Version("3.4") <= triton < Version("3.7.1")
+    return capability == HOPPER and is_faulty and not installed_version("tilelang")
+
+
+def _has_fla(capability: int) -> bool:
+    return installed_version("fla-core") is not None and not fla_refuses(capability)
+
+
 class Kernel(NamedTuple):
     name: str
     capabilities: Container[int]
     dtypes: tuple[str, ...] = ANY_DTYPE
     multiple: int = 1  # of the size: attention's heads, or a product's sides
     largest: int | None = None
-    package: str | None = None  # that it needs
+    is_installed: Callable[[int], bool] | None = None  # whether its packages serve this capability
 
 
 # The best comes first, and PLAIN follows each list.
 KERNELS = {
     "attention": (
-        Kernel("cudnn", _since(90), BF16, multiple=8, largest=128),
+        Kernel("cudnn", _since(HOPPER), BF16, multiple=8, largest=128),
         Kernel("flash", _since(AMPERE), BF16, multiple=8, largest=256),
         Kernel("efficient", _since(50), multiple=8),
         Kernel("cpu_flash", (CPU,)),
     ),
-    "delta_rule": (Kernel("fla", _since(AMPERE), BF16, largest=256, package="fla"),),
+    "delta_rule": (Kernel("fla", _since(AMPERE), BF16, largest=256, is_installed=_has_fla),),
     "mxfp4": (Kernel("triton", _since(AMPERE)),),
     "lora": (Kernel("widened", _since(CPU)),),
     "mlp": (Kernel("triton", _since(AMPERE), BF16, largest=64),),  # by the rank of the stacked A's
@@ -69,14 +87,9 @@ def candidates(operation: str, capability: int, dtype: str, size: int = 0) -> li
         and dtype in kernel.dtypes
         and size % kernel.multiple == 0
         and size <= (kernel.largest or size)
-        and (kernel.package is None or _is_installed(kernel.package))
+        and (kernel.is_installed is None or kernel.is_installed(capability))
         and (operation, kernel.name) not in rejected
     ] + [PLAIN]
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    return find_spec(package) is not None
 
 
 def usable(operation: str, device: "torch.device", dtype: "torch.dtype", size: int = 0) -> list[str]:

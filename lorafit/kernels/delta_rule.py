@@ -59,7 +59,7 @@ def _fla(inputs: list[Tensor], first: Tensor | None, level: Level, is_continued:
         initial_state=first,
         output_final_state=is_continued,
         cu_seqlens=level.bounds,
-        cu_seqlens_cpu=level.host_bounds,  # or it reads them back from the device
+        chunk_indices=level.chunks,
     )
     return out[0], states
 

@@ -22,7 +22,7 @@ class Level(NamedTuple):
     rows: Tensor | None  # of the pack, end to end; None where they are the pack as it lies
     parents: Tensor | None  # their places in the level before
     bounds: Tensor  # where each starts, then their total
-    host_bounds: Tensor
+    chunks: Tensor  # [chunks, 2]: each one's sequence and its place in that. fla would wait for the device to make it
     # For the plain kernel: every sequence's first chunk, then the second of those that have one, and so on.
     chunked: Tensor  # the level's tokens in that order, padded with their total
     unchunked: Tensor  # each token's place there
@@ -111,7 +111,7 @@ def _level(sequences: list[_Sequence], parents: list[int] | None, tokens: int, d
         rows=None if np.array_equal(rows, np.arange(tokens)) else _send(rows, device),
         parents=None if parents is None else _send(np.array(parents), device),
         bounds=_send(bounds, device),
-        host_bounds=torch.from_numpy(bounds),
+        chunks=_send(np.argwhere(has_chunk.T), device),
         chunked=_send(chunked, device),
         unchunked=_send(np.argsort(chunked, kind="stable")[: len(rows)], device),
         counts=has_chunk.sum(axis=1).tolist(),
@@ -120,5 +120,5 @@ def _level(sequences: list[_Sequence], parents: list[int] | None, tokens: int, d
 
 def _send(values: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory, so the copy does not wait for the work already queued."""
-    host = torch.from_numpy(values.astype(np.int64))
+    host = torch.from_numpy(values.astype(np.int64, order="C"))
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
