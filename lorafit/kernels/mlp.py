@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorafit.kernels.lora import adapted_product
 from lorafit.kernels.operators import operator
+from lorafit.kernels.pointwise import gated
 
 SPLITS = 4  # of the tokens, each with its own partial sums, so that no sum is atomic
 
@@ -49,8 +50,7 @@ class _GatedMlp(torch.autograd.Function):
     ) -> Tensor:
         low1 = x @ down1.T
         gate_up = adapted_product(x, weight1, low1, up1)
-        gate, up = gate_up.chunk(2, dim=1)
-        active = F.silu(gate) * up
+        active = gated(gate_up)
         low2 = active @ down2.T
         ctx.save_for_backward(x, weight1, down1, up1, weight2, down2, up2, low1, low2, gate_up)
         ctx.ranks = rank1, rank2

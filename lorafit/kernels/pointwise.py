@@ -37,14 +37,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (halves * cos[:, None, None] + halves.flip(2) * (sin[:, None, None] * signs)).flatten(2)
 
 
+def gated(gate_up: Tensor) -> Tensor:
+    """SwiGLU's value, for a function that has its own backward."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
 class _SwiGLU(torch.autograd.Function):
     """Keeps only its input for backward, and writes both halves' gradient in one tensor."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return gated(gate_up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lorafit.kernels.operators import operator
+
 _GROUPS: dict[str, dist.ProcessGroup] = {}
 
 
@@ -15,7 +17,7 @@ def name_of(group: dist.ProcessGroup) -> str:
     return group.group_name
 
 
-@torch.library.custom_op("lorafit::all_to_all", mutates_args=())
+@operator("all_to_all")
 def all_to_all(x: Tensor, group: str) -> Tensor:
     """`x[i]` goes to rank i, and entry i of the result comes from it."""
     received = x.new_empty(x.shape)
@@ -23,16 +25,12 @@ def all_to_all(x: Tensor, group: str) -> Tensor:
     return received
 
 
-@all_to_all.register_fake
-def _(x: Tensor, _group: str) -> Tensor:
-    return x.new_empty(x.shape)
-
-
 def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
     ctx.group = inputs[1]
 
 
-all_to_all.register_autograd(lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
+torch.library.register_fake(all_to_all, lambda x, _group: x.new_empty(x.shape))
+torch.library.register_autograd(all_to_all, lambda ctx, grad: (all_to_all(grad, ctx.group), None), setup_context=_save)
 
 
 def by_heads(x: Tensor, group: str, ranks: int) -> Tensor:
