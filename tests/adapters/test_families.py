@@ -75,7 +75,7 @@ def test_peft_and_a_merge_give_the_trainers_logprobs(world, published, tmp_path,
     base = published(family)
     expected = save_step(world, base, tmp_path / "run", backend=backend)
     assert "can take no adapter" not in caplog.text
-    assert not (family.startswith("gemma") and "one example at a time" in caplog.text)
+    assert ("one example at a time" in caplog.text) == (backend == "fsdp2" and family.startswith("qwen"))
     export(tmp_path / "run", "--output", tmp_path / "adapter")
     assert_peft_gives(tmp_path / "adapter", base, expected)
     export(tmp_path / "run", "--output", tmp_path / "merged", "--merge")

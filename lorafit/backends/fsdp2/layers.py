@@ -15,6 +15,7 @@ from lorafit.backends.fsdp2.tensor_parallel import Style, add_up, cut_columns, f
 from lorafit.backends.products import DenseProduct, GroupedProduct
 from lorafit.backends.sharding import Side, Split, length
 from lorafit.errors import InputError
+from lorafit.kernels.experts import Routes, collect, spread
 from lorafit.models.sources import Sources
 
 META = torch.device("meta")
@@ -123,15 +124,17 @@ class Experts(nn.Module):
             x, weights = fan_out(x, self.mesh), fan_out(weights, self.mesh)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(self.stacks), device=x.device), right=True, out_int32=True)
-        inner = self.gate_up(x[order // chosen.shape[1]], ends)
+        routes = Routes(order // chosen.shape[1], experts, order.argsort().view(chosen.shape), ends)
+        inner = self.gate_up(spread(x, routes), ends)
         if self.gate_up_bias is not None:
             inner = inner + self.gate_up_bias[experts]
         if self.interleaved:  # as the family's activation takes them
             inner = torch.stack(inner.chunk(2, dim=1), dim=2).flatten(1)
-        y = self.down(self.activate(inner), ends)[order.argsort()].view(*chosen.shape, -1)
+        # The units are weighted, since they are narrower than the results and backward keeps what is weighted.
+        units = (self.activate(inner) * weights.flatten()[order, None]).to(x.dtype)
+        y = collect(self.down(units, ends), routes)
         if self.down_bias is not None and not (self.mesh and self.mesh.get_local_rank()):
-            y = y + self.down_bias[chosen]
-        y = (y * weights[..., None]).sum(dim=1).to(x.dtype)
+            y = y + x.new_zeros(len(x), len(self.stacks)).scatter_add(1, chosen, weights.to(x.dtype)) @ self.down_bias
         return add_up(y, self.mesh) if self.mesh else y
 
     def load(self, sources: Sources, _device: torch.device) -> None:

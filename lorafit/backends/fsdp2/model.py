@@ -47,8 +47,10 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
         return "its state-space or convolution layers would carry one example into the next"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"its {min(others)} layers would carry one example into the next"
-    if getattr(config, "attn_logit_softcapping", None) or any(hasattr(part, "sinks") for part in parts):
-        return "our attention has no soft cap or sinks"
+    if getattr(config, "attn_logit_softcapping", None):
+        return "our attention has no soft cap"
+    if config.model_type != "gpt_oss" and any(hasattr(part, "sinks") for part in parts):
+        return "our attention has only gpt-oss's kind of sinks"
     # A model that takes flash attention needs no mask beyond the causal one and a window.
     decoder = model.get_decoder()
     if not (decoder._supports_attention_backend and decoder._supports_flash_attn):

@@ -12,6 +12,7 @@ from lorafit.backends.pack import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention
 from lorafit.kernels.logprobs import Softmax, token_logprobs
+from lorafit.kernels.sinks import sink_attention
 
 ATTENTION = "lorafit"
 # What the head returns in place of logits. The first shows the family's scale, the last its cap; the rest check them.
@@ -87,11 +88,13 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention function on [1, heads, tokens, size]."""
     window = mask.shape[-1] if mask is not None and mask.numel() == 0 else None
-    extras = [None if window else mask, settings.get("softcap"), settings.get("s_aux"), settings.get("position_bias")]
+    extras = [None if window else mask, settings.get("softcap"), settings.get("position_bias")]
     if "runs" not in settings or any(extra is not None for extra in extras) or not getattr(module, "is_causal", True):
         raise InputError(f"data.packing: {type(module).__name__} cannot run on packs. Set it to false.")
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     scale = settings.get("scaling") or q.shape[-1] ** -0.5
+    if (sinks := settings.get("s_aux")) is not None:
+        return sink_attention(q, k, v, settings["runs"], sinks.float(), scale, window)[None], None
     return attention(q, k, v, settings["runs"], scale, window)[None], None
 
 
