@@ -176,7 +176,7 @@ class Trainer(ABC):
     def rehearse(self, adapter: AdapterState, longest: int) -> None:
         """Run the largest micro-batches and discard their gradient, so that a lack of memory shows before step 1."""
         plan, random = self.plan, np.random.default_rng(0)
-        budget = max(plan.micro_batch_tokens, longest * (2 if plan.config.task == "dpo" else 1))  # a pair is not split
+        budget = max(plan.micro_batch_tokens, longest * plan.config.unit_examples)
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
         # Varied tokens, so that a router spreads them, and no two examples start alike.
         batch = [

@@ -164,9 +164,14 @@ class Config(Section):
         return self.task == "grpo"
 
     @property
+    def unit_examples(self) -> int:
+        """How many examples packing cannot part: one, or in DPO a pair."""
+        return 2 if self.task == "dpo" and self.data.packing else 1
+
+    @property
     def largest_unit(self) -> int:
-        """The most tokens that packing cannot part: an example's, or in DPO a pair's."""
-        return self.data.max_length * (2 if self.task == "dpo" and self.data.packing else 1)
+        """The most tokens that packing cannot part."""
+        return self.data.max_length * self.unit_examples
 
     def longest_sequence(self, longest_row: int) -> int:
         """The most tokens that the task trains on as one sequence, given the most that the data has in one."""

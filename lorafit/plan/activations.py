@@ -93,7 +93,7 @@ class Activations:
         return Cost(0 if offload else self.residual, cost.peak + (1 + offload) * self.residual)
 
     def _norm(self) -> Cost:
-        kept = self.residual * self.norm_factor
+        kept = self.residual * (1 if self.plan.compile else self.norm_factor)
         working = self.residual if self.plan.compile else 4 * FP32 * self.residual_tokens * self.shape.hidden
         return Cost(kept, kept + self.residual + working)
 
@@ -117,19 +117,23 @@ class Activations:
 
     def _delta_net(self, spec: DeltaNet, products: dict[str, Product]) -> Cost:
         keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
-        # The convolution's result and its activation; unit queries and keys; the gate, and the factors of the output.
-        kept = 2 * (2 * keys + values) + 2 * keys + 4 * values
-        kept += self._input(products["qkv"], normed=True) + self._input(products["out"])
+        mixed, is_ours = 2 * keys + values, self.is_megatron
+        # Around the rule: the convolution's input or activation, and its result; the gate, and the output's factors.
+        gating = values * (4 if is_ours else 1 + 3 * self.norm_factor)
+        kept = 2 * mixed + gating + self._input(products["qkv"], normed=True) + self._input(products["out"])
         # What the rule makes for each token of a head: vectors, rows of a chunk's matrices, and its share of a state.
         state = spec.key_dim * spec.value_dim / DELTA_CHUNK
         heads = self.tokens * spec.value_heads / self.layout.tensor
-        if self.is_megatron and self.plan.kernel("delta_rule", spec.key_dim) != PLAIN:
+        if self.plan.runs_fla:
+            kept += (2 * keys if is_ours else mixed) + heads * DELTA_CHUNK * self.plan.value_bytes
             working = heads * (8 * (spec.key_dim + spec.value_dim) + 2 * state) * self.plan.value_bytes
-            return Cost(kept + heads * DELTA_CHUNK * self.plan.value_bytes, kept + working + self.residual)
+            return Cost(kept, kept + working + self.residual)
+        if not is_ours:  # transformers' plain rule keeps what it makes, where ours makes it again
+            vectors = 12 if self.plan.dtype == "float32" else 8  # with no cast to lay them out, products copy them
+            kept += heads * (vectors * spec.key_dim + 3 * spec.value_dim + 5 * DELTA_CHUNK + state) * FP32
+            return Cost(kept, kept + 4 * values * self.norm_factor + self.residual)
         made = heads * (6 * spec.key_dim + 9 * spec.value_dim + 9 * DELTA_CHUNK + state) * FP32
-        if not self.is_megatron:  # transformers keeps forward's share of them
-            return Cost(kept + 0.7 * made, kept + made)
-        return Cost(kept, kept - 4 * values + made + self.residual)
+        return Cost(kept + 2 * keys, kept + 2 * keys - gating + made + self.residual)
 
     def _attention(self, spec: Attention | Latent, layer: dict[str, Product]) -> Cost:
         queries = self.bytes_per_feature * spec.heads * spec.head_dim / self.layout.tensor
@@ -163,7 +167,7 @@ class Activations:
         if context > 1:  # the kernel has exchanged copies, so these are kept beside its own
             kept += queries * ("core_attn" not in self.modules) + keys * has_norms
         if has_norms:
-            return kept + (queries + keys) * self.norm_factor
+            return kept + (queries + keys + keys * spec.v_norm) * self.norm_factor
         return kept + (queries + keys) * (context == 1 and self.is_megatron)  # v is a view of the whole product
 
     def _latent(self, layer: dict[str, Product], queries: float) -> float:
@@ -193,12 +197,22 @@ class Activations:
 
     def _mlp(self, gate_up: Product, down: Product) -> Cost:
         units = self.bytes_per_feature * down.columns
+        if self._is_fused(gate_up) and self._is_fused(down):  # backward makes the activation again
+            kept = self._input(gate_up, normed=True) + units + self._input(down)
+            return Cost(kept, kept + 3 * units + self.residual)
         kept = self._input(gate_up, normed=True) + (2 if self.is_megatron else 3) * units + self._input(down)
         eager = 4 if down.rank else 5  # an adapter's kept input is freed in time to make room for one
         working = (eager if self.is_megatron and not self.plan.compile else 2) * units
         if self.plan.config.model.quantize == "nf4":
             working += gate_up.rows * gate_up.columns * self.plan.value_bytes  # dequantised for each use
         return Cost(kept, kept + working + self.residual)
+
+    def _is_fused(self, product: Product) -> bool:
+        """As `Lora.for_fusing` decides."""
+        config, mlp = self.plan.config, self.shape.mlp
+        is_plain = not (config.model.quantize or config.lora.dora or config.lora.dropout or (mlp and mlp.bias))
+        has_kernel = self.plan.kernel("mlp", product.stacked_rank) != PLAIN
+        return self.is_megatron and is_plain and has_kernel and product.rank > 0
 
     def _routed_rows(self) -> float:
         assert self.shape.experts is not None
@@ -223,14 +237,14 @@ class Activations:
         if "moe_act" in self.modules and down.rank:
             kept -= units
         working = max(3 * spread, spread + 3 * units)  # the base's result, the adapter's, and their sum
-        if self.shape.experts.bias:
+        if not self.is_megatron:  # transformers' activation keeps the results of its own steps
+            kept += units * (4 if self.shape.experts.clamp else 1)
+        elif self.shape.experts.bias:
             kept += spread  # each row's bias, for the gradient of its weight
         expanded = gate_up.copies * gate_up.rows * gate_up.columns * self.plan.value_bytes
         if self.plan.expert_form:
             working = max(working, expanded + 2 * spread)
-        if not self.is_megatron:
-            kept, working = kept + spread, working - spread  # it weights the results, where Megatron weights the units
-        elif max(layout.expert, layout.expert_tensor, layout.pipeline) > 1:
+        if self.is_megatron and max(layout.expert, layout.expert_tensor, layout.pipeline) > 1:
             working += spread / layout.expert_tensor + spread * (layout.expert > 1)  # the rows as sent and as received
         mean, worst = (UNEVEN_MEAN, UNEVEN_WORST) if layout.expert > 1 else (1, 1)
         return Cost(mean * kept, worst * (kept + working) + self.residual)

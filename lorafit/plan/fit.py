@@ -104,7 +104,7 @@ def _least_recompute(choices: list[RecomputeConfig], fits: Callable[[RecomputeCo
 def _larger_micro_batches(plan: Plan, shape: ModelShape) -> Iterator[int]:
     """Doubling while that pays: while the host sets the pace, or reading the weights is much of the device's time."""
     config, workload = plan.config, Workload.full_length(plan)
-    if config.train.micro_batch_tokens != "auto" or not config.data.packing:
+    if config.train.micro_batch_tokens != "auto" or not plan.is_packed:
         return
 
     @cache

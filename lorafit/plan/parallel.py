@@ -26,7 +26,7 @@ def fewest_ranks(layout: Layout) -> int:
 def layout_problems(config: Config, layout: Layout, shape: ModelShape | None) -> list[str]:
     problems = []
     if config.backend == "fsdp2":
-        problems += _beyond_fsdp2(config)
+        problems += beyond_fsdp2(config)
         layout = Layout(layout.ranks, layout.tensor)
     if shape:
         problems += _size_problems(layout, shape, config.backend)
@@ -120,7 +120,7 @@ def _split_sizes(layout: Layout, shape: ModelShape, backend: str) -> Iterator[tu
         yield "units in each expert", shape.experts.width, layout.expert_tensor
 
 
-def _beyond_fsdp2(config: Config) -> list[str]:
+def beyond_fsdp2(config: Config) -> list[str]:
     unchanged = {"pipeline": 1, "context": 1, "expert": 1} | ({"sequence": "auto"} if config.parallel.sequence else {})
     return [
         f"parallel.{key}: fsdp2 has only data and tensor parallelism. Remove it, or set backend=megatron."

@@ -67,10 +67,14 @@ class Plan:
         return 4 if self.dtype == "float32" else 2
 
     @property
+    def is_packed(self) -> bool:
+        """fsdp2 runs a delta net one example at a time."""
+        return self.config.data.packing and not (self.config.backend == "fsdp2" and self.shape and self.shape.delta_net)
+
+    @property
     def largest_pack(self) -> int:
         """In tokens. An example or a pair that is longer than the budget goes alone."""
-        unit = self.config.largest_unit
-        return max(unit, self.micro_batch_tokens) if self.config.data.packing else unit
+        return max(self.config.largest_unit, self.micro_batch_tokens) if self.is_packed else self.config.data.max_length
 
     @property
     def step_sequences(self) -> int:
@@ -90,6 +94,13 @@ class Plan:
         is_dense = shape is not None and shape.experts is None and shape.delta_net is None
         is_plain = self.recompute.granularity == "none" and not (config.lora.dropout or config.model.quantize)
         return is_tuned and is_dense and is_plain and layout.data == layout.ranks and not self.samples_beside
+
+    @property
+    def runs_fla(self) -> bool:
+        """Whether the delta rule is fla-core's. On a GPU transformers takes that whatever the table says."""
+        if self.gpu is None or not (self.sizes and self.sizes.delta_net):
+            return False
+        return self.config.backend == "fsdp2" or self.kernel("delta_rule", self.sizes.delta_net.key_dim) == "fla"
 
     def kernel(self, operation: str, size: int = 0) -> str:
         """The one that the run tries first."""

@@ -10,13 +10,13 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
-from lorafit.models.families import is_native, read_shape, unknown_to_megatron
+from lorafit.models.families import is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import rough_excess, rough_shape
 from lorafit.models.files import read_config
 from lorafit.plan.fit import nearest_fits, resolve_autos
 from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
-from lorafit.plan.parallel import fewest_ranks, layout_problems, stated_layout
+from lorafit.plan.parallel import beyond_fsdp2, fewest_ranks, layout_problems, stated_layout
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
 from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
@@ -38,7 +38,8 @@ def make_plan(
 
     A card's name in `gpu`, or a `gpu_memory` in GiB, plans for another machine than this one.
     """
-    config = config.model_copy(update={"backend": _backend(config)})
+    backend, reasons = _backend(config)
+    config = config.model_copy(update={"backend": backend})
     stated = stated_gpu(gpu, gpu_memory)
     gpus = [] if stated else find_gpus()
     card = stated or _weakest(gpus)
@@ -59,19 +60,27 @@ def make_plan(
     if problems and check_memory and (plan.shape or _is_beyond_doubt(plan)):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
         raise InputError("\n".join([*problems, *remedies, "--no-memory-check starts the run all the same."]))
-    return replace(plan, warnings=(*plan.warnings, *problems))
+    return replace(plan, warnings=(*reasons, *plan.warnings, *problems))
 
 
-def _backend(config: Config) -> str:
+def _backend(config: Config) -> tuple[str, list[str]]:
+    """With a warning for each field that keeps a model of one of Megatron's families from it."""
     if config.backend != "auto":
-        return config.backend
+        return config.backend, []
     try:
         config_json = read_config(config.model.path, config.model.revision)
+        fields = needs_fsdp2(config_json)
     except InputError:  # reported with the other problems
-        return "megatron"
-    if is_native(config_json) or config.megatron.overrides or config.model.loader != "auto":
-        return "megatron"
-    return "megatron" if str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge() else "fsdp2"
+        return "megatron", []
+    if config.megatron.overrides or config.model.loader != "auto":
+        return "megatron", []
+    if fields and not (beyond_fsdp2(config) or config.model.quantize_experts):
+        return "fsdp2", [
+            f"backend: this run is on fsdp2, as config.json has {name} {value!r}, which Megatron cannot honour."
+            for name, value in fields.items()
+        ]
+    is_bridged = str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge()
+    return "megatron" if is_native(config_json) or is_bridged else "fsdp2", []
 
 
 def _weakest(gpus: list[Gpu]) -> Gpu | None:
@@ -118,7 +127,7 @@ def _with_model(plan: Plan, config_json: dict[str, Any]) -> Plan:
     if loader == "native" and not is_native(config_json):
         raise unknown_to_megatron(config_json)
     try:
-        return replace(plan, loader=loader, shape=read_shape(config_json))
+        return replace(plan, loader=loader, shape=read_shape(config_json, plan.config.backend))
     except InputError:
         if loader == "native":
             raise

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lorafit.kernels.choice import ADA, AMPERE, PLAIN
+from lorafit.kernels.choice import ADA, AMPERE, PLAIN, fla_refuses
 from lorafit.models.files import weight_files
 from lorafit.models.storage import quantization_problem
 from lorafit.plan.gpus import Gpu
 from lorafit.plan.plan import Plan
 
 OTHER_WEIGHTS = ("pytorch_model*.bin", "*.gguf", "consolidated*.pth")
+FLA_REFUSES = "fla-core refuses this Triton on Hopper cards: upgrade torch, for Triton 3.7.1 or later."
 
 
 def has_bf16(gpu: Gpu) -> bool:
@@ -28,6 +29,8 @@ def card_problems(plan: Plan) -> Iterator[str]:
         )
     if plan.config.model.quantize_experts and plan.config.backend == "fsdp2":
         yield "model.quantize_experts: only the Megatron backend has it, and this run is on fsdp2. Remove it."
+    if plan.config.backend == "fsdp2" and _fla_refuses(plan):
+        yield f"backend: on fsdp2 a delta net has only fla-core's kernel. {FLA_REFUSES} Or set backend=megatron."
     if plan.config.model.quantize != "fp8":
         return
     if gpu is None:
@@ -49,9 +52,14 @@ def card_warnings(plan: Plan) -> Iterator[str]:
         yield f"model.dtype: the {gpu.name} (sm_{gpu.capability}) has no bfloat16, so the base is kept in float32."
     if plan.sizes and plan.sizes.experts and plan.kernel("grouped", plan.sizes.experts.width) == PLAIN:
         yield f"The {gpu.name} has no grouped product, so the experts run one at a time, several times more slowly."
-    delta = plan.sizes and plan.sizes.delta_net
-    if delta and not plan.is_elsewhere and plan.kernel("delta_rule", delta.key_dim) == PLAIN:
-        yield "The delta rule runs in plain torch, several times more slowly. Its kernel needs fla-core and bfloat16."
+    if plan.sizes and plan.sizes.delta_net and not (plan.is_elsewhere or plan.runs_fla):
+        reason = FLA_REFUSES if _fla_refuses(plan) else "Its kernel needs fla-core and bfloat16."
+        yield f"The delta rule runs in plain torch, several times more slowly. {reason}"
+
+
+def _fla_refuses(plan: Plan) -> bool:
+    """Of this machine, and a model that would use it."""
+    return bool(plan.sizes and plan.sizes.delta_net) and not plan.is_elsewhere and fla_refuses(plan.capability or 0)
 
 
 def checkpoint_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lorafit.config.schema import Config
 from lorafit.kernels.choice import RANK_MULTIPLE, SPARE_MULTIPLE
 from lorafit.models.families.spec import LayerSpec, ModelShape, Stack
 from lorafit.plan.plan import Plan
 
 TRAINED_BYTES = 16  # an adapter's value, its gradient and Adam's two moments, in fp32
+FROZEN_BYTES = 4
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "fp8": 2}  # NF4 has a scale for 64 values; FP8 also keeps the transpose
 GATHERED_LAYERS = 3  # fsdp2: the layer in use, the next one, and the buffer that it arrives in
 EXPERT_BYTES = {"nf4": QUANTIZED_BYTES["nf4"], "mxfp4": 0.5 + 1 / 32}
@@ -55,10 +57,17 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
 
 
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
-    """With the working copy that the kernels read, in the base's dtype."""
+    """With the working copy that the kernels read, in the base's dtype; and the same again of a frozen reference."""
     products = [product for layer in layers for product in layer.products.values()]
     working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
-    return TRAINED_BYTES * adapter_parameters(products) + working * plan.value_bytes
+    each = (TRAINED_BYTES, FROZEN_BYTES) if _has_frozen_reference(plan.config) else (TRAINED_BYTES,)
+    return sum(size * adapter_parameters(products) + working * plan.value_bytes for size in each)
+
+
+def _has_frozen_reference(config: Config) -> bool:
+    """A run that continues an adapter is held to that, where another is held to the base."""
+    has_reference = config.task == "dpo" or (config.task == "grpo" and config.grpo.kl_coef > 0)
+    return has_reference and config.lora.from_adapter is not None
 
 
 def working_rank(plan: Plan, product: Product) -> int:

@@ -1,5 +1,6 @@
 """Plans for real models, from their config.json alone."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ def plan_for(model, words="", ranks=1, gpu_memory=None, **options):
     nproc, nodes = counts.values()
     config = load_config(None, overrides, {"model.path": str(SHAPES / model), "data.train": __file__})
     return make_plan(config, nproc and nproc * nodes, gpu_memory, nodes=nodes, **options)
+
+
+def variant(folder, model, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((SHAPES / model / "config.json").read_text()) | fields))
+    return folder
 
 
 def problems_of(*args, **options):

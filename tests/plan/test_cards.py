@@ -7,16 +7,11 @@ import pytest
 
 from lorafit.plan import requirements
 from lorafit.plan.gpus import CARDS, find_card, launch_flags
-from tests.plan.shapes import SHAPES, plan_for, problems_of, validate
+from tests.plan.shapes import plan_for, problems_of, validate, variant
 
 
 def report(model, *words):
     return json.loads(validate(model, "--json", *words).stdout)
-
-
-def variant(folder, model, **fields):
-    (folder / "config.json").write_text(json.dumps(json.loads((SHAPES / model / "config.json").read_text()) | fields))
-    return folder
 
 
 @pytest.mark.parametrize(

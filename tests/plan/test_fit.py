@@ -6,10 +6,12 @@ from itertools import pairwise
 
 import pytest
 
+from lorafit.adapters.peft import write_adapter
 from lorafit.plan.fit import leaner_plan, memory_advice
 from lorafit.plan.memory import estimate, training_phase
 from lorafit.plan.speed import StepTime, Workload
 from tests.plan.shapes import plan_for, problems_of, validate
+from tests.reference import random_adapter
 
 LONG = "data.max_length=16384"
 GRPO = "task=grpo grpo.reward=gsm8k rollout.engine=vllm"
@@ -44,6 +46,19 @@ def test_the_base_has_no_gradients_or_moments():
     assert rows["base_weights"] == pytest.approx(7.62e9 * 2 / 2**30, rel=0.02)
     trained = 40_370_176 * 16 / 2**30  # PEFT's count at rank 16
     assert trained < rows["adapter_and_optimizer"] < 1.5 * trained  # with the padded working copy
+
+
+def test_a_continued_adapter_is_also_kept_frozen_where_the_loss_has_a_reference(tmp_path):
+    spec = plan_for("SmolLM2-135M").spec
+    tensors = random_adapter(spec)
+    write_adapter(tmp_path, spec, tensors.items(), base_model="any")
+
+    def held(words):
+        plan = plan_for("SmolLM2-135M", f"lora.from_adapter={tmp_path} {words}", gpu_memory=80)
+        return training_phase(plan).rows["adapter_and_optimizer"] * 2**30
+
+    assert held("task=dpo") == held(f"{GRPO} grpo.kl_coef=0.1") > held("") + sum(x.nbytes for x in tensors.values())
+    assert held(f"{GRPO} grpo.kl_coef=0") == held("")
 
 
 def test_memory_is_linear_in_length():

@@ -59,6 +59,9 @@ ONE_RANK = [
     f"llama3 {SELECTIVE} backend=fsdp2",
     f"llama3 {FULL} backend=fsdp2",
     f"qwen3_moe {NONE} backend=fsdp2",
+    f"qwen3_5 {NONE} backend=fsdp2 train.micro_batch_tokens=4096",  # which does not pack them
+    f"qwen3_5_moe {FULL} backend=fsdp2 model.dtype=bfloat16",
+    f"gpt_oss {NONE} backend=fsdp2",
 ]
 TWO_RANKS = [
     f"qwen3 {NONE} parallel.tensor=2",
@@ -91,9 +94,9 @@ def compare(world, folder, overrides, fake=False):
         trainer = build_trainer(plan, world, base)
         del base
         gc.collect()
-        memory.peak = 0
+        memory.ledger.peak = 0
         trainer.rehearse(plan.config.data.max_length)
-    return training_phase(plan).total * GIB, memory.peak
+    return training_phase(plan).total * GIB, memory.ledger.peak
 
 
 def assert_close_and_not_too_low(figures):

@@ -4,11 +4,13 @@ import json
 import re
 
 import pytest
+from packaging.version import Version
 
+from lorafit.kernels import choice
 from lorafit.plan import planner
 from lorafit.plan.gpus import Gpu, find_gpus
 from lorafit.plan.layout import Layout
-from tests.plan.shapes import SHAPES, plan_for, problems_of
+from tests.plan.shapes import plan_for, problems_of, variant
 
 GRPO = "task=grpo grpo.reward=gsm8k rollout.engine=vllm"
 
@@ -139,8 +141,7 @@ def test_recompute_is_spelt_out(model, words, expected):
 
 
 def test_the_bridge_is_taken_only_when_needed_and_installed(monkeypatch, tmp_path):
-    config_json = json.loads((SHAPES / "DeepSeek-V2-Lite" / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config_json | {"model_type": "glm4_moe"}))
+    variant(tmp_path, "DeepSeek-V2-Lite", model_type="glm4_moe")
     monkeypatch.setattr(planner, "has_bridge", lambda: False)
     assert re.search("needs it installed.*backend=fsdp2", problems_of(tmp_path, "backend=megatron")[0])
     assert plan_for(tmp_path).config.backend == "fsdp2"
@@ -172,6 +173,34 @@ def test_the_gpus_found_are_those_that_torch_finds():
 )
 def test_the_default_backend_is_megatron_where_it_knows_the_family(model, backend):
     assert plan_for(model).config.backend == backend
+
+
+def test_a_field_that_only_fsdp2_honours_sends_the_run_there_unless_it_needs_megatron(tmp_path):
+    plan = plan_for(variant(tmp_path, "Qwen3-8B", hidden_act="gelu"))
+    assert plan.config.backend == "fsdp2" and plan.shape and "hidden_act 'gelu'" in plan.warnings[0]
+    assert re.search("hidden_act.*Set backend=fsdp2", problems_of(tmp_path, "parallel.pipeline=2", 2)[0])
+    assert "may ignore or refuse" in problems_of(variant(tmp_path, "Qwen3-8B", partial_rotary_factor=0.5))[0]
+
+
+@pytest.mark.parametrize(
+    ("capability", "packages", "runs"),
+    [
+        (90, {"triton": "3.6.0"}, False),
+        (90, {"triton": "3.6.0", "tilelang": "0.1"}, True),
+        (90, {"triton": "3.7.1"}, True),
+        (80, {"triton": "3.6.0"}, True),
+    ],
+)
+def test_where_fla_refuses_triton_megatron_warns_and_fsdp2_is_refused(monkeypatch, gpus, capability, packages, runs):
+    versions = {name: Version(version) for name, version in (packages | {"fla-core": "0.6.2"}).items()}
+    monkeypatch.setattr(choice, "installed_version", versions.get)
+    gpus.append(Gpu("any", 140, capability))
+    plan = plan_for("Qwen3.5-27B")
+    assert (plan.runs_fla, any("upgrade torch" in each for each in plan.warnings)) == (runs, not runs)
+    if runs:
+        assert plan_for("Qwen3.5-27B", "backend=fsdp2").runs_fla
+    else:
+        assert "backend=megatron" in problems_of("Qwen3.5-27B", "backend=fsdp2")[0]
 
 
 def test_tensor_ranks_may_outnumber_key_heads_on_megatron_alone():

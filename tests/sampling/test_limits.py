@@ -1,6 +1,7 @@
 """vLLM's limits are met before it starts, and it is given room for the adapter that it will get."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,13 @@ def test_a_continued_adapter_of_an_unknown_family_gets_slots_of_its_own_rank(con
     assert served_adapter(continued(r=16, rank_pattern={r"experts\.\d+\.\w+": 12}), None).slot_rank == 32
     assert "does not load DoRA" in findings(continued(r=8, use_dora=True)).problems[0]
     assert "gives no rank" in findings(continued()).problems[0]
+
+
+def test_stacked_experts_with_an_a_for_each_of_gate_and_up_take_slots_of_twice_their_rank(config):
+    plan = make_plan(config(f"model.path={SHAPES / 'Qwen3.5-35B-A3B'}", "lora.expert_rank=4"), 1)
+    sites = {module: replace(site, a_owner=module) for module, site in plan.spec.sites.items()}
+    ranks = [served_adapter(plan.config, spec).expert_rank for spec in (plan.spec, replace(plan.spec, sites=sites))]
+    assert ranks == [4, 8]
 
 
 def test_expert_slots_follow_the_experts_rank():

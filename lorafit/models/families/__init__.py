@@ -41,6 +41,9 @@ WRAPPERS = {
     "gemma3": ("gemma3_text", "language_model.model"),
     "gemma4": ("gemma4_text", "model.language_model"),
 }
+# Of the fields that a family may find unhonoured, those that transformers computes. It ignores or refuses the others.
+FSDP2_HONOURS = {"hidden_act", "rope_type", "layer_types", "attention_bias", "topk_group", "norm_topk_prob"}
+FSDP2_HONOURS |= {"attention_dropout", "router_jitter_noise"}  # which it turns off
 
 
 def is_native(config_json: dict[str, Any]) -> bool:
@@ -59,8 +62,23 @@ def unknown_to_megatron(config_json: dict[str, Any]) -> InputError:
     )
 
 
-def read_shape(config_json: dict[str, Any]) -> ModelShape:
-    """Raises InputError for a family outside the table, and for each field that its specs cannot honour."""
+def read_shape(config_json: dict[str, Any], backend: str = "megatron") -> ModelShape:
+    """Raises InputError for a family outside the table, and for each field that this backend cannot honour."""
+    fields, prefix = _read_fields(config_json)
+    honoured = FSDP2_HONOURS if backend == "fsdp2" else ()
+    if problems := [_refusal(name, value) for name, value in fields.unhonoured().items() if name not in honoured]:
+        raise InputError(*problems)
+    return replace(fields.shape(), prefix=prefix)
+
+
+def needs_fsdp2(config_json: dict[str, Any]) -> dict[str, Any]:
+    """The fields, with their values, that keep a model of one of Megatron's families from it and not from fsdp2."""
+    unhonoured = _read_fields(config_json)[0].unhonoured() if is_native(config_json) else {}
+    return unhonoured if unhonoured.keys() <= FSDP2_HONOURS else {}
+
+
+def _read_fields(config_json: dict[str, Any]) -> tuple[Decoder, str]:
+    """Those of the text decoder, and the prefix of its names."""
     name, prefix = str(config_json.get("model_type")), "model"
     if (family := _family(name)) is None:
         raise unknown_to_megatron(config_json)
@@ -69,13 +87,10 @@ def read_shape(config_json: dict[str, Any]) -> ModelShape:
         stated = {key: config_json[key] for key in outer if key in config_json}
         config_json, prefix = (config_json.get("text_config") or {}) | stated, WRAPPERS[name][1]
     try:
-        fields = family.model_validate(config_json)
+        return family.model_validate(config_json), prefix
     except ValidationError as error:
         problems = (f"model.path: {each['loc'][0]} in config.json: {each['msg']}." for each in error.errors())
         raise InputError(*dict.fromkeys(problems)) from None
-    if unhonoured := fields.unhonoured():
-        raise InputError(*(_refusal(name, value) for name, value in unhonoured.items()))
-    return replace(fields.shape(), prefix=prefix)
 
 
 def _family(model_type: str) -> type[Decoder] | None:
@@ -83,7 +98,9 @@ def _family(model_type: str) -> type[Decoder] | None:
 
 
 def _refusal(name: str, value: Any) -> str:
-    fix = "Set backend=fsdp2, which runs transformers' own layers."
+    fix = "backend=fsdp2 would run transformers' own layers, which may ignore or refuse it."
+    if name in FSDP2_HONOURS:
+        fix = "Set backend=fsdp2, which runs transformers' own layers."
     if name == "quantization_config":
         fix = "Only block FP8 and gpt-oss's MXFP4 load: use the unquantised model, with model.quantize=nf4."
     return f"model.path: config.json has {name} {value!r}, which the Megatron backend cannot honour. {fix}"

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationInfo, field_validator
 
 from lorafit.models.families.spec import Attention, DeltaNet, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.storage import quantization_problem
@@ -33,6 +33,13 @@ class Decoder(BaseModel):
     rope_scaling: dict[str, Any] | None = None  # before transformers 5
     rope_parameters: dict[str, Any] | None = None
     quantization_config: dict[str, Any] | None = None
+
+    @field_validator("layer_types", check_fields=False)
+    @classmethod
+    def _one_for_each_layer(cls, kinds: list[str] | None, info: ValidationInfo) -> list[str] | None:
+        if kinds and len(kinds) != (layers := info.data.get("num_hidden_layers", len(kinds))):
+            raise ValueError(f"it names {len(kinds)} layers, and there are {layers}")
+        return kinds
 
     def shape(self) -> ModelShape:
         specs = tuple(LayerSpec(self.mixer(n), self.feed_forward(n)) for n in range(self.num_hidden_layers))
@@ -67,6 +74,4 @@ class Decoder(BaseModel):
             found["partial_rotary_factor"] = share
         if self.quantization_config and quantization_problem(self.model_dump()):
             found["quantization_config"] = self.quantization_config.get("quant_method")
-        if (kinds := getattr(self, "layer_types", None)) and len(kinds) != self.num_hidden_layers:
-            found["layer_types"] = kinds
         return found

@@ -86,8 +86,7 @@ class Gemma3(Decoder):
         return Attention(plain.heads, plain.kv_heads, plain.head_dim, window, qk_norm=True)
 
     def unhonoured(self) -> dict[str, Any]:
-        """transformers' own layers compute it, so only its sizes must be sound."""
-        return {name: value for name, value in super().unhonoured().items() if name == "layer_types"}
+        return {}  # transformers' own layers compute it
 
 
 class Gemma4(Gemma3):
@@ -124,7 +123,7 @@ class Gemma4(Gemma3):
             own["num_key_value_heads"] = self.num_global_key_value_heads if keys_are_values else None
         kv_heads, head_dim = own.get("num_key_value_heads") or plain.kv_heads, own.get("head_dim") or plain.head_dim
         lacks = ("k_proj", "v_proj") if self.reuses_keys(layer) else ("v_proj",) * keys_are_values
-        return SharingAttention(plain.heads, kv_heads, head_dim, plain.window, qk_norm=True, lacks=lacks)
+        return SharingAttention(plain.heads, kv_heads, head_dim, plain.window, qk_norm=True, v_norm=True, lacks=lacks)
 
     def feed_forward(self, layer: int) -> Mlp | Experts:
         width = self.intermediate_size * (2 if self.use_double_wide_mlp and self.reuses_keys(layer) else 1)

@@ -43,6 +43,7 @@ class Attention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    v_norm: bool = False  # it has no weight; only fsdp2 runs it
     gated: bool = False  # q_proj follows each head with a sigmoid gate for its output
     sinks: bool = False  # each head has one more logit, which takes weight and gives no value
 
