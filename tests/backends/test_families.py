@@ -45,10 +45,15 @@ TWO_RANKS = {
     "delta_cp": ("qwen3_5", {"context": 2}, {}),
     "delta_pp": ("qwen3_5", {"pipeline": 2}, {}),
     "delta_ep": ("qwen3_5_moe", {"expert": 2}, {}),
+    "delta_dp": ("qwen3_5_moe", {}, {}),
     "next_tp": ("qwen3_next", {"tensor": 2}, {}),
+    "next_cp": ("qwen3_next", {"context": 2}, {}),
+    "next_pp": ("qwen3_next", {"pipeline": 2}, {}),
+    "next_ep": ("qwen3_next", {"expert": 2}, {}),
     "nf4_tp": ("qwen3_5_moe", {"tensor": 2}, NF4),
     "mxfp4_tp": ("mxfp4", {"tensor": 2}, {}),  # which cuts a block in two
     "mxfp4_ep": ("mxfp4", {"expert": 2}, {}),
+    "gpt_oss_dp": ("gpt_oss", {}, {}),
     "gpt_oss_cp": ("gpt_oss", {"context": 2}, {}),
     "gpt_oss_pp": ("gpt_oss", {"pipeline": 2}, {}),
 }
