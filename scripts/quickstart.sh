@@ -10,4 +10,4 @@ run=runs/sft-quickstart
 message="You took the payment from my card two times this week."  # a held-out row
 printf '\n$ lorafit chat %s --compare --max-tokens 60 --prompt "%s"\n' $run "$message"
 .venv/bin/lorafit chat $run --compare --max-tokens 60 --prompt "$message"
-printf '\nTo go on:\n  source .venv/bin/activate\n  lorafit chat %s\n' $run
+printf '\nTo type lorafit commands yourself, first:\n  source .venv/bin/activate\n'

@@ -91,7 +91,9 @@ def closing_message(config: Config, finished: Finished) -> str:
             adapter = adapter.with_name("adapter-vllm")
             commands = [["lorafit", "export-adapter", str(adapter.parent), "--for", "vllm", "--output", str(adapter)]]
         commands.append(serve_command(model, name, adapter, finished.rank, finished.adapter))
-    return "\n".join([f"The adapter is in {finished.adapter}", *_about_the_best(finished), how, *map(_typed, commands)])
+    talk = ["To talk to it:", _typed(["lorafit", "chat", str(finished.adapter.parent)])]
+    lines = [f"The adapter is in {finished.adapter}", *_about_the_best(finished), *talk, how, *map(_typed, commands)]
+    return "\n".join(lines)
 
 
 def _about_the_best(finished: Finished) -> list[str]:

@@ -135,7 +135,9 @@ def test_the_closing_command_survives_a_shell_and_suits_the_adapter(recipe):
     config, adapter = load_config(recipe), Path("/my runs/$(first)/adapter")
     serve = shlex.split(closing_message(config, Finished(adapter, 24, dora=False)).splitlines()[-1])
     assert serve[-4:] == ["--max-lora-rank", "32", "--lora-modules", f"$(first)={adapter}"]
-    assert "--merge" in closing_message(config, Finished(adapter, 24, dora=True))
+    message = closing_message(config, Finished(adapter, 24, dora=True))
+    assert "--merge" in message
+    assert ["lorafit", "chat", str(adapter.parent)] in map(shlex.split, message.splitlines())
 
 
 def test_a_bad_row_exits_2_and_leaves_the_folder_free(recipe, tmp_path):
