@@ -70,7 +70,7 @@ if [ ! -e "$env_dir/built" ]; then
   trap 'rm -rf "$work"' EXIT
   {
     uv venv --quiet --clear --python "$(python_312)" "$env_dir"
-    uv pip install --quiet --compile-bytecode --python "$python" "vllm==$version"
+    uv pip install --quiet --python "$python" "vllm==$version"
     fetch_source
     cd "$work"
     trim_source
