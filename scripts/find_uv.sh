@@ -5,9 +5,11 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/lorafit/tools
 PATH=$PATH:$tools/bin
 if ! command -v uv >/dev/null; then
   # From the root folder, because here .python-version may ask pyenv for a Python that it lacks.
-  # pip's warnings about root and about its own version are for installs into the system, which this is not.
-  (cd / && PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check \
-    --upgrade --target "$tools" uv) >&2
+  # pip warns of root, of its own version and of its settings, which is worth reading only if it fails.
+  pip_said=$(cd / && python3 -m pip install --quiet --upgrade --target "$tools" uv 2>&1) || {
+    printf '%s\nCould not install uv with pip. Put uv on the PATH, and run this again.\n' "$pip_said" >&2
+    exit 1
+  }
 fi
 
 python_312() {
