@@ -1,25 +1,54 @@
-"""The README's tour works as written."""
+"""The README's commands work as written. test_install.py has `pip install`, and CI begins with scripts/setup.sh."""
 
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.commands import invoke
+from tests.tokenizer import save_tiny_tokenizer
+
 ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+QUICKSTART, OWN_DATA, TOUR = re.findall(r"```bash\n(.*?)```", README, flags=re.S)
 BRIEFLY = ["train.steps=1", "train.batch_size=2"]
 
 
-@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="the tour downloads a model")
-def test_the_tour_runs(tmp_path):
-    _, tour = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.S)
-    for line in tour.splitlines():
-        words = shlex.split(line, comments=True)
-        words += BRIEFLY if words[1] in ("sft", "grpo") else []
-        done = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, f"{line}\n{done.stdout}\n{done.stderr}"
-    assert (tmp_path / "merged" / "config.json").is_file()
-    assert "<svg" in (tmp_path / "report.html").read_text()
+def run_lorafit_commands(block, *training):
+    """In this process, which has already imported what they need."""
+    for line in block.splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if program == "lorafit":
+            result = invoke(*words, *(training if words[0] in ("sft", "grpo") else ()))
+            assert result.exit_code == 0, f"{line}\n{result.output}"
+
+
+@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="the quickstart downloads a model")
+def test_the_quickstart_and_the_tour_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("scripts").mkdir()
+    shutil.copy(ROOT / "scripts/quickstart.sh", "scripts")
+    Path("scripts/setup.sh").symlink_to(shutil.which("true"))  # this environment is its result
+    Path(".venv").symlink_to(sys.prefix)
+    done = subprocess.run([*shlex.split(QUICKSTART, comments=True), *BRIEFLY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [line for line in done.stderr.splitlines() if not line.startswith(("Downloading", "(cut at"))] == []
+    [shown] = re.findall(r"```text\n(.*?)```", README, flags=re.S)
+    for start in (r"\$ lorafit chat .*", "Base:", "Adapter:"):
+        assert re.search(f"(?m)^{start}$", shown)[0] in done.stdout
+    run_lorafit_commands(TOUR, *BRIEFLY)
+    assert Path("merged/config.json").is_file()
+    assert "<svg" in Path("report.html").read_text()
+
+
+def test_the_command_for_ones_own_data_reads_it(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, data = (re.search(rf"--{flag} (\S+)", OWN_DATA)[1] for flag in ("model", "data"))
+    save_tiny_tokenizer(shutil.copytree(tiny("qwen3"), Path(model)))  # a folder comes before the hub's model
+    Path(data).write_text("prompt,completion\nWhere is my parcel?,It left us on Monday.\nThanks,You are welcome.\n")
+    run_lorafit_commands(OWN_DATA, "--dry-run")  # the launch is the quickstart's
