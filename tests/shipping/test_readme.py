@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 QUICKSTART, OWN_DATA, TOUR = re.findall(r"```bash\n(.*?)```", README, flags=re.S)
 BRIEFLY = ["train.steps=1", "train.batch_size=2"]
+OUR_NOTICES = ("warning: train.epochs has no effect", "(cut at")  # anything else on stderr is a library's noise
 
 
 def run_lorafit_commands(block, *training):
@@ -37,7 +38,7 @@ def test_the_quickstart_and_the_tour_run(tmp_path, monkeypatch):
     Path(".venv").symlink_to(sys.prefix)
     done = subprocess.run([*shlex.split(QUICKSTART, comments=True), *BRIEFLY], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [line for line in done.stderr.splitlines() if not line.startswith(("Downloading", "(cut at"))] == []
+    assert [line for line in done.stderr.splitlines() if not line.startswith(OUR_NOTICES)] == []
     [shown] = re.findall(r"```text\n(.*?)```", README, flags=re.S)
     for start in (r"\$ lorafit chat .*", "Base:", "Adapter:"):
         assert re.search(f"(?m)^{start}$", shown)[0] in done.stdout
