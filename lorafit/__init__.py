@@ -7,7 +7,7 @@ from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from lorafit.api.results import PointResult, RunResult, SweepResult
-    from lorafit.api.training import dpo, grpo, sft
+    from lorafit.api.training import distill, dpo, grpo, sft
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.datum import Datum
     from lorafit.engine.engine import Engine
@@ -28,6 +28,7 @@ __all__ = [
     "RunResult",
     "Sampler",
     "SweepResult",
+    "distill",
     "dpo",
     "grpo",
     "sft",
@@ -36,7 +37,7 @@ __all__ = [
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
 _MODULES = {
     "api.results": ("PointResult", "RunResult", "SweepResult"),
-    "api.training": ("dpo", "grpo", "sft"),
+    "api.training": ("distill", "dpo", "grpo", "sft"),
     "engine.adapter": ("Adapter", "Policy"),
     "engine.datum": ("Datum",),
     "engine.engine": ("Engine",),

@@ -88,6 +88,26 @@ def grpo(
     return _train("grpo", recipe, model, data, output, sweep, settings)
 
 
+@overload
+def distill(recipe: Place | None = None, *, sweep: None = None, **settings: Any) -> RunResult: ...
+@overload
+def distill(recipe: Place | None = None, *, sweep: Grid, **settings: Any) -> SweepResult: ...
+def distill(
+    recipe: Place | None = None,
+    *,
+    model: Place | Mapping[str, Any] | None = None,
+    data: Any = None,
+    output: Place | None = None,
+    sweep: Grid | None = None,
+    **settings: Any,
+) -> RunResult | SweepResult:
+    """Train an adapter to write as a teacher does, as `lorafit distill` does.
+
+    The arguments are those of `sft`. Name the teacher as in `distill={"teacher": "Qwen/Qwen3-8B"}`.
+    """
+    return _train("distill", recipe, model, data, output, sweep, settings)
+
+
 def _train(
     task: str, recipe: Place | None, model: Any, data: Any, output: Any, sweep: Grid | None, settings: dict[str, Any]
 ) -> RunResult | SweepResult:

@@ -173,8 +173,8 @@ class Trainer(ABC):
                 result[index] = values
         return torch.from_numpy(result)
 
-    def rehearse(self, adapter: AdapterState, longest: int) -> None:
-        """Run the largest micro-batches and discard their gradient, so that a lack of memory shows before step 1."""
+    def rehearse(self, adapter: AdapterState | None, longest: int) -> None:
+        """Run the largest micro-batches, so that a lack of memory shows at once. With no adapter, only forward."""
         plan, random = self.plan, np.random.default_rng(0)
         budget = max(plan.micro_batch_tokens, longest * plan.config.unit_examples)
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
@@ -185,6 +185,9 @@ class Trainer(ABC):
             for length in lengths
             if length > 1
         ]
+        if adapter is None:
+            self.logprobs(None, batch)
+            return
         self.forward_backward(adapter, batch, lambda targets: (targets.logprobs.mean(), {}))
         adapter.discard_gradient()
 

@@ -11,6 +11,7 @@ from lorafit.config.yaml_text import dump_yaml
 from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
+from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.sweep import load_once
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def show_dry_run(plan: Plan, points: Sequence[Config] = ()) -> list[int]:
     configs = [plan.config, *points]
     console.print(printable(dump_yaml(plan.config.as_recipe())))
     try:
+        check_vocabulary(plan)
         tokenizer = load_tokenizer(plan.config.model)
         rows = load_once(configs, lambda config: load_rows(config, tokenizer).train)
     except InputError:
@@ -42,7 +44,7 @@ def show_dry_run(plan: Plan, points: Sequence[Config] = ()) -> list[int]:
 
 def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:
     config, sequences, lengths = plan.config, plan.step_sequences, rows.lengths.astype(float)
-    if config.task == "grpo":
+    if config.samples:
         lengths += config.rollout.max_new_tokens
         target_share = config.rollout.max_new_tokens / lengths.mean()
         shares_prompts = config.data.packing and config.train.share_prefixes

@@ -36,7 +36,7 @@ def evaluate(
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks. [default: this node's GPUs]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
-    """Compare an adapter with its base model on held-out rows: by loss after SFT and DPO, by reward after GRPO."""
+    """Compare an adapter with its base model on held-out rows: by loss, reward or teacher_kl, as it was trained."""
     from lorafit.launch.signals import Interrupted
     from lorafit.runs.history import find_checkpoint
     from lorafit.tasks.evaluate import evaluation_plan, run_evaluation, scratch_folder

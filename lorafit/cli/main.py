@@ -50,7 +50,7 @@ def _show_version(wanted: bool) -> None:
 def main(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train LoRA adapters by SFT, DPO and GRPO."""
+    """Train LoRA adapters by SFT, DPO, GRPO and distillation."""
     show_log_records()
     collect_rarely()
 
@@ -58,6 +58,7 @@ def main(
 app.command("sft", help="Train an adapter on examples.")(training_command("sft"))
 app.command("dpo", help="Train an adapter on pairs of preferences.")(training_command("dpo"))
 app.command("grpo", help="Train an adapter on rewards.")(training_command("grpo"))
+app.command("distill", help="Train an adapter to write as a teacher does.")(training_command("distill"))
 app.command("validate-config")(validate_config)
 app.command("export-adapter")(export_adapter)
 app.command("inspect-data")(inspect_data)

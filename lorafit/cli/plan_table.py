@@ -14,6 +14,7 @@ from lorafit.plan.parallel import AXES
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.speed import Workload
+from lorafit.plan.teacher import describe_teacher
 
 
 def show_plan(
@@ -53,8 +54,10 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     ranks += f" on {plan.nodes} nodes" * (plan.nodes > 1)
     sizes = [f"{axis} {getattr(layout, axis)}" for axis in ("data", *AXES) if getattr(layout, axis) > 1]
     yield "layout", ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
-    if config.task == "grpo":
+    if config.samples:
         yield "sampler", describe_sampler(config)
+    if config.task == "distill":
+        yield "teacher", describe_teacher(plan)
     yield "memory", plan.choices()
 
 
@@ -68,7 +71,7 @@ def _speed(plan: Plan, speed: Forecast, workload: Workload | None) -> Iterator[t
     if speed.sampling_seconds:
         sampling, training = f"{speed.sampling_seconds:,.1f} s", f"{speed.training_seconds:,.1f} s"
         yield "", f"A step samples for {sampling} and trains for {training}, if every completion runs to its limit."
-    elif config.task == "grpo":
+    elif config.samples:
         yield "", "Sampling on the servers at rollout.server_url is not counted."
     if faster := speed.faster_layout:
         yield "faster", f"With {faster.overrides}, the same GPUs would train about {faster.speedup:.1f} times as fast."

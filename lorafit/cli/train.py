@@ -1,4 +1,4 @@
-"""`lorafit sft` and `lorafit grpo`."""
+"""The training commands: `sft`, `dpo`, `grpo` and `distill`."""
 
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence

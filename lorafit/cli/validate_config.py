@@ -70,7 +70,7 @@ def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...
         "errors": problems,
         "warnings": plan.warnings if plan else [],
         "assumed": list(assumptions(plan)) if plan else [],
-        "sampler": describe_sampler(plan.config) if plan and plan.config.task == "grpo" else None,
+        "sampler": describe_sampler(plan.config) if plan and plan.config.samples else None,
         "config": plan and plan.config.as_recipe(),
         "plan": plan and plan_record(plan),
         "estimated_speed": speed and asdict(speed),

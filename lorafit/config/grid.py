@@ -16,7 +16,7 @@ from lorafit.config.yaml_text import parse_yaml
 from lorafit.errors import InputError
 
 # What an engine and its sampler are built from: whole sections, and keys.
-ENGINE_SECTIONS = ("model", "parallel", "recompute", "megatron", "rollout")
+ENGINE_SECTIONS = ("model", "parallel", "recompute", "megatron", "rollout", "distill")
 ENGINE_KEYS = (
     "backend", "data.packing", "train.micro_batch_tokens", "train.share_prefixes", "train.compile", "train.cuda_graphs",
 )  # fmt: skip

@@ -16,8 +16,8 @@ KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class GrpoConfig(Section):
-    group_size: int = 8
-    """Completions sampled for each prompt; at least 2."""
+    group_size: PositiveInt = 8
+    """Completions sampled for each prompt. GRPO needs at least 2."""
     reward: list[Reward] = Field(default_factory=list)
     """A built-in reward, `file.py:function`, or a list of them, each alone or as `{name, weight, args, style}`."""
     reward_timeout: float = Field(60.0, gt=0)
@@ -62,6 +62,10 @@ class GrpoConfig(Section):
         """Whether an episode may have more than one turn."""
         return bool(self.tools or self.environment)
 
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.reward or self.environment)
+
     @field_validator("tools", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _listed(cls, value: Any) -> Any:
@@ -72,13 +76,6 @@ class GrpoConfig(Section):
     def _spell_out(cls, value: Any) -> Any:
         entries = value if isinstance(value, list) else [] if value is None else [value]
         return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-
-    @field_validator("group_size")
-    @classmethod
-    def _comparable(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError("a completion is judged against the others of its group, so use 2 or more (8 is usual)")
-        return size
 
     def problems(self) -> Iterator[str]:
         if self.reward and not self.environment and not any(reward.weight for reward in self.reward):
@@ -119,9 +116,9 @@ class RolloutConfig(Section):
 
     @property
     def servers(self) -> list[str]:
-        """The outside servers' roots, without the `/v1` that OpenAI clients want."""
+        """The outside servers' roots."""
         urls = [self.server_url] if isinstance(self.server_url, str) else self.server_url or []
-        return [url.rstrip("/").removesuffix("/v1") for url in urls]
+        return list(map(server_root, urls))
 
     @property
     def own_gpus(self) -> int:
@@ -146,11 +143,7 @@ class RolloutConfig(Section):
     @classmethod
     def _plain_urls(cls, value: str | list[str] | None) -> str | list[str] | None:
         for url in [value] if isinstance(value, str) else value or []:
-            parts = urlsplit(url)
-            if "@" in parts.netloc or parts.query:
-                raise ValueError(f"the recipe is saved with the run, so give the key in the variable {KEY_VARIABLE}")
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("write each server as http://HOST:PORT")
+            check_server_url(url)
         return value
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
@@ -160,3 +153,17 @@ class RolloutConfig(Section):
         if isinstance(stops, list) and "" in stops:
             raise ValueError("an empty string would end every completion at once; remove it")
         return stops
+
+
+def check_server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(f"the recipe is saved with the run, so give the key in the variable {KEY_VARIABLE}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write each server as http://HOST:PORT")
+    return url
+
+
+def server_root(url: str) -> str:
+    """Without the `/v1` that OpenAI clients want."""
+    return url.rstrip("/").removesuffix("/v1")

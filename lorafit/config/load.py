@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from lorafit.config.explain import Place, dotted, explain, known_keys
 from lorafit.config.paths import Written
-from lorafit.config.schema import TASK_OF_SECTION, Config
+from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from lorafit.errors import InputError
 
@@ -59,7 +59,8 @@ def load_draft(recipe: Path | None = None, overrides: Sequence[str] = (), flags:
         if any(word.startswith(f"{key}.") for word in overrides):
             problems.append(f"{key}: its flag would replace the settings under it; give {key}.path=... instead")
         _assign(tree, key, text)
-    task = tree.setdefault("task", next((task for name, task in TASK_OF_SECTION.items() if tree.get(name)), "sft"))
+    implied = next((tasks[0] for name, tasks in TASKS_OF_SECTION.items() if tree.get(name)), "sft")
+    task = tree.setdefault("task", implied)
     tree.setdefault("output_dir", Written.under(Path.cwd(), f"runs/{recipe.stem if recipe else task}"))
     draft = _validate(tree, problems)
     # Which keys have an effect depends on the task.

@@ -5,7 +5,8 @@
 RATE, WIDTH = 5e-4, 2000
 POWERS = {"llama": 0.781}
 OTHER_POWER = 0.0775
-FACTORS = {"sft": 1, "grpo": 0.1, "dpo": 0.02}  # DPO's gives that cookbook's 1e-5 at this width
+# At this width, DPO's gives that cookbook's 1e-5, and distillation's its 1e-4.
+FACTORS = {"sft": 1, "grpo": 0.1, "dpo": 0.02, "distill": 0.2}
 
 
 def default_lr(task: str, family: str | None, hidden: int | None) -> float:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from lorafit.config.data import DataConfig
+from lorafit.config.distill import DistillConfig
 from lorafit.config.dpo import DpoConfig
 from lorafit.config.grpo import GrpoConfig, RolloutConfig
 from lorafit.config.lora import LoraConfig
@@ -15,7 +16,9 @@ from lorafit.config.section import Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RecomputeModule = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts"]
 
-TASK_OF_SECTION = {"grpo": "grpo", "rollout": "grpo", "dpo": "dpo"}
+SAMPLING_TASKS = ("grpo", "distill")
+# The tasks that read each section. A recipe that names no task has the first one of its first section.
+TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",)}
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
 
@@ -112,7 +115,7 @@ class TrainConfig(Section):
     epochs: PositiveInt = 1
     """Passes over the training rows."""
     batch_size: PositiveInt = 32
-    """Examples (DPO: pairs; GRPO: prompts) in one optimizer step, over all ranks."""
+    """Examples (DPO: pairs; GRPO and distillation: prompts) in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Most tokens in one forward pass; a longer example goes alone. It changes speed and memory, not the result."""
     share_prefixes: bool = True
@@ -139,7 +142,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    task: Literal["sft", "dpo", "grpo"] = "sft"
+    task: Literal["sft", "dpo", "grpo", "distill"] = "sft"
     """Set by the command. `validate-config` and `inspect-data` infer it from a section of the task's name."""
     backend: Literal["auto", "megatron", "fsdp2"] = "auto"
     """`megatron` is tuned for speed and has every layout; `fsdp2` takes more families. `auto` prefers `megatron`."""
@@ -156,12 +159,13 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     dpo: DpoConfig = DpoConfig()
     grpo: GrpoConfig = GrpoConfig()
+    distill: DistillConfig = DistillConfig()
     rollout: RolloutConfig = RolloutConfig()
 
     @property
     def samples(self) -> bool:
         """Whether the task needs a sampler."""
-        return self.task == "grpo"
+        return self.task in SAMPLING_TASKS
 
     @property
     def unit_examples(self) -> int:
@@ -199,6 +203,10 @@ class Config(Section):
             yield "train.patience: counts evaluations, and only the last step has one; set train.eval_every"
         if self.task != "sft" and self.data.split_text:
             yield "data.split_text: has an effect only on SFT; remove it"
+        if self.task == "distill":
+            yield from self.distill.problems_with(self.grpo, self.rollout)
+        if self.task == "grpo" and self.grpo.group_size < 2:
+            yield "grpo.group_size: a completion is judged against the others of its group, so use 2 or more"
         if self.task == "dpo" and self.data.split_turns:
             yield "data.split_turns: has no effect on DPO; remove it"
         sources = self.data.sources("train") + self.data.sources("eval")
@@ -216,4 +224,4 @@ class Config(Section):
         return self.model_dump(mode="json", exclude=set(self._other_sections()))
 
     def _other_sections(self) -> dict[str, str]:
-        return {name: task for name, task in TASK_OF_SECTION.items() if task != self.task}
+        return {name: tasks[0] for name, tasks in TASKS_OF_SECTION.items() if self.task not in tasks}

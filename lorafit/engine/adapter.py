@@ -104,6 +104,17 @@ class Policy:
         return torch.from_numpy(values)
 
 
+class TeacherModel:
+    """The second model of a distillation run. It can only be scored."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
+        values = self._session.call("teacher_logprobs", self._session.batch(data), temperature)
+        return list(torch.from_numpy(values).split([datum.target_count for datum in data]))
+
+
 class Adapter(Policy):
     """A LoRA adapter with its own optimizer, which gives the results that it would give alone on the base.
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
-from lorafit.engine.adapter import Adapter, Policy
+from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.session import Session
 from lorafit.engine.settings import adapter_config, engine_plan
 from lorafit.errors import InputError
@@ -105,6 +105,11 @@ class Engine:
     def base(self) -> Policy:
         """The model with no adapter."""
         return Policy(self._session, self.plan.config)
+
+    @property
+    def teacher(self) -> TeacherModel | None:
+        """The second model that a distillation run's plan may have."""
+        return TeacherModel(self._session) if self.plan.teacher else None
 
     def adapter(self, *, seed: int | None = None, optimizer: Mapping[str, Any] | None = None, **lora: Any) -> Adapter:
         """A new adapter. The keywords are those of the `lora` section, `from_adapter` among them.

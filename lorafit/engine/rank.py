@@ -17,6 +17,7 @@ from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
+from lorafit.config.distill import about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.engine.datum import Batch, Floats
@@ -26,6 +27,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.launch.commands import Refused
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
+from lorafit.plan.teacher import placed_teacher
 from lorafit.runs.checkpoint import Checkpoint, Manifest, write_checkpoint
 from lorafit.runs.export import export_adapter
 from lorafit.sampling.weights import WeightSource
@@ -35,6 +37,7 @@ from lorafit.world import World
 class Rank:
     plan: Plan
     trainer: Trainer
+    teacher: Trainer | None = None  # a second frozen model, which only scores
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -50,6 +53,9 @@ class Rank:
 
     def load_base(self) -> None:
         self.trainer = build_trainer(self.plan, self.world)
+        if teacher := placed_teacher(self.plan):
+            with about_teacher():
+                self.teacher = build_trainer(teacher, self.world)
 
     def kernels(self) -> dict[str, Any]:
         return self.trainer.kernels
@@ -60,7 +66,7 @@ class Rank:
     def close(self) -> None:
         self._resources.close()
         self.adapters.clear()
-        self._relay, self._offloading = None, ExitStack()
+        self.teacher, self._relay, self._offloading = None, None, ExitStack()
 
     def add_adapter(self, handle: int, config: Config, trainable: bool, saved: AdapterSpec | None) -> AdapterSpec:
         def add() -> AdapterState:
@@ -101,6 +107,8 @@ class Rank:
     def rehearse(self, handle: int, longest: int) -> None:
         if self.world.device.type == "cuda":
             self.trainer.rehearse(self.adapters[handle], longest)
+            if self.teacher:
+                self.teacher.rehearse(None, longest)
 
     def forward_backward(
         self, handle: int, call: int, batch: Batch, loss: Loss, options: dict[str, Any], scoring: dict[str, Any]
@@ -128,6 +136,12 @@ class Rank:
         adapter = None if handle is None else self.adapters[handle]
         return self.trainer.logprobs(adapter, batch.examples(), temperature=temperature).numpy()
 
+    def teacher_logprobs(self, batch: Batch, temperature: float) -> Floats:
+        assert self.teacher is not None
+        if sizes := self.teacher.plan.sizes:  # a padding row that only the student has is scored as the teacher's last
+            batch = replace(batch, tokens=batch.tokens.clip(max=sizes.vocab - 1))
+        return self.teacher.logprobs(None, batch.examples(), temperature=temperature).numpy()
+
     def save(self, handle: int, path: Path, manifest: Manifest) -> None:
         state = self.adapters[handle].state()
         self._write(state, lambda: write_checkpoint(path, manifest, state))
@@ -150,8 +164,8 @@ class Rank:
         """Give the sampler this adapter as it is now, and a colocated one the GPUs."""
         adapter = self._zero_adapter() if handle is None else self.adapters[handle]
         extent = self.world.on_leader(lambda: self.sampler.needs)
-        if self.plan.offload_base:
-            self._offloading.enter_context(self.trainer.base_offloaded())
+        for trainer in filter(None, (self.trainer, self.teacher)) if self.plan.offload_base else ():
+            self._offloading.enter_context(trainer.base_offloaded())
         self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
         if self._relay:
             self._relay.open(version)

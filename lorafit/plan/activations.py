@@ -61,7 +61,7 @@ class Activations:
         """The logits of one chunk of tokens. Uncompiled, the softmax works in fp32, and GRPO's entropy takes a copy."""
         tokens = min(self.tokens, CHUNK_TOKENS["cpu" if self.plan.gpu_memory is None else "cuda"])
         size = self.plan.value_bytes
-        eager = FP32 * (1 + (self.plan.config.task == "grpo")) + 2 * size * (size < FP32)
+        eager = FP32 * (1 + self.plan.config.samples) + 2 * size * (size < FP32)
         eager += 2 * FP32 * self.shape.capped  # a cap's slope, as it is made
         return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else eager)
 

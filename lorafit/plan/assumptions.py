@@ -21,5 +21,7 @@ def assumptions(plan: Plan) -> Iterator[str]:
         yield f"That machine has {' and '.join(packages)} installed."
     if plan.shape is None:
         yield "The model's own layers take lora.target_modules and the layout. That shows when it is built."
+    if plan.teacher or config.distill.kind == "server":
+        yield "The teacher has the student's vocabulary. A run checks that before it loads weights."
     if config.megatron.overrides:
         yield "Megatron takes megatron.overrides. It checks them when the job starts."

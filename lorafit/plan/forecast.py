@@ -14,6 +14,7 @@ from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import NONE, recompute_problems
 from lorafit.plan.rollout import engine
 from lorafit.plan.speed import DECODE_LAYER_SECONDS, FORWARD_SHARE, PRODUCT_SHARE, StepTime, Workload
+from lorafit.plan.teacher import placed_teacher
 from lorafit.plan.weights import parameter_count
 
 CLEARLY_FASTER = 1.2  # a smaller gain is within the model's error
@@ -41,7 +42,7 @@ def forecast(plan: Plan, workload: Workload | None = None) -> Forecast | None:
         return None
     workload = workload or Workload.full_length(plan)
     step = StepTime(plan, plan.sizes, workload)
-    training = step.seconds() * (1 + FORWARD_SHARE * _more_forward_passes(plan.config))
+    training = step.seconds() * (1 + FORWARD_SHARE * _more_forward_passes(plan.config)) + _teacher_seconds(step)
     sampling = _sampling_seconds(step)
     return Forecast(
         tokens_per_second=workload.tokens / training,
@@ -57,7 +58,14 @@ def _more_forward_passes(config: Config) -> float:
     """In an average step. DPO scores a pair's reference once, and without packing runs the policy twice."""
     if config.task == "dpo":
         return 1 / (1 if config.train.steps else config.train.epochs) + (not config.data.packing)
-    return config.task == "grpo" and config.grpo.kl_coef > 0
+    return config.grpo.kl_coef > 0
+
+
+def _teacher_seconds(step: StepTime) -> float:
+    """A forward pass, unless it is a server's."""
+    if teacher := placed_teacher(step.plan):
+        return FORWARD_SHARE * StepTime(teacher, teacher.sizes, step.workload).seconds() if teacher.sizes else 0
+    return FORWARD_SHARE * step.seconds() * (step.plan.config.distill.kind in ("model", "adapter"))
 
 
 def _sampling_seconds(step: StepTime) -> float | None:

@@ -1,13 +1,23 @@
 """The memory of the fullest GPU, in GiB, while it trains and while it samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
 
 from lorafit.models.families.spec import ModelShape
 from lorafit.plan.activations import Activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import engine, served_adapter, vllm_memory_share
-from lorafit.plan.weights import adapter_bytes, base_bytes, parameter_count, stage_products
+from lorafit.plan.teacher import placed_teacher, weight_bytes
+from lorafit.plan.weights import (
+    FROZEN_BYTES,
+    adapter_bytes,
+    base_bytes,
+    one_adapter_bytes,
+    parameter_count,
+    stage_products,
+)
 
 # In GiB. These are allowances, where the rest is counted.
 CUDA_CONTEXT = 1.0  # with the kernels and cuBLAS's workspace
@@ -26,6 +36,7 @@ LABELS = {
     "adapter_and_optimizer": "adapter and optimizer",
     "activations": "activations",
     "logprob_chunk": "log-prob chunk",
+    "teacher": "teacher",
     "sampler": "sampler",
     "kv_cache": "KV cache",
     "reserve": "reserve (CUDA context, allocator)",
@@ -61,7 +72,7 @@ def estimate(plan: Plan) -> list[Phase]:
 def training_phase(plan: Plan) -> Phase:
     shape = plan.sizes
     assert shape is not None
-    activations, stages = Activations(plan, shape), []
+    activations, stages, teacher = Activations(plan, shape), [], _teacher_bytes(plan, shape)
     for stage, layers in enumerate(stage_products(plan, shape)):
         peak = activations.peak(layers, stage)
         chunk = activations.chunk() if stage == plan.layout.pipeline - 1 else 0
@@ -72,6 +83,8 @@ def training_phase(plan: Plan) -> Phase:
             "logprob_chunk": chunk / GIB,
             "reserve": _reserve(plan, peak / GIB),
         }
+        if teacher:  # it scores before the student's pass, in the room that this then takes
+            rows["teacher"] = (teacher.weights + teacher.adapter + max(teacher.working - peak, 0)) / GIB
         if plan.samples_beside and engine(plan.config) == "vllm":
             rows["sampler"] = VLLM_CONTEXT
         stages.append(Phase("training", rows, plan.gpu_memory))
@@ -81,7 +94,7 @@ def training_phase(plan: Plan) -> Phase:
 def sampling_phase(plan: Plan, sequences: int = 1) -> Phase | None:
     """vLLM's KV cache must hold this many sequences of full length. None if no GPU of ours samples."""
     config, shape = plan.config, plan.sizes
-    if config.task != "grpo" or config.rollout.servers or shape is None:
+    if not config.samples or config.rollout.servers or shape is None:
         return None
     rows = _idle_trainer(plan, shape) if config.rollout.colocate else {"reserve": VLLM_CONTEXT}
     tensor = config.rollout.tensor
@@ -120,7 +133,30 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
         }
         for stage, layers in enumerate(stage_products(plan, shape))
     ]
-    return max(stages, key=lambda rows: sum(rows.values()))
+    rows = max(stages, key=lambda rows: sum(rows.values()))
+    if teacher := _teacher_bytes(plan, shape):
+        rows["teacher"] = (teacher.weights * (not plan.offload_base) + teacher.adapter) / GIB
+    return rows
+
+
+class TeacherBytes(NamedTuple):
+    weights: float = 0  # of a second model, which go to the host with the base
+    working: float = 0  # what that takes while it scores
+    adapter: float = 0
+
+
+def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
+    if plan.teacher_spec:
+        frozen = replace(plan, spec=plan.teacher_spec)
+        stages = stage_products(frozen, shape)
+        return TeacherBytes(adapter=max(one_adapter_bytes(frozen, layers, FROZEN_BYTES) for layers in stages))
+    if (teacher := placed_teacher(plan)) is None or teacher.sizes is None:
+        return None
+    # Scoring keeps nothing from one layer to the next, so a model of one layer bounds it.
+    activations, last = Activations(teacher, teacher.sizes), teacher.layout.pipeline - 1
+    kinds = [layer for layers in stage_products(teacher, teacher.sizes) for layer, _ in groupby(layers)]
+    held, gathered = weight_bytes(teacher)
+    return TeacherBytes(held, gathered + max(activations.peak([layer], last) for layer in kinds))
 
 
 def cache_values(shape: ModelShape, tensor: int) -> float:

@@ -30,6 +30,8 @@ class Plan:
     lookalike: ModelShape | None = None  # stands in for a missing shape, in checks and estimates only
     lookalike_excess: float = 1  # the factor by which that may overstate the model
     spec: AdapterSpec | None = None  # of `shape`
+    teacher: "Plan | None" = None  # of a second model on the same ranks, which `placed_teacher` lays out
+    teacher_spec: AdapterSpec | None = None  # of a teacher that is an adapter on `shape`
     warnings: tuple[str, ...] = ()
 
     @property
@@ -79,12 +81,12 @@ class Plan:
     @property
     def step_sequences(self) -> int:
         config = self.config
-        return config.train.batch_size * {"sft": 1, "dpo": 2, "grpo": config.grpo.group_size}[config.task]
+        return config.train.batch_size * (config.grpo.group_size if config.samples else 1 + (config.task == "dpo"))
 
     @property
     def samples_beside(self) -> bool:
         """Whether a sampler shares the trainer's GPUs."""
-        return self.config.task == "grpo" and self.config.rollout.colocate and self.gpu_memory is not None
+        return self.config.samples and self.config.rollout.colocate and self.gpu_memory is not None
 
     @property
     def can_replay(self) -> bool:

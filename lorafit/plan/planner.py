@@ -4,15 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
+from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.resolve import adapter_spec
-from lorafit.config.schema import Config
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.distill import about_teacher, as_teachers
+from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import Config, ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.families import is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import rough_excess, rough_shape
-from lorafit.models.files import read_config
+from lorafit.models.files import read_config, read_json
 from lorafit.plan.fit import nearest_fits, resolve_autos
 from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
@@ -22,6 +27,7 @@ from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
 from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
 from lorafit.plan.rollout import check_rollout
 from lorafit.plan.survey import SURVEYED_EXCESS, Surveyor
+from lorafit.plan.teacher import vocabulary_problems
 
 
 def make_plan(
@@ -98,7 +104,7 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
     config_json: dict[str, Any] = {}
     try:
         config_json = read_config(config.model.path, config.model.revision)
-        plan = _with_model(plan, config_json)
+        plan = _with_model(plan, config_json, _loader(config, config_json))
         if plan.shape:
             plan = replace(plan, spec=adapter_spec(config.lora, plan.shape.projections()))
         elif surveyor and _can_survey(plan, config_json):
@@ -110,7 +116,13 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
     problems += layout_problems(config, plan.layout, plan.sizes)
     problems += recompute_problems(config.recompute, plan.stage_layers)
     problems += [*card_problems(plan), *checkpoint_problems(plan, config_json), *package_problems(plan)]
-    if config.task == "grpo":
+    if config.task == "distill" and config_json:
+        try:
+            with about_teacher():
+                plan = _with_teacher(plan)
+        except InputError as error:
+            problems += error.problems
+    if config.samples:
         # With more ranks on a node than this one has GPUs, the job is for other machines.
         local_ranks = plan.layout.ranks // plan.nodes
         node_gpus, gpu_dtype = gpus if local_ranks <= gpus else None, plan.dtype if plan.gpu else None
@@ -119,11 +131,56 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
         warnings += findings.warnings
     if problems:
         raise InputError(*problems)
-    return replace(plan, warnings=(*_warnings(plan, config_json), *warnings))
+    return replace(plan, warnings=(*_warnings(plan, config_json), *warnings, *plan.warnings))
 
 
-def _with_model(plan: Plan, config_json: dict[str, Any]) -> Plan:
-    loader = _loader(plan.config, config_json)
+def _with_teacher(plan: Plan) -> Plan:
+    """The plan with its teacher, and the warnings about that."""
+    config, distill = plan.config, plan.config.distill
+    if distill.teacher is None or distill.kind == "server":
+        return plan
+    if distill.kind == "adapter":
+        lora = LoraConfig(from_adapter=distill.teacher)
+        spec = adapter_spec(lora, plan.shape.projections()) if plan.shape else None
+        return replace(plan, teacher_spec=spec, warnings=tuple(_other_base(distill.teacher, config.model.path)))
+    identity = {"path": distill.teacher, "revision": distill.teacher_revision, "quantize": distill.teacher_quantize}
+    if config.model.model_dump(include=set(identity)) == identity:  # the base serves, with no second copy
+        idle = "distill.teacher: is the model that the student starts as, so there is nothing to learn."
+        return replace(plan, warnings=() if config.lora.from_adapter else (idle,))
+    config_json, backend = read_config(distill.teacher, distill.teacher_revision), distill.teacher_backend
+    if backend == "auto":
+        is_megatrons = is_native(config_json) and not needs_fsdp2(config_json)
+        backend = "megatron" if config.backend == "megatron" and is_megatrons else "fsdp2"
+    own = Config(
+        backend=backend,
+        model=ModelConfig(**identity, trust_remote_code=config.model.trust_remote_code),
+        data=config.data,
+        train=config.train.model_copy(update={"cuda_graphs": False}),
+    )
+    loader: Loader = "native" if backend == "megatron" else "transformers"
+    teacher = _with_model(replace(plan, config=own, shape=None, lookalike=None, spec=None), config_json, loader)
+    if teacher.shape:  # with no sites, so that its weights leave no room for an adapter
+        teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
+    problems = [*card_problems(teacher), *checkpoint_problems(teacher, config_json), *package_problems(teacher)]
+    problems += vocabulary_problems(plan, teacher)
+    if distill.teacher_backend == "megatron":
+        problems += layout_problems(own, plan.layout, teacher.sizes)
+    if problems:
+        raise InputError(*problems)
+    warnings = list(_position_warnings(own, config_json))
+    if teacher.sizes is None and plan.gpu:
+        warnings.append("is not in the memory estimate, as config.json does not give its sizes under the usual names.")
+    return replace(plan, teacher=teacher, warnings=tuple(map(as_teachers, warnings)))
+
+
+def _other_base(adapter: str, base: str) -> Iterator[str]:
+    """By name alone, as folders move. An adapter fits any model of its base's sizes."""
+    named = str(read_json(Path(adapter, CONFIG_FILE)).get("base_model_name_or_path") or base)
+    if Path(named).name != Path(base).name:
+        yield f"distill.teacher: this adapter was trained on {named}, and here it runs on {base}."
+
+
+def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan:
     if loader == "native" and not is_native(config_json):
         raise unknown_to_megatron(config_json)
     try:
@@ -223,6 +280,10 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
     if config.model.quantize_experts and plan.expert_form != "nf4":
         reason = "are in four bits already" if plan.expert_form else "are none"
         yield f"model.quantize_experts has no effect, as this model's routed experts {reason}."
+    yield from _position_warnings(config, config_json)
+
+
+def _position_warnings(config: Config, config_json: dict[str, Any]) -> Iterator[str]:
     config_json = config_json.get("text_config") or config_json
     positions = config_json.get("max_position_embeddings")
     stretched = (config_json.get("rope_scaling") or config_json.get("rope_parameters") or {}).get("factor")

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorafit.plan.memory import Phase, estimate
 from lorafit.plan.plan import Plan
+from lorafit.plan.teacher import placed_teacher
 
 
 def plan_record(plan: Plan, kernels: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -19,6 +20,7 @@ def plan_record(plan: Plan, kernels: Mapping[str, Any] | None = None) -> dict[st
         "recompute": plan.recompute.model_dump(),
         "micro_batch_tokens": plan.micro_batch_tokens,
         "offload_base": plan.offload_base,
+        **({"teacher_backend": teacher.config.backend} if (teacher := placed_teacher(plan)) else {}),
         "kernels": kernels,
         "gpu": plan.gpu and plan.gpu.name,
         "capability": plan.capability,

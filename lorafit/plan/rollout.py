@@ -1,4 +1,4 @@
-"""What can be known about a GRPO run before launch. Needs no vLLM, contacts no server and runs no reward."""
+"""What can be known about a run that samples, before launch. Needs no vLLM, contacts no server and runs no reward."""
 
 import ast
 import math
@@ -165,7 +165,7 @@ def _changed(section: Section, keys: tuple[str, ...]) -> list[str]:
 def _training_problems(config: Config) -> Iterator[str]:
     limit = config.rollout.max_new_tokens
     if config.lora.dropout:
-        yield "lora.dropout: GRPO must train the policy that sampled, and dropout changes it. Set it to 0."
+        yield "lora.dropout: the policy that sampled must be the one trained, and dropout changes it. Set it to 0."
     if limit >= config.data.max_length:
         yield (
             f"rollout.max_new_tokens: {limit} leaves no room for a prompt within data.max_length="
@@ -176,7 +176,7 @@ def _training_problems(config: Config) -> Iterator[str]:
 
 
 def _reward_problems(config: Config) -> Iterator[str]:
-    if not (config.grpo.reward or config.grpo.environment):
+    if config.task == "grpo" and not config.grpo.has_rewards:
         yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
     grpo = config.grpo
     named = {
@@ -313,6 +313,8 @@ def _warnings(config: Config, on_gpu: bool) -> Iterator[str]:
         yield "rollout.sync_dir has no effect without rollout.server_url."
     if rollout.servers:
         yield from (f"rollout.{key} has no effect on rollout.server_url." for key in _changed(rollout, STARTING_KEYS))
+    if config.task == "distill" and grpo.reward:
+        yield "grpo.reward is only logged in distillation, whose advantages come from the teacher."
     if not grpo.is_interactive:
         idle = _changed(grpo, ("max_turns", "tool_timeout", "concurrent_episodes"))
         yield from (f"grpo.{key} has no effect without grpo.tools or grpo.environment." for key in idle)

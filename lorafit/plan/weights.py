@@ -57,16 +57,21 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
 
 
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
-    """With the working copy that the kernels read, in the base's dtype; and the same again of a frozen reference."""
+    """The trained one, and any frozen reference."""
+    frozen = one_adapter_bytes(plan, layers, FROZEN_BYTES) if _has_frozen_reference(plan.config) else 0
+    return one_adapter_bytes(plan, layers, TRAINED_BYTES) + frozen
+
+
+def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], parameter_bytes: int) -> float:
+    """With the working copy that the kernels read, in the base's dtype."""
     products = [product for layer in layers for product in layer.products.values()]
     working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
-    each = (TRAINED_BYTES, FROZEN_BYTES) if _has_frozen_reference(plan.config) else (TRAINED_BYTES,)
-    return sum(size * adapter_parameters(products) + working * plan.value_bytes for size in each)
+    return parameter_bytes * adapter_parameters(products) + working * plan.value_bytes
 
 
 def _has_frozen_reference(config: Config) -> bool:
     """A run that continues an adapter is held to that, where another is held to the base."""
-    has_reference = config.task == "dpo" or (config.task == "grpo" and config.grpo.kl_coef > 0)
+    has_reference = config.task == "dpo" or config.grpo.kl_coef > 0
     return has_reference and config.lora.from_adapter is not None
 
 

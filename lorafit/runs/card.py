@@ -56,14 +56,15 @@ def model_card(
     readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
     only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
     shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})
+    method = "distillation" if config.task == "distill" else config.task.upper()
     serves = "vllm" in readers and not only_merged
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = _as_text
     return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
-        front_matter=_front_matter(config, "custom" if is_custom else config.task.upper()),
+        front_matter=_front_matter(config, "custom" if is_custom else method),
         base=_public_name(model.path),
         is_public=is_public,
-        task="a custom loop" if is_custom else config.task.upper(),
+        task="a custom loop" if is_custom else method,
         version=__version__,
         model=model,
         here=HERE,
@@ -113,6 +114,9 @@ def _settings(config: Config, spec: AdapterSpec, manifest: Manifest | None) -> d
         recipe = config.as_recipe()
         for section in (section for section in SETTINGS if section in recipe):
             found |= {f"`{section}.{key}`": recipe[section][key] for key in SETTINGS[section]}
+        if teacher := config.distill.teacher:
+            found["Teacher"] = "a model on a server" if config.distill.kind == "server" else _public_name(teacher)
+            found["Rewards"] = found["`grpo.loss`"] = None  # neither was trained on
     return {name: value for name, value in found.items() if value}
 
 

@@ -75,7 +75,7 @@ class RunFolder:
         for path in numbered(self.checkpoints, CHECKPOINT_NAME).values():
             if overwrite or not (path / "checkpoint.json").exists():  # one copied in may be resumed from
                 paths.add(path)
-        if config.task == "grpo":
+        if config.samples:
             paths.update(numbered(self.rollouts, ROLLOUTS_NAME).values())
             folders.append(self.rollouts)
         if "wandb" in config.train.loggers:
@@ -159,6 +159,8 @@ def _inputs(config: Config) -> Iterator[tuple[str, str]]:
     yield "model.path", config.model.path
     if config.lora.from_adapter:
         yield "lora.from_adapter", config.lora.from_adapter
+    if config.distill.teacher:
+        yield "distill.teacher", config.distill.teacher
     if (template := config.model.chat_template) and "{" not in template:
         yield "model.chat_template", template
     for key in ("train", "eval"):

@@ -28,8 +28,8 @@ class Score:
         return self.sign * cost
 
 
-LOSS, ACCURACY = Score("eval_loss"), Score("eval_accuracy", -1)
-SCORE_OF_TASK = {"grpo": Score("eval_reward", -1), "distill": Score("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS}
+LOSS, ACCURACY, REWARD = Score("eval_loss"), Score("eval_accuracy", -1), Score("eval_reward", -1)
+SCORE_OF_TASK = {"grpo": REWARD, "distill": Score("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS}
 SCORES = list(dict.fromkeys([*SCORE_OF_TASK.values(), ACCURACY]))
 
 

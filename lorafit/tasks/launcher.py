@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorafit.config.distill import about_teacher
 from lorafit.launch.assignment import Assignment
 from lorafit.launch.cluster import Cluster
 from lorafit.launch.nodes import Nodes
@@ -16,6 +17,7 @@ from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
+from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.sweep import Sweep
 from lorafit.tasks.task import Job, find_task
 
@@ -76,8 +78,12 @@ def run_on_engine[T](
             with Engine.on(cluster, plan) as engine:
                 return work(engine, cluster)
 
+    check_vocabulary(assignment.plan)
     model = assignment.plan.config.model
     model_folder(model.path, model.revision)  # here, where a download's progress can be seen
+    if teacher := assignment.plan.teacher:
+        with about_teacher():
+            model_folder(teacher.config.model.path, teacher.config.model.revision)
     if nodes.count > 1:
         log.info("Node %d of %d, meeting the others at %s:%d.", nodes.rank, nodes.count, nodes.host, nodes.port)
     with signals.listening():

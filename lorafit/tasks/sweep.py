@@ -17,7 +17,7 @@ from lorafit.plan.rollout import served_adapter
 from lorafit.runs.events import Event, Finished, Stepped, Stopped
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import read_metrics
-from lorafit.runs.score import ACCURACY, LOSS, SCORE_OF_TASK, Score
+from lorafit.runs.score import ACCURACY, LOSS, REWARD, SCORE_OF_TASK, Score
 from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
 from lorafit.tasks.task import Job, find_task
 
@@ -154,7 +154,7 @@ class Sweep:
             log.warning("Without held-out rows, no point can be named the best; set data.eval or data.eval_fraction.")
         elif len(held_out) > 1:
             log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
-        elif any(trial.config.grpo.reward != self.plan.config.grpo.reward for trial in self.trials):
+        elif self.score == REWARD and any(t.config.grpo.reward != self.plan.config.grpo.reward for t in self.trials):
             log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
         return data
 

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from lorafit.models.tokenizer import Tokenizer
     from lorafit.runs.comparison import Comparison
 
-MODULES = {"sft": "lorafit.tasks.sft", "dpo": "lorafit.tasks.dpo.train", "grpo": "lorafit.tasks.grpo.train"}
+MODULES = {
+    "sft": "lorafit.tasks.sft",
+    "dpo": "lorafit.tasks.dpo.train",
+    "grpo": "lorafit.tasks.grpo.train",
+    "distill": "lorafit.tasks.distill.train",
+}
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,15 @@ def card_of(tmp_path, score=None, **sections):
     return model_card(tmp_path, config, {"model_type": "qwen3"}, saved.spec, None, "peft", manifest)
 
 
+@pytest.mark.parametrize(
+    ("teacher", "shown"),
+    [("Qwen/Qwen3-32B", "Qwen/Qwen3-32B"), ("/private/big", "big"), ("http://private:8000", "a model on a server")],
+)
+def test_a_teacher_is_named_without_its_place(tmp_path, teacher, shown):
+    card = card_of(tmp_path, task="distill", distill={"teacher": teacher})
+    assert "Trained by distillation" in card and f"| Teacher | {shown} |" in card and "private" not in card
+
+
 def test_a_runs_card_has_its_scores_and_no_path_and_its_snippets_agree(tiny, here, tmp_path, capsys):
     recipe = make_project(tmp_path, tiny("qwen3"))
     (tmp_path / "own.jinja").write_text(TEMPLATE.replace("{{- bos_token }}", "{{- bos_token + note }}"))

@@ -2,11 +2,14 @@
 
 import logging
 import os
+import shutil
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
+from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
 from lorafit.sampling.vllm import external_server
 from lorafit.sampling.vllm.client import Server
@@ -25,6 +28,8 @@ from tests.grpo import (
     rollout_kl,
     sample,
 )
+from tests.teachers import check_first_step, save_random_adapter, with_adapter
+from tests.tokenizer import save_tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
 
@@ -96,6 +101,31 @@ def test_the_exported_adapter_gives_the_trainers_logprobs(world, recipe, server,
         groups = [future.result() for future in policy.rank.sampler.submit(0, REQUESTS)]
         assert rollout_kl(policy, groups) < VLLM_KL_LIMIT < FAR < rollout_kl(policy, groups, adapter=policy.engine.base)
     server.post("/v1/unload_lora_adapter", {"lora_name": "export"})
+
+
+def test_an_adapter_on_the_students_own_server_teaches(world, recipe, server, settings, tmp_path):
+    adapter = save_random_adapter(recipe, tmp_path / "teacher", seed=2)
+    server.post("/v1/load_lora_adapter", {"lora_name": "wise", "lora_path": str(adapter)})
+    settings += ["rollout.merge_lora=false", f"distill.teacher={server.url}/v1", "distill.teacher_name=wise"]
+    tolerance = 1e-4 if VLLM_DTYPE == "float32" else 0.2
+    try:
+        teacher = with_adapter(recipe, adapter)
+        check_first_step(world, recipe, tmp_path, teacher, *settings, temperature=1, tolerance=tolerance)
+    finally:
+        server.post("/v1/unload_lora_adapter", {"lora_name": "wise"})
+
+
+def test_a_teachers_server_that_will_not_do_is_refused_before_the_base_loads(world, recipe, server, tmp_path):
+    other = shutil.copytree(recipe.parent / "model", tmp_path / "other")
+    save_tiny_tokenizer(other, special=["<more>"])
+    settings = ["task=distill", "rollout.temperature=1", f"distill.teacher={server.url}"]
+    for word, message in {
+        f"model.path={other}": "has another vocabulary",
+        "distill.teacher_name=absent": "serves theirs, but not absent",
+        "data.max_length=512": "scores at most 511 tokens",
+    }.items():
+        with mock.patch.object(Rank, "load_base", side_effect=AssertionError), pytest.raises(InputError, match=message):
+            train_here(world, recipe, tmp_path / "run", *settings, word)
 
 
 def test_a_missing_key_names_its_variable(world, recipe, settings, tmp_path, monkeypatch):

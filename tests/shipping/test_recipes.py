@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -15,8 +16,10 @@ USABLE = 0.985  # a card that is sold as 80 GB shows 79.1 GiB
 
 
 def validate(name, *words):
-    model = load_config(shipped()[name]).model.path.partition("/")[2].removesuffix("-Instruct")
-    return json.loads(invoke("validate-config", name, f"model.path={SHAPES / model}", "--json", *words).output)
+    config = load_config(shipped()[name])
+    models = {"model.path": config.model.path, "distill.teacher": config.distill.teacher}
+    shapes = [f"{key}={SHAPES / Path(path).name.removesuffix('-Instruct')}" for key, path in models.items() if path]
+    return json.loads(invoke("validate-config", name, *shapes, "--json", *words).output)
 
 
 def on_its_gpus(name):

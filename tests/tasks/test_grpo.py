@@ -18,7 +18,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.runs.ownership import Ownership
 from lorafit.sampling import build
 from lorafit.sampling.transformers_sampler import TransformersSampler
-from lorafit.tasks.grpo import train as grpo
+from lorafit.tasks.grpo import loop
 from lorafit.tasks.grpo.batch import Batch
 from tests.commands import adapter_of, read_metrics, train_here
 from tests.engines import open_engine, plan_for, train, train_on
@@ -84,13 +84,13 @@ def test_later_steps_of_a_rollout_are_clipped_against_the_policy_that_sampled(un
 
 
 def test_one_step_a_rollout_takes_no_extra_forward_pass(world, recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
     monkeypatch.delattr(Trainer, "logprobs")
     assert len(read_metrics(train_here(world, recipe, tmp_path))) == 4
 
 
 def test_the_trial_sync_leaves_no_trace(world, recipe, busy, unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
     assert figures(train_here(world, recipe, tmp_path, *busy)) == figures(unbroken)
 
 
@@ -173,7 +173,7 @@ def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recip
         passes.append(len(batch))
         return packs(self, batch, offsets)
 
-    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
     monkeypatch.setattr(Trainer, "_packs", counted)
     reward = with_reward(tmp_path, "sum(map(ord, completion)) % 7 if int(answer) % 2 else 0")
     settings = [reward, f"grpo.loss={loss}", "grpo.resample_rounds=0", "grpo.steps_per_rollout=2", "train.steps=2"]
@@ -195,7 +195,7 @@ def test_a_step_with_no_signal_checks_the_sampler_on_one_group(world, recipe, tm
         return submit(self, engine, [replace(request, temperature=0.1) for request in requests])
 
     submit = TransformersSampler.submit
-    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)
+    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
     monkeypatch.setattr(TransformersSampler, "submit", too_cold)
     settings = [with_reward(tmp_path, "1"), "train.steps=1", "train.share_prefixes=false"]
     [line] = read_metrics(train_here(world, recipe, tmp_path / "run", *settings))
@@ -315,7 +315,7 @@ def test_an_update_that_bf16_rounds_away_shows_and_the_warning_has_the_remedy(
     world, tiny, tmp_path, caplog, monkeypatch
 ):
     """Each down_proj gets large weights that cancel, so that their bf16 spacing is wider than any step."""
-    monkeypatch.setattr(grpo, "check_sync", lambda *_: None)  # it would already refuse so coarse a model
+    monkeypatch.setattr(loop, "check_sync", lambda *_: None)  # it would already refuse so coarse a model
     recipe = make_project(tmp_path, tiny("llama3"))
     weights = load_file(tmp_path / "model/model.safetensors")
     for layer in range(3):

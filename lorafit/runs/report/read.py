@@ -11,7 +11,7 @@ from typing import Any
 from lorafit.errors import InputError
 from lorafit.runs.events import Best
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.score import LOSS, SCORE_OF_TASK, best_of
+from lorafit.runs.score import LOSS, REWARD, SCORE_OF_TASK, Score, best_of
 
 type Curve = list[tuple[float, float]]  # step and value
 
@@ -55,18 +55,19 @@ def read_run(path: Path, name: str) -> RunRecord:
                 curves[metric].append((line["step"], value))
     settings = folder.settings()
     config = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
-    best_step = best_of(lines, SCORE_OF_TASK.get(str(settings.get("task")), LOSS), folder)
-    return RunRecord(name, dict(curves), config, *_extremes(folder.rollouts), best_step)
+    score = SCORE_OF_TASK.get(str(settings.get("task")), REWARD if "reward" in curves else LOSS)
+    return RunRecord(name, dict(curves), config, *_extremes(folder.rollouts, score), best_of(lines, score, folder))
 
 
-def _extremes(folder: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The best and the worst. Among equal rewards, later steps say more about the adapter."""
+def _extremes(folder: Path, score: Score) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The best and the worst. Among equal scores, later steps say more about the adapter."""
     best: list[dict[str, Any]] = []
     worst: list[dict[str, Any]] = []
+    name, sign = score.in_training, score.sign
     for file in sorted(folder.glob("*.jsonl")):
-        scored = [row for row in _lines(file) if _is_number(row.get("reward"))]
-        best = sorted(best + scored, key=lambda row: (-row["reward"], -row["step"]))[:SHOWN_ROLLOUTS]
-        worst = sorted(worst + scored, key=lambda row: (row["reward"], -row["step"]))[:SHOWN_ROLLOUTS]
+        scored = [row for row in _lines(file) if _is_number(row.get(name))]
+        best = sorted(best + scored, key=lambda row: (sign * row[name], -row["step"]))[:SHOWN_ROLLOUTS]
+        worst = sorted(worst + scored, key=lambda row: (-sign * row[name], -row["step"]))[:SHOWN_ROLLOUTS]
     return best, worst
 
 

@@ -34,7 +34,7 @@ class Batch:
 
         A batch with no signal keeps its first group, so that `rollout_kl` still checks the sampler.
         """
-        if algorithm.kl_coef:
+        if algorithm.kl_coef or self._is_taught:
             return list(range(len(self._traces)))
         signal = (self._trains(algorithm) * self._advantages(algorithm))[self._owners]
         group = self._owners // len(self.groups[0].samples)
@@ -58,11 +58,12 @@ class Batch:
             "constant": trains.sum() * algorithm.max_new_tokens,
         }[algorithm.average]
         weights = (np.ones(len(lengths)) / np.maximum(divisors, 1))[self._owners]
+        by_token = [-ratio for sample in self._samples for ratio in sample.log_ratios]
         columns: dict[str, Any] = {
-            "advantage": self._advantages(algorithm)[self._owners],
+            "advantage": self._split(by_token) if self._is_taught else self._advantages(algorithm)[self._owners],
             "sampled": sampled,
             "mask": trains[self._owners],
-            "old": np.split(np.array(self.old), np.cumsum(list(map(len, sampled)))[:-1]) if self.old else None,
+            "old": self._split(self.old) if self.old else None,
             "reference": reference,
         }
         columns = {name: column for name, column in columns.items() if column is not None}
@@ -75,6 +76,10 @@ class Batch:
     def _samples(self) -> list[Sample]:
         return [sample for group in self.groups for sample in group.samples]
 
+    @property
+    def _is_taught(self) -> bool:
+        return any(sample.teacher for sample in self._samples)
+
     @cached_property
     def _traces(self) -> list[Trace]:
         if not (traces := [trace for sample in self._samples for trace in Trace.of(sample.turns)]):
@@ -85,6 +90,10 @@ class Batch:
     def _owners(self) -> NDArray[np.integer]:
         """For each sequence, the place of its sample."""
         return np.array([n for n, sample in enumerate(self._samples) for turn in sample.turns if not turn.continues])
+
+    def _split(self, values: list[float]) -> list[NDArray[np.floating]]:
+        """A value for each sampled token of the batch, by sequence."""
+        return np.split(np.array(values), np.cumsum([len(trace.logprobs) for trace in self._traces])[:-1])
 
     def _trains(self, algorithm: Algorithm) -> NDArray[np.bool_]:
         return np.array([algorithm.trains_on(sample) for sample in self._samples])
@@ -112,7 +121,9 @@ def make_batches(sampled: Sequence[Group], count: int, size: int) -> list[Batch]
 def summarize(groups: Sequence[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score.reward is not None]
+    ratios = [ratio for sample in samples if sample.score.reward is not None for ratio in sample.log_ratios]
     metrics = {
+        **({"teacher_kl": fmean(ratios)} if ratios else {}),
         "completion_length": fmean(sum(sample.lengths) for sample in samples),
         "truncated_fraction": fmean(sample.truncated for sample in samples),
         "no_signal_fraction": fmean(not group.has_signal for group in groups),

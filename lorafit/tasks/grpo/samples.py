@@ -45,11 +45,18 @@ class Sample:
     # These two only with tools or an environment.
     messages: list[Message] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+    teacher: list[float] | None = None  # in distillation, its log-prob of each token that the model wrote
 
     @property
     def lengths(self) -> list[int]:
         """The tokens that the model wrote in each turn."""
         return [len(turn.completion.tokens) for turn in self.turns]
+
+    @property
+    def log_ratios(self) -> list[float]:
+        """For each of those tokens, the sampler's log-prob less the teacher's. Empty without a teacher."""
+        sampled = (value for turn in self.turns for value in turn.completion.logprobs)
+        return [ours - theirs for ours, theirs in zip(sampled, self.teacher, strict=True)] if self.teacher else []
 
     @property
     def truncated(self) -> bool:

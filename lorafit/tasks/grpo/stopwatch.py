@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
-Phase = Literal["sync", "sample", "reward", "train"]
+Phase = Literal["sync", "sample", "reward", "teacher", "train"]
 
 
 class Stopwatch:

@@ -1,127 +1,32 @@
 """Reinforcement learning: sample groups, score them, and move the adapter towards the better samples of each."""
 
-import logging
-import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
-from itertools import chain
-from multiprocessing.pool import ThreadPool
-from typing import Any
+from collections.abc import Sequence
 
-from pydantic import BaseModel, field_validator
-
-from lorafit.backends.protocol import StepResult
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset, Splits
 from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
-from lorafit.engine.sampler import Sampler
-from lorafit.errors import RunError
 from lorafit.runs.comparison import Comparison, compare
-from lorafit.tasks.grpo.alarms import Alarms
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
-from lorafit.tasks.grpo.collect import Collector
 from lorafit.tasks.grpo.data import load_data
-from lorafit.tasks.grpo.rewards.styles import TrainerState
-from lorafit.tasks.grpo.sync_check import check_sync
-from lorafit.tasks.grpo.transcripts import rollout_rows
-from lorafit.tasks.run import Metrics, Run
+from lorafit.tasks.grpo.loop import held_out_pairs, train_on_policy
+from lorafit.tasks.grpo.samples import Sample
+from lorafit.tasks.run import Run
 from lorafit.tasks.task import Job
-
-log = logging.getLogger(__name__)
 
 __all__ = ["compare_with_base", "load_data", "train"]
 
 
-class Progress(BaseModel):
-    """A checkpoint holds it, so that a resumed run trains on what the unbroken one would have."""
-
-    position: int = 0  # prompts sampled
-    waiting: list[Batch] = []
-
-    @field_validator("waiting", mode="before")
-    @classmethod
-    def _from_format_1(cls, batches: Any) -> Any:
-        """There a sample is one completion, and its group has the prompt's tokens."""
-        for group in (group for batch in batches for group in batch["groups"] if "prompt_tokens" in group):
-            for sample in group["samples"]:
-                sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample["completion"]}]
-        return batches
-
-
 def train(job: Job, engine: Engine, data: Splits[Prompt]) -> None:
-    config, rollout, size = job.config, job.config.rollout, job.config.train.batch_size
-    run = Run(job, engine, data)
-    algorithm, temperature = Algorithm.of(config.grpo, rollout.max_new_tokens), rollout.temperature
-    steps = config.train.steps or math.ceil(config.train.epochs * len(data.train) / size)
-    progress, alarms = Progress.model_validate(run.progress), Alarms(replace(engine.plan, config=config))
-
-    def roll_out(sampler: Sampler, batches: int) -> None:
-        rounds = algorithm.resample_rounds
-        groups = collector.training_groups(sampler, data.train, progress.position, batches * size, rounds)
-        progress.position += len(groups)
-        progress.waiting += make_batches(groups, batches, size)
-
-    def next_batch() -> Batch:
-        if not progress.waiting:
-            with collector.serving(policy) as sampler:
-                roll_out(sampler, min(config.grpo.steps_per_rollout, steps - run.step))
-            with collector.stopwatch.phase("train"):
-                for later in progress.waiting[1:]:  # by their turn, the policy will have moved
-                    later.note_old(algorithm, partial(policy.logprobs, temperature=temperature))
-        return progress.waiting.pop(0)
-
-    @contextmanager
-    def sampling_ahead() -> Iterator[None]:
-        """The next step's batch is sampled meanwhile, from the weights as they are now."""
-        with collector.serving(policy) as sampler, ThreadPool(1) as thread:
-            next_rollout = thread.apply_async(roll_out, [sampler, 1])
-            yield
-            next_rollout.get()
-
-    def learn(batch: Batch) -> tuple[StepResult, int]:
-        anchor = reference.logprobs(batch.sequences(), temperature=temperature) if reference else None
-        samples = batch.data(algorithm, anchor)
-        computed = [samples[place] for place in batch.computed(algorithm)]
-        policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **algorithm.loss_options)
-        return policy.step(run.lr, run.clip), sum(map(len, samples))
-
-    def evaluate() -> Metrics:
-        metrics = summarize(collector.held_out_groups(policy, data.eval or ()))
-        return {f"eval_{name}": value for name, value in metrics.items() if name != "no_signal_fraction"}
-
-    with (
-        closing(Collector(config, engine, chain(data.train, data.eval or ()), job.shares_engine)) as collector,
-        run.adapter(config.longest_sequence(data.train.longest)) as policy,
-        run.reference() if config.grpo.kl_coef else nullcontext() as reference,
-    ):
-        collector.state = lambda: TrainerState(run.step, steps)
-        check_sync(policy, data.train, config)
-        with run.training(policy, steps, evaluate if data.eval else None):
-            while run.continues():
-                collector.stopwatch.reset()
-                batch = next_batch()
-                overlaps = rollout.overlap and run.step + 1 < steps and not progress.waiting
-                with sampling_ahead() if overlaps else nullcontext(), collector.stopwatch.phase("train"):
-                    result, tokens = learn(batch)
-                alarms.check(run.step + 1, result.grad_norm, batch.metrics | result.metrics)
-                metrics, rows = batch.metrics | collector.stopwatch.metrics, rollout_rows(batch.groups, algorithm)
-                run.end_step(result, tokens, progress.model_dump(mode="json"), metrics, rows)
+    algorithm = Algorithm.of(job.config.grpo, job.config.rollout.max_new_tokens)
+    train_on_policy(Run(job, engine, data), data, algorithm, unlogged={"teacher_s"})
 
 
 def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Prompt], start: LoraConfig) -> Comparison:
-    with closing(Collector(config, engine, held_out)) as collector, engine.adapter_for(config, False) as adapter:
-        tuned, base = (
-            [group.samples[0].score.reward for group in collector.held_out_groups(policy, held_out)]
-            for policy in (adapter, engine.base)
-        )
-    pairs = [(one, other) for one, other in zip(base, tuned, strict=True) if one is not None and other is not None]
-    if not pairs:
-        raise RunError("The reward failed on every held-out prompt.")
-    if len(pairs) < len(held_out):
-        log.warning("%d prompts are left out, as the reward failed on a completion.", len(held_out) - len(pairs))
-    return compare("reward", [pair[0] for pair in pairs], [pair[1] for pair in pairs], [1] * len(pairs))
+    return compare_rewards(held_out_pairs(config, engine, held_out))
+
+
+def compare_rewards(pairs: Sequence[tuple[Sample, Sample]]) -> Comparison:
+    base, tuned = ([sample.score.reward or 0.0 for sample in side] for side in zip(*pairs, strict=True))
+    return compare("reward", base, tuned, [1] * len(pairs))

@@ -1,6 +1,7 @@
 """The lines of a step's file in `rollouts/`: one for each sample trained on."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from lorafit.tasks.grpo.advantages import group_advantages
@@ -19,6 +20,7 @@ def rollout_rows(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[dict
                 "rewards": sample.score.parts,
                 "failure": sample.score.failure,
                 "advantage": advantage,
+                **({"teacher_kl": fmean(sample.log_ratios)} if sample.teacher else {}),
                 "tokens": sum(sample.lengths),
                 "truncated": sample.truncated,
                 "version": sample.turns[0].completion.version if sample.turns else None,

@@ -1,0 +1,58 @@
+"""Whatever gives the teacher's log-probs: a handle on the engine, or a server."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Protocol
+
+from torch import Tensor
+
+from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import Config
+from lorafit.engine.datum import Datum
+from lorafit.engine.engine import Engine
+from lorafit.errors import RunError
+from lorafit.sampling.vllm.client import Server
+from lorafit.tasks.distill.server import ServerTeacher
+from lorafit.tasks.grpo.loop import Teach
+from lorafit.tasks.grpo.samples import Group, Sample, Trace
+
+
+class Teacher(Protocol):
+    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
+        """As `Policy.logprobs`."""
+
+
+@contextmanager
+def teaching(config: Config, engine: Engine) -> Iterator[Teach]:
+    """Enter it before the engine's first command, so that a server that will not do is refused before weights load."""
+    distill = config.distill
+    assert distill.teacher is not None
+    teacher: Teacher
+    with ExitStack() as stack:
+        if distill.kind == "server":
+            server = stack.enter_context(closing(Server(distill.teacher, config.rollout.timeout)))
+            teacher = ServerTeacher(server, config, engine.tokenizer)
+        elif distill.kind == "adapter":
+            frozen = config.model_copy(update={"lora": LoraConfig(from_adapter=distill.teacher)})
+            teacher = stack.enter_context(engine.adapter_for(frozen, trainable=False))
+        else:
+            teacher = engine.teacher or engine.base
+        yield partial(_taught, teacher, config.rollout.temperature)
+
+
+def _taught(teacher: Teacher, temperature: float, groups: list[Group]) -> list[Group]:
+    traces = [trace for group in groups for sample in group.samples for trace in Trace.of(sample.turns)]
+    data = [Datum(trace.tokens, trace.is_sampled) for trace in traces]
+    values = (value for each in teacher.logprobs(data, temperature=temperature) for value in each.tolist())
+
+    def taught(sample: Sample) -> Sample:
+        logprobs = list(islice(values, sum(sample.lengths)))
+        if not math.isfinite(sum(logprobs)):
+            raise RunError("distill.teacher: its log-probs are not finite. Check its weights.")
+        return replace(sample, teacher=logprobs)
+
+    return [replace(group, samples=list(map(taught, group.samples))) for group in groups]

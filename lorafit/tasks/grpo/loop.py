@@ -1,0 +1,140 @@
+"""The loop of GRPO and of distillation: sample from the adapter, score the samples, and step on their advantages."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from lorafit.backends.protocol import StepResult
+from lorafit.config.schema import Config
+from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.prompts import Prompt
+from lorafit.engine.engine import Engine
+from lorafit.engine.sampler import Sampler
+from lorafit.errors import RunError
+from lorafit.tasks.grpo.alarms import Alarms
+from lorafit.tasks.grpo.algorithm import Algorithm
+from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
+from lorafit.tasks.grpo.collect import Collector
+from lorafit.tasks.grpo.rewards.styles import TrainerState
+from lorafit.tasks.grpo.samples import Group, Sample
+from lorafit.tasks.grpo.sync_check import check_sync
+from lorafit.tasks.grpo.transcripts import rollout_rows
+from lorafit.tasks.run import Metrics, Run
+
+log = logging.getLogger(__name__)
+
+type Teach = Callable[[list[Group]], list[Group]]  # gives each sample the teacher's log-probs, if there is a teacher
+
+
+class Progress(BaseModel):
+    """A checkpoint holds it, so that a resumed run trains on what the unbroken one would have."""
+
+    position: int = 0  # prompts sampled
+    waiting: list[Batch] = []
+
+    @field_validator("waiting", mode="before")
+    @classmethod
+    def _from_format_1(cls, batches: Any) -> Any:
+        """There a sample is one completion, and its group has the prompt's tokens."""
+        for group in (group for batch in batches for group in batch["groups"] if "prompt_tokens" in group):
+            for sample in group["samples"]:
+                sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample["completion"]}]
+        return batches
+
+
+def train_on_policy(
+    run: Run, data: Splits[Prompt], algorithm: Algorithm, teach: Teach = list, unlogged: Collection[str] = ()
+) -> None:
+    """`unlogged` names the metrics, and the fields of `rollouts/`, that mean nothing in this run."""
+    job, engine, config = run.job, run.engine, run.config
+    rollout, size, temperature = config.rollout, config.train.batch_size, config.rollout.temperature
+    steps = config.train.steps or math.ceil(config.train.epochs * len(data.train) / size)
+    progress, alarms = Progress.model_validate(run.progress), Alarms(replace(engine.plan, config=config))
+
+    def roll_out(sampler: Sampler, batches: int) -> list[Group]:
+        rounds = algorithm.resample_rounds
+        return collector.training_groups(sampler, data.train, progress.position, batches * size, rounds)
+
+    def queue(groups: list[Group], batches: int) -> None:
+        """Call it once the sampler rests, as a teacher needs the trainer's GPUs."""
+        with collector.stopwatch.phase("teacher"):
+            groups = teach(groups)
+        progress.position += len(groups)
+        progress.waiting += make_batches(groups, batches, size)
+
+    def next_batch() -> Batch:
+        if not progress.waiting:
+            batches = min(config.grpo.steps_per_rollout, steps - run.step)
+            with collector.serving(policy) as sampler:
+                groups = roll_out(sampler, batches)
+            queue(groups, batches)
+            with collector.stopwatch.phase("train"):
+                for later in progress.waiting[1:]:  # by their turn, the policy will have moved
+                    later.note_old(algorithm, partial(policy.logprobs, temperature=temperature))
+        return progress.waiting.pop(0)
+
+    @contextmanager
+    def sampling_ahead() -> Iterator[None]:
+        """The next step's batch is sampled meanwhile, from the weights as they are now."""
+        with collector.serving(policy) as sampler, ThreadPool(1) as thread:
+            next_rollout = thread.apply_async(roll_out, [sampler, 1])
+            yield
+            groups = next_rollout.get()
+        queue(groups, 1)
+
+    def learn(batch: Batch) -> tuple[StepResult, int]:
+        anchor = reference.logprobs(batch.sequences(), temperature=temperature) if reference else None
+        samples = batch.data(algorithm, anchor)
+        computed = [samples[place] for place in batch.computed(algorithm)]
+        policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **algorithm.loss_options)
+        return policy.step(run.lr, run.clip), sum(map(len, samples))
+
+    def evaluate() -> Metrics:
+        metrics = logged(summarize(teach(collector.held_out_groups(policy, data.eval or ()))))
+        return {f"eval_{name}": value for name, value in metrics.items() if name != "no_signal_fraction"}
+
+    def logged[T](fields: dict[str, T]) -> dict[str, T]:
+        return {name: value for name, value in fields.items() if name not in unlogged}
+
+    with (
+        closing(Collector(config, engine, chain(data.train, data.eval or ()), job.shares_engine)) as collector,
+        run.adapter(config.longest_sequence(data.train.longest)) as policy,
+        run.reference() if config.grpo.kl_coef else nullcontext() as reference,
+    ):
+        collector.state = lambda: TrainerState(run.step, steps)
+        check_sync(policy, data.train, config)
+        with run.training(policy, steps, evaluate if data.eval else None):
+            while run.continues():
+                collector.stopwatch.reset()
+                batch = next_batch()
+                overlaps = rollout.overlap and run.step + 1 < steps and not progress.waiting
+                with sampling_ahead() if overlaps else nullcontext(), collector.stopwatch.phase("train"):
+                    result, tokens = learn(batch)
+                alarms.check(run.step + 1, result.grad_norm, batch.metrics | result.metrics)
+                metrics, rows = batch.metrics | collector.stopwatch.metrics, rollout_rows(batch.groups, algorithm)
+                run.end_step(result, tokens, progress.model_dump(mode="json"), logged(metrics), map(logged, rows))
+
+
+def held_out_pairs(
+    config: Config, engine: Engine, held_out: Dataset[Prompt], teach: Teach = list
+) -> list[tuple[Sample, Sample]]:
+    """For each prompt, a sample of the base and one of the adapter that `config` starts from."""
+    with closing(Collector(config, engine, held_out)) as collector, engine.adapter_for(config, False) as adapter:
+        tuned, base = (
+            [group.samples[0] for group in teach(collector.held_out_groups(policy, held_out))]
+            for policy in (adapter, engine.base)
+        )
+    pairs = [pair for pair in zip(base, tuned, strict=True) if all(each.score.reward is not None for each in pair)]
+    if not pairs:
+        raise RunError("The reward failed on every held-out prompt.")
+    if len(pairs) < len(held_out):
+        log.warning("%d prompts are left out, as the reward failed on a completion.", len(held_out) - len(pairs))
+    return pairs
