@@ -36,6 +36,8 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
             known = ", ".join(saved.name for saved in saved_steps(path.parent).values())
             raise InputError(f"{path} does not exist" + (f"; the run has {known}" if known else ""))
         return Checkpoint.open(path).verify()
+    if not path.exists():
+        raise InputError(f"{path} does not exist; name a run folder, or one of its checkpoints/step-* folders")
     run = RunFolder(path)
     checkpoints = run.checkpoints if saved_steps(run.checkpoints) else path
     if (best or run.settings().get("train.patience")) and (checkpoint := best_checkpoint(checkpoints)):

@@ -144,6 +144,7 @@ def test_nothing_is_overwritten(world, tiny, tmp_path):
     save_step(world, tiny("qwen3"), tmp_path / "run")
     assert "not an empty folder" in export(tmp_path / "run", "--output", tmp_path / "run", status=2)
     assert "holds no checkpoint" in export(tmp_path, "--output", tmp_path / "out", status=2)
+    assert "does not exist" in export(tmp_path / "rnu", "--output", tmp_path / "out", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 

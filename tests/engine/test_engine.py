@@ -340,7 +340,7 @@ WRONG = {
     "lora.rnak.*rank": lambda e, a: e.adapter(rnak=4),
     "max_rank=9": lambda e, a: e.adapter(rank=9),
     "optimizer.lr: has no effect": lambda e, a: e.adapter(rank=2, optimizer={"lr": 1}),
-    "holds no checkpoint": lambda e, a: e.load("no-such-state"),
+    "no-such-state does not exist": lambda e, a: e.load("no-such-state"),
 }
 
 
