@@ -48,10 +48,12 @@ class Decoder:
         device = self.model.device
         groups = [[_Row(n, member) for member in range(request.count)] for n, request in enumerate(requests)]
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
-        tokens, mask = _left_padded([request.tokens for request in requests], device)
+        asked = [tuple(request.tokens) for request in requests]  # an environment's group is several requests
+        prompts = {prompt: place for place, prompt in enumerate(dict.fromkeys(asked))}
+        tokens, mask = _left_padded(list(map(list, prompts)), device)
         logits, cache = self._forward(tokens, mask, None)
         rows = [row for group in groups for row in group]
-        sources = [row.request for row in rows]  # each row's place in the last forward pass
+        sources = [prompts[asked[row.request]] for row in rows]  # each row's place in the last forward pass
         logits = logits[sources]
         while True:
             temperatures = torch.tensor([[requests[row.request].temperature] for row in rows], device=device)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import batched
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import torch
 
@@ -21,6 +22,7 @@ from lorafit.world import World
 type Waiting = tuple[Request, Future[list[Completion]]]
 
 SEQUENCES_AT_ONCE = 64
+LINGER_S = 0.03  # episodes that were sampled together ask again at about the same time
 
 
 class TransformersSampler:
@@ -58,7 +60,10 @@ class TransformersSampler:
 
     def _sample_waiting(self) -> None:
         """Whatever has come while the last batch ran makes the next."""
-        waiting = [each for _ in range(self._waiting.qsize()) for each in self._waiting.get()]
+        waiting: list[Waiting] = []
+        with suppress(Empty):
+            while True:
+                waiting += self._waiting.get(timeout=LINGER_S if waiting else 0)
         size = max(SEQUENCES_AT_ONCE // max((request.count for request, _ in waiting), default=1), 1)
         try:
             if self.world.device.type == "cuda":

@@ -67,11 +67,12 @@ def test_it_stops_at_every_eos_of_the_generation_config_as_generate_does(world, 
     assert all(completion.truncated == (completion.tokens[-1] not in ends) for completion in group)
 
 
-def test_a_groups_prompt_is_read_once(policy):
-    read, request = [], Request([1, *range(10, 49)], 8, 3, seed=0)
+def test_a_prompt_is_read_once_for_all_its_groups(policy):
+    read, requests = [], [Request([1, *range(10, 49)], 4, 3, seed) for seed in (0, 1)]
     with policy.rank.sampler.model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel())):
-        [group] = sample(policy, [request])
-    assert sum(read) == len(request.tokens) + sum(len(completion.tokens) - 1 for completion in group)
+        groups = sample(policy, requests)
+    assert sum(read) == len(requests[0].tokens) + sum(len(each.tokens) - 1 for group in groups for each in group)
+    assert rollout_kl(policy, groups, requests, 1.0) < KL_LIMIT
 
 
 def test_requests_of_one_batch_keep_their_own_temperatures(policy):
