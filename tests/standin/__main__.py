@@ -26,6 +26,7 @@ def parse():
     parser.add_argument("--rank", type=int, default=0, help="the one to run")
     parser.add_argument("--batches", nargs="+", default=["4096", "4096"], help="one for each step; see below")
     parser.add_argument("--waits", type=int, default=1, help="allowed in a step")
+    parser.add_argument("--compiles-fla", action="store_true", help="compile fla-core's kernels too, which is slow")
     parser.add_argument("--all", action="store_true", help="list the last step's launches in order, not a layer's")
     return parser.parse_intermixed_args()
 
@@ -36,6 +37,8 @@ def show_steps(outcome):
         for title, names in {"wait": step.waits, "collective": step.collectives}.items():
             for name, count in Counter(names).items():
                 print(f"  {title}: {count} x {name}")
+    for part, (estimate, measured) in outcome.memory().items() if outcome.steps else ():
+        print(f"memory {part}: {measured / 2**20:,.0f} MiB, and the plan allows {estimate / 2**20:,.0f}")
     print(f"{len(outcome.triton_kernels)} Triton kernels compiled for {outcome.case.card}")
 
 
@@ -51,7 +54,8 @@ def show_launches(outcome, everything):
 def show_roofline(outcome):
     file = Path(__file__).parent.parent / "shapes" / outcome.case.model / "config.json"
     if file.exists():
-        layers = json.loads(file.read_text())["num_hidden_layers"]
+        fields = json.loads(file.read_text())
+        layers = fields.get("text_config", fields)["num_hidden_layers"]
         seconds = roofline.seconds_by_kind(outcome, layers)
         print(
             f"Modelled for {layers} layers on an H200:", ", ".join(f"{k} {s * 1e3:.1f} ms" for k, s in seconds.items())
@@ -60,7 +64,8 @@ def show_roofline(outcome):
 
 
 def main(args):
-    options = {name: getattr(args, name) for name in ("layers", "card", "ranks", "rank", "batches", "waits")}
+    names = "layers", "card", "ranks", "rank", "batches", "waits", "compiles_fla"
+    options = {name: getattr(args, name) for name in names}
     case = Case(args.model, " ".join(args.settings), layer_launches=sys.maxsize, **options)
     with host.hosts() as pool:
         outcome = pool.submit(host.run, case).result()

@@ -34,7 +34,8 @@ class Case:
     batches: tuple[str, ...] = ("300,40,170", "50+1100,1500,30,2")  # one a step, as batches.py reads them
     waits: int = 1  # allowed in a step
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
-    plant: str | None = None  # a function of planted.py
+    compiles_fla: bool = False  # which takes minutes; otherwise its kernels are only launched
+    plants: tuple[str, ...] = ()  # functions of planted.py
 
 
 class Launch(NamedTuple):
@@ -51,6 +52,7 @@ class Step:
     launches: list[Launch] = field(default_factory=list)
     collectives: list[str] = field(default_factory=list)
     waits: list[str] = field(default_factory=list)
+    peak: int = 0  # bytes of live tensors, at the most
     graphs: int = 0  # compiled in this step
     failed_guards: list[str] = field(default_factory=list)  # why earlier graphs did not serve
 
@@ -62,11 +64,18 @@ class Outcome:
     case: Case
     steps: list[Step] = field(default_factory=list)
     deeper: Step | None = None
+    held: int = 0  # bytes between steps
+    estimate: tuple[float, float] = (0, 0)  # the plan's, of those and of what a step adds
     triton_kernels: set[str] = field(default_factory=set)  # hashes of those compiled
     errors: list[str] = field(default_factory=list)  # crashes, and what a GPU would refuse
 
     def layer_launches(self):
         return Counter(x.name for x in self.deeper.launches) - Counter(x.name for x in self.steps[-1].launches)
+
+    def memory(self):
+        """The plan's bytes and the last step's. They compare if that is one example of `data.max_length`."""
+        measured = self.held, self.steps[-1].peak - self.held
+        return dict(zip(("between steps", "added by a step"), zip(self.estimate, measured, strict=True), strict=True))
 
     def faults(self):
         faults = list(dict.fromkeys(self.errors))

@@ -30,7 +30,10 @@ def replace_launchers(device):
     major, minor = device.card.capability
     target = GPUTarget("cuda", 10 * major + minor, 32)
     answers = {"get_current_target": target, "get_current_device": 0, "get_current_stream": 0}
-    triton.runtime.driver.set_active(SimpleNamespace(**{name: returning(value) for name, value in answers.items()}))
+    limits = {"max_shared_mem": device.card.shared_memory, "multiprocessor_count": device.card.processors}
+    driver = SimpleNamespace(**{name: returning(value) for name, value in answers.items()})
+    driver.utils = SimpleNamespace(get_device_properties=returning(limits))  # fla-core chooses its blocks by them
+    triton.runtime.driver.set_active(driver)
     _describe_card(target)
     _configure_inductor()
 
@@ -59,7 +62,8 @@ def replace_launchers(device):
         record(self.inductor_meta["kernel_name"], args, int(self.inductor_meta.get("kernel_num_gb", 0) * 1e9))
 
     def run_ours(self, *args, grid, warmup, **kwargs):
-        build(self.__name__, lambda: real_run(self, *args, grid=grid, warmup=True, **kwargs))
+        if device.outcome.case.compiles_fla or not self.__module__.startswith("fla."):
+            build(self.__name__, lambda: real_run(self, *args, grid=grid, warmup=True, **kwargs))
         if not warmup:
             record(self.__name__, (args, kwargs))
 

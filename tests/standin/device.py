@@ -12,8 +12,9 @@ import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # registers the collectives' meta functions
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import arg_tree_leaves, tree_leaves
 
+from tests.plan.live_bytes import Ledger
 from tests.standin.case import Launch, Step
 from tests.standin.limits import LIMITS, is_fused_grouped_product
 
@@ -31,7 +32,7 @@ class Device(TorchDispatchMode):
         super().__init__()
         self.card, self.outcome, self.own_operators = card, outcome, own_operators
         self.fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.step = Step()
+        self.step, self.memory = Step(), Ledger()
         self.host_group = None  # the one group whose collectives take CPU tensors
         self.answer = lambda tensor, place: None  # the values that the host is to find in a tensor, if not ones
 
@@ -55,7 +56,7 @@ class Device(TorchDispatchMode):
         if is_on_device(kwargs.get("device")):
             kwargs["device"] = CUDA
         kwargs.pop("pin_memory", None)  # which needs the driver
-        leaves = tree_leaves((args, kwargs))
+        leaves = arg_tree_leaves(*args, **kwargs)
         is_collective = "c10d" in op.namespace
         if is_collective:
             self._check_collective(op, leaves)
@@ -74,6 +75,7 @@ class Device(TorchDispatchMode):
             for rule in LIMITS[name](self.card.capability, **named):
                 self.refuse("broken limit", f"{name}: {rule}")
         result = self._fake_result(op, args, kwargs)
+        self.memory.note(filter(is_on_device, tensors(result)))
         if not (is_collective or op.is_view or name in NO_LAUNCH or torch.Tag.inplace_view in op.tags):
             self._launch(name, tensors((args, {k: v for k, v in kwargs.items() if k != "out"})), tensors(result))
         return result

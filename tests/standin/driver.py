@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.tensor_parallel import random as megatron_random
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tests.standin.limits import flash
 
 
 class DeviceGuard(nullcontext):
@@ -82,6 +85,18 @@ def replace_driver(device):
     torch.autograd.set_multithreading_enabled(False)
     FakeTensorMode.avoid_device_init = True
     _complete_fake_tensors(device)
+    F.scaled_dot_product_attention = _choosing_flash(card, F.scaled_dot_product_attention)
+
+
+def _choosing_flash(card, plain):
+    """With no driver to ask, torch would make dense scores where on a GPU it takes flash attention."""
+
+    def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        if attn_mask is not None or any(flash(card.capability, *(x.transpose(1, 2) for x in (q, k, v)), None, None)):
+            return plain(q, k, v, attn_mask, dropout_p, is_causal, **options)
+        return torch._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=options.get("scale"))[0]
+
+    return attention
 
 
 def _complete_fake_tensors(device):

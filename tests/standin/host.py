@@ -28,8 +28,9 @@ def hosts(count=1):
 
 
 def run(case):
-    from tests.standin.run import run_case
+    from tests.standin.run import run_case, warm_up
 
+    warm_up()
     with ProcessPoolExecutor(1, get_context("fork")) as child:
         try:
             return child.submit(run_case, case).result()
@@ -40,6 +41,8 @@ def run(case):
 def _prepare():
     assert "torch" not in sys.modules, "the replaced symbols must be loaded before torch's own"
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", TORCH_CPP_LOG_LEVEL="ERROR")
+    os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")  # quicker, and cached apart
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or a real GPU would later find block sizes that were never timed
     with tempfile.NamedTemporaryFile(suffix=".so") as library:
         command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library.name]
         subprocess.run(command, input=NO_ACCELERATOR, text=True, check=True)

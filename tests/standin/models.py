@@ -1,5 +1,6 @@
 """A model of any family as a config.json and a checkpoint's tensors, which have no values."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -12,20 +13,20 @@ SHAPES = Path(__file__).parent.parent / "shapes"
 
 
 def model_config(model, **changes):
-    if (SHAPES / model / "config.json").exists():  # an absolute path replaces SHAPES
-        config = AutoConfig.from_pretrained(SHAPES / model)
-        text = config.get_text_config()
+    if (file := SHAPES / model / "config.json").exists():  # an absolute path replaces SHAPES
+        fields = json.loads(file.read_text())
+        text = fields.get("text_config") or fields
         text.update(changes)
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[: text.num_hidden_layers]
-        return config
+        if text.get("layer_types"):
+            text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
+        return AutoConfig.for_model(**fields)
     model_type, features = FAMILIES.get(model, (model, {}))
     return AutoConfig.for_model(model_type, **SIZES | features | changes)
 
 
 def checkpoint_shapes(config):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config.get_text_config())
+        model = AutoModelForCausalLM.from_config(config)
     shapes = {name: tensor.shape for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         for name in [name for name in shapes if len(shapes[name]) == 3]:

@@ -10,7 +10,8 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import load_base
 from lorafit.config.load import load_config
 from lorafit.data.example import Example
-from lorafit.kernels import choice
+from lorafit.plan.gpus import GIB
+from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
 from tests.standin.device import CUDA
@@ -30,8 +31,7 @@ class AmongPeers(World):
 
 
 def build_step(case, device, folder, weights):
-    """A function that trains on one batch, as `lorafit sft` would on this card."""
-    choice.rejected.add(("delta_rule", "fla"))  # compiling its kernels takes minutes
+    """A function that trains on one batch, as `lorafit sft` would on this card; and the plan's `Outcome.estimate`."""
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
@@ -50,7 +50,8 @@ def build_step(case, device, folder, weights):
         trainer.step(adapter, 1e-5, clip=1.0)
 
     trainer.run_packs = run_packs_with_answers
-    return step
+    rows = {name: gib * GIB for name, gib in training_phase(plan).rows.items()}
+    return step, (rows["base_weights"] + rows["adapter_and_optimizer"], rows["activations"] + rows["logprob_chunk"])
 
 
 def _answer(device, plan, pack_tokens, tensor, place):

@@ -13,11 +13,14 @@ from tests.standin.models import model_config
 OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
+NO_EXPERTS = "lora.exclude_modules=[experts]"  # which cannot take DoRA
 # Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
 SIZES = ("300,40,170", "1100,1500,30,2", "1026", "200:1", "90+1100,35,60", "forest1", "forest2")
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 FEW = HYBRID | {"num_experts": 8, "num_experts_per_tok": 2}
-WIDE_HEADS = {"head_dim": 512, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
+FULLEST = ("50+1100,1500,30,2", "200:1", "forest1", "4096")  # the last is what the memory plan is for
+MEMORY_ERROR = 0.1
 
 
 def eager(model, *settings, **options):
@@ -30,11 +33,17 @@ def compiled(model, *settings, batches=SIZES, **options):
 
 # The slowest first. A step waits once, for its loss. Megatron adds waits of its own: four for each pack that crosses
 # a pipeline's boundary, and one for each layer whose tokens go to experts on other ranks.
-CASES = {
+REAL = {
+    "Qwen3.5-35B-A3B": compiled("Qwen3.5-35B-A3B", changes=HYBRID, batches=FULLEST),
+    "gpt-oss-120b": compiled("gpt-oss-120b", "recompute.granularity=full", card="A100", batches=FULLEST),
+    "gemma-4-26B-A4B": compiled("gemma-4-26B-A4B", FSDP2, changes=WINDOWED, batches=FULLEST),
+    "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID, batches=FULLEST),
+    "gpt-oss-20b": eager("gpt-oss-20b", batches=FULLEST),
+}
+CASES = REAL | {
     "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=55),
-    "compiled experts": compiled("deepseek_v3"),
     "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
-    "compiled nf4, dora, sm_80": compiled("llama3", NF4, DORA, card="A100"),
+    "compiled latent, nf4, dora, sm_80": compiled("deepseek_v3", NF4, DORA, NO_EXPERTS, card="A100"),
     "compiled tensor, context, sm_80": compiled(
         "mistral", "parallel.tensor=2 parallel.context=2", ranks=4, card="A100"
     ),
@@ -47,13 +56,10 @@ CASES = {
     "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false", batches=("30", "1100,2")),
     "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
     "qwen3, sm_75": eager("qwen3", card="T4"),
-    "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID),
     "qwen3_5, context, sm_80": eager("qwen3_5_text", "parallel.context=2", ranks=2, card="A100", changes=HYBRID),
-    "Qwen3.5-35B-A3B": eager("Qwen3.5-35B-A3B", OFFLOAD, changes=HYBRID),
     "qwen3_5_moe, nf4, sm_80": eager("qwen3_5_moe_text", "model.quantize_experts=true", card="A100", changes=FEW),
     "qwen3_next, expert": eager("qwen3_next", "parallel.expert=2", ranks=2, waits=3, changes=FEW),
     "qwen3_next, sm_80": eager("qwen3_next", card="A100", changes=FEW),
-    "gpt-oss-20b": eager("gpt-oss-20b"),
     "gpt-oss-20b, tensor, sm_80": eager("gpt-oss-20b", "parallel.tensor=4", ranks=4, card="A100", waits=3),
     "qwen3_moe": eager("qwen3_moe", OFFLOAD),
     "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
@@ -62,31 +68,31 @@ CASES = {
     "mixtral, expert, sm_80": eager(
         "mixtral", "parallel.expert=2", f"{SELECTIVE}[moe_act]", ranks=2, card="A100", waits=3
     ),
-    "deepseek_v3, sm_80": eager("deepseek_v3", card="A100"),
+    "deepseek_v3": eager("deepseek_v3"),
     "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
     "glm4_moe_lite, sm_80": eager("glm4_moe_lite", NF4, card="A100"),
     "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
     "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
     "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
-    "fsdp2, wide heads": eager("gemma3_text", FSDP2, changes=WIDE_HEADS),
+    "fsdp2, sinks": eager("gpt_oss", FSDP2, changes={"num_local_experts": 4}),
+    "fsdp2, delta net": eager("qwen3_5_text", FSDP2, changes=HYBRID, batches=("30", "1100,2")),
 }
 
-PLAIN = eager("qwen3", batches=("30", "50"))
+PLAIN = eager("qwen3", batches=("30", "50"), ranks=2, card="A100", layer_launches=10**6)
+CRASHES = {"mixed_devices": "crash: Traceback", "killed": "crash: the process died"}
 PLANTED = {
-    "mixed_devices": (PLAIN, "crash: Traceback"),
-    "killed": (PLAIN, "crash: the process died"),
-    "wide_heads": (PLAIN, "broken limit: _flash_attention_forward: heads must be a multiple of 8 up to 256, not 512"),
-    "fp8_product": (replace(PLAIN, card="A100"), "broken limit: _scaled_mm: FP8 needs sm_89"),
-    "broken_promise": (PLAIN, "broken limit: lorafit.planted.default returns"),
-    "seven_waits": (replace(PLAIN, waits=7), "extra wait: 7 allowed"),
-    "cpu_collective": (replace(PLAIN, ranks=2), "CPU tensor: NCCL cannot take it in allreduce_"),
-    "static_graph": (PLAIN, "new graph: batch 50 compiled 1"),
-    "odd_block": (PLAIN, "Triton: _clear does not compile for sm_90"),
-    "bad_generated_code": (PLAIN, "Triton: triton_poi_fused"),
-    "two_launches_a_layer": (replace(PLAIN, layer_launches=1), "over budget: "),
+    "wide_heads": "broken limit: _flash_attention_forward: heads must be a multiple of 8 up to 256, not 512",
+    "fp8_product": "broken limit: _scaled_mm: FP8 needs sm_89",
+    "broken_promise": "broken limit: lorafit.planted.default returns",
+    "seven_waits": "extra wait: 7 allowed",
+    "cpu_collective": "CPU tensor: NCCL cannot take it in allreduce_",
+    "static_graph": "new graph: batch 50 compiled 1",
+    "odd_block": "Triton: _clear does not compile for sm_80",
+    "bad_generated_code": "Triton: triton_poi_fused",
+    "two_launches_a_layer": "over budget: ",
 }
-PLANTED = {name: (replace(case, plant=name), fault) for name, (case, fault) in PLANTED.items()}
-EVERY = CASES | {name: case for name, (case, _) in PLANTED.items()} | {"plain": replace(PLAIN, layer_launches=10**6)}
+EVERY = CASES | {name: replace(PLAIN, plants=(name,)) for name in CRASHES} | {"plain": PLAIN}
+EVERY["planted"] = replace(PLAIN, plants=tuple(PLANTED), waits=7, layer_launches=1)
 
 
 @pytest.fixture(scope="module")
@@ -134,14 +140,28 @@ def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
     assert 0.885 <= roofline.share_of_floor(tuned, layers=36) < 1
 
 
-@pytest.mark.parametrize("name", PLANTED)
-def test_a_planted_fault_is_found(outcome, name):
-    faults = outcome(name).faults()
-    assert faults and all(fault.startswith(PLANTED[name][1]) for fault in faults), faults
+@pytest.mark.parametrize("name", REAL)
+def test_the_memory_estimate_of_a_real_shape_is_close(outcome, name):
+    for part, (estimate, measured) in outcome(name).memory().items():
+        assert estimate == pytest.approx(measured, rel=MEMORY_ERROR), part
+
+
+@pytest.mark.parametrize("name", CRASHES)
+def test_a_planted_crash_is_found(outcome, name):
+    (fault,) = outcome(name).faults()
+    assert fault.startswith(CRASHES[name])
+
+
+def test_every_planted_fault_is_found_and_no_other(outcome):
+    kinds = [
+        next((name for name, start in PLANTED.items() if fault.startswith(start)), fault)
+        for fault in outcome("planted").faults()
+    ]
+    assert set(kinds) == PLANTED.keys()
 
 
 def test_every_launch_and_wait_is_counted(outcome):
-    plain = outcome("plain")
+    plain, planted = outcome("plain"), outcome("planted")
     assert not plain.faults()
-    assert outcome("two_launches_a_layer").layer_launches() - plain.layer_launches() == {"relu_": 1, "_clear": 1}
-    assert len(outcome("seven_waits").steps[-1].waits) == len(plain.steps[-1].waits) + 7
+    assert planted.layer_launches() - plain.layer_launches() == {"relu_": 1, "_clear": 1}
+    assert len(planted.steps[-1].waits) == len(plain.steps[-1].waits) + 7
