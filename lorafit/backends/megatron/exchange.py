@@ -1,6 +1,7 @@
 """An all-to-all that can sit inside a compiled graph. Megatron's would split the graph in three."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from lorafit.kernels.operators import operator
 
-_GROUPS: dict[str, dist.ProcessGroup] = {}
+_GROUPS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()  # a group ends with its model
 
 
 def name_of(group: dist.ProcessGroup) -> str:
