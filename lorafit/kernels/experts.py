@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorafit.kernels.operators import operator
+
 
 class Routes(NamedTuple):
     """A token has a row for each of its experts, and the rows are sorted by expert."""
@@ -15,9 +17,19 @@ class Routes(NamedTuple):
     ends: Tensor
 
 
+@operator("stable_sort")
+def _stable_sort(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Given torch's own, the compiler would make a new graph when a pack first has 32,767 rows."""
+    values, order = x.sort(stable=True)
+    return values, order
+
+
+torch.library.register_fake(_stable_sort, lambda x: (x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.long)))
+
+
 def sort_by_expert(chosen: Tensor, per_token: int) -> Routes:
     """chosen: [tokens, experts], true `per_token` times for each token."""
-    experts, order = chosen.to(torch.int8).topk(per_token, sorted=False).indices.flatten().int().sort(stable=True)
+    experts, order = _stable_sort(chosen.to(torch.int8).topk(per_token, sorted=False).indices.flatten().int())
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
     ends = chosen.sum(dim=0).cumsum(0).int()
     return Routes(order // per_token, experts, rows.view(-1, per_token), ends)
