@@ -135,13 +135,16 @@ def _drop_invalid(recipe: PartialRecipe) -> list[str]:
     """Takes out what our schema refuses, and returns what is wrong with the rest."""
     while True:
         try:
-            return list(
-                Config.model_validate(_nested({"model.path": "-", "data.train": "-"} | recipe.values)).problems()
-            )
+            config = Config.model_validate(_nested({"model.path": "-", "data.train": "-"} | recipe.values))
         except ValidationError as error:
             for details in error.errors():
                 key = ".".join(map(str, details["loc"][:2]))
                 recipe.drop(key, f"{key} does not take its value: {details['msg'].removeprefix('Value error, ')}")
+        else:
+            problems, key = list(config.problems()), "grpo.group_size"  # its least value depends on the task
+            if not (refusal := next((text for text in problems if text.startswith(f"{key}:")), None)):
+                return problems
+            recipe.drop(key, f"{key} does not take its value:{refusal.partition(':')[2]}")
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:
