@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -9,11 +10,14 @@ import tomllib
 import venv
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lorafit.config.shipped import shipped
-from tests.commands import adapter_of, make_project, read_metrics
+from tests import grpo
+from tests.commands import adapter_of, invoke, make_project, read_metrics, train_here
+from tests.tokenizer import save_tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,13 +61,38 @@ def test_the_wheel_is_pure_python_and_holds_every_file_of_the_package(wheel):
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
-def test_the_installed_wheel_trains_from_another_folder(wheel, tiny, tmp_path):
-    lorafit, project = install(wheel, tmp_path), tmp_path / "project"
-    project.mkdir()
+@pytest.fixture(scope="module")
+def installed(wheel, tiny, tmp_path_factory):
+    """Runs the wheel's command in a project away from the checkout."""
+    lorafit, project = install(wheel, tmp_path_factory.mktemp("installed")), tmp_path_factory.mktemp("project")
     make_project(project, tiny("llama3"))
-    run(lorafit, "sft", "sums.yaml", "train.steps=2", "--nproc", "1", cwd=project)
-    assert [line["step"] for line in read_metrics(project / "runs" / "sums")] == [1, 2]
-    assert any(tensor.any() for name, tensor in adapter_of(project / "runs" / "sums").items() if "lora_B" in name)
+    (project / "pairs.csv").write_text("prompt,chosen,rejected\n1+1,2,3\n2+2,4,5\n3+3,6,7\n4+4,8,9\n")
+    (project / "reward.py").write_text(grpo.REWARD)
+    save_tiny_tokenizer(shutil.copytree(tiny("qwen3"), project / "teacher"))
+    return SimpleNamespace(run=lambda *words: run(lorafit, *words, cwd=project), project=project)
+
+
+SAMPLING = ["rollout.engine=transformers", "rollout.max_new_tokens=8", "grpo.group_size=4"]
+TASKS = {
+    "sft": [],
+    "dpo": ["data.train=pairs.csv"],
+    "grpo": [*SAMPLING, "grpo.reward=reward.py:capitals"],
+    "distill": [*SAMPLING, "distill.teacher=teacher"],
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_installed_wheel_trains_from_another_folder(installed, task):
+    installed.run(task, "sums.yaml", *TASKS[task], "train.steps=2", "--nproc=1", f"--output={task}")
+    assert [line["step"] for line in read_metrics(installed.project / task)] == [1, 2]
+    assert any(tensor.any() for name, tensor in adapter_of(installed.project / task).items() if "lora_B" in name)
+
+
+def test_the_installed_wheel_chats_as_the_checkout_does(installed, world):
+    trained = train_here(world, installed.project / "sums.yaml", installed.project / "talks")
+    words = ["chat", str(trained), "--prompt=1+1", "--max-tokens=8"]
+    answer = invoke(*words).stdout.strip()
+    assert answer and answer in installed.run(*words)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this copy is not a git repository")
