@@ -34,7 +34,7 @@ class Case:
     batches: tuple[str, ...] = ("300,40,170", "50+1100,1500,30,2")  # one a step, as batches.py reads them
     waits: int = 1  # allowed in a step
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
-    compiles_fla: bool = False  # which takes minutes; otherwise its kernels are only launched
+    compiles_fla: bool = False  # which is slow; otherwise its kernels are only launched
     plants: tuple[str, ...] = ()  # functions of planted.py
 
 
