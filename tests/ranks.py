@@ -7,10 +7,12 @@ import json
 import os
 import tempfile
 import traceback
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from torch.distributed import device_mesh
 
 from lorafit.config.schema import Config
 from lorafit.engine.rank import Rank
@@ -33,6 +35,7 @@ class CheckingRank(Rank):
 
     def __init__(self, world):
         super().__init__(world)
+        device_mesh.init_device_mesh = cache(device_mesh.init_device_mesh)  # torch keeps every mesh's groups
         importlib.import_module("lorafit.backends.megatron.trainer")
         gc.freeze()  # so that collecting is quick
 
