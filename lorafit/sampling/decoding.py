@@ -80,8 +80,9 @@ class Decoder:
 
     @cached_property
     def _cache_name(self) -> str:
-        """transformers has renamed it."""
-        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        """It differs between models, and between versions of transformers."""
+        parameters = inspect.signature(self.model.forward).parameters
+        return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
     def _append(self, rows: list[_Row], requests: Sequence[Request], tokens: Tensor, logprobs: Tensor) -> None:
         for row, [token], [logprob] in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
