@@ -21,6 +21,7 @@ DRIVER_VERSION = Path("/sys/module/nvidia/version")
 EXTRAS = {
     "vllm": "fast GRPO rollouts",
     "qlora": "model.quantize=nf4",
+    "gguf": "export-adapter --format gguf",
     "tensorboard": "train.loggers",
     "wandb": "train.loggers",
 }

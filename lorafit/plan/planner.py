@@ -85,8 +85,8 @@ def _backend(config: Config) -> tuple[str, list[str]]:
             f"backend: this run is on fsdp2, as config.json has {name} {value!r}, which Megatron cannot honour."
             for name, value in fields.items()
         ]
-    is_bridged = str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge()
-    return "megatron" if is_native(config_json) or is_bridged else "fsdp2", []
+    is_known = is_native(config_json) or (str(config_json.get("model_type")) in BRIDGE_MODULES and has_bridge())
+    return "megatron" if is_known else "fsdp2", []
 
 
 def _weakest(gpus: list[Gpu]) -> Gpu | None:
