@@ -1,20 +1,20 @@
-# GRPO with a tool on a CPU: SmolLM2-135M-Instruct learns to look up a number that it cannot know, and to report it.
+# GRPO with tools on a CPU: SmolLM2-135M-Instruct learns to call the right tool, and to report its answer.
 task: grpo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: data/tools.jinja  # the model's own has no tools
 data:
-  train: data/shop.jsonl  # each question follows one worked example
+  train: data/shop.jsonl  # each question follows one worked example, of the other tool
   eval_fraction: 0.4
   max_length: 512
 optimizer:
   lr: 3e-4
 train:
-  steps: 20
+  steps: 12
   batch_size: 2
 grpo:
   group_size: 6
-  tools: [data/shop.py:stock]
+  tools: [data/shop.py:price, data/shop.py:stock]
   max_turns: 2
   reward: gsm8k  # 1 if the last number of the last reply is the row's answer
 rollout:

@@ -1,12 +1,21 @@
-"""The tool of the recipe grpo-tools. No model can know its answers."""
+"""The tools of the recipe grpo-tools. No model can know their answers."""
 
 import zlib
 
 
-def stock(item: str) -> int:
-    """How many of an item the shop has.
+def price(item: int) -> int:
+    """What an item costs.
 
     Args:
-        item: The item, in the plural.
+        item: The item's number.
     """
-    return 100 + zlib.crc32(item.lower().encode()) % 900
+    return 10 + zlib.crc32(f"price of {item}".encode()) % 90
+
+
+def stock(item: int) -> int:
+    """How many of an item are in stock.
+
+    Args:
+        item: The item's number.
+    """
+    return 100 + zlib.crc32(f"stock of {item}".encode()) % 900
