@@ -14,7 +14,7 @@ from lorafit.runs.score import SCORES
 from lorafit.runs.serve import serve_command, why_only_merged
 
 SHOWN = {
-    "loss": "loss {:.4f}",
+    "loss": "loss {:z.4f}",
     "reward": "reward {:.3f}",
     "teacher_kl": "teacher_kl {:.4f}",
     "accuracy": "accuracy {:.2f}",
