@@ -114,8 +114,7 @@ class Chat:
     def _as_document(self, text: str) -> list[int]:
         """As a `text` row begins, without the EOS that some tokenizers add."""
         vocabulary, tokenizer = self.speaker.vocabulary, self.speaker.vocabulary.tokenizer
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        tokens = vocabulary.encode(text, add_special_tokens=not has_bos)[0].tolist()
+        tokens = vocabulary.encode_text(text)[0].tolist()
         return tokens[:-1] if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id else tokens
 
 
