@@ -58,9 +58,12 @@ class Batch:
             "constant": trains.sum() * algorithm.max_new_tokens,
         }[algorithm.average]
         weights = (np.ones(len(lengths)) / np.maximum(divisors, 1))[self._owners]
-        by_token = [-ratio for sample in self._samples for ratio in sample.log_ratios]
+        if self._is_taught:
+            advantage: Any = self._split([-ratio for sample in self._samples for ratio in sample.log_ratios])
+        else:
+            advantage = self._advantages(algorithm)[self._owners]
         columns: dict[str, Any] = {
-            "advantage": self._split(by_token) if self._is_taught else self._advantages(algorithm)[self._owners],
+            "advantage": advantage,
             "sampled": sampled,
             "mask": trains[self._owners],
             "old": self._split(self.old) if self.old else None,

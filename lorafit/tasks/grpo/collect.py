@@ -35,11 +35,17 @@ PROBE_TOKENS = 16
 
 
 class Collector:
-    def __init__(self, config: Config, engine: Engine, prompts: Iterable[Prompt], shares_engine: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        engine: Engine,
+        prompts: Iterable[Prompt],
+        shares_engine: bool = False,
+        state: Callable[[], TrainerState] = lambda: TRAINED,  # how far the run is, for rewards with a schedule
+    ) -> None:
         """Imports the rewards, and checks them against the columns of these prompts."""
-        self.config, self.engine = config, engine
+        self.config, self.engine, self._state = config, engine, state
         self.stopwatch = Stopwatch()
-        self.state: Callable[[], TrainerState] = lambda: TRAINED  # how far the run is, for rewards with a schedule
         first = next(prompts := iter(prompts))
         tokens, columns = first.tokens[-PROBE_TOKENS:] + first.tokens[-1:], column_names(chain([first], prompts))
         self._probe = Datum(tokens, np.ones(len(tokens))) if shares_engine else None
@@ -97,7 +103,7 @@ class Collector:
         with self.stopwatch.phase("sample"):
             episodes = self._player.play(sampler, prompts, seeds, size)
         with self.stopwatch.phase("reward"):
-            scores = iter(self._scorer.score([each.attempt() for each in episodes if not each.failure], self.state()))
+            scores = iter(self._scorer.score([each.attempt() for each in episodes if not each.failure], self._state()))
         samples = [
             self._sample(each, Score(None, {}, each.failure) if each.failure else next(scores)) for each in episodes
         ]

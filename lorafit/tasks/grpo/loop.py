@@ -104,12 +104,13 @@ def train_on_policy(
     def logged[T](fields: dict[str, T]) -> dict[str, T]:
         return {name: value for name, value in fields.items() if name not in unlogged}
 
+    prompts = chain(data.train, data.eval or ())
+    collector = Collector(config, engine, prompts, job.shares_engine, lambda: TrainerState(run.step, steps))
     with (
-        closing(Collector(config, engine, chain(data.train, data.eval or ()), job.shares_engine)) as collector,
+        closing(collector),
         run.adapter(config.longest_sequence(data.train.longest)) as policy,
         run.reference() if config.grpo.kl_coef else nullcontext() as reference,
     ):
-        collector.state = lambda: TrainerState(run.step, steps)
         check_sync(policy, data.train, config)
         with run.training(policy, steps, evaluate if data.eval else None):
             while run.continues():
