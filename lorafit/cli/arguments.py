@@ -18,7 +18,6 @@ SETTING = re.compile(r"[^/=]*=|\s*$")
 
 A_RUN = "A run stands for its last checkpoint, or with train.patience for its best."
 
-Source = Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help=A_RUN)]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint with the best held-out score.")]
 GpuName = Annotated[str | None, typer.Option(metavar="NAME", help=f"Plan for this card: {CARD_NAMES}.")]
 GpuMemory = Annotated[float | None, typer.Option(metavar="GIB", help="Plan for GPUs of this size.")]

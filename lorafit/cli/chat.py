@@ -50,15 +50,16 @@ def chat(
         stderr.print(printable(f"Loading {source}."), style="dim")
 
     from lorafit.models.tokenizer import lacked_template
-    from lorafit.runs.trained import open_trained
+    from lorafit.runs.trained import if_base_is_wrong, open_trained
     from lorafit.tasks.chat import Chat, Settings, Speaker
 
-    trained = open_trained(source, overrides or (), best)
-    if raw is None:
-        raw = trained.usage.plain_text and lacked_template(trained.tokenizer)
-    if raw and system is not None:
-        raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
-    speaker, settings = Speaker(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
+    with if_base_is_wrong("If it has moved, add model.path=FOLDER."):
+        trained = open_trained(source, overrides or (), best)
+        if raw is None:
+            raw = trained.usage.plain_text and lacked_template(trained.tokenizer)
+        if raw and system is not None:
+            raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
+        speaker, settings = Speaker(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
     chats = [Chat(speaker, settings, adapted) for adapted in ([False, True] if compare else [True])]
     if prompt is not None:
         _answer(chats, prompt)

@@ -3,13 +3,14 @@
 import json
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
 from rich.table import Table
 
-from lorafit.cli.arguments import Best, Source
+from lorafit.cli.arguments import A_RUN, Best
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.cli.data_flag import gather_data
 from lorafit.config.schema import Config
@@ -26,7 +27,7 @@ HOW_MANY = f"After SFT, how many rows to answer with both models. [default: {ANS
 
 
 def evaluate(
-    source: Source,
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help=A_RUN)],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="Rows to score. [default: those that the run held out]")

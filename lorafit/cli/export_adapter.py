@@ -1,19 +1,27 @@
 """`lorafit export-adapter`."""
 
+import json
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from lorafit.cli.arguments import Best, Source
-from lorafit.cli.console import console, printable
+from lorafit.cli.arguments import A_RUN, Best
+from lorafit.cli.console import console, printable, show_warning
 from lorafit.errors import InputError
+from lorafit.models.files import read_config
 from lorafit.runs.files import is_vacant
+
+if TYPE_CHECKING:
+    from lorafit.adapters.form import Reader
+    from lorafit.runs.trained import Trained
+
+SOURCE = f"{A_RUN} With --merge or --format gguf, an adapter's folder will do too."
 
 
 def export_adapter(
-    source: Source,
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help=SOURCE)],
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     best: Best = False,
     merge: Annotated[bool, typer.Option("--merge", help="Write the whole model with the adapter added in.")] = False,
@@ -39,23 +47,46 @@ def export_adapter(
         )
     if file_format == "gguf" and reader:
         raise InputError("--for: a GGUF adapter has one layout. Remove it, or --format.")
-    from lorafit.runs.export_checkpoint import export_checkpoint, find_model
+    from lorafit.runs.export_merged import export_merged
+    from lorafit.runs.trained import adapter_folder, if_base_is_wrong, open_trained
+
+    folder = adapter_folder(source, best)
+    if folder and not (merge or file_format == "gguf"):
+        raise InputError(f"{folder} is an adapter already. Add --merge or --format gguf, or name a checkpoint.")
+    with if_base_is_wrong("Name the base in --model, as it was before any merge."):
+        trained = open_trained(source, [f"model.path={json.dumps(model, ensure_ascii=False)}"] if model else [], best)
+        origin = f"step {trained.checkpoint.step}" if trained.checkpoint and not folder else folder
+        if merge:
+            export_merged(trained, output.resolve())
+            advice = []
+        else:
+            advice = _write_gguf(trained, output) if file_format == "gguf" else _write_peft(trained, output, reader)
+    if model and not trained.checkpoint:
+        show_warning(f"--model: only its shapes were checked, as {folder} does not record its base's weights.")
+    wrote = f"Wrote the {'merged model' if merge else 'adapter'} of {origin} to {output}"
+    console.print(printable("\n".join([wrote, *advice])))
+
+
+def _write_gguf(trained: "Trained", output: Path) -> list[str]:
+    """Returns what to do next."""
     from lorafit.runs.export_gguf import export_gguf, gguf_commands
-    from lorafit.runs.history import find_checkpoint
     from lorafit.runs.modelfile import BASE_GGUF
 
-    checkpoint = find_checkpoint(source, best)
-    if file_format == "gguf":
-        base = find_model(checkpoint, model)
-        export_gguf(checkpoint, base, output.resolve())
-        console.print(printable(f"Wrote the adapter of step {checkpoint.step} to {output}"))
-        console.print(printable(f"Put a GGUF of {base.path} there as {BASE_GGUF}. Then either of these loads both:"))
-        for command in gguf_commands(output, base):
-            console.print(printable(f"  {shlex.join(command)}"))
-        return
-    export_checkpoint(checkpoint, output.resolve(), merge, model, reader or "peft")
-    console.print(
-        printable(f"Wrote the {'merged model' if merge else 'adapter'} of step {checkpoint.step} to {output}")
-    )
-    if checkpoint.spec.dora and not merge:
-        console.print("PEFT loads it, but vLLM does not load DoRA: export with --merge to serve it.")
+    export_gguf(trained, output.resolve())
+    commands = (f"  {shlex.join(command)}" for command in gguf_commands(output, trained.model))
+    return [f"Put a GGUF of {trained.model.path} there as {BASE_GGUF}. Then either of these loads both:", *commands]
+
+
+def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> list[str]:
+    """Returns what to do next."""
+    from lorafit.adapters.form import one_file_serves_both
+    from lorafit.runs import export
+    from lorafit.runs.card import ONE_READER
+
+    assert trained.checkpoint is not None
+    model, spec, manifest, reader = trained.model, trained.spec, trained.checkpoint.manifest, reader or "peft"
+    config = manifest.config.model_copy(update={"model": model})
+    export.export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.tokenizer, reader, manifest)
+    if not one_file_serves_both(spec, read_config(model.path, model.revision)):
+        show_warning(ONE_READER[reader])
+    return ["PEFT loads it, but vLLM does not load DoRA: export with --merge to serve it."] * spec.dora

@@ -8,29 +8,29 @@ from lorafit.adapters.gguf import gguf_architecture, write_gguf
 from lorafit.config.schema import ModelConfig
 from lorafit.data.template import ChatTemplate, stop_token_ids
 from lorafit.models.files import read_config
-from lorafit.models.tokenizer import TEMPLATE_FILE, adds_bos, lacked_template, load_tokenizer
-from lorafit.runs.checkpoint import Checkpoint
+from lorafit.models.tokenizer import TEMPLATE_FILE, adds_bos, lacked_template
 from lorafit.runs.files import new_folder
 from lorafit.runs.modelfile import ADAPTER_GGUF, BASE_GGUF, modelfile
+from lorafit.runs.trained import Trained
 
 log = logging.getLogger(__name__)
 
 OLDER_OLLAMA = ("llama", "qwen2")  # before 0.30 it ran the other architectures on an engine that takes no adapter
 
 
-def export_gguf(checkpoint: Checkpoint, model: ModelConfig, output: Path) -> None:
-    """`model` is the checkpoint's base, where it is now. `output` appears whole or not at all."""
+def export_gguf(trained: Trained, output: Path) -> None:
+    """`output` appears whole or not at all."""
+    model, tokenizer = trained.model, trained.tokenizer
     config_json = read_config(model.path, model.revision)
-    architecture = gguf_architecture(checkpoint.spec, config_json)
-    template, stops, bos = None, list(checkpoint.config.rollout.stop), ""
-    tokenizer = load_tokenizer(model)
-    if tokenizer is not None and not (checkpoint.manifest.plain_text and lacked_template(tokenizer)):
+    architecture = gguf_architecture(trained.spec, config_json)
+    template, stops, bos = None, list(trained.usage.stop), ""
+    if tokenizer is not None and not (trained.usage.plain_text and lacked_template(tokenizer)):
         template = ChatTemplate(tokenizer, model.chat_template_kwargs)
         stops += filter(None, tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer, model)))
         if adds_bos(tokenizer) or architecture == "gemma4":  # whose GGUF adds one whatever the tokenizer does
             bos = tokenizer.bos_token or ""
     with new_folder(output) as partial:
-        write_gguf(partial / ADAPTER_GGUF, checkpoint.spec, checkpoint.adapter(), config_json)
+        write_gguf(partial / ADAPTER_GGUF, trained.spec, trained.tensors.items(), config_json)
         (partial / "Modelfile").write_text(modelfile(template, stops, bos), encoding="utf-8")
         if template:
             (partial / TEMPLATE_FILE).write_text(template.source([]), encoding="utf-8")

@@ -26,11 +26,12 @@ class Speaker:
     """The loaded model. With `switches`, it can answer without the adapter too."""
 
     def __init__(self, trained: Trained, switches: bool) -> None:
+        base = trained.base  # first, as a wrong base would also explain a missing tokenizer
         if trained.tokenizer is None:
             raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
         self.trained, self.vocabulary = trained, Vocabulary(trained.model, trained.tokenizer)
         self.stop_ids = stop_token_ids(self.vocabulary.tokenizer, trained.model)
-        self._model, self._switches = load_standalone(trained.model, trained.base), switches
+        self._model, self._switches = load_standalone(trained.model, base), switches
         self._decoder = Decoder(self._model.module, trained.tokenizer, set(self.stop_ids))
         self._is_adapted: bool | None = False
 

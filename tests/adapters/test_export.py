@@ -140,6 +140,25 @@ def test_a_moved_base_is_found_and_another_is_refused(world, tiny, tmp_path):
     assert_gives(base_model(output), expected)
 
 
+def test_an_adapters_folder_merges_without_its_run(world, tiny, tmp_path):
+    base, adapter = shutil.copytree(tiny("qwen3"), tmp_path / "base"), tmp_path / "run/adapter"
+    expected = save_step(world, base, tmp_path / "run")
+    export(tmp_path / "run", "--output", adapter)
+    assert "is an adapter already" in export(adapter, "--output", tmp_path / "again", status=2)
+    export(adapter, "--output", tmp_path / "merged", "--merge")
+    twice = export(adapter, "--output", tmp_path / "twice", "--merge", "--model", tmp_path / "merged", status=2)
+    assert "before any merge" in twice
+    AutoPeftModelForCausalLM.from_pretrained(adapter).save_pretrained(tmp_path / "pefts")
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    moved = base.rename(tmp_path / "moved")
+    for source in ("run", "pefts"):
+        output = tmp_path / f"merged from {source}"
+        assert "--model" in export(tmp_path / source, "--output", output, "--merge", status=2)
+        assert "only its shapes" in export(tmp_path / source, "--output", output, "--merge", "--model", moved)
+        assert_gives(base_model(output), expected)
+    assert_gives(base_model(tmp_path / "merged"), expected)
+
+
 def test_nothing_is_overwritten(world, tiny, tmp_path):
     save_step(world, tiny("qwen3"), tmp_path / "run")
     assert "not an empty folder" in export(tmp_path / "run", "--output", tmp_path / "run", status=2)

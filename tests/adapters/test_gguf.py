@@ -157,6 +157,14 @@ def test_text_stays_text_in_the_modelfile(world, tmp_path, ollama):
         )
 
 
+def test_an_adapters_folder_gives_what_its_run_gives(world, tmp_path):
+    sections = {"task": "grpo", "grpo": {"reward": "exact_match"}, "rollout": {"stop": ["Q:"], "max_new_tokens": 8}}
+    export_for_chat(world, tmp_path, TEMPLATE, **sections)
+    export(tmp_path / "peft", "--output", tmp_path / "again", "--format", "gguf")
+    for name in ("adapter.gguf", "Modelfile", "chat_template.jinja"):
+        assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "my model" / name).read_bytes()
+
+
 def test_a_template_that_ollama_cannot_follow_is_warned_of(tmp_path):
     base = shutil.copytree(FORMAT_1 / "model", tmp_path / "base")
     numbered = TEMPLATE.replace("message.role", "message.role + loop.index | string")

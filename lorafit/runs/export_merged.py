@@ -1,4 +1,4 @@
-"""From a checkpoint to what is served: its adapter, or its base model with the adapter merged in."""
+"""The base model with an adapter merged in, as a folder that transformers and vLLM load."""
 
 import json
 import logging
@@ -11,71 +11,38 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lorafit.adapters.form import Reader, one_file_serves_both
 from lorafit.adapters.merge import merged_tensors
 from lorafit.backends.build import nf4_projections
 from lorafit.config.schema import ModelConfig
-from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.experts import expert_view, stack_name
-from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
-from lorafit.models.tokenizer import load_tokenizer
+from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, read_json, weight_files
 from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
-from lorafit.runs.card import ONE_READER
-from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.export import export_adapter, write_prompting
+from lorafit.runs.export import write_prompting
 from lorafit.runs.files import new_folder
-from lorafit.runs.resume import is_base_of
-from lorafit.runs.trained import trained_model
+from lorafit.runs.trained import Trained
 
 log = logging.getLogger(__name__)
 
 COPIED = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
-def export_checkpoint(
-    checkpoint: Checkpoint, output: Path, merge: bool, moved_model: str | None = None, reader: Reader = "peft"
-) -> None:
+def export_merged(trained: Trained, output: Path) -> None:
     """`output` appears whole or not at all."""
-    model = find_model(checkpoint, moved_model)
-    tokenizer = load_tokenizer(model)
-    if not merge:
-        config = checkpoint.config.model_copy(update={"model": model})
-        export_adapter(output, config, checkpoint.spec, checkpoint.adapter(), tokenizer, reader, checkpoint.manifest)
-        if not one_file_serves_both(checkpoint.spec, read_config(model.path, model.revision)):
-            log.warning("%s", ONE_READER[reader])
-        return
-    base = model_folder(model.path, model.revision)
-    if not is_base_of(checkpoint, base):
-        raise InputError(
-            f"{model.path} is not the model that {checkpoint.path} was trained on. "
-            "Name that in --model, as it was before any merge."
-        )
+    base = trained.base
     with new_folder(output) as partial:
-        _write_weights(partial, base, _merged(checkpoint, model, base))
+        _write_weights(partial, base, _merged(trained))
         _write_settings(partial, base)
-        if tokenizer is not None:
-            write_prompting(partial, model, tokenizer)
+        if trained.tokenizer is not None:
+            write_prompting(partial, trained.model, trained.tokenizer)
 
 
-def find_model(checkpoint: Checkpoint, moved: str | None) -> ModelConfig:
-    model = trained_model(checkpoint)
-    if moved:
-        path = str(Path(moved).absolute()) if Path(moved).exists() else moved
-        model = model.model_copy(update={"path": path})
-    try:
-        read_config(model.path, model.revision)
-    except InputError as error:
-        raise InputError(*error.problems, "--model says where the base model is now.") from error
-    return model
-
-
-def _merged(checkpoint: Checkpoint, model: ModelConfig, base: Path) -> Iterator[tuple[str, Tensor]]:
+def _merged(trained: Trained) -> Iterator[tuple[str, Tensor]]:
     """Each tensor keeps the type that it is stored in, but FP8 and MXFP4 become bf16."""
-    stored = dict(base_tensors(base))
+    model, stored = trained.model, dict(base_tensors(trained.base))
     is_nf4 = model.quantize == "nf4" or model.quantize_experts
-    trained_on = _through_nf4(stored, model, base) if is_nf4 else stored.items()
-    for name, tensor in merged_tensors(trained_on, checkpoint.spec, checkpoint.adapter()):
+    trained_on = _through_nf4(stored, model, trained.base) if is_nf4 else stored.items()
+    for name, tensor in merged_tensors(trained_on, trained.spec, trained.tensors):
         yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor
 
 
