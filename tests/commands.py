@@ -80,6 +80,7 @@ class Launched:
     def __init__(self, *words, command=(sys.executable, "-m", "lorafit"), **options):
         self._output = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         options = {"stdout": self._output, "stderr": self._output, "start_new_session": True} | options
+        command = ["env", "--default-signal", *command]  # under `nohup` or `&`, the tests ignore SIGHUP or SIGINT
         self.process = psutil.Popen([*command, *map(str, words)], **{"stdin": subprocess.DEVNULL} | options)
         self.descendants = set()
 
