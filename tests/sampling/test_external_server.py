@@ -23,6 +23,7 @@ from tests.grpo import (
     VLLM_DTYPE,
     VLLM_KL_LIMIT,
     check_follows_updates,
+    multi_turn,
     open_policy,
     read_rollouts,
     rollout_kl,
@@ -157,6 +158,20 @@ def test_overlap_is_one_step_stale_and_resumes_exactly(world, recipe, settings, 
     train_here(world, recipe, tmp_path / "broken", *settings, told_to_stop=lambda: True)
     resumed = read_metrics(train_here(world, recipe, tmp_path / "broken", *settings, resume=True))
     for name in ("loss", "reward", "grad_norm"):
+        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
+
+
+def test_overlapped_episodes_are_taught_and_resume_exactly(world, recipe, settings, tmp_path):
+    teacher = save_random_adapter(recipe, tmp_path / "teacher", seed=2)
+    settings += ["rollout.merge_lora=false", "rollout.overlap=true", *multi_turn(tmp_path)]
+    settings += ["task=distill", f"distill.teacher={teacher}", "train.steps=3", "grpo.group_size=2"]
+    whole = read_metrics(train_here(world, recipe, tmp_path / "whole", *settings))
+    assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < whole[1]["rollout_kl"]
+    assert all(line["turns"] > 2 and line["teacher_kl"] > 0 for line in whole)
+
+    train_here(world, recipe, tmp_path / "broken", *settings, told_to_stop=lambda: True)
+    resumed = read_metrics(train_here(world, recipe, tmp_path / "broken", *settings, resume=True))
+    for name in ("loss", "teacher_kl", "grad_norm"):
         assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
 
 

@@ -95,6 +95,21 @@ def test_resume_names_a_changed_model_rank_and_data_set(world, recipe, unbroken,
     assert (finished / "config.yaml").read_text() == (unbroken / "config.yaml").read_text()
 
 
+def test_a_run_on_documents_resumes_unless_one_has_changed(world, recipe, tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    for name, first in [("a.md", 10), ("b.txt", 50)]:
+        (folder / name).write_text("".join(f"Line {number}.\n\n" for number in range(first, first + 30)))
+    settings = [f"data.train={folder}", "data.max_length=32", "data.eval_fraction=0.2"]
+    whole = train_here(world, recipe, tmp_path / "whole", *settings)
+    assert len(read_metrics(whole)) > 3 and "eval_loss" in read_metrics(whole)[-1]
+    stopped = train_here(world, recipe, tmp_path / "stopped", *settings, **stop_after(2))
+    again = shutil.copytree(stopped, tmp_path / "again")
+    assert_same_run(train_here(world, recipe, stopped, *settings, resume=True), whole)
+    (folder / "b.txt").write_text((folder / "b.txt").read_text().replace("Line 60", "Line 06"))
+    with pytest.raises(InputError, match=r"data\.train"):
+        train_here(world, recipe, again, *settings, resume=True)
+
+
 def test_a_finished_run_can_be_moved_and_extended(world, recipe, finished, tmp_path, caplog):
     moved = make_project(tmp_path, recipe.parent / "model")
     with caplog.at_level(logging.WARNING):
