@@ -73,12 +73,16 @@ class Nf4Weight(nn.Module):
         self.packed[start // 2 : end // 2], self.scales[start // nf4.BLOCK : end // nf4.BLOCK] = packed, scales
 
     def dense(self) -> Tensor:
-        return nf4.dequantize(self.packed, self.scales, self.in_features, self.dtype)[:, self.used]
+        return nf4.dequantize(self._bytes(), self.scales, self.in_features, self.dtype)[:, self.used]
 
     def forward(self, x: Tensor) -> Tensor:
         if length(self.used) < self.in_features:
             x = F.pad(x, (self.used.start, self.in_features - self.used.stop))
-        return nf4.nf4_linear(x, self.packed, self.scales)
+        return nf4.nf4_linear(x, self._bytes(), self.scales)
+
+    def _bytes(self) -> Tensor:
+        """fsdp2 shards them as another type."""
+        return self.packed if self.packed.dtype == torch.uint8 else self.packed.view(torch.uint8)
 
 
 class QuantizedExperts(nn.Module):

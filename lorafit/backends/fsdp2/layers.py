@@ -54,7 +54,9 @@ class Linear(DenseProduct):
         super().__init__([projection], split, make_base(META))
         self.name, self.style, self.mesh, self.rows, self._make_base = name, style, meshes.tensor, rows, make_base
         for key, buffer in list(self.base.named_buffers()):
-            setattr(self.base, key, _frozen(buffer))  # fully_shard shards parameters, not buffers
+            # fully_shard shards parameters, not buffers, and in torch 2.11 only those of a floating type.
+            as_float = meshes.data and not buffer.is_floating_point()
+            setattr(self.base, key, _frozen(buffer.view(torch.bfloat16) if as_float else buffer))
         self.bias = None if old.bias is None else _frozen(old.bias[rows])
 
     @property
@@ -77,7 +79,8 @@ class Linear(DenseProduct):
             if isinstance(self.base, Fp8Weight) and isinstance(whole, Fp8Weight):
                 self.base.kernel = whole.kernel  # chosen for the real device
             for key, values in whole.named_buffers():
-                fill(self.base.get_parameter(key), values)
+                shard = self.base.get_parameter(key)
+                fill(shard, values.view(shard.dtype))
         if self.bias is not None:
             fill(self.bias, sources[f"{self.name}.bias"], self.rows.start)
 
