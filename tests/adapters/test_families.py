@@ -155,8 +155,9 @@ def test_the_adapter_that_eval_writes_is_read_back_with_its_shared_as(world, pub
 
 def test_peft_converts_the_families_that_we_leave_to_it():
     from peft.utils.transformers_weight_conversion import _MODEL_TO_CONVERSION_PATTERN as patterns
+    from transformers import CONFIG_MAPPING
 
-    assert {patterns.get(family) for family in PEFT_CONVERTS - {"kimi_k2"}} == {"mixtral", "qwen2_moe"}
+    assert {patterns.get(family) for family in PEFT_CONVERTS if family in CONFIG_MAPPING} == {"mixtral", "qwen2_moe"}
 
 
 def test_mxfp4_trains_as_transformers_expands_it_and_merges_to_bf16(world, tmp_path):

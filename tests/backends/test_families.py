@@ -90,6 +90,9 @@ def with_adapter(model, spec, tensors):
 
 def reference_model(folder, quantize_experts):
     model = published_model(folder.with_name("expanded") if folder.name == "mxfp4" else folder)
+    for module in model.modules():
+        if hasattr(module, "limit"):  # transformers 5.17 takes 7, whatever the config says
+            module.limit = model.config.swiglu_limit
     for name, weight in model.named_parameters():
         if quantize_experts and ".experts." in name:
             from bitsandbytes.functional import dequantize_4bit, quantize_4bit
