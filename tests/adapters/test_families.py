@@ -157,7 +157,8 @@ def test_peft_converts_the_families_that_we_leave_to_it():
     from peft.utils.transformers_weight_conversion import _MODEL_TO_CONVERSION_PATTERN as patterns
     from transformers import CONFIG_MAPPING
 
-    assert {patterns.get(family) for family in PEFT_CONVERTS if family in CONFIG_MAPPING} == {"mixtral", "qwen2_moe"}
+    absent = {"kimi_k2"} if "sarvam_mla" in CONFIG_MAPPING else {"kimi_k2", "sarvam_mla"}  # transformers 5.17 lacks it
+    assert {patterns.get(family) for family in PEFT_CONVERTS - absent} == {"mixtral", "qwen2_moe"}
 
 
 def test_mxfp4_trains_as_transformers_expands_it_and_merges_to_bf16(world, tmp_path):
