@@ -74,6 +74,13 @@ def adapters_on(server):
     return [model["id"] for model in server.get("/v1/models")["data"] if model["parent"]]
 
 
+def check_resumes(world, recipe, run, settings, whole, names):
+    train_here(world, recipe, run, *settings, told_to_stop=lambda: True)
+    resumed = read_metrics(train_here(world, recipe, run, *settings, resume=True))
+    for name in names:
+        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
+
+
 # The merged tests come last, since they overwrite the server's base.
 def test_adapters_go_through_the_folder_and_old_ones_are_removed(world, recipe, server, settings, tmp_path):
     with open_policy(world, plan_for(recipe, tmp_path, *settings, "rollout.merge_lora=false")) as policy:
@@ -154,11 +161,7 @@ def test_overlap_is_one_step_stale_and_resumes_exactly(world, recipe, settings, 
     assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < min(line["rollout_kl"] for line in whole[1:])
     syncs = [int(row["version"].rpartition("-")[2]) for row in read_rollouts(tmp_path / "whole")[::12]]
     assert syncs == [4, 5, 6, 7]  # three for the trial, one for the first batch, then one before each step
-
-    train_here(world, recipe, tmp_path / "broken", *settings, told_to_stop=lambda: True)
-    resumed = read_metrics(train_here(world, recipe, tmp_path / "broken", *settings, resume=True))
-    for name in ("loss", "reward", "grad_norm"):
-        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
+    check_resumes(world, recipe, tmp_path / "broken", settings, whole, ("loss", "reward", "grad_norm"))
 
 
 def test_overlapped_episodes_are_taught_and_resume_exactly(world, recipe, settings, tmp_path):
@@ -168,11 +171,7 @@ def test_overlapped_episodes_are_taught_and_resume_exactly(world, recipe, settin
     whole = read_metrics(train_here(world, recipe, tmp_path / "whole", *settings))
     assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < whole[1]["rollout_kl"]
     assert all(line["turns"] > 2 and line["teacher_kl"] > 0 for line in whole)
-
-    train_here(world, recipe, tmp_path / "broken", *settings, told_to_stop=lambda: True)
-    resumed = read_metrics(train_here(world, recipe, tmp_path / "broken", *settings, resume=True))
-    for name in ("loss", "teacher_kl", "grad_norm"):
-        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
+    check_resumes(world, recipe, tmp_path / "broken", settings, whole, ("loss", "teacher_kl", "grad_norm"))
 
 
 def test_merged_weights_go_through_the_folder_and_replace_an_earlier_runs(world, recipe, server, settings, tmp_path):
