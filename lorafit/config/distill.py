@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from lorafit.config.grpo import GrpoConfig, RolloutConfig, check_server_url, server_root
+from lorafit.config.grpo import GrpoConfig
 from lorafit.config.paths import existing_or_hub_id
+from lorafit.config.rollout import RolloutConfig, check_server_url, server_root
 from lorafit.config.section import Section
 from lorafit.errors import InputError
 

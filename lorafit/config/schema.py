@@ -3,88 +3,27 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
 from lorafit.config.data import DataConfig
 from lorafit.config.distill import DistillConfig
 from lorafit.config.dpo import DpoConfig
-from lorafit.config.grpo import GrpoConfig, RolloutConfig
+from lorafit.config.grpo import GrpoConfig
 from lorafit.config.lora import LoraConfig
-from lorafit.config.paths import NewPath, PathOrHubId, existing
+from lorafit.config.model import ModelConfig
+from lorafit.config.parallel import ParallelConfig
+from lorafit.config.paths import NewPath
+from lorafit.config.recompute import RecomputeConfig
+from lorafit.config.rollout import RolloutConfig
 from lorafit.config.section import Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-RecomputeModule = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts"]
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.
 TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",)}
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
-
-
-class ModelConfig(Section):
-    path: PathOrHubId
-    """The base model: a hub id or a folder. `validate-config` needs only its `config.json`."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The frozen base's type. `auto` is bfloat16 on a GPU from Ampere on, else float32. Adapters are float32."""
-    loader: Literal["auto", "native", "bridge"] = "auto"
-    """What maps the checkpoint onto Megatron. `auto` uses Megatron-Bridge only for a family that lorafit lacks."""
-    quantize: Literal["nf4", "fp8"] | None = None
-    """Quantise the base as it loads: `nf4` (QLoRA) to save memory, `fp8` for speed."""
-    quantize_experts: bool = False
-    """Keep the routed experts in NF4, and expand them a layer at a time. It needs the Megatron backend."""
-    chat_template: str | None = None
-    """A Jinja file, or the template's text, to use in place of the model's own."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking: false`."""
-    trust_remote_code: bool = False
-    """Let transformers run code that comes with the model."""
-
-    @field_validator("chat_template", mode="before")
-    @classmethod
-    def _text_or_file(cls, value: Any) -> Any:
-        return value if isinstance(value, str) and ("{{" in value or "{%" in value) else existing(value)
-
-
-class RecomputeConfig(Section):
-    granularity: Literal["auto", "none", "selective", "full"] = "auto"
-    """How much of the forward pass is run again, to save memory. `auto` takes the least that fits."""
-    method: Literal["uniform", "block"] | None = None
-    """With `full`. `uniform` (the default) recomputes every layer; `block`, the first `num_layers` of each stage."""
-    num_layers: PositiveInt | None = None
-    """With `full`: layers between kept inputs (`uniform`) or layers recomputed (`block`), within a pipeline stage."""
-    modules: list[RecomputeModule] | None = Field(None, min_length=1)
-    """With `selective`: the parts to recompute, by Megatron's names."""
-    offload: bool = False
-    """With `full`: keep the layers' inputs in host memory."""
-
-    def problems(self) -> Iterator[str]:
-        given = {"method": self.method, "num_layers": self.num_layers, "modules": self.modules, "offload": self.offload}
-        if self.granularity == "auto":
-            del given["offload"]  # the plan then chooses among the kinds of full recompute
-        for key, value in given.items():
-            needed = "selective" if key == "modules" else "full"
-            if value and self.granularity != needed:
-                yield (
-                    f"recompute.{key}: has no effect when recompute.granularity is {self.granularity}; "
-                    f"remove it, or set recompute.granularity={needed}"
-                )
-
-
-class ParallelConfig(Section):
-    tensor: PositiveInt = 1
-    """Ranks that split each layer's weights."""
-    pipeline: PositiveInt = 1
-    """Stages that the layers are divided among."""
-    context: PositiveInt = 1
-    """Ranks that split each sequence."""
-    expert: PositiveInt = 1
-    """Ranks that the experts are divided among."""
-    sequence: bool | Literal["auto"] = "auto"
-    """Also split the activations between layers over the tensor ranks. `auto` does so when `tensor` is above 1."""
 
 
 class MegatronConfig(Section):

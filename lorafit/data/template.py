@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.ends import NEXT, QUESTION, TOOL, EndFinder, TurnEnds, any_of
 from lorafit.data.messages import Message
 from lorafit.data.row import BadRow

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.disguise import Disguise
 from lorafit.data.record import Record
 from lorafit.data.row import BadRow

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from lorafit.config.grpo import RolloutConfig
+from lorafit.config.rollout import RolloutConfig
 from lorafit.doctor.checks import Row
 from lorafit.doctor.launcher import PATIENCE, Workspace
 from lorafit.plan.rollout import vllm_executable

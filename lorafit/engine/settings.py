@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.config.data import NO_DATA
-from lorafit.config.grpo import RolloutConfig
 from lorafit.config.keywords import as_settings
 from lorafit.config.load import load_config, load_draft
+from lorafit.config.rollout import RolloutConfig
 from lorafit.config.schema import Config
 from lorafit.engine.arguments import check_count
 from lorafit.errors import InputError

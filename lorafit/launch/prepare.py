@@ -6,8 +6,8 @@ It imports torch only for a model whose family has no specs.
 from dataclasses import replace
 
 from lorafit.config.load import Draft
+from lorafit.config.model import ModelConfig
 from lorafit.config.rates import default_lr
-from lorafit.config.schema import ModelConfig
 from lorafit.errors import InputError
 from lorafit.plan.gpus import find_gpus
 from lorafit.plan.plan import Plan

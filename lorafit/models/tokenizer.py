@@ -5,7 +5,7 @@ from typing import Any
 
 import webencodings
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import read_config, read_json, without_library_bars
 

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
-from lorafit.config.schema import RecomputeConfig
+from lorafit.config.recompute import RecomputeConfig
 from lorafit.models.families.spec import ModelShape
 from lorafit.plan.gpus import NODE_GPUS, launch_flags
 from lorafit.plan.layout import Layout

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import Config, RecomputeConfig
+from lorafit.config.recompute import RecomputeConfig
+from lorafit.config.schema import Config
 from lorafit.kernels.choice import CPU, candidates
 from lorafit.models.families.spec import ModelShape
 from lorafit.plan.gpus import NODE_GPUS, TYPICAL_CARD, Gpu

@@ -12,7 +12,8 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.distill import about_teacher, as_teachers
 from lorafit.config.lora import LoraConfig
-from lorafit.config.schema import Config, ModelConfig
+from lorafit.config.model import ModelConfig
+from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.families import is_native, needs_fsdp2, read_shape, unknown_to_megatron

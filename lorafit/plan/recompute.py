@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from lorafit.config.schema import RecomputeConfig, RecomputeModule
+from lorafit.config.recompute import RecomputeConfig, RecomputeModule
 from lorafit.models.families.spec import ModelShape
 
 NONE = RecomputeConfig(granularity="none")

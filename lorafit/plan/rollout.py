@@ -13,8 +13,8 @@ from typing import Any, Literal
 from lorafit.adapters.form import Form
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, has_two_as, serving_rank
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.grpo import RolloutConfig
 from lorafit.config.reward import BUILT_IN_REWARDS
+from lorafit.config.rollout import RolloutConfig
 from lorafit.config.schema import Config
 from lorafit.config.section import Section
 from lorafit.errors import InputError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorafit.adapters.spec import Projection
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 
 SURVEYED_EXCESS = 1.1  # the factor by which the estimate may overstate a model whose weights were counted
 

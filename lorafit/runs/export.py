@@ -10,7 +10,8 @@ from torch import Tensor
 from lorafit.adapters.form import Form, Reader
 from lorafit.adapters.peft import read_adapter, write_adapter
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import Config, ModelConfig
+from lorafit.config.model import ModelConfig
+from lorafit.config.schema import Config
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.files import read_config

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from lorafit.adapters.gguf import gguf_architecture, write_gguf
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.template import ChatTemplate, stop_token_ids
 from lorafit.models.files import read_config
 from lorafit.models.tokenizer import TEMPLATE_FILE, adds_bos, lacked_template

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lorafit.adapters.merge import merged_tensors
 from lorafit.backends.build import nf4_projections
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.kernels import nf4
 from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, read_json, weight_files

@@ -18,7 +18,7 @@ from lorafit.backends.build import model_projections
 from lorafit.config.data import NO_DATA
 from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_config, read_json
 from lorafit.models.tokenizer import TEMPLATE_FILE, Tokenizer, load_tokenizer

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.prompts import load_prompts
 from lorafit.data.template import ChatTemplate, stop_token_ids
 from lorafit.errors import InputError

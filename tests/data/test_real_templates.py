@@ -14,7 +14,7 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.columns import Columns
 from lorafit.data.row import BadRow
 from lorafit.data.sft import SftEncoder

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.dataset import load_sft
 from lorafit.data.prompts import load_prompts
 from lorafit.errors import InputError

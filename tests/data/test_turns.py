@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.data.template import stop_token_ids
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer

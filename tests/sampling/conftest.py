@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from lorafit.config.grpo import RolloutConfig
+from lorafit.config.rollout import RolloutConfig
 from lorafit.plan.rollout import vllm_executable
 
 

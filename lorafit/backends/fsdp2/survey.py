@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from lorafit.backends.fsdp2.adapt import replace_layers
 from lorafit.backends.fsdp2.layers import Meshes
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model
-from lorafit.config.schema import ModelConfig
+from lorafit.config.model import ModelConfig
 from lorafit.models.files import weight_files
 from lorafit.models.sources import Sources
 from lorafit.models.weights import Sliceable, base_tensors

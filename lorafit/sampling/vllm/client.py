@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from lorafit.config.grpo import KEY_VARIABLE
+from lorafit.config.rollout import KEY_VARIABLE
 from lorafit.errors import RunError
 from lorafit.sampling.vllm.process import VllmProcess
 
