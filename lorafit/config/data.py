@@ -68,6 +68,11 @@ class DataConfig(Section):
     packing: bool = True
     """Put several examples in one micro-batch."""
 
+    @property
+    def cuts_rows(self) -> bool:
+        """Whether the user chose `max_length`. Otherwise no reply is cut short, and text is split."""
+        return "max_length" in self.model_fields_set
+
     def sources(self, key: Literal["train", "eval"]) -> list[Source]:
         """The entries of `train` or `eval`, spelled out."""
         value = getattr(self, key)

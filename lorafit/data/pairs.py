@@ -34,8 +34,8 @@ def load_pairs(config: Config, tokenizer: Tokenizer | None) -> Splits[Pair]:
     """Raises InputError for bad rows, by file and line. A set's `lengths` count both sides of each pair."""
     data = config.data
     vocabulary = Vocabulary(config.model, tokenizer, data.special_tokens_as_text)
-    encoder = _PairEncoder(SftEncoder(vocabulary, data.max_length, split_turns=False))
-    return load_splits(data, encoder, ["dpo", data.max_length, vocabulary.identity()], _decode)
+    encoder = _PairEncoder(SftEncoder(vocabulary, data.max_length, split_turns=False, cuts_rows=data.cuts_rows))
+    return load_splits(data, encoder, ["dpo", data.max_length, data.cuts_rows, vocabulary.identity()], _decode)
 
 
 def as_examples(rows: Iterable[Example | Pair], packing: bool) -> list[Example]:
@@ -62,7 +62,7 @@ class _PairEncoder:
         sides, result = read_sides(row), Encoded()
         for name, side in zip(SIDES, sides, strict=True):
             try:
-                encoded = self.sft(Columns(side, {}))
+                encoded = self.sft.unsplit(Columns(side, {}))
             except UnfitTemplate:
                 raise
             except BadRow as error:

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorafit.data.boundaries import split_tokens
 from lorafit.data.columns import SIDES, Columns
@@ -23,6 +24,7 @@ NO_TARGET = "dropped, with no token to train on"
 USE_DPO = "chosen and rejected are a pair of preferences, which `lorafit dpo` (task=dpo) trains on"
 TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's
 SHAPES = ("input_ids", "messages", "prompt", "text")
+TEXT_PIECE = 2048  # tokens in each piece of a text, unless the user chose a length
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class SftEncoder:
     max_length: int
     split_turns: bool
     split_text: bool = False
+    cuts_rows: bool = True  # at `max_length`, wherever in a reply that is
 
     def __call__(self, row: Columns) -> Encoded:
         if not all(map(row.name, SIDES)):
@@ -45,29 +48,44 @@ class SftEncoder:
             result.events.append(USE_DPO)
         return result
 
-    def _encode(self, row: Columns) -> Encoded:
+    def unsplit(self, row: Columns) -> Encoded:
+        """A text stays one example, as a side of a pair must."""
+        return self._encode(row, may_split=False)
+
+    def _encode(self, row: Columns, may_split: bool = True) -> Encoded:
         result = Encoded()
         shape = row.shape(SHAPES)
         if shape == "input_ids":
             whole = [self._from_ids(row)]
         elif shape == "text":
-            whole = self._from_text(row, result)
+            whole = self._from_text(row, result, may_split)
         else:
             whole = list(self._from_chat(row, shape, result.events))
         for tokens, is_target, *_ in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
-            result.lost_targets += int(np.count_nonzero(is_target[self.max_length :]))
+            end, limit = self._kept(is_target), f"data.max_length={self.max_length}"
+            result.lost_targets += int(np.count_nonzero(is_target[end:]))
             if not is_target.any():
                 result.events.append(NO_TARGET)
-            elif not is_target[: self.max_length].any():
-                result.events.append(f"{NO_TARGET} within data.max_length={self.max_length}")
+            elif not is_target[:end].any():
+                why = NO_TARGET if self.cuts_rows else "dropped, with no whole reply"
+                result.events.append(f"{why} within {limit}")
             else:
-                result.records.append(Record(tokens[: self.max_length], is_target[: self.max_length]))
-                if len(tokens) > self.max_length:
+                result.records.append(Record(tokens[:end], is_target[:end]))
+                if self.cuts_rows and end < len(tokens):
                     hint = "; data.split_text=true keeps all of a text" if shape == "text" else ""
-                    result.events.append(f"cut at data.max_length={self.max_length}{hint}")
+                    result.events.append(f"cut at {limit}{hint}")
+                elif is_target[end:].any():
+                    result.events.append(f"ended at the last whole turn within {limit}")
         return result
+
+    def _kept(self, is_target: NDArray[np.bool_]) -> int:
+        """How many of an example's tokens stay."""
+        if self.cuts_rows or len(is_target) <= self.max_length:
+            return min(len(is_target), self.max_length)
+        ends_a_turn = is_target[: self.max_length] & ~is_target[1 : self.max_length + 1]
+        return int(np.flatnonzero(ends_a_turn).max(initial=-1)) + 1
 
     def _from_ids(self, row: Columns) -> Record:
         ids = _whole_numbers(row.get("input_ids"), "input_ids")
@@ -86,7 +104,7 @@ class SftEncoder:
                 is_target &= np.array(_whole_numbers(mask, name, len(ids))) != 0
         return Record(tokens[real], is_target[real])
 
-    def _from_text(self, row: Columns, result: Encoded) -> list[Record]:
+    def _from_text(self, row: Columns, result: Encoded, may_split: bool) -> list[Record]:
         if "text" not in row.mapped and (reply := row.name("completion")):
             raise BadRow(
                 f"is text the prompt for {reply}? Set data.columns.prompt=text, or else data.columns.text=text"
@@ -105,8 +123,9 @@ class SftEncoder:
             tokens = tokens[:-1] if tokens[-1] == eos and not offsets[-1].any() else tokens
         elif eos is not None and eos not in (*tokens[offsets[:, 1] >= len(text.rstrip())], *tokens[-1:]):
             tokens, starts = np.append(tokens, eos), np.append(starts, len(text))  # neither text nor tokenizer gave one
-        result.is_split = (is_document or self.split_text) and len(tokens) > self.max_length
-        pieces = split_tokens(text, tokens, starts, self.max_length, tokenizer.bos_token_id)
+        most = self.max_length if self.cuts_rows else min(self.max_length, TEXT_PIECE)
+        result.is_split = may_split and (is_document or self.split_text or not self.cuts_rows) and len(tokens) > most
+        pieces = split_tokens(text, tokens, starts, most, tokenizer.bos_token_id)
         return [Record(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
 
     def _from_chat(self, row: Columns, shape: str, events: list[str]) -> Iterator[Record]:
