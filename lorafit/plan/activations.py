@@ -17,6 +17,24 @@ FP32 = 4
 # Under expert parallelism, the busiest rank's tokens over an even share: in an average layer, and in the worst one.
 UNEVEN_MEAN, UNEVEN_WORST = 1.15, 1.4
 COPIED_KEYS, SMALLEST_PACK = 2, 4096  # as in kernels/attention_schedule.py: the bound on keys copied from prefixes
+HOST_BLOCK = 2**24  # bytes: offloaded tensors lie in pinned blocks of this size, a power of two, so none is rounded up
+
+
+def offloaded_bytes(plan: Plan, stage: int) -> float:
+    """The pinned host memory in which one rank of this pipeline stage keeps its layers' inputs."""
+    recompute, shape = plan.recompute, plan.sizes
+    if not recompute.offload or shape is None:
+        return 0
+    layers, count = plan.layout.stage_layers(shape.layers)[stage], recompute.num_layers or 1
+    if plan.config.backend != "megatron":
+        inputs = count if recompute.method == "block" else layers
+    elif recompute.tile_tokens:
+        inputs = layers
+    else:  # the last norm's input goes too, and with `block` that of each half layer
+        inputs = 2 * layers if recompute.method == "block" else math.ceil(layers / count)
+        inputs += stage == plan.layout.pipeline - 1
+    waiting = plan.layout.pipeline - stage  # micro-batches under way
+    return waiting * inputs * math.ceil(Activations(plan, shape).residual / HOST_BLOCK) * HOST_BLOCK
 
 
 @dataclass(frozen=True)
@@ -89,7 +107,7 @@ class Activations:
 
     def _recomputed(self, cost: Cost) -> Cost:
         """It keeps only its input. Backward also holds its output, and the next input on its way from the host."""
-        offload = self.plan.recompute.offload
+        offload = bool(self.plan.recompute.offload)
         return Cost(0 if offload else self.residual, cost.peak + (1 + offload) * self.residual)
 
     def _norm(self) -> Cost:

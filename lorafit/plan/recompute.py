@@ -1,12 +1,18 @@
 """The `recompute` section against the model: what it leaves unsaid, and what `auto` may choose from."""
 
+import re
 from collections.abc import Iterator
 from typing import get_args
 
 from lorafit.config.recompute import RecomputeConfig, RecomputeModule
 from lorafit.models.families.spec import ModelShape
+from lorafit.plan.plan import Plan
 
-NONE = RecomputeConfig(granularity="none")
+NONE = RecomputeConfig(granularity="none", offload=False, tile_tokens=0)
+EVERY_LAYER = NONE.model_copy(update={"granularity": "full", "method": "uniform", "num_layers": 1})
+TILE_TOKENS = (4096, 1024)  # that `auto` tries. Smaller tiles would leave the device waiting for the host
+# With these of Megatron's settings, a token's routing or its gradient depends on the tokens that go with it.
+WHOLE_PACK_OVERRIDES = re.compile(r"moe_.*(capacity|jitter|loss_coeff|force)")
 
 
 def recompute_problems(stated: RecomputeConfig, stage_layers: int | None) -> Iterator[str]:
@@ -17,6 +23,18 @@ def recompute_problems(stated: RecomputeConfig, stage_layers: int | None) -> Ite
         )
 
 
+def tile_problems(plan: Plan) -> Iterator[str]:
+    if plan.config.recompute.tile_tokens and (reason := _why_no_tiles(plan)):
+        yield f"recompute.tile_tokens: {reason}. Remove one of the two."
+
+
+def _why_no_tiles(plan: Plan) -> str | None:
+    if plan.config.backend != "megatron":
+        return f"backend {plan.config.backend} cannot run in tiles"
+    keys = (key for key, value in plan.config.megatron.overrides.items() if value and WHOLE_PACK_OVERRIDES.match(key))
+    return next((f"tiles would change the result of megatron.overrides.{key}" for key in keys), None)
+
+
 def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backend: str) -> Iterator[str]:
     if backend == "fsdp2" and stated.method != "block" and (stated.num_layers or 1) > 1:
         yield "recompute.num_layers has no effect with recompute.method=uniform on fsdp2, which takes each layer alone."
@@ -25,15 +43,33 @@ def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backen
             yield f"recompute.modules: this model has no {module}, so naming it has no effect."
 
 
+def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
+    """The settings that the recipe allows, each spelt out in full. Each is slower and leaner than the one before."""
+    stated = plan.config.recompute
+    ladder = recompute_choices(stated, plan.sizes, plan.stage_layers)
+    if stated.granularity != "auto" or plan.gpu is None or plan.sizes is None:
+        return ladder
+    if stated.offload is None:
+        ladder.append(ladder[-1].model_copy(update={"offload": True}))
+    if stated.tile_tokens is None and not _why_no_tiles(plan):
+        longest = plan.largest_pack / plan.layout.context
+        ladder += [ladder[-1].model_copy(update={"tile_tokens": size}) for size in TILE_TOKENS if size < longest]
+    return ladder
+
+
 def recompute_choices(
     stated: RecomputeConfig, shape: ModelShape | None, stage_layers: int | None
 ) -> list[RecomputeConfig]:
-    """The settings that the section allows, each spelt out in full, fastest first."""
+    """With no more offload or tiles than are stated."""
     if stated.granularity == "none":
         return [NONE]
     if stated.granularity == "selective":
         return [_selective(stated.modules, shape)]
-    every_layer = RecomputeConfig(granularity="full", method="uniform", num_layers=1, offload=stated.offload)
+    every_layer = EVERY_LAYER.model_copy(
+        update={"offload": bool(stated.offload), "tile_tokens": stated.tile_tokens or 0}
+    )
+    if stated.tile_tokens:
+        return [every_layer]
     if stated.granularity == "full":
         layers = stated.num_layers or (stage_layers if stated.method == "block" else None) or 1
         return [every_layer.model_copy(update={"method": stated.method or "uniform", "num_layers": layers})]
@@ -44,7 +80,7 @@ def recompute_choices(
 def _selective(modules: list[RecomputeModule] | None, shape: ModelShape | None) -> RecomputeConfig:
     # Megatron's default is core_attn, which saves almost nothing when attention is fused.
     chosen = [module for module in _present_modules(shape) if module in (modules or ("layernorm", "mlp", "moe"))]
-    return RecomputeConfig(granularity="selective", modules=chosen) if chosen else NONE
+    return NONE.model_copy(update={"granularity": "selective", "modules": chosen}) if chosen else NONE
 
 
 def _present_modules(shape: ModelShape | None) -> list[RecomputeModule]:
