@@ -16,7 +16,7 @@ from lorafit.plan.layout import Layout
 from lorafit.plan.memory import sampling_phase, training_phase
 from lorafit.plan.parallel import AXES, by_nearness, fewest_ranks, workable_layouts
 from lorafit.plan.plan import Plan
-from lorafit.plan.recompute import recompute_choices
+from lorafit.plan.recompute import recompute_ladder
 from lorafit.plan.speed import StepTime, Workload
 
 HEADROOM = 0.05  # of the GPU's memory, which `auto` leaves free for the estimate's error
@@ -31,7 +31,7 @@ MOST_RANKS = 128  # in a suggestion
 def resolve_autos(plan: Plan, limit: float | None = None) -> Plan:
     """The fastest choices whose training leaves the GPU its headroom and fits in `limit` GiB, or else the leanest."""
     plan = _leanest(plan)
-    choices = recompute_choices(plan.config.recompute, plan.sizes, plan.stage_layers)
+    choices = recompute_ladder(plan)
     if plan.gpu_memory is None or (shape := plan.sizes) is None:
         return replace(plan, recompute=choices[0], offload_base=plan.config.rollout.offload_base is True)
     room = min((1 - HEADROOM) * plan.gpu_memory, math.inf if limit is None else limit)
@@ -87,7 +87,7 @@ def _leanest(plan: Plan) -> Plan:
     stated = config.train.micro_batch_tokens
     return replace(
         plan,
-        recompute=recompute_choices(config.recompute, plan.sizes, plan.stage_layers)[-1],
+        recompute=recompute_ladder(plan)[-1],
         micro_batch_tokens=config.largest_unit if stated == "auto" else stated,
         offload_base=plan.samples_beside and config.rollout.offload_base is not False,
     )

@@ -115,7 +115,9 @@ class Plan:
         recompute = self.recompute
         details: list[str] = [*(recompute.modules or ())]
         if recompute.granularity == "full":
-            details = [f"{recompute.method}, num_layers {recompute.num_layers}"] + ["offloaded"] * recompute.offload
+            details = [f"{recompute.method}, num_layers {recompute.num_layers}"]
+            details += ["offloaded"] if recompute.offload else []
+            details += [f"tiles of {recompute.tile_tokens:,} tokens"] if recompute.tile_tokens else []
         line = f"recompute {recompute.granularity}" + (f" ({', '.join(details)})" if details else "")
         line += f", micro-batches of {self.micro_batch_tokens:,} tokens"
         return line + (", base on the host while sampling" if self.offload_base else "")

@@ -24,7 +24,7 @@ from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
 from lorafit.plan.memory import LABELS, estimate
 from lorafit.plan.parallel import beyond_fsdp2, fewest_ranks, layout_problems, stated_layout
 from lorafit.plan.plan import Loader, Plan
-from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings
+from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings, tile_problems
 from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
 from lorafit.plan.rollout import check_rollout
 from lorafit.plan.survey import SURVEYED_EXCESS, Surveyor
@@ -116,6 +116,7 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
         problems += error.problems
     problems += layout_problems(config, plan.layout, plan.sizes)
     problems += recompute_problems(config.recompute, plan.stage_layers)
+    problems += tile_problems(plan)
     problems += [*card_problems(plan), *checkpoint_problems(plan, config_json), *package_problems(plan)]
     if config.task == "distill" and config_json:
         try:

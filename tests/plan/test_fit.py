@@ -129,8 +129,8 @@ def test_an_outside_server_takes_no_memory_of_ours():
 @pytest.mark.parametrize(
     ("model", "words", "gib", "expected"),
     [
-        ("Qwen2.5-32B", LONG, 79, ["recompute.offload=true", "--nproc 2", "model.quantize=nf4"]),
-        ("Qwen2.5-32B", f"{LONG} --nproc 8", 40, ["parallel.tensor=4", "model.quantize=nf4"]),
+        ("Qwen2.5-32B", LONG, 60, ["--nproc 2", "model.quantize=nf4"]),
+        ("Qwen2.5-32B", f"{LONG} --nproc 8", 40, ["parallel.tensor=2", "model.quantize=nf4"]),
         ("Qwen2.5-32B", "backend=fsdp2", 40, ["--nproc", "model.quantize=nf4"]),
         ("Qwen3-30B-A3B", "--nproc 8", 40, ["parallel.expert=8", "model.quantize_experts=true"]),
         ("DeepSeek-V3", "", 80, ["--nproc 8 --nnodes 4"]),
