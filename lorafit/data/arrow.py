@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from lorafit.data.row import JSON, Row, Unreadable, to_object
+from lorafit.data.row import JSON, Row, Struct, Unreadable, to_object
 from lorafit.errors import InputError
 
 type Convert = Callable[[Any], Any]
@@ -70,7 +70,7 @@ def _struct_converter(kind: Any) -> Convert:
     converters = {field.name: _converter(field.type) for field in kind}
     if converters.keys() == {"bytes", "path"} and pyarrow.types.is_binary(kind.field("bytes").type):
         return lambda _: MEDIA  # as `datasets` stores them
-    return lambda value: {key: converters[key](item) for key, item in value.items() if item is not None}
+    return lambda value: Struct({key: converters[key](item) for key, item in value.items()})
 
 
 def _map_converter(convert: Convert) -> Convert:

@@ -15,6 +15,7 @@ from lorafit.data.row import (
     is_blank,
     kind_of,
     measure,
+    with_nulls,
 )
 
 # Our name for a column, then the names that it goes by.
@@ -123,7 +124,7 @@ class Columns:
     def pass_on(self) -> dict[str, Any]:
         """The row's columns as written, for rewards to use."""
         self.goes_to_rewards = True
-        return {key: value for key, value in self.fields.items() if not isinstance(value, Unreadable)}
+        return {key: with_nulls(value) for key, value in self.fields.items() if not isinstance(value, Unreadable)}
 
     def shape(self, shapes: Sequence[str]) -> str:
         """The first of these leading columns that the row has. One that the user has mapped comes before them all."""

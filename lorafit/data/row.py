@@ -49,6 +49,21 @@ class WrittenNumber(float):
         return number
 
 
+class Struct(dict[str, Any]):
+    """An Arrow struct without its nulls. Arrow gives each object the keys of all the others, so they may be padding."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        super().__init__((key, value) for key, value in stored.items() if value is not None)
+        self.stored_keys = tuple(stored)
+
+
+def with_nulls(value: Any) -> Any:
+    """A value as `datasets` would give it: code that was written for TRL or verl counts on every key of a struct."""
+    if isinstance(value, dict):
+        return {key: with_nulls(value.get(key)) for key in (value.stored_keys if isinstance(value, Struct) else value)}
+    return list(map(with_nulls, value)) if isinstance(value, list) else value
+
+
 def to_object(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """As `dict`, but a repeated name does not replace the earlier value."""
     fields = dict(pairs)
@@ -139,4 +154,5 @@ def as_structure[T: (list, dict)](value: Any, kind: type[T], name: str) -> T:
 def kind_of(value: Any) -> str:
     if value is None or value != value:
         return "missing"
-    return KINDS.get(type(value), "a number" if isinstance(value, float) else f"a value of type {type(value).__name__}")
+    kind = dict if isinstance(value, Struct) else type(value)
+    return KINDS.get(kind, "a number" if isinstance(value, float) else f"a value of type {type(value).__name__}")
