@@ -21,6 +21,10 @@ class GrpoConfig(Section):
     """Seconds that one call of a reward may take."""
     reward_workers: PositiveInt = 4
     """Processes that compute rewards."""
+    retry_timeout: float = Field(90.0, ge=0, le=86_400)
+    """Seconds for which a reward, tool or environment is tried again while a service that it calls only fails."""
+    leave_out_failures: bool = False
+    """Leave a sample out when its reward or episode raises, crashes or times out. By default it scores 0 or less."""
     tools: list[PythonObject] = Field(default_factory=list)
     """Functions that the model may call, each as `file.py:function`, with type hints and a docstring."""
     environment: PythonObject | None = None

@@ -21,9 +21,13 @@ class Reward(Section):
     style: Literal["trl", "verl"] | None = None
     """Call the function as that tool does. A verl function is also known by its parameter `solution_str`."""
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN_REWARDS
+
     @model_validator(mode="after")
     def _styled(self) -> Self:
-        if self.style and self.name in BUILT_IN_REWARDS:
+        if self.style and self.is_built_in:
             raise ValueError(f"{self.name} is built in, so it takes no style")
         return self
 

@@ -104,6 +104,33 @@ def test_reasoning_is_not_the_answer(reward, opening, closing):
     assert (reward("5", 5, starts_in_reasoning=True), reward(f"{closing}5", 5, starts_in_reasoning=True)) == (0, 1)
 
 
+@pytest.mark.parametrize("reward", [built_in.gsm8k, built_in.math])
+def test_a_cut_reply_has_only_an_answer_that_it_marked_and_finished(reward):
+    unfinished = ["1 + 5 = 6 in", "So $6$. Now", r"6, so \boxed{6", "<answer>6", "#### 6", "#### 6.", "#### 6 thou"]
+    unfinished += ["#### 6 /", "#### 6\nNo:\n#### 6", "#### Step 6\nWe add 6"]
+    finished = [r"\boxed{6} since 2 +", "#### 6\n", "#### 6\nThat took 3", "#### 6 eggs in", r"#### \boxed{6}"]
+    finished += ["#### 6. That", "<answer>6</answer> in 3", "<answer>It is 6</answer> in 3"]
+    found = {text: reward(text, 6, truncated=True) for text in unfinished + finished}
+    assert found == dict.fromkeys(unfinished, 0) | dict.fromkeys(finished, 1)
+    assert reward("1 + 5 = 6 in", 6) == built_in.exact_match("6", 6) == 1
+    assert built_in.exact_match("6", 6, truncated=True) == 0
+
+
+@pytest.mark.parametrize("reward", [built_in.gsm8k, built_in.math])
+def test_a_reference_that_is_a_json_number_keeps_its_value(reward):
+    right = [("0.00001", 0.00001), ("1e-5", 0.00001), ("0.00001", "1e-05"), (r"2 \times 10^{-7}", 2e-7), ("2", 2.0)]
+    right += [("-0.000025", -2.5e-5), ("1" + "0" * 22, 1e22)]
+    wrong = [("0.0000001", 2e-7), ("0.0000104", 0.00001), ("0", 1e-9), ("e - 5", 0.00001)]
+    found = {(box, answer): reward(rf"\boxed{{{box}}}", answer) for box, answer in right + wrong}
+    assert found == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+def test_exact_match_takes_a_json_value_as_json_spells_it():
+    right = [("0.00001", 0.00001), ("1.50", 1.5), ("true", True), ("True", True), ('["a", null]', ["a", None])]
+    wrong = [("1", True), ("true", 1.0), ("6.0", 6), ("1.50", "1.5"), ("[", [])]
+    assert [built_in.exact_match(*pair) for pair in right + wrong] == [1] * 5 + [0] * 5
+
+
 def test_only_a_prompt_that_ends_in_an_opening_tag_opens_the_reasoning():
     prompts = ["Assistant:<think>\n", "Assistant:<think>\n\n</think>\n\n", "Use <think> tags. Assistant:", ""]
     assert list(map(opens_reasoning, prompts)) == [True, False, False, False]

@@ -2,9 +2,14 @@
 
 import json
 import os
+import random
 import re
+import resource
+import time
+import tracemalloc
 from concurrent.futures import Future
 from contextlib import closing
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -14,13 +19,15 @@ from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
 from lorafit.data.template import stop_token_ids
-from lorafit.errors import InputError
+from lorafit.errors import InputError, RunError
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo import data as grpo_data
 from lorafit.tasks.grpo.episodes.dialogue import Codec
 from lorafit.tasks.grpo.episodes.environments import Environments, describe
+from lorafit.tasks.grpo.episodes.hosted import Instance
 from lorafit.tasks.grpo.episodes.play import Player
 from lorafit.tasks.grpo.samples import Trace
+from lorafit.tasks.grpo.workers.process import GRACE, TimedOut, Worker
 from lorafit.tasks.grpo.workers.user_code import load
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
 from tests.tokenizer import byte_tokenizer
@@ -45,6 +52,14 @@ async def run(code: str) -> str:
 
 def bare(a):
     return a
+
+failures = {}
+
+def flaky(name, times):
+    failures[name] = failures.get(name, 0) + 1
+    if failures[name] <= times:
+        raise RuntimeError("no answer") from ConnectionRefusedError()
+    return f"{name} after {list(failures.values())}"
 
 def wait_for(file):
     while not pathlib.Path(file).exists():
@@ -85,6 +100,42 @@ class Needy(Game):
     def reset(self, secret): ...
 
 class Idle: ...
+
+class Remote:
+    def reset(self):
+        self.said, self.turns, self.task = [], 0, random.random()
+        flaky("reset", 1)
+        return f" {self.task}"
+
+    def step(self, reply):
+        self.said.append(reply)
+        self.turns += 1
+        flaky(reply, 2)
+        return f"{self.said} {self.turns}", 1, reply == "b"
+
+    def get_reward(self):
+        flaky("reward", 1)
+        return 10
+
+class Dial:
+    def reset(self):
+        self.seen, self.at = {1: (2, 3)}, {4}
+
+    def step(self, clicks: int):
+        """Turns the dial.
+
+        Args:
+            clicks: How far
+        """
+        self.at.add(clicks)
+        return f"at {clicks}"
+
+    @classmethod
+    def from_file(cls, file): ...
+
+    @property
+    def later(self):
+        raise KeyError
 
 class Odd(Game):
     def step(self, reply):
@@ -129,6 +180,12 @@ MODELS = {
         f"<|channel>thought\nHm\n<channel|>{GEMMA_CALL}",
         "<|tool_call>call:add{a:}<tool_call|><|tool_response>",
         "<|channel>thought\nHm\n<channel|>Five<turn|>",
+    ),
+    "mistral_medium_3_5": (
+        ["</s>"],
+        '[THINK]Hm[/THINK][TOOL_CALLS]add[ARGS]{"a": 2, "b": 3}</s>',
+        "[TOOL_CALLS]add[ARGS]{</s>",
+        "[THINK]Hm[/THINK]Five</s>",
     ),
     "glm4_7": (
         ["<|user|>", "<|observation|>"],
@@ -214,8 +271,9 @@ def play(code, described, tmp_path, monkeypatch):
             Script(tokenizer, stop_ids, replies),
             Codec(config, tokenizer, stop_ids, prompts[0].conversation.tools),
         )
-        with closing(Environments(config.grpo)) as environments:
-            return Player(codec, environments).play(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
+        with closing(Environments(config.grpo, None, codec.longest_text)) as environments:
+            player = Player(codec, environments, keeps_attributes=True)
+            return player.play(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
 
     return play
 
@@ -225,11 +283,15 @@ def running(*codes):
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls) + END
 
 
+def reasons(episodes):
+    return [episode.failure and episode.failure.reason for episode in episodes]
+
+
 def contents(episode, role):
     return [message["content"] for message in episode.dialogue.replies if message["role"] == role]
 
 
-@pytest.mark.parametrize("template", MODELS)
+@pytest.mark.parametrize("template", [name for name in MODELS if "mistral" not in name])
 def test_each_turn_is_served_what_the_template_gives(play, code, template):
     _, call, malformed, answer = MODELS[template]
     script = [call, call, answer, malformed, call, answer]
@@ -321,7 +383,8 @@ def test_a_hang_or_a_crash_costs_only_its_episode(play, tmp_path):
     orphan = f"open('{tmp_path}/pid', 'w').write(str(subprocess.Popen(['sleep', '99'], start_new_session=True).pid))"
     codes = {"Hang": "time.sleep(99)", "Crash": "os._exit(3)", "Exit": "exit(4)", "Leave": orphan, "Fine": "1"}
     episodes, _, _ = play({name: [running(code), "Done" + END] for name, code in codes.items()}, tool_timeout=3)
-    assert [episode.failure for episode in episodes] == [
+    assert {episode.failure.cause for episode in episodes[:3]} == {"completion"}
+    assert reasons(episodes) == [
         "the tool run took over grpo.tool_timeout, 3 s",
         "the tool run ended its process (status 3)",
         "the tool run ended its process (status 4)",
@@ -330,6 +393,130 @@ def test_a_hang_or_a_crash_costs_only_its_episode(play, tmp_path):
     ]
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_call_whose_service_fails_is_repeated_in_its_order_and_the_model_never_sees_it(play, code):
+    calls = [{"name": "flaky", "arguments": {"name": name, "times": 2 * (name == "b")}} for name in "abc"]
+    with closing(Environments(GrpoConfig(tools=f"{code}:flaky", retry_timeout=2))) as pool, pool.open(0) as tools:
+        assert [text for text, _ in tools.call(calls)] == ["a after [1]", "b after [1, 3]", "c after [1, 3, 1]"]
+    [episode], _, _ = play([running("flaky('a', 1)"), END])
+    assert (contents(episode, "tool"), episode.counts["tool_errors"]) == (["a after [2]"], 0)
+    [episode], _, _ = play([running("flaky('a', 10**9)"), END], retry_timeout=0.2)
+    assert episode.failure.cause == "service" and episode.failure.reason.startswith("the tool run raised RuntimeError")
+
+
+def test_an_environment_whose_service_fails_is_called_again_as_it_was(play):
+    [episode], _, _ = play(["a" + END, "b" + END], tools=False, environment="Remote", retry_timeout=5)
+    assert (episode.failure, episode.reward, contents(episode, "user")) == (None, 12, ["['a'] 1"])
+    assert episode.attributes["task"] == random.Random(episode.seed).random()
+
+
+def test_an_answer_that_is_read_late_is_kept(monkeypatch):
+    def busy(connection):
+        time.sleep(GRACE + 0.1)
+        return receive(connection)
+
+    receive = Connection.recv
+    with closing(Worker.start()) as worker:
+        first = worker.run(0.05, os.getpid)  # the process's start is no part of the call's time
+        monkeypatch.setattr(Connection, "recv", busy)
+        assert worker.run(0.05, os.getpid) == worker.run(0.05, os.getpid) == first
+        with pytest.raises(TimedOut):  # and a late reading does not excuse a late answer
+            worker.run(0.05, time.sleep, GRACE + 0.2)
+
+
+def test_episodes_wait_for_descriptors(play, code, monkeypatch):
+    script = {f"Q{n}?": [running("time.sleep(0.1)"), END] for n in range(40)}
+    play({"Sum?": [END]})  # imports all that it needs
+    limits, used = resource.getrlimit(resource.RLIMIT_NOFILE), len(list(Path("/proc/self/fd").iterdir()))
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (used + 60, limits[1]))
+        assert reasons(play(script)[0]) == [None] * 40
+        monkeypatch.setattr("lorafit.tasks.grpo.episodes.environments.PAUSE", 0)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        with pytest.raises(RunError, match=r"grpo.tools: no process can be started.*ulimit -n"):
+            Environments(GrpoConfig(tools=f"{code}:add")).start()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_long_observation_is_cut_before_it_leaves_its_process(play):
+    play({"Sum?": [END]})  # imports all that it needs
+    tracemalloc.start()
+    try:
+        [episode], _, sampler = play([running("'x' * 50_000_000"), END], length=2400)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert contents(episode, "tool")[0].endswith("x [cut]") and len(sampler.served[1]) == 2400 - 300
+    assert peak < 10_000_000
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_verl_gets_the_text_that_it_would_decode(play, template):
+    """verl appends each observation as the template writes it, and never rewrites an earlier turn."""
+    _, call, _, answer = MODELS[template]
+    spaced = call.replace("<tool_call>\n", "<tool_call> ")  # the template respells this, which starts a new sequence
+    rows = [{"prompt": "Sum?", "limit": 2}]
+    [episode], _, _ = play([call, spaced, answer, answer], template, environment="Game", rows=rows)
+    assert [turn.continues for turn in episode.dialogue.turns] == [False, True, False, False]
+    opening = "\nassistant\n" + "<think>\n" * ("think" in template)
+    result, heard = "\nuser\n<tool_response>\n5\n</tool_response>" + opening, "\nuser\nheard Five" + opening
+    assert episode.attempt().response == f"{call}{result}{spaced}{result}{answer}{heard}{answer}".replace(END, "")
+
+
+def test_an_episode_that_ends_at_a_call_or_a_cut_has_no_answer(play):
+    script = {"A?": [QWEN_CALL + END], "B?": ["3 " * 200], "C?": ["3" + END]}
+    assert [episode.attempt().truncated for episode in play(script, max_turns=1)[0]] == [True, True, False]
+
+
+def test_trls_step_is_a_tool_and_its_attributes_keep_their_types(play):
+    turn = '<tool_call>\n{"name": "step", "arguments": {"clicks": 3}}\n</tool_call>' + END
+    [episode], _, _ = play([turn, "Done" + END], tools=False, environment="Dial")
+    assert [tool["function"]["name"] for tool in episode.prompt.conversation.tools] == ["step"]
+    assert (episode.failure, episode.reward, contents(episode, "tool")) == (None, None, ["at 3"])
+    assert episode.attributes == {"seen": {1: (2, 3)}, "at": {3, 4}}
+
+
+ARGS = '"""Acts.\n\n        Args:\n            a: It\n        """'
+
+
+@pytest.mark.parametrize(
+    ("signature", "doc", "is_tool"),
+    [
+        ("(self, a: str)", ARGS, True),
+        ("(self, a: str) -> str", '"""Acts."""', True),
+        ("(self, a: int)", '"""Acts."""', True),
+        ("(self)", '"""Acts."""', True),
+        ("(self, a: int) -> tuple[int, int]", ARGS, True),
+        ("(self, a: str)", '"""Acts."""', False),
+        ("(self, a: str) -> str", "pass", False),
+        ("(self, a)", ARGS, False),
+        ("(self, a: str) -> tuple[str, float, bool]", ARGS, False),
+        ("(self, a: str) -> 'typing.Tuple[str, float, bool]'", ARGS, False),
+        ("(self, a: str) -> tuple", ARGS, False),
+        ("(self, a: str) -> Named", ARGS, False),
+        ("(self, a: str) -> Alias", ARGS, False),
+    ],
+)
+def test_step_is_a_tool_only_where_it_is_written_as_one(tmp_path, signature, doc, is_tool):
+    source = "import typing\nNamed = typing.NamedTuple('Named', [(n, str) for n in 'abc'])\n"
+    source += "type Alias = tuple[str, int, int]\n"
+    (tmp_path / "env.py").write_text(f"{source}class Env:\n    def step{signature}:\n        {doc}\n")
+    assert list(Instance([], f"{tmp_path}/env.py:Env", None).tools) == ["step"] * is_tool
+
+
+def test_mistrals_reasoning_is_kept_from_step_and_in_the_sequence(play):
+    _, call, _, answer = MODELS["mistral_medium_3_5"]
+    rows = [{"prompt": "Sum?", "limit": 2}]
+    [episode], _, _ = play([call, answer, answer], "mistral_medium_3_5", environment="Game", rows=rows)
+    assert (contents(episode, "tool"), contents(episode, "user")) == (["5"], ["heard Five"])
+    assert [turn.continues for turn in episode.dialogue.turns] == [False, True, True]
+
+
+def test_half_of_a_character_in_a_call_is_a_malformed_call(play):
+    [episode], _, _ = play([running("\ud83d"), END])
+    assert "half of a character" in contents(episode, "user")[0] and episode.failure is None
 
 
 def test_episodes_do_not_wait_for_each_other(play, tmp_path):
@@ -379,9 +566,9 @@ def test_the_manuals_examples_work_as_python_objects(tmp_path, monkeypatch):
         assert game.call([{"name": "stock", "arguments": {"item": "pens"}}]) == [("944", False)]
 
 
-def test_an_environment_that_fails_leaves_its_episode_out(play):
+def test_an_environment_that_fails_ends_its_episode(play):
     replies = {"A?": ["'', 1" + END], "B?": ["'', None, 1" + END], "C?": ["nothing" + END]}
-    failures = [episode.failure for episode in play(replies, tools=False, environment="Odd")[0]]
+    failures = reasons(play(replies, tools=False, environment="Odd")[0])
     assert failures[:2] == [
         "step returned ('', 1), not (observation, reward, done)",
         "step gave the reward None, not a finite number",

@@ -211,12 +211,37 @@ def test_equal_rewards_give_no_gradient_and_a_warning(world, recipe, tmp_path, c
     assert "5 steps have given no gradient" in caplog.text
 
 
-def test_failed_rewards_are_counted_and_are_not_zeros(world, recipe, tmp_path, caplog):
-    run = train_here(world, recipe, tmp_path / "run", with_reward(tmp_path, "5 if completion < 'a' else None"))
-    failed = [row for row in read_rollouts(run) if row["reward"] is None]
-    assert sum(line["reward_failures"] for line in read_metrics(run)) == len(failed) > 0
-    assert {(line["reward"], line["grad_norm"]) for line in read_metrics(run)} == {(5, 0)}
-    assert "score returned None" in caplog.text
+def test_a_reward_that_raises_on_wrong_answers_does_not_look_like_success(world, recipe, tmp_path, caplog):
+    settings = [with_reward(tmp_path, "1 / (sum(map(ord, completion)) % 2)"), f"data.eval={recipe.parent}/eval.jsonl"]
+    run = train_here(world, recipe, tmp_path / "run", *settings, "train.steps=1")
+    [line], failed = read_metrics(run), [row for row in read_rollouts(run) if row["failure"]]
+    assert {row["reward"] for row in failed} == {0} and min(row["advantage"] for row in failed) < 0
+    assert (line["reward_failures"], line["left_out"]) == (len(failed), 0)
+    assert line["reward"] == pytest.approx(1 - len(failed) / 12) and line["grad_norm"] > 0
+    assert 0 < line["eval_reward"] == pytest.approx(1 - line["eval_reward_failures"] / 5) and line["eval_reward"] < 1
+    assert "held-out completions failed, and score 0" in caplog.text
+
+
+def test_a_failure_scores_the_rounds_worst_where_that_is_below_zero(world, recipe, tmp_path):
+    reward = with_reward(tmp_path, "-int(answer) / (sum(map(ord, completion)) % 2)")
+    rows = read_rollouts(train_here(world, recipe, tmp_path / "run", reward, "train.steps=1"))
+    worst = min(row["reward"] for row in rows if not row["failure"])
+    assert worst < 0 and {row["reward"] for row in rows if row["failure"]} == {worst}
+
+
+@pytest.mark.parametrize(
+    ("body", "settings"),
+    [
+        ("5 if sum(map(ord, completion)) % 2 else None", []),
+        ("5 / (sum(map(ord, completion)) % 2)", ["grpo.leave_out_failures=true"]),
+    ],
+)
+def test_samples_that_are_left_out_are_counted_and_are_not_zeros(world, recipe, tmp_path, caplog, body, settings):
+    run = train_here(world, recipe, tmp_path / "run", with_reward(tmp_path, body), "train.steps=1", *settings)
+    [line], failed = read_metrics(run), [row for row in read_rollouts(run) if row["reward"] is None]
+    assert line["reward_failures"] == line["left_out"] == len(failed) > 0
+    assert (line["reward"], line["grad_norm"]) == (5, 0)
+    assert "failed, and are left out" in caplog.text
 
 
 def test_a_reward_that_always_fails_stops_the_run(world, recipe, tmp_path):

@@ -120,23 +120,23 @@ def test_rewards_of_every_style_get_the_whole_episode(world, recipe, settings, t
     for row in read_rollouts(run):
         parts, texts = row["rewards"], [message["content"] for message in row["messages"]]
         assert (parts["ours/messages"], parts["for_verl/turns"]) == (len(texts), 2 * row["turns"])
-        assert parts["ours/ids"] == row["tokens"] and parts["for_verl/length"] == len("\n".join(texts[1:]))
+        between = "\nuser\nmore\nassistant\n"  # the template's own text, less its special tokens
+        assert parts["for_verl/length"] == len(between.join(texts[1::2]).replace("<turn>", ""))
+        assert parts["ours/ids"] == row["tokens"]
     alone = read_rollouts(
         train_here(world, recipe, tmp_path / "alone", *settings, f"grpo.reward={trl}", "train.steps=1")
     )
     assert all(row["reward"] == row["rewards"]["environment"] for row in alone) and any(row["reward"] for row in alone)
 
 
-def test_episodes_that_fail_are_left_out_and_counted(world, recipe, settings, tmp_path):
+def test_an_episode_that_fails_scores_zero_unless_the_model_never_spoke(world, recipe, settings, tmp_path):
     def with_environment(name):
         return *settings, f"grpo.environment={recipe.parent}/game.py:{name}", "train.steps=2"
 
     run = train_here(world, recipe, tmp_path / "some", *with_environment("Fragile"))
     failed = [row for row in read_rollouts(run) if row["failure"]]
     assert sum(line["reward_failures"] for line in read_metrics(run)) == len(failed)
-    assert {(row["turns"] > 0, row["reward"], row["advantage"]) for row in failed} == {
-        (False, None, 0),
-        (True, None, 0),
-    }
+    assert {(row["turns"] > 0, row["reward"]) for row in failed} == {(False, None), (True, 0)}
+    assert min(row["advantage"] for row in failed) < 0
     with pytest.raises(RunError, match="All 24 episodes failed: step raised ZeroDivisionError"):
         train_here(world, recipe, tmp_path / "all", *with_environment("Broken"))

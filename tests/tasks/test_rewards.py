@@ -2,17 +2,16 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
-from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.rewards import built_in
 from lorafit.tasks.grpo.rewards.attempt import Attempt
 from lorafit.tasks.grpo.rewards.scorer import Scorer
-from lorafit.tasks.grpo.samples import Turn
 
 REWARDS = '''\
 from __future__ import annotations
@@ -85,8 +84,8 @@ def file(tmp_path_factory):
 
 def attempt(completion, **columns):
     asked, replies = [{"role": "user", "content": "why"}], [{"role": "assistant", "content": completion}]
-    turn = Turn([1], Completion(list(completion.encode()), [], False, ""))
-    return Attempt(columns, asked, replies, [turn], completion, completion)
+    ids = list(completion.encode())
+    return Attempt(columns, asked, replies, completion, ids, ids, completion)
 
 
 def score(reward, completions, timeout=30, **columns):
@@ -132,6 +131,13 @@ def test_an_unusable_reference_is_a_failure_and_not_a_zero(reward, answer):
     assert "answer" in found.failure
 
 
+def test_no_column_tells_a_built_in_reward_how_the_reply_ended():
+    columns = {"answer": 6, "truncated": False, "starts_in_reasoning": True}
+    with closing(Scorer(GrpoConfig(reward="gsm8k"), columns)) as scorer:
+        whole = attempt("1 + 5 = 6 in", **columns)
+        assert [each.reward for each in scorer.score([whole, replace(whole, truncated=True)])] == [1, 0]
+
+
 def test_a_weighted_list_of_every_form(file):
     rewards = [
         f"{file}:length",
@@ -144,13 +150,11 @@ def test_a_weighted_list_of_every_form(file):
     assert (first.reward, second.reward) == (1 - 226 + 7, 3 - 226 + 8)
 
 
-def test_a_sample_whose_reward_fails_is_left_out_alone(file):
+def test_a_sample_whose_reward_fails_scores_zero_alone(file):
     failures = {
         "time.sleep(60)": "reward_timeout",
         "9**9**9": "reward_timeout",  # never lets go of the GIL
         "1 / 0": "ZeroDivisionError: division by zero (" + str(file),
-        "None": "returned None",
-        "float('nan')": "returned nan",
         "float('-inf')": "returned -inf",
         "'1'": "returned '1'",
         "[1]": "returned a list",
@@ -159,9 +163,12 @@ def test_a_sample_whose_reward_fails_is_left_out_alone(file):
         "sys.exit(4)": "status 4",
         "sys.exit('no judge')": "no judge",
         "os.kill(os.getpid(), signal.SIGKILL)": "killed by SIGKILL",
+        "os.kill(os.getpid(), 37)": "killed by signal 37",
+        "int(chr(0xD83D).encode())": "UnicodeEncodeError",
+        "sys.exit(chr(0xD83D))": "status 1: ?",
     }
-    scores = score(f"{file}:acts", [*failures, "alarmed()", "True", "0"], timeout=2)
-    assert [each.reward for each in scores] == [None] * len(failures) + [0.25, 1.0, 0.0]
+    scores = score(f"{file}:acts", [*failures, "alarmed()", "True", "0", "None", "float('nan')"], timeout=2)
+    assert [each.reward for each in scores] == [0] * len(failures) + [0.25, 1.0, 0.0, None, None]
     for each, reason in zip(scores, failures.values(), strict=False):
         assert reason in each.failure
 
@@ -215,7 +222,7 @@ def test_what_a_reward_prints_goes_to_its_log(file, tmp_path, capfd):
 
 def test_a_batch_function_must_score_every_sample(file):
     assert {each.failure for each in score(f"{file}:short_batch", ["x", "y"])} == {
-        "short_batch did not return 2 rewards"
+        "short_batch did not return one reward for each completion"
     }
 
 
@@ -225,7 +232,7 @@ def test_calls_run_at_the_same_time(file, tmp_path):
 
 def test_async_calls_run_together_and_time_out_alone(file):
     scores = score(f"{file}:meets_async", ["hang", "", *["ab"] * 19], timeout=1)
-    assert [each.reward for each in scores] == [None, None, *[0.5] * 19]
+    assert [each.reward for each in scores] == [0, 0, *[0.5] * 19]
     assert "reward_timeout" in scores[0].failure
     assert "ZeroDivisionError" in scores[1].failure
 

@@ -9,7 +9,7 @@ EPSILON = 1e-6
 
 
 def group_advantages(group: Group, algorithm: Algorithm) -> list[float]:
-    """A sample whose reward failed has none, and no part in the others'."""
+    """A sample that is left out has none, and no part in the others'."""
     rewards = {
         index: sample.score.reward + overlong_penalty(max(sample.lengths), algorithm)
         for index, sample in enumerate(group.samples)

@@ -125,12 +125,14 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score.reward is not None]
     ratios = [ratio for sample in samples if sample.score.reward is not None for ratio in sample.log_ratios]
+    failures = sum(sample.score.failure is not None for sample in samples)
     metrics = {
         **({"teacher_kl": fmean(ratios)} if ratios else {}),
         "completion_length": fmean(sum(sample.lengths) for sample in samples),
         "truncated_fraction": fmean(sample.truncated for sample in samples),
         "no_signal_fraction": fmean(not group.has_signal for group in groups),
-        "reward_failures": len(samples) - len(scores),
+        "reward_failures": failures,
+        **({"left_out": len(samples) - len(scores)} if failures else {}),
         **_means(sample.counts for sample in samples),
     }
     if not scores:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import batched, chain
 
 import numpy as np
@@ -21,7 +22,7 @@ from lorafit.runs.folder import RunFolder
 from lorafit.tasks.grpo.episodes.dialogue import Codec
 from lorafit.tasks.grpo.episodes.environments import Environments
 from lorafit.tasks.grpo.episodes.play import DIVERGED, Episode, Player, derived_seed
-from lorafit.tasks.grpo.rewards.score import Score
+from lorafit.tasks.grpo.rewards.score import Score, with_failures_at_worst
 from lorafit.tasks.grpo.rewards.scorer import TRAINED, Scorer
 from lorafit.tasks.grpo.rewards.styles import TrainerState
 from lorafit.tasks.grpo.samples import Group, Sample
@@ -30,7 +31,7 @@ from lorafit.tasks.grpo.stopwatch import Stopwatch
 log = logging.getLogger(__name__)
 
 TRAINING, HELD_OUT = range(2)  # streams of seeds
-WARNINGS = 3
+WARNINGS = 3  # of each kind; the metrics go on counting
 PROBE_TOKENS = 16
 
 
@@ -52,8 +53,9 @@ class Collector:
         logs = RunFolder(config.output_dir).logs
         codec = Codec(config, engine.tokenizer, engine.stop_ids, first.conversation.tools)
         self._scorer = Scorer(config.grpo, columns, logs / "rewards.log")
-        self._player = Player(codec, Environments(config.grpo, logs / "tools.log"), self._scorer.reads_environments)
-        self._warned = 0
+        environments = Environments(config.grpo, logs / "tools.log", codec.longest_text)
+        self._player = Player(codec, environments, self._scorer.reads_environments)
+        self._warnings: Counter[str] = Counter()
 
     def close(self) -> None:
         self._scorer.close()
@@ -81,17 +83,20 @@ class Collector:
             first = position + len(groups)
             chosen = [prompts[index] for index in order.indices(first, count)]
             groups += self._groups(sampler, chosen, self.config.grpo.group_size, TRAINING, first)
-            found = sum(group.has_signal for group in groups)
+            self._require_a_score(groups, "")
+            found = sum(group.has_signal for group in _with_failures_at_worst(groups))
             if found >= wanted:
                 break
             count = min(math.ceil((wanted - found) * len(groups) / found), wanted) if found else wanted
-        return self._checked(groups)
+        return self._finished(groups, "")
 
     def held_out_groups(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Group]:
         """One completion each, with the same seeds every time, so that a difference is the policy's."""
         self._require_finite(policy)
         with policy.serving() as sampler:
-            return self._checked(self._groups(sampler, list(prompts), 1, HELD_OUT, 0))
+            groups = self._groups(sampler, list(prompts), 1, HELD_OUT, 0)
+        self._require_a_score(groups, "held-out ")
+        return self._finished(groups, "held-out ")
 
     def _require_finite(self, policy: Policy) -> None:
         """A vLLM that has computed NaN goes on giving it with sound weights, which would fail a sweep's next point."""
@@ -104,8 +109,10 @@ class Collector:
             episodes = self._player.play(sampler, prompts, seeds, size)
         with self.stopwatch.phase("reward"):
             scores = iter(self._scorer.score([each.attempt() for each in episodes if not each.failure], self._state()))
+        leave_out = self.config.grpo.leave_out_failures
         samples = [
-            self._sample(each, Score(None, {}, each.failure) if each.failure else next(scores)) for each in episodes
+            self._sample(each, Score.of_failure(each.failure, {}, leave_out) if each.failure else next(scores))
+            for each in episodes
         ]
         return [Group(prompt.text, list(some)) for prompt, some in zip(prompts, batched(samples, size), strict=True)]
 
@@ -117,17 +124,32 @@ class Collector:
         messages = [*dialogue.asked, *dialogue.replies]
         return Sample(dialogue.turns, dialogue.text, score, episode.is_out_of_room, messages, counts)
 
-    def _checked(self, groups: list[Group]) -> list[Group]:
+    def _require_a_score(self, groups: list[Group], kind: str) -> None:
         failures = Counter(sample.score.failure for group in groups for sample in group.samples)
-        scored = failures.pop(None, 0)
-        if not failures:
-            return groups
-        failed, [(reason, _)] = failures.total(), failures.most_common(1)
-        if not scored and self.config.grpo.is_interactive:
-            raise RunError(f"All {failed} episodes failed: {reason}")
-        if not scored:
-            raise RunError(f"grpo.reward failed for all {failed} completions: {reason}")
-        if self._warned < WARNINGS:
-            self._warned += 1
-            log.warning("%d of %d completions are left out (see reward_failures): %s", failed, failed + scored, reason)
+        if None in failures:
+            return
+        [(reason, _)] = failures.most_common(1)
+        if self.config.grpo.is_interactive:
+            raise RunError(f"All {failures.total()} {kind}episodes failed: {reason}")
+        raise RunError(f"grpo.reward failed for all {failures.total()} {kind}completions: {reason}")
+
+    def _finished(self, groups: list[Group], kind: str) -> list[Group]:
+        """A round's groups, with their final scores."""
+        groups = _with_failures_at_worst(groups)
+        scores = [sample.score for group in groups for sample in group.samples]
+        for is_left_out in (False, True):
+            failed = [score for score in scores if score.failure and (score.reward is None) == is_left_out]
+            self._warnings[f"{kind}{is_left_out}"] += bool(failed)
+            if failed and self._warnings[f"{kind}{is_left_out}"] <= WARNINGS:
+                fate = "are left out" if is_left_out else f"score {failed[0].reward:g}"
+                [(reason, _)] = Counter(score.failure for score in failed).most_common(1)
+                log.warning(
+                    "%d of %d %scompletions failed, and %s (see reward_failures): %s",
+                    *(len(failed), len(scores), kind, fate, reason),
+                )
         return groups
+
+
+def _with_failures_at_worst(groups: list[Group]) -> list[Group]:
+    scores = iter(with_failures_at_worst([sample.score for group in groups for sample in group.samples]))
+    return [replace(group, samples=[replace(each, score=next(scores)) for each in group.samples]) for group in groups]

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from functools import cached_property
 
 from lorafit.config.schema import Config
+from lorafit.data.ends import LAST, REPLY
 from lorafit.data.messages import Message
 from lorafit.data.prompts import Prompt
 from lorafit.data.template import Tools
@@ -22,6 +23,7 @@ from lorafit.tasks.grpo.text import completion_texts
 CUT = " [cut]"
 PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
 LONGEST_TOKEN = 128  # characters; text beyond this many for each token that fits is cut without tokenising it
+USUAL_TOKEN = 4  # characters
 
 
 class Codec:
@@ -29,6 +31,7 @@ class Codec:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, stop_ids: list[int], tools: Tools) -> None:
         self.config, self.tokenizer, self.stop_ids = config, tokenizer, stop_ids
+        self.longest_text = LONGEST_TOKEN * config.data.max_length  # in characters; no longer observation can fit
         self.parser: ReplyParser | None = None
         if config.grpo.is_interactive:
             vocabulary = Vocabulary(config.model, tokenizer)
@@ -49,7 +52,7 @@ class Dialogue:
         self.replies: list[Message] = []  # all that follows the prompt
         self.turns: list[Turn] = []
         self.text = ""  # of the model's last turn
-        self.texts: list[str] = []  # of the replies, as they were written
+        self.response_ids: list[int] = []  # the model's turns and what it read between them, as in TRL and verl
         self.starts_in_reasoning = False
         self.observations_cut = 0
         self.tokens = prompt.tokens  # what the model is served next
@@ -64,18 +67,24 @@ class Dialogue:
         config = self._codec.config
         return min(config.rollout.max_new_tokens, config.data.max_length - len(self.tokens))
 
+    @property
+    def response(self) -> str:
+        """The text of all that followed the prompt, as verl decodes it."""
+        return self._codec.tokenizer.decode(self.response_ids, skip_special_tokens=True)
+
     def add_reply(self, completion: Completion) -> Reply:
         codec = self._codec
         [self.text] = completion_texts(codec.tokenizer, [completion.tokens], codec.stop_ids, codec.config.rollout.stop)
         self.starts_in_reasoning = opens_reasoning(codec.tokenizer.decode(self.tokens[-PROMPT_END:]))
         self.turns.append(Turn(self.tokens[self._known :], completion, continues=self._known > 0))
         self.tokens = self.tokens + completion.tokens
+        self.response_ids += completion.tokens
         reply = Reply({"role": "assistant", "content": self.text})
         if codec.parser:
-            reply = codec.parser.parse(self._served, self.text, sum(m["role"] == "tool" for m in self.replies))
-            self._disguised.append(reply.message)
+            calls_so_far = sum(message["role"] == "tool" for message in self.replies)
+            reply = codec.parser.parse(self._served, self.text, calls_so_far, completion.truncated)
+            self._disguised.append(codec.parser.for_template(reply.message, self.text))
         self.replies.append(reply.message)
-        self.texts.append(self.text)
         return reply
 
     def observe(self, observations: list[Message]) -> bool:
@@ -89,8 +98,12 @@ class Dialogue:
             return self._serve([self._hidden(_shortened(message, characters)) for message in observations])
 
         longest = max(len(message["content"]) for message in observations)
-        characters = min(longest, LONGEST_TOKEN * most)
+        # The text that is tokenised grows only while it fits, so the work follows what is kept.
+        characters = min(longest, USUAL_TOKEN * most)
         served, tokens, known = serve(characters)
+        while characters < longest and len(tokens) <= most:
+            characters = min(longest, 2 * characters)
+            served, tokens, known = serve(characters)
         if len(tokens) > most - new_tokens:
             left = most - len(serve(0)[1])
             if left < 1:
@@ -102,7 +115,7 @@ class Dialogue:
         shown = [_shortened(message, characters) for message in observations]
         self.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
         self.replies += shown
-        self.texts += [message["content"] for message in shown]
+        self.response_ids += tokens[known:] if known else self._alone(shown)
         self._disguised += map(self._hidden, shown)
         self._served, self.tokens, self._known = served, tokens, known
         return True
@@ -116,6 +129,19 @@ class Dialogue:
         if served.startswith(so_far):
             return served, self.tokens + codec.encode(served[len(so_far) :], after=end), len(self.tokens)
         return served, codec.encode(served), 0
+
+    def _alone(self, observations: list[Message]) -> list[int]:
+        """The tokens that these would add after the last reply, had the template left the history as it was."""
+        codec, last = self._codec, self.tokens[-1]
+        reply: Message = REPLY
+        if calls := self._disguised[-1].get("tool_calls"):
+            marked = [call | {"function": call["function"] | {"arguments": {"text": LAST}}} for call in calls]
+            reply = {"role": "assistant", "content": "", "tool_calls": marked}
+        whole = self._render([*self._disguised[: len(self.asked)], reply, *map(self._hidden, observations)])
+        text = whole.split(LAST, len(calls) if calls else 1)[-1]
+        if end := codec.template.ends and codec.template.ends.pattern.search(text):
+            text = text[end.end() if last in codec.stop_ids else end.start() :]
+        return codec.encode(text)
 
     @cached_property
     def _disguised(self) -> list[Message]:

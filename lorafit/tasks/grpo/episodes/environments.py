@@ -3,62 +3,113 @@
 So a slow tool holds up no other episode, and a hang or a crash costs only its own.
 """
 
+import errno
 import os
+import resource
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lorafit.config.grpo import GrpoConfig
-from lorafit.errors import InputError
-from lorafit.tasks.grpo.episodes.hosted import Failed, Interface, create, invoke, preload
-from lorafit.tasks.grpo.workers.process import IMPORT_SECONDS, ProcessEnded, TimedOut, Worker, loading_failure
+from lorafit.errors import InputError, RunError
+from lorafit.tasks.grpo.episodes.hosted import Interface, Output, create, invoke, preload
+from lorafit.tasks.grpo.workers.failure import Failure
+from lorafit.tasks.grpo.workers.process import (
+    IMPORT_SECONDS,
+    NO_ROOM,
+    NeverBegan,
+    ProcessEnded,
+    TimedOut,
+    Worker,
+    loading_failure,
+)
+from lorafit.tasks.grpo.workers.retries import Retries
+
+SPARE_DESCRIPTORS = 32  # are left for the rest of the run
+STARTS, PAUSE = 5, 1.0  # tries at a process while no other episode has one, and the seconds between them
 
 
 class EpisodeFailed(Exception):
-    """The episode is left out."""
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.failure = failure
 
 
 class Environments:
-    def __init__(self, grpo: GrpoConfig, log_file: Path | None = None) -> None:
-        self.grpo, self._log_file = grpo, log_file
+    def __init__(self, grpo: GrpoConfig, log_file: Path | None = None, longest_text: int | None = None) -> None:
+        """A worker cuts each text to `longest_text` characters, so that no more than can be used is ever sent."""
+        self.grpo, self._log_file, self.longest_text = grpo, log_file, longest_text
         self.keys = " and ".join(f"grpo.{key}" for key in ("tools", "environment") if getattr(grpo, key))
         self._parent: Worker | None = None
-        self._lock, self._is_closed = threading.Lock(), False
+        self._workers: set[Worker] = set()
+        self._changed, self._is_closed = threading.Condition(), False
 
     @contextmanager
-    def open(self, seed: int, timeout: float | None = None) -> Iterator["Environment"]:
-        environment = Environment(self, seed, timeout or self.grpo.tool_timeout or self.grpo.reward_timeout)
-        with closing(environment):
+    def open(
+        self, seed: int, timeout: float | None = None, retries: dict[str, Retries] | None = None
+    ) -> Iterator["Environment"]:
+        """The episodes of a round share `retries`, which has an entry for each tool and method that they call."""
+        timeout = timeout or self.grpo.tool_timeout or self.grpo.reward_timeout
+        with closing(Environment(self, seed, timeout, {} if retries is None else retries)) as environment:
             yield environment
 
-    def fork(self) -> Worker:
-        with self._lock:
-            if self._is_closed:
-                raise EpisodeFailed("the run has ended")
-            if not (self._parent and self._parent.alive):
-                self._start()
-            assert self._parent
-            return self._parent.fork()
+    def start(self) -> Worker:
+        """A new process. Where the machine has no room for one, this waits for other episodes to end."""
+        starts = 0
+        while True:
+            try:
+                return self._start()
+            except (OSError, NeverBegan) as error:
+                with self._changed:
+                    starts = 0 if self._workers else starts + 1
+                    if starts == STARTS:
+                        raise RunError(NO_ROOM.format(key=self.keys, error=error)) from error
+                    self._changed.wait(PAUSE)
+
+    def end(self, worker: Worker) -> None:
+        worker.close()
+        with self._changed:
+            self._workers.discard(worker)
+            self._changed.notify()
 
     def close(self) -> None:
-        with self._lock:
+        with self._changed:
             self._is_closed = True
             if self._parent:
                 self._parent.close()
 
-    def _start(self) -> None:
+    def _start(self) -> Worker:
+        with self._changed:
+            if self._is_closed:
+                raise EpisodeFailed(Failure("the run has ended", "elsewhere"))
+            if self._workers and _free_descriptors() < SPARE_DESCRIPTORS:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            if not (self._parent and self._parent.alive):
+                self._start_parent()
+            assert self._parent
+            worker = self._parent.fork()
+            self._workers.add(worker)
+        try:
+            worker.run(IMPORT_SECONDS, os.getpid)  # the fork itself may have failed
+        except ProcessEnded as ended:
+            self.end(worker)
+            raise NeverBegan(f"it {ended}") from None
+        return worker
+
+    def _start_parent(self) -> None:
         if self._parent:
             self._parent.close()
         self._parent = Worker.start(self._log_file)
         names = [*self.grpo.tools, *filter(None, [self.grpo.environment])]
         try:
-            failed = self._parent.run(IMPORT_SECONDS, preload, names)
+            problem = self._parent.run(IMPORT_SECONDS, preload, names)
         except ProcessEnded as ended:
-            failed = Failed(loading_failure(ended))
-        if failed:
-            raise InputError(f"{self.keys}: {failed.reason}")
+            problem = loading_failure(ended)
+        if problem:
+            raise InputError(f"{self.keys}: {problem}")
 
 
 def describe(grpo: GrpoConfig) -> Interface:
@@ -73,18 +124,32 @@ def describe(grpo: GrpoConfig) -> Interface:
 class Environment:
     """One episode's. Its process starts with the first call, so an episode that makes none costs nothing."""
 
-    def __init__(self, environments: Environments, seed: int, timeout: float) -> None:
-        self._environments, self._seed, self._timeout = environments, seed, timeout
+    def __init__(self, environments: Environments, seed: int, timeout: float, retries: dict[str, Retries]) -> None:
+        self._environments, self._seed, self._timeout, self._retries = environments, seed, timeout, retries
         self._worker: Worker | None = None
 
     def describe(self) -> Interface:
         return self._invoke("it", "describe")
 
     def reset(self, row: dict[str, Any]) -> str:
-        return self._invoke("reset", "reset", row)
+        with _before_any_reply():
+            return self._invoke("reset", "reset", row)
 
-    def call(self, calls: list[dict[str, Any]]) -> list[tuple[str, bool]]:
-        return self._invoke(f"the tool {', '.join(call['name'][:100] for call in calls)}", "call", calls)
+    def call(self, calls: list[dict[str, Any]]) -> list[Output]:
+        """The calls run as one turn. Any whose service failed is then repeated alone, in their order."""
+
+        def send(some: list[dict[str, Any]]) -> list[Output | Failure | None]:
+            results = self._run(invoke, "call", some)
+            if isinstance(results, Failure):
+                raise _failed(f"the tool {', '.join(call['name'][:100] for call in some)}", results)
+            return results
+
+        self._create()
+        outputs = []
+        for call, result in zip(calls, send(calls), strict=True):
+            first = [result] if result else send([call])
+            outputs.append(self._settled(f"the tool {call['name'][:100]}", send, call, first))
+        return outputs
 
     def step(self, reply: str) -> tuple[str, float | None, bool]:
         return self._invoke("step", "step", reply)
@@ -97,22 +162,54 @@ class Environment:
 
     def close(self) -> None:
         if self._worker:
-            self._worker.close()
+            self._environments.end(self._worker)
+
+    def _create(self) -> None:
+        if not self._worker:
+            environments, grpo = self._environments, self._environments.grpo
+            self._worker = environments.start()
+            with _before_any_reply():
+                self._ask("setting it up", create, grpo.tools, grpo.environment, self._seed, environments.longest_text)
 
     def _invoke(self, subject: str, method: str, *args: Any) -> Any:
-        if not self._worker:
-            grpo, self._worker = self._environments.grpo, self._environments.fork()
-            self._run("setting it up", create, grpo.tools, grpo.environment, self._seed)
-        return self._run(subject, invoke, method, *args)
+        self._create()
+        return self._ask(subject, invoke, method, *args)
 
-    def _run(self, subject: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _ask(self, subject: str, function: Callable[..., Any], *args: Any) -> Any:
+        def send(_: object) -> list[Any]:
+            return [self._run(function, *args)]
+
+        return self._settled(subject, send, None, send(None))
+
+    def _settled(self, subject: str, send: Callable[[list[Any]], Sequence[Any]], call: Any, first: list[Any]) -> Any:
+        retries = self._retries.setdefault(subject, Retries(self._environments.grpo.retry_timeout))
+        [result] = retries.settle(send, [call], first)
+        if isinstance(result, Failure):
+            raise _failed(subject, result)
+        return result
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
         assert self._worker
         try:
-            result = self._worker.run(self._timeout, function, *args)
+            return self._worker.run(self._timeout, function, *args)
         except TimedOut:
-            result = Failed(f"took over grpo.tool_timeout, {self._timeout:g} s")
+            return Failure(f"took over grpo.tool_timeout, {self._timeout:g} s")
         except ProcessEnded as ended:
-            result = Failed(str(ended))
-        if isinstance(result, Failed):
-            raise EpisodeFailed(f"{subject} {result.reason}")
-        return result
+            return Failure(str(ended))
+
+
+def _failed(subject: str, failure: Failure) -> EpisodeFailed:
+    return EpisodeFailed(replace(failure, reason=f"{subject} {failure.reason}"))
+
+
+@contextmanager
+def _before_any_reply() -> Iterator[None]:
+    """What fails here has seen nothing that the model wrote."""
+    try:
+        yield
+    except EpisodeFailed as error:
+        raise EpisodeFailed(replace(error.failure, cause="elsewhere")) from None
+
+
+def _free_descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(list(Path("/proc/self/fd").iterdir()))

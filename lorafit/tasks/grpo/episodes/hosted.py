@@ -7,20 +7,18 @@ import math
 import random
 import reprlib
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from lorafit.tasks.grpo.workers.user_code import event_loop, explain, load
+from lorafit.tasks.grpo.episodes.tools import Unusable, answers_replies, find_tools, tool_schema
+from lorafit.tasks.grpo.workers.failure import Failure, failure_from, is_unavailable
+from lorafit.tasks.grpo.workers.user_code import encodable, event_loop, explain, load
 
-NOT_TOOLS = ("reset", "get_reward")
 LONGEST_ERROR = 1000  # characters
-
-
-@dataclass(frozen=True)
-class Failed:
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -30,27 +28,25 @@ class Interface:
     has_reward: bool
 
 
-class Unusable(Exception):
-    """The user's code ran, but did not do as an environment or a tool must."""
+class Output(NamedTuple):
+    """A tool's result, as the model reads it."""
+
+    text: str
+    is_error: bool = False
 
 
 class Instance:
-    def __init__(self, tools: Sequence[str], environment: str | None) -> None:
+    def __init__(self, tools: Sequence[str], environment: str | None, longest_text: int | None) -> None:
         self.environment: Any = load(environment)() if environment else None
-        named = [(name.rpartition(":")[2], load(name)) for name in tools]
-        if environment and not hasattr(self.environment, "step"):
-            methods = inspect.getmembers(type(self.environment), inspect.isroutine)
-            public = [name for name, _ in methods if not name.startswith("_") and name not in NOT_TOOLS]
-            named += [(name, getattr(self.environment, name)) for name in public]
-        self.tools: dict[str, Callable[..., Any]] = dict(named)
-        if len(self.tools) < len(named):
-            raise Unusable(f"gives two tools the same name, among {', '.join(name for name, _ in named)}")
+        self.tools = find_tools(tools, self.environment)
+        self._has_step = answers_replies(self.environment)
+        self._longest_text = longest_text
+        self._restore_generators = _snapshot_of_generators()
 
     def describe(self) -> Interface:
-        schemas = [_schema(name, function) for name, function in self.tools.items()]
-        has_step = hasattr(self.environment, "step")
+        schemas = [tool_schema(name, function) for name, function in self.tools.items()]
         required = [p.name for p in self._reset_parameters() if p.default is p.empty and "VAR_" not in p.kind.name]
-        return Interface(schemas, frozenset(required), has_step or hasattr(self.environment, "get_reward"))
+        return Interface(schemas, frozenset(required), self._has_step or hasattr(self.environment, "get_reward"))
 
     def reset(self, row: dict[str, Any]) -> str:
         if not hasattr(self.environment, "reset"):
@@ -58,54 +54,86 @@ class Instance:
         parameters = self._reset_parameters()
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             row = {parameter.name: row[parameter.name] for parameter in parameters if parameter.name in row}
-        return _text(_settled(self.environment.reset(**row)))
+        self._restore_generators()  # if it is called again, it must still draw the task that its group does
+        return self._text(self._undone_if_unavailable(partial(self.environment.reset, **row)))
 
-    def call(self, calls: list[dict[str, Any]]) -> list[tuple[str, bool]]:
-        """Each call's output, and whether it is an error. Async calls run together."""
+    def call(self, calls: list[dict[str, Any]]) -> list[Output | Failure | None]:
+        """Each call's output, or its service's failure. Async calls run together.
 
-        async def outcome(result: Any) -> tuple[str, bool]:
+        The calls after a plain one whose service failed may depend on it, so they are not begun, and give None.
+        """
+
+        async def outcome(result: Any) -> Output | Failure:
             try:
-                return _text(await result if inspect.isawaitable(result) else result), False
+                return Output(self._text(await result))
             except Exception as error:
-                return _error_text(error), True
+                return _from_error(error)
 
-        async def together(results: list[Any]) -> list[tuple[str, bool]]:
+        async def together(results: list[Any]) -> list[Output | Failure]:
             return await asyncio.gather(*map(outcome, results))
 
-        results = [self._begin(call["name"], call["arguments"]) for call in calls]
-        outcomes = iter(event_loop().run(together([each for each in results if not isinstance(each, Failed)])))
-        return [(each.reason, True) if isinstance(each, Failed) else next(outcomes) for each in results]
+        results: list[Any] = [None] * len(calls)
+        for place, call in enumerate(calls):
+            results[place] = self._begin(call["name"], call["arguments"])
+            if is_unavailable(results[place]):
+                break
+        if running := [place for place, result in enumerate(results) if inspect.isawaitable(result)]:
+            undo = _snapshot(self.environment)
+            outcomes = event_loop().run(together([results[place] for place in running]))
+            if all(map(is_unavailable, outcomes)):
+                undo()
+            for place, each in zip(running, outcomes, strict=True):
+                results[place] = each
+        return results
 
     def step(self, reply: str) -> tuple[str, float | None, bool]:
-        if not hasattr(self.environment, "step"):
+        if not self._has_step:
             return "", None, True
-        result = _settled(self.environment.step(reply))
+        result = self._undone_if_unavailable(partial(self.environment.step, reply))
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise Unusable(f"returned {reprlib.repr(result)}, not (observation, reward, done)")
-        return _text(result[0]), _number(result[1]), bool(result[2])
+        return self._text(result[0]), _number(result[1]), bool(result[2])
 
     def get_reward(self) -> float | None:
         if not hasattr(self.environment, "get_reward"):
-            return 0.0 if hasattr(self.environment, "step") else None
-        return _number(_settled(self.environment.get_reward()))
+            return 0.0 if self._has_step else None
+        return _number(self._undone_if_unavailable(self.environment.get_reward))
 
     def attributes(self) -> dict[str, Any]:
         """Those that are plain data, which any process can read."""
         plain = {}
         for name in (name for name in dir(self.environment) if not name.startswith("__")):
-            with suppress(AttributeError, TypeError, ValueError):  # a method, a client or a file
-                text = json.dumps(getattr(self.environment, name), default=lambda array: array.tolist())
-                plain[name] = json.loads(text)
+            with suppress(Exception):  # it is a method, a client or a file, or a property with no value yet
+                plain[name] = _plain(getattr(self.environment, name))
         return plain
 
     def _begin(self, name: str, arguments: dict[str, Any]) -> Any:
         """Outside the event loop, since a plain tool may run one of its own."""
         if name not in self.tools:
-            return Failed(f"Error: there is no tool {name[:100]}. The tools are {', '.join(self.tools)}.")
+            return Output(f"Error: there is no tool {name[:100]}. The tools are {', '.join(self.tools)}.", True)
+        undo = _snapshot(self.environment)
         try:
-            return self.tools[name](**arguments)
+            result = self.tools[name](**arguments)
+            return result if inspect.isawaitable(result) else Output(self._text(result))
         except Exception as error:
-            return Failed(_error_text(error))
+            if is_unavailable(outcome := _from_error(error)):
+                undo()
+            return outcome
+
+    def _undone_if_unavailable(self, method: Callable[[], Any]) -> Any:
+        """The method's result. One whose service fails is called again, so it must find the state that it began in."""
+        undo = _snapshot(self.environment)
+        try:
+            return _settled(method())
+        except Exception as error:
+            if is_unavailable(failure_from(error)):
+                undo()
+            raise
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, dict | list):
+            value = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+        return "" if value is None else encodable(str(value)[: self._longest_text])
 
     def _reset_parameters(self) -> list[inspect.Parameter]:
         reset = getattr(self.environment, "reset", None)
@@ -115,21 +143,22 @@ class Instance:
 _instance: Instance
 
 
-def preload(names: Sequence[str]) -> Failed | None:
+def preload(names: Sequence[str]) -> str | None:
+    """Imports them, and says what went wrong, if anything."""
     for name in names:
         try:
             load(name)
         except Exception as error:
-            return Failed(f"{name} cannot be loaded: {explain(error)}")
+            return f"{name} cannot be loaded: {explain(error)}"
     return None
 
 
-def create(tools: Sequence[str], environment: str | None, seed: int) -> Failed | None:
+def create(tools: Sequence[str], environment: str | None, seed: int, longest_text: int | None) -> Failure | None:
     """Forks would otherwise all share numpy's state, and Python's would differ within a group."""
 
     def make() -> None:
         global _instance
-        _instance = Instance(tools, environment)
+        _instance = Instance(tools, environment, longest_text)
 
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
@@ -141,28 +170,40 @@ def invoke(method: str, *args: Any) -> Any:
     return _guarded(lambda: getattr(_instance, method)(*args))
 
 
-def _guarded[T](work: Callable[[], T]) -> T | Failed:
+def _guarded[T](work: Callable[[], T]) -> T | Failure:
     try:
         return work()
     except Unusable as error:
-        return Failed(str(error))
+        return Failure(encodable(str(error)))
     except Exception as error:
-        return Failed(f"raised {explain(error)}")
+        return failure_from(error)
 
 
-def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils import get_json_schema
+def _snapshot(environment: Any) -> Callable[[], None]:
+    """A function that puts back the environment's attributes, and the contents of those that are containers."""
+    attributes = getattr(environment, "__dict__", {})
+    containers = [attributes, *(each for each in attributes.values() if isinstance(each, list | dict | set | deque))]
+    saved = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
 
-    try:
-        # transformers wants every argument described. Where none is, their names must do.
-        if (doc := inspect.getdoc(function)) and "Args:" not in doc:
-            summary, returns, rest = doc.partition("Returns:")
-            lines = "".join(f"\n    {each}: {each}" for each in inspect.signature(function).parameters)
-            getattr(function, "__func__", function).__doc__ = f"{summary}\n\nArgs:{lines}\n\n{returns}{rest}"
-        schema = get_json_schema(function)
-    except Exception as error:
-        raise Unusable(f"has the tool {name}, which needs type hints and a docstring: {error}") from None
-    return schema | {"function": schema["function"] | {"name": name}}
+    def undo() -> None:
+        for container, contents in saved:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+    return undo
+
+
+def _snapshot_of_generators() -> Callable[[], None]:
+    """A function that puts back the state of Python's and numpy's global random generators."""
+    numpy = sys.modules.get("numpy")
+    state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+
+    def restore() -> None:
+        random.setstate(state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+    return restore
 
 
 def _settled(result: Any) -> Any:
@@ -172,14 +213,26 @@ def _settled(result: Any) -> Any:
     return event_loop().run(awaited()) if inspect.isawaitable(result) else result
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, dict | list):
-        value = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return "" if value is None else str(value).encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
+def _from_error(error: Exception) -> Output | Failure:
+    """The model reads a tool's error and may mend its call, but a service's failure says nothing about the call."""
+    if is_unavailable(failure := failure_from(error)):
+        return failure
+    return Output(encodable(f"Error: {type(error).__name__}: {error}"[:LONGEST_ERROR]), True)
 
 
-def _error_text(error: Exception) -> str:
-    return _text(f"Error: {type(error).__name__}: {error}"[:LONGEST_ERROR])
+def _plain(value: Any) -> Any:
+    """A copy that has only Python's own types. Raises for a value that has no such copy."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    for kind in (list, tuple, set, frozenset, deque):
+        if isinstance(value, kind):
+            return kind(map(_plain, value))
+    if isinstance(value, str):
+        return str.__str__(value)  # `str` would give an enum's name, not its value
+    for scalar in (bool, int, float):
+        if isinstance(value, scalar):
+            return scalar(value)
+    return value if value is None or type(value) is bytes else _plain(value.tolist())  # numpy and torch
 
 
 def _number(value: Any) -> float:

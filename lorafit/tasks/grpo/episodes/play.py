@@ -19,6 +19,10 @@ from lorafit.tasks.grpo.episodes.dialogue import Codec, Dialogue
 from lorafit.tasks.grpo.episodes.environments import Environment, Environments, EpisodeFailed
 from lorafit.tasks.grpo.episodes.replies import Reply
 from lorafit.tasks.grpo.rewards.attempt import Attempt
+from lorafit.tasks.grpo.workers.failure import Failure
+from lorafit.tasks.grpo.workers.retries import Retries
+
+type Submit = Callable[[Request], Future[list[Completion]]]
 
 DIVERGED = "The policy has diverged: its log-probs are not finite. Try a lower optimizer.lr."
 LONGEST_REASON = 500  # characters of a parser's message
@@ -33,8 +37,9 @@ class Episode:
     opening: Future[list[Completion]] | None = None  # the group's first turns, where they share a prompt
     reward: float | None = None  # the environment's, if it gives any
     attributes: dict[str, Any] | None = None  # the environment's, at the end
-    failure: str | None = None
+    failure: Failure | None = None
     is_out_of_room: bool = False
+    ends_in_call: bool = False  # its last reply is a tool call, sound or malformed, and so is no answer
     counts: dict[str, int] = field(default_factory=lambda: {"tool_calls": 0, "tool_errors": 0})
 
     def add_reward(self, reward: float | None) -> None:
@@ -47,9 +52,12 @@ class Episode:
             columns=self.prompt.columns,
             asked=said.asked,
             replies=said.replies,
-            turns=said.turns,
             completion=said.text,
-            response="\n".join(said.texts),
+            completion_ids=[token for turn in said.turns for token in turn.completion.tokens],
+            response_ids=said.response_ids,
+            response=said.response,
+            group=self.seed,
+            truncated=said.turns[-1].completion.truncated or self.ends_in_call,
             starts_in_reasoning=said.starts_in_reasoning,
             environment_reward=self.reward,
             environment=self.attributes,
@@ -74,20 +82,22 @@ class Player:
             openings = sampler.submit_all([self._request(each.dialogue, size, each.seed) for each in episodes[::size]])
             for number, episode in enumerate(episodes):
                 episode.opening = openings[number // size]
+        retries: dict[str, Retries] = {}
         with ThreadPool(min(len(episodes), config.grpo.concurrent_episodes)) as threads:
-            for _ in threads.imap_unordered(lambda episode: self._play(episode, sampler.submit), episodes):
+            for _ in threads.imap_unordered(lambda episode: self._play(episode, sampler.submit, retries), episodes):
                 pass  # the first error is raised as soon as it happens
         return episodes
 
-    def _play(self, episode: Episode, submit: Callable[[Request], Future[list[Completion]]]) -> None:
+    def _play(self, episode: Episode, submit: Submit, retries: dict[str, Retries]) -> None:
         grpo = self.codec.config.grpo
         try:
-            with self.environments.open(episode.seed) as environment:
+            with self.environments.open(episode.seed, retries=retries) as environment:
                 if grpo.environment:
                     self._reset(episode, environment)
                 dialogue = episode.dialogue
                 while True:
                     reply = dialogue.add_reply(self._sample(episode, submit))
+                    episode.ends_in_call = bool(reply.calls or reply.malformed)
                     observations = self._respond(episode, environment, reply)
                     if not observations or len(dialogue.turns) == grpo.max_turns:
                         break
@@ -97,18 +107,20 @@ class Player:
                 if grpo.environment:
                     episode.add_reward(environment.get_reward())
                     episode.attributes = environment.attributes() if self.keeps_attributes else None
-        except (EpisodeFailed, BadRow) as error:
-            episode.failure = str(error)
+        except EpisodeFailed as error:
+            episode.failure = error.failure
+        except BadRow as error:  # the template refuses what the model wrote, or what `reset` did
+            episode.failure = Failure(str(error), "completion" if episode.dialogue.turns else "elsewhere")
 
     def _reset(self, episode: Episode, environment: Environment) -> None:
         prompt = episode.prompt
         episode.dialogue = Dialogue(self.codec, prompt, environment.reset(prompt.columns | {"prompt": prompt.text}))
         if not episode.dialogue.asked[-1]["content"]:
-            raise EpisodeFailed("reset returned no text, and the row has no prompt")
+            raise EpisodeFailed(Failure("reset returned no text, and the row has no prompt", "elsewhere"))
         if episode.dialogue.room < 1:
-            raise EpisodeFailed("reset made the prompt longer than data.max_length")
+            raise EpisodeFailed(Failure("reset made the prompt longer than data.max_length", "elsewhere"))
 
-    def _sample(self, episode: Episode, submit: Callable[[Request], Future[list[Completion]]]) -> Completion:
+    def _sample(self, episode: Episode, submit: Submit) -> Completion:
         turn = len(episode.dialogue.turns)
         if episode.opening and not turn:
             completion = episode.opening.result()[episode.member]
@@ -129,9 +141,10 @@ class Player:
                 {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
                 for call, (text, _) in zip(reply.calls, outputs, strict=True)
             ]
-        if reply.malformed and not episode.dialogue.turns[-1].completion.truncated:
+        if reply.malformed:
             episode.counts["tool_calls"] += 1
             episode.counts["tool_errors"] += 1
+        if reply.malformed and not episode.dialogue.turns[-1].completion.truncated:
             # Not a tool's message: some templates refuse or drop one that answers no call.
             return [{"role": "user", "content": f"Error: malformed tool call: {reply.malformed[:LONGEST_REASON]}"}]
         if not self.codec.config.grpo.environment:

@@ -1,68 +1,85 @@
-"""A reply as a message: its reasoning, its words and its tool calls, read by transformers' `parse_response`.
+"""A reply as a message: its reasoning, its words and its tool calls, told apart by transformers' `parse_response`.
 
-The formats are told apart by what the chat template writes, never by a model's name.
+The formats are known by what the chat template writes, never by a model's name.
 """
 
 import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lorafit.data.ends import CALL, CALLING, QUESTION, TOOL
+from lorafit.data.ends import CALL, CALLING, QUESTION, REPLY, TOOL
 from lorafit.data.messages import Message, with_reasoning
 from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate, Tools
 from lorafit.errors import InputError
+from lorafit.tasks.grpo.episodes.calls import (
+    Call,
+    checked,
+    read_glm,
+    read_harmony,
+    read_json,
+    read_mistral,
+    read_qwen_xml,
+)
+from lorafit.tasks.grpo.workers.user_code import encodable
 
-type Fields = dict[str, dict[str, Any]]  # those of a response template
+type ResponseTemplate = dict[str, Any]
+type Reader = Callable[[str, bool], Iterator[Call]]  # of a call's body, and of whether its closing tag followed
 
 PARSER_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
-WORDS = {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""}
-NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
+VERBATIM = {"content": "text", "content_args": {"strip": False}, "repeats": True}
+WORDS = VERBATIM | {"join": ""}
+CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's templates take no other
+THOUGHT = "Zq7thought"
 
-# By a tag that the template's source has: what opens and closes the reasoning, and what opens the words, if anything.
+
+class ReasoningTags(NamedTuple):
+    opening: str
+    closing: str
+    answer: str | None = None  # opens the words
+
+
+# Each is known by a tag in the template's source, or among the tokenizer's tokens.
 REASONING = {
-    "</think>": ("<think>", "</think>", None),
-    "<channel|>": ("<|channel>thought", "<channel|>", None),
-    "<|channel|>analysis": ("<|channel|>analysis<|message|>", "<|end|>", "<|channel|>final<|message|>"),
+    "</think>": ReasoningTags("<think>", "</think>"),
+    "[/THINK]": ReasoningTags("[THINK]", "[/THINK]"),
+    "<channel|>": ReasoningTags("<|channel>thought", "<channel|>"),
+    "<|channel|>analysis": ReasoningTags("<|channel|>analysis<|message|>", "<|end|>", "<|channel|>final<|message|>"),
 }
 
 
-def _calls(opening: str, closing: str, transform: Any = NAMED, content: str = "json", **arguments: Any) -> Fields:
-    field = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"{closing}\s*", "transform": transform}
-    return {"tool_calls": field | {"repeats": True, "content": content, "content_args": arguments}}
+class CallForm(NamedTuple):
+    opening: str  # patterns
+    closing: str
+    read: Reader | None  # without one, `parse_response` reads the call as `content` says
+    content: dict[str, Any] = VERBATIM
+
+    @property
+    def field(self) -> dict[str, Any]:
+        return self.content | {"open_pattern": rf"\s*{self.opening}", "close_pattern": rf"{self.closing}\s*"}
 
 
-CALLS = (
-    # Hermes, Qwen2.5 and Qwen3
-    _calls("<tool_call>", "</tool_call>", {"function": "{content}"}),
-    # Qwen3.5 and Qwen3-Coder
-    _calls(
-        r"<tool_call>\s*(?:<function=(?P<name>[^>\n]+)>)?",
-        "</tool_call>",
-        content="xml-inline",
-        tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
-    ),
-    # GLM
-    _calls(
-        r"<tool_call>(?P<name>[^<\s]*)",
-        "</tool_call>",
-        content="xml-inline",
-        tag_pattern=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-    ),
-    # Gemma 4
-    _calls(
-        r"<\|tool_call>(?:call:(?P<name>[^{\s]+))?", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>'] * 2]
-    ),
-    # gpt-oss, whose models name the function after the channel, and whose template names it before
-    _calls(r"to=functions\.(?P<name>[^<\s]*)(?:.*?<\|message\|>)?", r"\Z"),
-    # Mistral
-    _calls(r"\[TOOL_CALLS\](?P<name>[^\[\s]*)(?:\[ARGS\])?", r"(?=\[TOOL_CALLS\]|\Z)"),
-    # Llama 3: a bare JSON object
-    _calls(
-        r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*'
-        r'"(?:parameters|arguments)":',
-        r"\}\s*\Z",
+GEMMA_JSON = {
+    "content": "json",
+    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>'] * 2]},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    "repeats": True,
+}
+CALL_FORMS = (
+    CallForm("<tool_call>", "</tool_call>", read_json),  # Hermes, Qwen2.5 and Qwen3
+    # Qwen3.5, and Qwen3-Coder, which often leaves out the opening tag
+    CallForm("(?:<tool_call>|(?=<function=))", "</tool_call>", read_qwen_xml),
+    CallForm("<tool_call>", "</tool_call>", read_glm),
+    CallForm(r"<\|tool_call>(?:call:(?P<name>[^{\s]+))?", r"<tool_call\|>", None, GEMMA_JSON),
+    CallForm(r"to=functions\.", r"\Z", read_harmony),
+    CallForm(r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\]|\Z)", read_mistral),
+    # Llama 3 writes a bare JSON object.
+    CallForm(
+        r'(?:<\|python_tag\|>)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"(?:parameters|arguments)":)',
+        r"\Z",
+        read_json,
     ),
 )
 
@@ -81,29 +98,61 @@ class ReplyParser:
     def __init__(self, template: ChatTemplate, tools: Tools) -> None:
         """Refuses a template that cannot offer these tools, or whose calls it cannot read."""
         self._tokenizer, self._tools = template.tokenizer, tools
-        source = template.source(tools)
-        self._plain = _plain_format(next((tags for tag, tags in REASONING.items() if tag in source), None))
-        self._format = self._call_format(template) if tools else self._plain
+        functions = [tool.get("function", tool) for tool in tools]
+        self._schemas = {each.get("name"): (each.get("parameters") or {}).get("properties", {}) for each in functions}
+        known = (template.source(tools), template.is_special)
+        self._tags = next((tags for place in known for tag, tags in REASONING.items() if tag in place), None)
+        self._plain = _plain_format(self._tags)
+        self._format, self._read = self._call_format(template) if tools else (self._plain, None)
+        self._has_reasoning_slot = _shows_reasoning(template, tools)
 
-    def parse(self, served: str, text: str, calls_so_far: int = 0) -> Reply:
+    def parse(self, served: str, text: str, calls_so_far: int = 0, is_cut: bool = False) -> Reply:
         """`text` followed the prompt `served`, and lacks its end-of-turn token."""
         try:
-            return Reply(self._message(self._format, served, text, calls_so_far))
+            message = self._message(self._format, self._read, served, text, calls_so_far)
+            if is_cut and "tool_calls" in message and self._format is self._tokenizer.response_template:
+                raise ValueError("it was cut off")  # a response template may take part of a call for the whole
+            return Reply(message)
         except PARSER_ERRORS as error:
-            reason = "it names no function" if isinstance(error, KeyError) else str(error)
-            return Reply(self._message(self._plain, served, text), reason)
+            reason = "it names no function" if isinstance(error, KeyError) else encodable(str(error))
+            return Reply(self._message(self._plain, None, served, text), reason)
 
-    def _message(self, form: dict[str, Any], served: str, text: str, calls_so_far: int = 0) -> Message:
+    def for_template(self, message: Message, text: str) -> Message:
+        """A template with no place for reasoning gets it in the content, as the model wrote it in `text`."""
+        if self._has_reasoning_slot or not self._tags or "reasoning_content" not in message:
+            return message
+        opening, closing, _ = self._tags
+        written = re.match(rf"\s*{re.escape(opening)}.*?(?:{re.escape(closing)}\s*|\Z)", text, re.S)
+        thought = written[0] if written else opening + message["reasoning_content"] + closing
+        rest = {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+        return rest | {"content": thought + message["content"]}
+
+    def _message(
+        self, form: ResponseTemplate, read: Reader | None, served: str, text: str, calls_so_far: int = 0
+    ) -> Message:
         parsed = self._tokenizer.parse_response(text, form, prefix=served, tools=self._tools)
         message = {"role": "assistant", "content": parsed.get("content") or ""}
         if reasoning := parsed.get("reasoning_content") or parsed.get("thinking"):
             message = with_reasoning(message, reasoning)
-        calls = [_checked(call["function"], n) for n, call in enumerate(parsed.get("tool_calls", []), calls_so_far + 1)]
+        regions = parsed.get("tool_calls", [])
+        if read:
+            found = [call for body in regions for call in read(body, not text.endswith(body))]
+        else:
+            found = [Call(each["function"]["name"], each["function"].get("arguments", {})) for each in regions]
+        calls = [
+            {"id": _id(call, number), "type": "function", "function": checked(call, self._schemas)}
+            for number, call in enumerate(found, calls_so_far + 1)
+        ]
         return message | {"tool_calls": calls} if calls else message
 
-    def _call_format(self, template: ChatTemplate) -> dict[str, Any]:
+    def _call_format(self, template: ChatTemplate) -> tuple[ResponseTemplate, Reader | None]:
         """The first that reads back a call which the template wrote."""
-        ours = [self._plain | {"fields": self._plain["fields"] | calls} for calls in CALLS]
+        forms = [
+            (self._plain | {"fields": self._plain["fields"] | {"tool_calls": form.field}}, form.read)
+            for form in CALL_FORMS
+        ]
+        if self._tokenizer.response_template:
+            forms.append((self._tokenizer.response_template, None))
         with suppress(BadRow):
             served = template.render([QUESTION], [TOOL], as_prompt=True)
             whole = template.render([QUESTION, CALLING], [TOOL])
@@ -111,11 +160,11 @@ class ReplyParser:
             # The turn's own stop is the last one that words come before.
             ends = template.ends.pattern.split(turn) if template.ends else [turn]
             written = next((part for part in reversed(ends) if TOOL["function"]["name"] in part), "")
-            for form in filter(None, [*ours, self._tokenizer.response_template]):
+            for form, read in forms:
                 with suppress(*PARSER_ERRORS):
-                    calls = self._message(form, "", written).get("tool_calls", [])
+                    calls = self._message(form, read, "", written).get("tool_calls", [])
                     if [call["function"] for call in calls] == [CALL["function"]] and "Repeats text" in served:
-                        return form
+                        return form, read
         raise InputError(
             "model.chat_template: it does not list tools and write their calls in a form that lorafit can read back "
             "(those of Qwen, Llama 3, gpt-oss, Gemma 4, GLM and Mistral, or the tokenizer's response_template). "
@@ -123,27 +172,30 @@ class ReplyParser:
         )
 
 
-def _plain_format(tags: tuple[str, str, str | None] | None) -> dict[str, Any]:
+def _plain_format(tags: ReasoningTags | None) -> ResponseTemplate:
     """A response template that knows no calls. Its anchor keeps a prompt's end only where that opens the reasoning."""
     if not tags:
         return {"start_anchor_pattern": r"\Z", "fields": {"content": WORDS}}
-    opening, closing, answer = tags
-    opened = rf"{re.escape(opening)}\s*"
-    reasoning = {"open_pattern": rf"\s*{opened}", "close_pattern": rf"{re.escape(closing)}\s*"}
+    opened = rf"{re.escape(tags.opening)}\s*"
+    reasoning = {"open_pattern": rf"\s*{opened}", "close_pattern": rf"{re.escape(tags.closing)}\s*"}
     return {
         "start_anchor_pattern": rf"(?={opened}\Z)|\Z(?<!{opened})",
         "fields": {
             "reasoning_content": reasoning | {"repeats": True, "join": "\n"},
-            "content": WORDS | ({"open": answer} if answer else {}),
+            "content": WORDS | ({"open": tags.answer} if tags.answer else {}),
         },
     }
 
 
-def _checked(function: Any, number: int) -> dict[str, Any]:
-    name, arguments = (function.get("name"), function.get("arguments", {})) if isinstance(function, dict) else ("", {})
-    if not name or not isinstance(name, str):
-        raise ValueError("it names no function")
-    if not isinstance(arguments, dict):
-        raise ValueError("its arguments are not an object")
-    # Mistral's templates want an id of nine characters.
-    return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+def _shows_reasoning(template: ChatTemplate, tools: Tools) -> bool:
+    """Whether the template ever writes a message's `reasoning_content`. Some do only beside a call."""
+    for reply in (REPLY, CALLING):
+        with suppress(BadRow):
+            if THOUGHT in template.render([QUESTION, with_reasoning(reply, THOUGHT)], tools):
+                return True
+    return False
+
+
+def _id(call: Call, number: int) -> str:
+    """The model's own is kept, so that the next prompt continues the tokens that it sampled."""
+    return call.id if isinstance(call.id, str) and CALL_ID.fullmatch(call.id) else f"call{number:05d}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from lorafit.tasks.grpo.rewards import built_in
 from lorafit.tasks.grpo.rewards.outcome import MetricLog, Outcome, read_outcome
+from lorafit.tasks.grpo.workers.failure import Failure, failure_from
 from lorafit.tasks.grpo.workers.user_code import event_loop, explain, load
 
 type Keywords = dict[str, Any]
@@ -48,8 +49,8 @@ def call(name: str, calls: list[Keywords], timeout: float, may_abstain: bool) ->
     return [_outcomes(result, keywords, may_abstain) for result, keywords in zip(results, calls, strict=True)]
 
 
-def timed_out(timeout: float) -> str:
-    return f"took over grpo.reward_timeout, {timeout:g} s"
+def timed_out(timeout: float) -> Failure:
+    return Failure(f"took over grpo.reward_timeout, {timeout:g} s")
 
 
 def _load(name: str) -> Callable[..., Any]:
@@ -69,14 +70,18 @@ async def _await_all(results: list[Any], timeout: float) -> list[Any]:
             async with asyncio.timeout(timeout) as limit:
                 return await result if inspect.isawaitable(result) else result
         except Exception as error:
-            return TimeoutError(timed_out(timeout)) if limit.expired() else error
+            return timed_out(timeout) if limit.expired() else error
 
     return await asyncio.gather(*map(settle, results))
 
 
 def _outcomes(result: Any, keywords: Keywords, may_abstain: bool) -> Outcome | list[Outcome]:
     def read(item: Any) -> Outcome:
-        outcome = f"raised {explain(item)}" if isinstance(item, Exception) else read_outcome(item, may_abstain)
+        if isinstance(item, built_in.UnusableReference):
+            return Failure(f"cannot score the row: {item}", "elsewhere")
+        if isinstance(item, Exception | Failure):
+            return item if isinstance(item, Failure) else failure_from(item)
+        outcome = read_outcome(item, may_abstain)
         return log.added_to(outcome) if isinstance(log := keywords.get("log_metric"), MetricLog) else outcome
 
     if hasattr(result, "tolist"):  # numpy and torch

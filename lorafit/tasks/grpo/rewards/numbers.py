@@ -56,6 +56,7 @@ CONTINUED = re.compile(
     rf"|%? ?(?:(?!(?:{REMARK})\b)[a-z]+)? ?,? ?(?:and|or|to|-)? ?-?\d",
     re.I,
 )
+ENDED_VALUE = re.compile(r"\d(?:[.!] |[.,]? [^\W\d]{2,}[ .,!])")  # a whole word or a new sentence follows it
 WORDS = re.compile(r"(?:[^\W\d]|[ \n:,.'*_(])*")
 
 
@@ -64,10 +65,22 @@ def final_number(text: str) -> Fraction | None:
     for find in (after_hashes, last_box):
         if (marked := find(text)) is not None:
             return marked_number(marked)
-    if tagged := ANSWER_TAG.findall(text):
-        text = tagged[-1]
-    expressions = EXPRESSION.findall(_plain(text))
+    tagged = in_answer_tags(text)
+    expressions = EXPRESSION.findall(_plain(text if tagged is None else tagged))
     return _value(expressions[-1]) if expressions else None
+
+
+def finished_answer(text: str) -> str:
+    """Of a text that was cut off: as much as holds a marked answer that the cut cannot have changed, or nothing."""
+    line = after_hashes(text)
+    if line is not None and text.endswith(line):  # `#### 1` may have been going to be `#### 18`
+        return text if ENDED_VALUE.search(_plain(line)) or last_box(line) else ""
+    is_marked = any(find(text) is not None for find in (after_hashes, last_box, in_answer_tags))
+    return text if is_marked else ""
+
+
+def in_answer_tags(text: str) -> str | None:
+    return next(reversed(ANSWER_TAG.findall(text)), None)
 
 
 def after_hashes(text: str) -> str | None:

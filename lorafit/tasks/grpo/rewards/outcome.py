@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from lorafit.tasks.grpo.workers.failure import Failure
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -15,21 +17,24 @@ class Verdict:
     logged: dict[str, float] = field(default_factory=dict)
 
 
-type Outcome = Verdict | str  # or why there is none
+type Outcome = Verdict | Failure
 
 
 def read_outcome(result: Any, may_abstain: bool) -> Outcome:
-    """A number, or a dict with the number under `score`. To abstain is to return None or NaN, as in TRL."""
+    """A number, or a dict with the number under `score`. None or NaN says that there is no score.
+
+    In TRL's style the other rewards are then summed without it. Otherwise the attempt is left out.
+    """
     logged = {}
     if isinstance(result, Mapping):
         if "score" not in result:
-            return f"returned {reprlib.repr(result)}, which has no `score`"
+            return Failure(f"returned {reprlib.repr(result)}, which has no `score`")
         logged = {str(name): n for name, item in result.items() if name != "score" and (n := _finite(item)) is not None}
         result = result["score"]
-    if may_abstain and (result is None or math.isnan(_number(result) or 0)):
-        return Verdict(None, logged)
+    if result is None or math.isnan(_number(result) or 0):
+        return Verdict(None, logged) if may_abstain else Failure(f"returned {result}, which is no score", "elsewhere")
     if (value := _finite(result)) is None:
-        return f"returned {reprlib.repr(result)}, not a finite number"
+        return Failure(f"returned {reprlib.repr(result)}, not a finite number")
     return Verdict(value, logged)
 
 
@@ -45,7 +50,7 @@ class MetricLog:
 
     def added_to(self, outcome: Outcome) -> Outcome:
         means = {name: fmean(values) for name, values in self.values.items()}
-        return outcome if isinstance(outcome, str) else replace(outcome, logged=means | outcome.logged)
+        return outcome if isinstance(outcome, Failure) else replace(outcome, logged=means | outcome.logged)
 
 
 def log_extra(column: str, values: list[Any]) -> None:

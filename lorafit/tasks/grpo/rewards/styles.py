@@ -14,7 +14,7 @@ from lorafit.tasks.grpo.rewards.function import Keywords, Signature
 from lorafit.tasks.grpo.rewards.outcome import MetricLog, log_extra
 
 # Given only to a function that names them: one that takes `**kwargs` may store or pass on all that it gets.
-ON_REQUEST = ("messages", "completion_ids")
+ON_REQUEST = ("messages", "completion_ids", "truncated")
 TRL_ONLY = ("trainer_state", "log_metric", "log_extra", "environments")
 USE_TRL = "If it was written for TRL, add `style: trl` beside its name."
 DROP_TRL = "`style: trl` gives each completion as a list of messages; if the function takes text, remove the style."
@@ -53,11 +53,17 @@ class Style:
         """The keywords that it can count on, if every row has these columns."""
         return [*(["prompts", "completions"] if self.is_batch else ["prompt", "completion"]), *sorted(columns)]
 
-    def calls(self, attempts: Sequence[Attempt], state: TrainerState) -> list[Keywords]:
-        """One for each attempt, or one for them all."""
+    def rows(self, attempts: Sequence[Attempt]) -> list[Keywords]:
+        """Each attempt's keywords. In a batch, a column that only some rows have is None in the others."""
         rows = [self._requested(attempt) | self._row(attempt) for attempt in attempts]
-        calls = [self._batch(_by_column(rows), state)] if self.is_batch else rows
-        return [self.signature.select(keywords | self.reward.args) for keywords in calls]
+        absent = dict.fromkeys(name for row in rows for name in row) if self.is_batch else {}
+        return [absent | row for row in rows]
+
+    def keywords(self, row: Keywords) -> Keywords:
+        return self.signature.select(row | self.reward.args)
+
+    def batch_keywords(self, rows: Sequence[Keywords], state: TrainerState) -> Keywords:
+        return self.keywords(self._batch({name: [row[name] for row in rows] for name in rows[0]}, state))
 
     def problems(self, columns: Collection[str]) -> Iterator[str]:
         name, args, offered = self.reward.name, self.reward.args, self.offered(columns)
@@ -70,6 +76,8 @@ class Style:
 
     def shadowed(self, columns: Collection[str]) -> list[str]:
         """What the function asks for, and gets from a column of that name and not from the attempt."""
+        if self.reward.is_built_in:
+            return []
         return sorted(self.signature.named.intersection(ON_REQUEST, self.offered(columns)) - self.reward.args.keys())
 
     def advice(self, failure: str) -> str | None:
@@ -82,12 +90,17 @@ class Style:
         return USE_TRL if took_one_for_all and self.signature.required == {"completion_ids"} else None
 
     def _requested(self, attempt: Attempt) -> Keywords:
-        values = {"messages": attempt.asked + attempt.replies, "completion_ids": attempt.completion_ids}
+        values = {
+            "messages": attempt.asked + attempt.replies,
+            "completion_ids": attempt.completion_ids,
+            "truncated": attempt.truncated,
+        }
         return {name: value for name, value in values.items() if name in self.signature.named}
 
     def _row(self, attempt: Attempt) -> Keywords:
-        # A null cell is no value: a built-in reward must not take it for the text "None".
-        columns = {name: cell for name, cell in attempt.columns.items() if cell is not None or ":" in self.reward.name}
+        columns = attempt.columns
+        if self.reward.is_built_in:  # no column may stand in for what was sampled
+            columns = {name: columns.get(name) for name in ("answer", "pattern")}
         opened = {"starts_in_reasoning": True} if attempt.starts_in_reasoning else {}
         return columns | {"prompt": attempt.prompt, "completion": attempt.completion} | opened
 
@@ -149,7 +162,7 @@ class VerlStyle(Style):
         columns, extra_info = attempt.columns, attempt.columns.get("extra_info") or {}
         if isinstance(extra_info, dict):
             turns = 1 + len(list(groupby(attempt.replies, is_reply)))  # the prompt is one, as are a turn's tool results
-            extra_info = {"num_turns": turns, "rollout_reward_scores": {}} | extra_info
+            extra_info = extra_info | {"num_turns": turns, "rollout_reward_scores": {}}
         row = {"solution_str": attempt.response, "ground_truth": _ground_truth(columns), "extra_info": extra_info}
         row |= {"data_source": columns["data_source"]} if "data_source" in columns else {}
         return {self._spelled(name): value for name, value in row.items()}
@@ -167,10 +180,6 @@ def style_of(reward: Reward, signature: Signature, columns: Collection[str]) -> 
     is_verls = asks & {"solution_str", "solution_strs"} and not asks & {"completion", "completions"}
     style = {"trl": TrlStyle, "verl": VerlStyle}[reward.style] if reward.style else VerlStyle if is_verls else Style
     return style(reward, signature)
-
-
-def _by_column(rows: Sequence[Keywords]) -> dict[str, list[Any]]:
-    return {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
 
 
 def _ground_truth(columns: dict[str, Any]) -> Any:

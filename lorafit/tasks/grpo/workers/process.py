@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -9,18 +10,24 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import recv_handle, send_handle
+from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 from typing import Any, NoReturn
 
 from lorafit.tasks.grpo.workers.supervisor import supervise
+from lorafit.tasks.grpo.workers.user_code import encodable
 
 GRACE = 0.5  # seconds in which async calls that timed out can still say so themselves
 IMPORT_SECONDS = 600.0  # the user's file may load a model
+START_SECONDS = 120.0  # for a busy machine to start a process, or to hand it a call
 LONGEST_WAIT = 2_000_000  # seconds; `poll` takes no more
 # A scheduler sends these to every process of a job, and a run that is told to stop finishes its step first.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-FORK = "fork"
+FORK, BEGUN = "fork", "begun"
+NO_ROOM = (
+    "{key}: no process can be started for it ({error}). Raise the limits on open files and on processes "
+    "(`ulimit -n`, `ulimit -u`), or free some memory."
+)
 
 
 class ProcessEnded(Exception):
@@ -29,6 +36,10 @@ class ProcessEnded(Exception):
 
 class TimedOut(ProcessEnded):
     """It was ended for taking too long."""
+
+
+class NeverBegan(ProcessEnded):
+    """It ended before it took up the call."""
 
 
 class Worker:
@@ -58,11 +69,12 @@ class Worker:
 
     def fork(self) -> "Worker":
         """A copy, with all that this one has imported. It ends with this one, if not before."""
-        (calls, its_calls), (lifeline, its_lifeline) = Pipe(), Pipe()
-        with its_calls, its_lifeline, suppress(OSError):  # if this one has ended, the copy's first call says so
-            self._calls.send(FORK)
-            for end in (its_calls, its_lifeline):
-                send_handle(self._calls, end.fileno(), 0)
+        # Every descriptor is opened before the request is sent, so that running out of them leaves no half of one.
+        with _as_socket(self._calls) as channel:
+            (calls, its_calls), (lifeline, its_lifeline) = Pipe(), Pipe()
+            with its_calls, its_lifeline, suppress(OSError):  # if this one has ended, the copy's first call says so
+                self._calls.send(FORK)
+                sendfds(channel, [its_calls.fileno(), its_lifeline.fileno()])
         return Worker(calls, lifeline)
 
     @property
@@ -70,19 +82,24 @@ class Worker:
         return not self._lifeline.closed and not self._lifeline.poll()
 
     def run[T](self, timeout: float, function: Callable[..., T], *args: Any) -> T:
-        start = time.monotonic()
+        """The worker counts the call's time, so a slow start and an answer that is read late cost it nothing."""
+        failed: type[ProcessEnded] = NeverBegan
+        limit = min(timeout + GRACE, LONGEST_WAIT)
+        result: Any
         try:
             self._calls.send((function, args))
-            is_answered = self._calls.poll(min(timeout + GRACE, LONGEST_WAIT))
-            result = self._calls.recv() if is_answered else TimedOut()
+            if self._calls.poll(START_SECONDS) and self._calls.recv() == BEGUN:
+                failed = ProcessEnded
+                seconds, result = self._calls.recv() if self._calls.poll(limit) else (limit, None)
+                result = result if seconds < limit else TimedOut()
+            else:
+                result = NeverBegan(f"did not answer for {START_SECONDS:g} s")
         except (EOFError, OSError):
-            result = ProcessEnded(f"ended its process ({self._cause()})")
+            result = failed(f"ended its process ({self._cause()})")
         if isinstance(result, SystemExit):
             result = ProcessEnded(f"ended its process ({_exit_in_words(result)})")
-        # An async call that timed out has answered, but what it started still runs.
-        if isinstance(result, ProcessEnded) or time.monotonic() - start >= timeout:
-            self.close()
         if isinstance(result, ProcessEnded):
+            self.close()
             raise result
         return result
 
@@ -102,7 +119,8 @@ class Worker:
             code = self._lifeline.recv()
         except (EOFError, OSError):
             code = self._process.wait() if self._process else -signal.SIGKILL
-        return f"status {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
+        names = {number.value: number.name for number in signal.Signals}  # most real-time signals have none
+        return f"status {code}" if code >= 0 else f"killed by {names.get(-code, f'signal {-code}')}"
 
 
 def loading_failure(ended: ProcessEnded) -> str:
@@ -110,7 +128,12 @@ def loading_failure(ended: ProcessEnded) -> str:
 
 
 def _exit_in_words(request: SystemExit) -> str:
-    return f"status {request.code or 0}" if isinstance(request.code, int | None) else f"status 1: {request.code}"
+    code = request.code
+    return f"status {code or 0}" if isinstance(code, int | None) else encodable(f"status 1: {code}")
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
 
 
 def _serve(connection: Connection) -> NoReturn:
@@ -123,13 +146,16 @@ def _serve(connection: Connection) -> NoReturn:
                 _fork(connection)
                 continue
             function, args = message
+            connection.send(BEGUN)
+            start = time.monotonic()
             try:
                 result = function(*args)
             except SystemExit as request:
                 result = SystemExit(request.code if isinstance(request.code, int | None) else str(request.code)[:500])
+            seconds = time.monotonic() - start
             with suppress(OSError):  # a closed terminal or a full disk is no failure of the user's code
                 sys.stdout.flush()
-            connection.send(result)
+            connection.send((seconds, result))
     except EOFError:
         os._exit(0)
     except BaseException:
@@ -142,8 +168,14 @@ def _fork(connection: Connection) -> None:
     with suppress(ChildProcessError):  # copies that have ended
         while os.waitpid(0, os.WNOHANG)[0]:
             pass
-    with Connection(recv_handle(connection)) as calls, Connection(recv_handle(connection)) as lifeline:
-        if not os.fork():
+    with _as_socket(connection) as channel:
+        its_calls, its_lifeline = recvfds(channel, 2)
+    with Connection(its_calls) as calls, Connection(its_lifeline) as lifeline:
+        try:
+            is_copy = not os.fork()
+        except OSError:  # the copy's first call finds its connection closed, and the other copies live on
+            return
+        if is_copy:
             connection.close()
             main(calls, lifeline)
             os._exit(0)

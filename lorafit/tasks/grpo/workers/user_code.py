@@ -33,7 +33,12 @@ def explain(error: Exception) -> str:
         if frame.filename[0] != "<" and not any(map(Path(frame.filename).is_relative_to, others))
     ]
     place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{place}"
+    return encodable(f"{type(error).__name__}: {str(error)[:500]}{place}")
+
+
+def encodable(text: str) -> str:
+    """The text with `?` for each lone surrogate, which neither a tokenizer nor a UTF-8 file takes."""
+    return text.encode(errors="replace").decode()
 
 
 @cache
