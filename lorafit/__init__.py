@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lorafit.engine.sampler import Sampler
     from lorafit.sampling.protocol import Completion, Request
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adapter",
     "Completion",

@@ -21,7 +21,7 @@ model: {path: model, dtype: float32}
 data: {train: train.jsonl, max_length: 64}
 lora: {rank: 4, alpha: 8}
 optimizer: {lr: 3e-3, eps: 1e-5}
-train: {batch_size: 4, compile: false}
+train: {epochs: 1, batch_size: 4, compile: false}
 """
 ROWS = 12  # an epoch is three steps
 PATIENCE = 240

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lorafit.config.load import load_draft
@@ -11,6 +12,8 @@ from lorafit.errors import RunError
 from lorafit.launch.commands import Refused
 from lorafit.launch.nodes import Nodes
 from lorafit.launch.prepare import checked_plan
+from lorafit.runs.folder import RunFolder
+from lorafit.tasks.rows import RowReader
 from lorafit.tasks.task import Job, find_task
 from lorafit.world import World
 
@@ -64,6 +67,13 @@ def train(engine, config, resume=False, **hooks):
 
 def train_on(ranks, recipe, output, *overrides, resume=False, **hooks):
     """The recipe's task, as its command runs it."""
-    plan = plan_for(recipe, output, *overrides, ranks=1 if isinstance(ranks, World) else ranks.nproc)
+    request = Path(recipe), overrides, {"output_dir": str(output)}
+    draft = load_draft(*request)
+    if resume:
+        draft = load_draft(*request, RunFolder(output).begun_with(draft.config.task))
+    count = 1 if isinstance(ranks, World) else ranks.nproc
+    rows = RowReader().read(checked_plan(draft, count).config)
+    plan = checked_plan(replace(draft, config=rows.settled(draft.config)), count)
     with open_engine(ranks, plan) as engine:
-        return train(engine, plan.config, resume, **hooks)
+        find_task(plan.config.task).train(Job(plan.config, resume, **hooks), engine, rows.splits)
+    return Path(output)

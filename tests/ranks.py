@@ -52,6 +52,9 @@ class CheckingRank(Rank):
         parallel_state.destroy_model_parallel()
         gc.collect()
 
+    def ignore(self, payload):
+        pass
+
     def check(self, module, function, keywords):
         gc.collect()
         try:

@@ -49,10 +49,11 @@ def run_result(config: Config, has_run: bool) -> RunResult:
 
 def sweep_result(sweep: Sweep) -> SweepResult:
     points = {}
-    for trial in sweep.trials:
-        outcome, run = trial.outcome, run_result(trial.config, has_run=bool(trial.outcome.metrics))
+    for outcome in sweep.outcomes:
+        config = sweep.plan.config.model_copy(update={"output_dir": str(sweep.folder.path / outcome.name)})
+        run = run_result(config, has_run=bool(outcome.metrics))
         points[outcome.name] = PointResult(
             **vars(run), name=outcome.name, settings=outcome.settings, error=outcome.error
         )
-    best = points[sweep.best.outcome.name] if sweep.best else None
+    best = points[sweep.best.name] if sweep.best else None
     return SweepResult(sweep.folder.path, list(points.values()), best, sweep.report)

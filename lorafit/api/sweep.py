@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from lorafit.api.objects import store_functions, store_rows
-from lorafit.config.grid import Axis
+from lorafit.config.grid import MAX_POINTS, Axis
 from lorafit.config.keywords import as_settings
 from lorafit.config.yaml_text import dotted_items
 from lorafit.errors import InputError
@@ -22,7 +23,9 @@ def axes_of(grid: Grid) -> list[Axis]:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"{key}: a sweep takes a list of values, not {values!r}")
         store = store_rows if key in ("data.train", "data.eval") else store_functions
-        plain = as_settings({"values": values if isinstance(values, set | frozenset) else list(values)})["values"]
+        plain = as_settings(
+            {"values": values if isinstance(values, set | frozenset) else list(islice(values, MAX_POINTS + 1))}
+        )["values"]
         try:
             axes.append(Axis(key, json.loads(json.dumps([store(value, key) for value in plain]))))
         except TypeError as error:

@@ -16,7 +16,7 @@ from lorafit.runs.sweep import read_sweep
 
 SETTING = re.compile(r"[^/=]*=|\s*$")
 
-A_RUN = "A run stands for its last checkpoint, or with train.patience for its best."
+A_RUN = "A run stands for the step that it delivered, or else for its last checkpoint."
 
 Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint with the best held-out score.")]
 GpuName = Annotated[str | None, typer.Option(metavar="NAME", help=f"Plan for this card: {CARD_NAMES}.")]
@@ -38,10 +38,10 @@ def recipes_and_overrides(words: list[str] | None) -> tuple[list[Path], list[str
 
 def open_run_folder(
     task: str, recipe: Path | None, overrides: Sequence[str], flags: Mapping[str, Any], resume: bool
-) -> tuple[Path | None, Mapping[str, Any]]:
-    """The recipe and the flags. A run folder in the recipe's place gives its own config, and itself as the output."""
+) -> RunFolder | None:
+    """The run folder that stands in the recipe's place, if one does."""
     if recipe is None or not os.path.isdir(recipe):  # noqa: PTH112
-        return recipe, flags
+        return None
     folder = RunFolder(recipe.absolute())
     if read_sweep(folder.path):
         raise InputError(f"{recipe} holds a sweep; to continue it, give the command that started it, with --resume")
@@ -59,7 +59,7 @@ def open_run_folder(
         )
     if flags.get("output_dir") or any(word.partition("=")[0].strip() == "output_dir" for word in overrides):
         raise InputError(f"--output: {recipe} is resumed where it is; to continue elsewhere, copy the folder first")
-    return folder.config, {**flags, "output_dir": str(folder.path)}  # its config says where it used to be
+    return folder
 
 
 def _is_file(word: str) -> bool:

@@ -1,20 +1,31 @@
 """`--data` with several files: given again, or as a glob that the shell has expanded into words."""
 
 import json
+import logging
 import os
 from pathlib import Path
 
 from lorafit.config.paths import DATA_KINDS
 from lorafit.config.schema import Config
 from lorafit.config.yaml_text import MAX_BYTES
+from lorafit.data.listing import of_one_split
+
+log = logging.getLogger(__name__)
 
 
-def gather_data(data: list[str] | None, words: list[str] | None) -> tuple[str | list[str] | None, list[str]]:
+def gather_data(
+    data: list[str] | None, words: list[str] | None, key: str = "train"
+) -> tuple[str | list[str] | None, list[str]]:
     """The flag's value for `load_draft`, and the words that are left: recipes and settings."""
     if not data:
         return None, words or []
     more = [word for word in words or [] if _is_data(word, like=data[0])]
     paths = [*data, *more]
+    if more:  # the same files as the glob would give in quotes
+        notes: list[str] = []
+        paths = list(map(str, of_one_split(list(map(Path, paths)), "--data", key, notes)))
+        for note in notes:
+            log.warning("%s", note)
     return paths[0] if len(paths) == 1 else paths, [word for word in words or [] if word not in more]
 
 

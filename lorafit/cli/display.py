@@ -92,19 +92,26 @@ def closing_message(config: Config, finished: Finished) -> str:
             commands = [["lorafit", "export-adapter", str(adapter.parent), "--for", "vllm", "--output", str(adapter)]]
         commands.append(serve_command(model, name, adapter, finished.rank, finished.adapter))
     talk = ["To talk to it:", _typed(["lorafit", "chat", str(finished.adapter.parent)])]
-    lines = [f"The adapter is in {finished.adapter}", *_about_the_best(finished), *talk, how, *map(_typed, commands)]
+    lines = [f"The adapter is in {finished.adapter}", *_about_the_scores(finished), *talk, how, *map(_typed, commands)]
     return "\n".join(lines)
 
 
-def _about_the_best(finished: Finished) -> list[str]:
-    if not (best := finished.best):
-        return []
+def _about_the_scores(finished: Finished) -> list[str]:
+    result, best = finished.result, finished.best
+    lines = [result.verdict] if result.verdict else []
+    if not best:
+        return lines
     named = f"The best checkpoint is {best.checkpoint}, with {best.metric} {best.value:.4f}."
-    if best.step == finished.step:
-        return [f"{named} The adapter is of that step."]
+    if best.step == result.step:
+        earlier = f", not the last, {result.last_step}" * (result.step != result.last_step)
+        return [*lines, f"{named} The adapter holds that step{earlier}."]
     run = finished.adapter.parent
     command = ["lorafit", "export-adapter", str(run), "--best", "--output", str(run / "adapter-best")]
-    return [f"{named} The adapter is of the last step; to export the best:", _typed(command)]
+    return [
+        *lines,
+        f"{named} The adapter holds the last step, within noise of it. To export the best:",
+        _typed(command),
+    ]
 
 
 def _typed(command: list[str]) -> str:

@@ -1,18 +1,14 @@
 """`--dry-run`: the resolved config, the plan, and how long the run would take on the real data."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lorafit.cli.console import console, printable
-from lorafit.cli.plan_table import show_plan
-from lorafit.config.schema import Config
+from lorafit.cli.plan_table import show_choices, show_plan
 from lorafit.config.yaml_text import dump_yaml
-from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
-from lorafit.tasks.distill.vocabulary import check_vocabulary
-from lorafit.tasks.sweep import load_once
+from lorafit.tasks.rows import Rows
 
 if TYPE_CHECKING:
     from lorafit.data.mixture import Dataset
@@ -20,26 +16,11 @@ if TYPE_CHECKING:
 SAMPLED_EXAMPLES = 1000
 
 
-def show_dry_run(plan: Plan, points: Sequence[Config] = ()) -> list[int]:
-    """Raises InputError for rows that the run would refuse. Gives the steps of each of a sweep's `points`."""
-    from lorafit.models.tokenizer import load_tokenizer
-    from lorafit.tasks.rows import load_rows
-
-    configs = [plan.config, *points]
+def show_dry_run(plan: Plan, rows: Rows) -> None:
     console.print(printable(dump_yaml(plan.config.as_recipe())))
-    try:
-        check_vocabulary(plan)
-        tokenizer = load_tokenizer(plan.config.model)
-        rows = load_once(configs, lambda config: load_rows(config, tokenizer).train)
-    except InputError:
-        show_plan(plan)
-        raise
-    steps, *others = (
-        config.train.steps or math.ceil(config.train.epochs * len(own) / config.train.batch_size)
-        for config, own in zip(configs, rows, strict=True)
-    )
-    show_plan(plan, _workload(plan, rows[0], steps), steps, with_assumptions=True)
-    return others
+    steps = plan.config.steps_for(len(rows.splits.train))
+    show_plan(plan, _workload(plan, rows.splits.train, steps), steps, with_assumptions=True)
+    show_choices(rows.choices)
 
 
 def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:

@@ -44,7 +44,7 @@ def evaluate(
 
     if as_json:
         logging.getLogger("lorafit").setLevel(logging.WARNING)  # notices would go to stdout
-    paths, overrides = gather_data(data, overrides)
+    paths, overrides = gather_data(data, overrides, "eval")
     checkpoint = find_checkpoint(source, best)
     if answers and checkpoint.config.task != "sft":
         raise InputError("--answers: it is for a run of SFT. `lorafit chat --compare` answers after any run.")

@@ -85,7 +85,7 @@ def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> li
 
     assert trained.checkpoint is not None
     model, spec, manifest, reader = trained.model, trained.spec, trained.checkpoint.manifest, reader or "peft"
-    config = manifest.config.model_copy(update={"model": model})
+    config = trained.checkpoint.config.model_copy(update={"model": model})
     export.export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.tokenizer, reader, manifest)
     if not one_file_serves_both(spec, read_config(model.path, model.revision)):
         show_warning(ONE_READER[reader])

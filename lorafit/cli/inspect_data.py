@@ -9,6 +9,7 @@ from rich.text import Text
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.cli.data_flag import gather_data
+from lorafit.cli.plan_table import show_choices
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
@@ -35,10 +36,11 @@ def inspect_data(
     config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
     from lorafit.models.tokenizer import load_tokenizer
-    from lorafit.tasks.rows import load_rows
+    from lorafit.tasks.rows import RowReader
 
     tokenizer = load_tokenizer(config.model)
-    splits = load_rows(config, tokenizer)
+    read = RowReader().read(config)
+    config, splits = read.settled(config), read.splits
     for number, row in enumerate(splits.train[:examples], 1):
         parts = {f"Example {number}": row}
         if config.task == "dpo":
@@ -58,6 +60,7 @@ def inspect_data(
             _show_counts(key, rows, "pairs" if config.task == "dpo" else "examples")
     if not config.samples:
         _show_packing(config, splits.train)
+    show_choices(read.choices)
 
 
 def _sft_text(example: Any, tokenizer: Any) -> Text:

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lorafit.cli.console import console, printable, show_warning
+from lorafit.config.defaults import Choice
 from lorafit.plan.assumptions import assumptions
 from lorafit.plan.forecast import Forecast, forecast
 from lorafit.plan.memory import LABELS, Phase, estimate
@@ -36,6 +37,11 @@ def show_plan(
         _show_lines(("assumed", line) for line in assumptions(plan))
     for warning in plan.warnings:
         show_warning(warning)
+
+
+def show_choices(choices: Iterable[Choice]) -> None:
+    """The settings that were chosen from the rows."""
+    _show_lines(("chosen", f"{each.key}={each.value}, {each.reason}") for each in dict.fromkeys(choices))
 
 
 def _show_lines(lines: Iterable[tuple[str, str]]) -> None:

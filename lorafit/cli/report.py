@@ -7,8 +7,8 @@ import typer
 
 from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
+from lorafit.runs.ownership import is_report
 from lorafit.runs.sweep import runs_in
-from lorafit.runs.unrecorded import is_report
 
 
 def report(

@@ -16,13 +16,13 @@ from lorafit.runs.score import SCORE_OF_TASK
 from lorafit.tasks.sweep import Sweep
 
 
-def plan_points(points: Sequence[Point], plan_for: Callable[[list[str]], Plan]) -> list[Plan]:
+def plan_points(points: Sequence[Point], planners: Sequence[Callable[[], Plan]]) -> list[Plan]:
     """Each is checked as it would be alone, and the problems of all are reported together."""
     plans: list[Plan] = []
     problems: list[str] = []
-    for point in points:
+    for planner in planners:
         try:
-            plans.append(plan_for(point.overrides))
+            plans.append(planner())
         except InputError as error:
             problems += error.problems
     if problems := problems or [*_repeats(points, plans), *_shared_log(plans)]:
@@ -64,25 +64,25 @@ def show_points(sweep: Sweep, steps: Sequence[int] | None = None) -> None:
 
 
 def show_results(sweep: Sweep) -> None:
-    outcomes, best = [trial.outcome for trial in sweep.trials], sweep.best
+    outcomes, best = sweep.outcomes, sweep.best
     own, metric = SCORE_OF_TASK[sweep.plan.config.task], sweep.score.name
     wanted = dict.fromkeys(["step", own.in_training, own.name, metric])
     names = [name for name in wanted if any(name in outcome.metrics for outcome in outcomes)]
     rows = []
     for outcome in outcomes:
-        status = "best" if best and outcome is best.outcome else outcome.status
         figures = [_figure(name, outcome.metrics.get(name)) for name in names]
-        rows.append([outcome.name, *map(_setting, outcome.settings.values()), *figures, status])
+        settings = (_setting(outcome.settings.get(key)) for key in sweep.keys)
+        rows.append([outcome.name, *settings, *figures, "best" if outcome is best else outcome.status])
     console.print()
     _show_table(["point", *sweep.keys, *names, "status"], rows)
     if sweep.report:
         console.print(printable(f"\nThe report is {sweep.report}"))
-    if best and best.finished:
+    if best:
         so_far = " so far" * any(outcome.status in ("waiting", "unfinished") for outcome in outcomes)
-        score = _figure(metric, best.outcome.metrics[metric])
-        console.print(f"The best point{so_far} is {best.outcome.name}, with {metric} {score}.")
-        console.print(printable(closing_message(best.config, best.finished)))
-    elif any(trial.finished for trial in sweep.trials):
+        console.print(f"The best point{so_far} is {best.name}, with {metric} {_figure(metric, best.metrics[metric])}.")
+        if ending := sweep.finished(best):
+            console.print(printable(closing_message(sweep.plan.config, ending)))
+    elif any(outcome.status == "done" for outcome in outcomes):
         console.print("No point is named the best, as none that finished has a held-out score.")
 
 

@@ -3,7 +3,8 @@
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +16,9 @@ from lorafit.cli.console import console
 from lorafit.cli.data_flag import gather_data
 from lorafit.cli.display import Display
 from lorafit.cli.dry_run import show_dry_run
-from lorafit.cli.plan_table import show_plan
+from lorafit.cli.plan_table import show_choices, show_plan
 from lorafit.cli.sweep import SweepDisplay, failures, plan_points, show_points, show_results
-from lorafit.config.grid import Axis, make_grid
+from lorafit.config.grid import Axis, Point, make_grid
 from lorafit.config.load import Draft, load_draft
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
@@ -28,8 +29,10 @@ from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.loggers import logger_problems
-from lorafit.runs.sweep import read_sweep
+from lorafit.runs.sweep import point_begun_with, read_sweep
+from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.launcher import train, train_sweep
+from lorafit.tasks.rows import RowReader, Rows
 from lorafit.tasks.sweep import Sweep
 
 WORDS = "A YAML file, a shipped recipe's name or a run folder to --resume, then settings such as train.epochs=3."
@@ -103,18 +106,24 @@ def run_training(
     task: str, recipe: Path | None, overrides: Sequence[str], flags: Mapping[str, Any], options: Options
 ) -> Plan:
     """The whole of a training command, which the Python functions share. Raises Interrupted if a signal stopped it."""
-    recipe, flags = open_run_folder(task, recipe, overrides, flags, options.resume)
-    nodes, draft = _nodes(options), load_draft(recipe, overrides, {"task": task, **flags})
+    nodes, flags = _nodes(options), {"task": task, **flags}
+    if folder := open_run_folder(task, recipe, overrides, flags, options.resume):
+        draft = load_draft(None, overrides, flags | {"output_dir": str(folder.path)}, folder.settings())
+    else:
+        draft = load_draft(recipe, overrides, flags)
+        if options.resume:
+            draft = load_draft(recipe, overrides, flags, RunFolder(draft.config.output_dir).begun_with(task))
     if nodes.rank == 0:
         draft = draft.with_problems(_folder_problems(draft.config, options))
-    plan = _plan(draft, options, nodes)
+    plan, rows = _plan_with_rows(draft, _plan(draft, options, nodes), RowReader(), options, nodes)
     if options.dry_run:
-        show_dry_run(plan)
+        show_dry_run(plan, rows)
         return plan
     if nodes.rank == 0:
         show_plan(plan)
+        show_choices(rows.choices)
     with _watched(Display(plan.config)) as (show, signals):
-        train(plan, nodes, show, signals, resume=options.resume, overwrite=options.overwrite)
+        train(plan, rows.splits, nodes, show, signals, resume=options.resume, overwrite=options.overwrite)
     return plan
 
 
@@ -131,17 +140,26 @@ def run_sweep(
         raise InputError(f"--sweep: takes a recipe, not the folder {recipe}; a sweep's folder goes after --output")
     nodes, points = _nodes(options), make_grid(axes, overrides, flags)
 
-    def plan_for(settings: list[str]) -> Plan:
-        return _plan(load_draft(recipe, [*overrides, *settings], {"task": task, **flags}), options, nodes)
+    def draft_for(point: Point) -> Draft:
+        request = (recipe, [*overrides, *point.overrides], {"task": task, **flags})
+        draft = load_draft(*request)
+        return load_draft(*request, point_begun_with(draft.config, point.name)) if options.resume else draft
 
-    sweep = Sweep(points, plan_points(points, plan_for), options.resume, options.overwrite)
+    drafts, reader = [draft_for(point) for point in points], RowReader()
+    first_plans = plan_points(points, [partial(_plan, draft, options, nodes) for draft in drafts])
+    plans, rows = zip(
+        *(_plan_with_rows(*each, reader, options, nodes) for each in zip(drafts, first_plans, strict=True)), strict=True
+    )
+    sweep = Sweep(points, plans, [each.splits for each in rows], options.resume, options.overwrite)
     if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.plan.config, sweep.resume, sweep.overwrite))):
         raise InputError(*problems)
     if options.dry_run:
-        show_points(sweep, show_dry_run(sweep.plan, [trial.config for trial in sweep.trials]))
+        show_dry_run(sweep.plan, rows[0])
+        show_points(sweep, [trial.config.steps_for(len(trial.data.train)) for trial in sweep.trials])
         return sweep
     if nodes.rank == 0:
         show_plan(sweep.plan)
+        show_choices(choice for each in rows for choice in each.choices)
         show_points(sweep)
     try:
         with _watched(SweepDisplay(sweep.plan.config)) as (show, signals):
@@ -177,6 +195,17 @@ def _plan(draft: Draft, options: Options, nodes: Nodes) -> Plan:
         draft = draft.with_problems(logger_problems(draft.config))
     check_memory = not options.no_memory_check
     return checked_plan(draft, ranks, options.gpu_memory, check_memory, gpu=options.gpu, nodes=nodes.count)
+
+
+def _plan_with_rows(draft: Draft, plan: Plan, reader: RowReader, options: Options, nodes: Nodes) -> tuple[Plan, Rows]:
+    """`plan` was made before the rows were read, so that a wrong setting is refused at once."""
+    check_vocabulary(plan)
+    rows = reader.read(plan.config)
+    try:
+        return _plan(replace(draft, config=rows.settled(draft.config)), options, nodes), rows
+    except InputError as error:
+        chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in rows.choices[:1])
+        raise InputError(*error.problems, *chosen) from None
 
 
 @contextmanager

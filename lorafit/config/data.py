@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from lorafit.config.paths import PathOrHubId
-from lorafit.config.section import Section
+from lorafit.config.section import FOLLOWS_DATA, Section
 
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
@@ -43,6 +43,8 @@ class DataConfig(Section):
     """Held-out rows, named in the same way."""
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training rows, in place of `eval`. They are the same rows at every seed."""
+    deduplicate_eval: bool = True
+    """Leave every copy of a held-out row out of training. With false, a score counts rows that were trained on."""
     columns: dict[ColumnName, str] = Field(default_factory=dict)
     """Your column for each of ours, such as `{prompt: ticket, completion: reply}`. `a.b` reaches into an object."""
     ignore_columns: list[str] = Field(default_factory=list)
@@ -52,8 +54,11 @@ class DataConfig(Section):
     and tries both on TSV."""
     csv_verbatim: bool = False
     """Keep the spaces around a one-line cell, and Windows line ends inside a cell."""
-    max_length: int = Field(2048, ge=2)
-    """Most tokens in one example. A longer one is cut at the end; a document is split."""
+    max_length: int = Field(2048, ge=2, json_schema_extra=FOLLOWS_DATA)
+    """Most tokens in one example. `auto` grows from 2048 to hold the rows, up to the model's context."""
+    truncate: bool | Literal["auto"] = "auto"
+    """Cut a longer example at `max_length`, even in mid-reply. With false it ends at a whole turn or is left out, and
+    text is split. `auto` cuts only at a length that you state."""
     split_text: bool = False
     """Split a long `text` row into several examples, as a document is, where otherwise it is cut."""
     split_turns: bool = False
@@ -70,8 +75,8 @@ class DataConfig(Section):
 
     @property
     def cuts_rows(self) -> bool:
-        """Whether the user chose `max_length`. Otherwise no reply is cut short, and text is split."""
-        return "max_length" in self.model_fields_set
+        """`truncate`, with its `auto` decided."""
+        return self.states("max_length") if self.truncate == "auto" else self.truncate
 
     def sources(self, key: Literal["train", "eval"]) -> list[Source]:
         """The entries of `train` or `eval`, spelled out."""

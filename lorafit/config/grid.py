@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ LIST_KEYS = (
     "data.train", "data.eval", "data.ignore_columns", "train.loggers",
 )  # fmt: skip
 PUNCTUATION = re.compile(r"""(?<![\w.])("(\\.|[^"\\])*"|'[^']*')|[][{},]""")  # quoted text is passed over
+MAX_POINTS = 1000
 LONGEST_LABEL = 40
 LONGEST_NAME = 200
 
@@ -105,6 +107,8 @@ def _problems(axes: Sequence[Axis], overrides: Sequence[str], flags: Mapping[str
     swept: list[str] = []
     if not axes:
         yield "sweep: has no key; give one with its values, such as {'optimizer.lr': [1e-4, 3e-4]}"
+    if math.prod(len(axis.values) for axis in axes) > MAX_POINTS:
+        yield f"sweep: the grid has more than {MAX_POINTS:,} points; give fewer values, or run it in parts"
     for axis in axes:
         if not axis.values:
             yield f"{axis.key}: the sweep gives it no values"
@@ -144,7 +148,7 @@ def _labels(values: Sequence[Any]) -> list[str]:
 
 def _label(value: Any) -> str:
     if isinstance(value, dict):
-        value = [part for item in value.items() for part in item]
+        value = [part for item in value.items() if item[0] != "args" for part in item]  # a reward's may hold a key
     if isinstance(value, list):
         return "-".join(map(_label, value)) or "none"
     if not isinstance(value, str):

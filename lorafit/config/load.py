@@ -43,8 +43,19 @@ def load_config(recipe: Path | None = None, overrides: Sequence[str] = (), flags
     return load_draft(recipe, overrides, flags).checked()
 
 
-def load_draft(recipe: Path | None = None, overrides: Sequence[str] = (), flags: Flags | None = None) -> Draft:
-    tree = _read_recipe(recipe) if recipe else {}
+def load_draft(
+    recipe: Path | None = None,
+    overrides: Sequence[str] = (),
+    flags: Flags | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> Draft:
+    """The `stored` sections of a run that is resumed take the place of the defaults."""
+    tree = _written_under(Path.cwd(), dict(stored or {}))
+    for name, value in (_read_recipe(recipe) if recipe else {}).items():
+        if isinstance(tree.get(name), dict) and isinstance(value, dict | None):
+            tree[name] |= value or {}
+        else:
+            tree[name] = value
     problems: list[str] = []
     for word in overrides:
         try:

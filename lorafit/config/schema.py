@@ -1,5 +1,6 @@
 """The recipe."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,7 @@ from lorafit.config.parallel import ParallelConfig
 from lorafit.config.paths import NewPath
 from lorafit.config.recompute import RecomputeConfig
 from lorafit.config.rollout import RolloutConfig
-from lorafit.config.section import Section
+from lorafit.config.section import FOLLOWS_DATA, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -51,18 +52,20 @@ class OptimizerConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt | None = None
     """Optimizer steps. When set, it decides the run's length, and `epochs` does not."""
-    epochs: PositiveInt = 1
-    """Passes over the training rows."""
-    batch_size: PositiveInt = 32
-    """Examples (DPO: pairs; GRPO and distillation: prompts) in one optimizer step, over all ranks."""
+    epochs: PositiveInt = Field(1, json_schema_extra=FOLLOWS_DATA)
+    """Passes over the training rows. `auto` is 1, or [a few for a small file](sft.md#defaults-that-follow-the-data)."""
+    batch_size: PositiveInt = Field(32, json_schema_extra=FOLLOWS_DATA)
+    """Examples (DPO: pairs; GRPO and distillation: prompts) in one optimizer step, over all ranks. `auto` is 32, or
+    fewer for a small file."""
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Most tokens in one forward pass; a longer example goes alone. It changes speed and memory, not the result."""
     share_prefixes: bool = True
     """Compute a prefix that examples of a batch have in common once. It needs `data.packing`."""
-    eval_every: PositiveInt | None = None
-    """Steps between evaluations on the held-out rows. The last step is always evaluated."""
+    eval_every: PositiveInt | Literal["auto"] | None = "auto"
+    """Steps between evaluations on the held-out rows; the start and the last step always have one. `auto` is an eighth
+    of the run."""
     patience: PositiveInt | None = None
-    """Stop after this many evaluations in a row with no gain. `adapter/` is then of the best step, not the last."""
+    """Early stopping: end after this many evaluations in a row with no gain. `adapter/` then holds the best step."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the adapter, the order of the rows, dropout and sampling."""
     compile: bool | Literal["auto"] = "auto"
@@ -73,9 +76,16 @@ class TrainConfig(Section):
     """Where else the metrics go, beside `metrics.jsonl`. Each needs the extra of its name."""
 
 
+class EvalConfig(Section):
+    rows: PositiveInt | None = 512
+    """Most held-out rows that are scored during training; of more, a fixed sample. null scores them all."""
+
+
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
-    """Steps between checkpoints. Even with null, one is saved at the end, on a stop, and at the best evaluation."""
+    """Steps between checkpoints. Even with null, one is saved at the end, on a stop or an error, and to evaluate."""
+    minutes: float | None = Field(30, gt=0)
+    """Most minutes between checkpoints, if a step takes less than that."""
     keep: PositiveInt = 3
     """How many of the latest to keep. The best by evaluation is kept beside them."""
 
@@ -95,6 +105,7 @@ class Config(Section):
     megatron: MegatronConfig = MegatronConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     dpo: DpoConfig = DpoConfig()
     grpo: GrpoConfig = GrpoConfig()
@@ -121,6 +132,15 @@ class Config(Section):
         if self.grpo.is_interactive:
             return self.data.max_length
         return min(longest_row + self.rollout.max_new_tokens * self.samples, self.data.max_length)
+
+    def steps_for(self, examples: int) -> int:
+        """The run's length."""
+        return self.train.steps or math.ceil(self.train.epochs * examples / self.train.batch_size)
+
+    def changed(self, **sections: dict[str, Any]) -> "Config":
+        """A copy with these keys of these sections. The values are not checked."""
+        update = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        return self.model_copy(update=update)
 
     def problems(self) -> Iterator[str]:
         for _, value in self:
@@ -155,7 +175,7 @@ class Config(Section):
             yield f"data.columns.{name}: has no effect on {self.task.upper()}; {advice}"
 
     def warnings(self) -> Iterator[str]:
-        if self.train.steps and self.train.epochs != 1:  # not refused: train.steps=3 is how any recipe is tried out
+        if self.train.steps and self.train.epochs != 1:  # not refused, as train.steps=3 is how a recipe is tried out
             yield "train.epochs has no effect while train.steps is set."
 
     def as_recipe(self) -> dict[str, Any]:

@@ -1,9 +1,18 @@
 """The base of every part of the recipe."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
+from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator, model_validator
+
+
+def _or_auto(schema: dict[str, Any]) -> None:
+    number = {name: schema.pop(name) for name in ("type", "minimum", "exclusiveMinimum") if name in schema}
+    schema |= {"anyOf": [number, {"const": "auto"}], "default": "auto"}
+
+
+# Marks a key that is chosen from the rows unless it is stated. Until they are read, it has its field's default.
+FOLLOWS_DATA = _or_auto
 
 
 class Section(BaseModel):
@@ -18,6 +27,24 @@ class Section(BaseModel):
         if isinstance(value, bool) and not isinstance(result, bool):
             raise ValueError(f"should be a number, not {str(value).lower()}")
         return result
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_unstated(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        chosen = {name for name, field in cls.model_fields.items() if field.json_schema_extra is FOLLOWS_DATA}
+        return {name: value for name, value in keys.items() if not (name in chosen and value == "auto")}
+
+    def states(self, key: str) -> bool:
+        """Whether the user gave this key."""
+        return key in self.model_fields_set
+
+    def assuming(self, **keys: Any) -> Self:
+        """A copy with these values, which still count as unstated."""
+        copy = self.model_copy(update=keys)
+        copy.model_fields_set.intersection_update(self.model_fields_set)
+        return copy
 
     def problems(self) -> Iterator[str]:
         """Settings of this section that do not go together. Each message starts with its full key."""

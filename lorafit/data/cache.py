@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from huggingface_hub import cached_assets_path
 
 from lorafit.data.job import Job
 from lorafit.data.store import Store
@@ -25,9 +24,12 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounte
 
 def cached_store(job: Job) -> Store:
     """Safe to call from every rank: one builds the entry while the others wait."""
+    from huggingface_hub import cached_assets_path
+
     limit = _limit_bytes()
     try:
-        entry = cached_assets_path("lorafit", "tokens", job.key())
+        entry = cached_assets_path("lorafit", "tokens", f"{job.key()}-{os.getuid()}")
+        entry.chmod(0o700)  # it holds the rows, so users who share a cache each have entries of their own
         with FileLock(entry / "lock"):
             damaged = (entry / "whole").exists() and not _is_sound(entry / "whole")
             if built := damaged or not (entry / "whole").exists():
@@ -59,10 +61,12 @@ def _limit_bytes() -> float:
 def _build(job: Job, entry: Path) -> None:
     _empty(entry)
     partial = entry / "partial"
-    partial.mkdir()
+    partial.mkdir(0o700)
     try:
         job.write(partial)
         (partial / CHECKSUMS).write_bytes(_checksums(partial))
+        for file in partial.iterdir():
+            file.chmod(0o600)
         partial.rename(entry / "whole")
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -109,7 +113,8 @@ def _evict(root: Path, limit: float) -> None:
     """Removes the least recently used entries until the rest fit. Those in use stay, even over the limit."""
     entries = []
     for entry in root.iterdir():
-        with suppress(FileNotFoundError):  # another process has just removed or finished it
+        with suppress(FileNotFoundError, PermissionError):  # another process has just removed it, or it is not ours
+            entry.chmod(0o700)
             if size := sum(path.stat().st_size for path in entry.glob("*/*")):
                 entries.append((max(path.stat().st_mtime for path in entry.iterdir()), size, entry))
     total = sum(size for _, size, _ in entries)

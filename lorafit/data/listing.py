@@ -1,6 +1,7 @@
 """Which files a folder or a glob stands for. Each file that is passed over is named in a note."""
 
 import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -36,7 +37,7 @@ def files_in_folder(source: Source, key: str, notes: list[str]) -> list[Path]:
 
 
 def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
-    """Of a glob, or of one file's path."""
+    """Of a glob, or of one file's path. As in a folder, names may tell splits apart."""
     found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     matches, files = [Path(match) for match in found], []
     for match in _of_first_kind([match for match in matches if not _is_lock(match)]):
@@ -47,7 +48,17 @@ def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
     read = {*files, *(folder for file in files for folder in file.parents)}
     if left := [match for match in matches if match not in read and not MARKER.fullmatch(match.name)]:
         notes.append(f"these match {pattern} but are not {_kind_name(files)}, so were not read: {listed(left)}")
-    return list(dict.fromkeys(files))
+    return of_one_split(list(dict.fromkeys(files)), pattern, key, notes)
+
+
+def of_one_split(files: list[Path], pattern: str, key: str, notes: list[str]) -> list[Path]:
+    """A glob that matches `train.jsonl` and `test.jsonl` gives `data.train` only the first."""
+    root = os.path.commonpath([os.path.abspath(file.parent) for file in files])  # noqa: PTH100
+    names = {Path(os.path.relpath(file, root)): file for file in files}
+    chosen = [names[name] for name in of_default_split(list(names), key)]
+    if left := sorted(set(files) - set(chosen)):
+        notes.append(f"{pattern} matches several splits, so these were not read: {listed(left)}")
+    return chosen
 
 
 def same_stems(files: list[Path]) -> list[Path]:

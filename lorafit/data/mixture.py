@@ -55,6 +55,11 @@ class Dataset[T](Sequence[T]):
     def longest(self) -> int:
         return int(self.lengths.max())
 
+    def sample(self, count: int | None) -> "Dataset[T]":
+        """At most `count` of the examples, and the same ones every time."""
+        kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
+        return Dataset(self.stores, self._picks[kept], self._decode, self.notes)
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
@@ -82,16 +87,19 @@ def load_splits[T](
     picks = [start + np.arange(len(store)) for start, store in zip(_starts(stores), stores, strict=True)]
     held_out = None
     if data.eval_fraction:
-        masks = [_held_out(store, data.eval_fraction) for store in stores]
-        held_out = Dataset(stores, np.concatenate(picks)[np.concatenate(masks)], decode, [])
-        picks = [indices[~mask] for indices, mask in zip(picks, masks, strict=True)]
+        chosen = _held_out(stores, data.eval_fraction, data.deduplicate_eval)
+        held_out, picks = Dataset(stores, chosen, decode, []), [np.setdiff1d(each, chosen, True) for each in picks]
     elif data.eval:
         eval_stores, eval_notes = _load("eval", jobs["eval"])
         held_out = Dataset(eval_stores, np.arange(sum(map(len, eval_stores))), decode, eval_notes)
+    if held_out:
+        picks = _apart_from(held_out, stores, picks, data, notes)
     notes += idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
     sources = data.sources("train")
     if not sources[0].weight:
         return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out)
+    if emptied := [source.path for source, indices in zip(sources, picks, strict=True) if not len(indices)]:
+        raise InputError(f"data.train: every row of {emptied[0]} is held out, so it cannot have a weight; remove it")
     counts = _weighted_counts([len(indices) for indices in picks], [source.weight or 0 for source in sources])
     for source, indices, count in zip(sources, picks, counts, strict=True):
         if count > len(indices):
@@ -117,14 +125,45 @@ def _starts(stores: list[Store]) -> Indices:
     return np.cumsum([0, *map(len, stores[:-1])])
 
 
-def _held_out(store: Store, fraction: float) -> NDArray[np.bool_]:
-    """Whole rows are held out, so that no turn of a held-out conversation is trained on."""
-    rows = store.row_numbers()
-    row_count = int(rows[-1]) + 1
-    count = max(1, round(row_count * fraction))
-    if count >= row_count:
-        raise InputError(f"data.eval_fraction: {fraction} of {row_count} rows leaves none to train on")
-    return permutation(row_count, seed=0, epoch=2**32 - 1)[rows] < count
+def _identities(stores: list[Store]) -> Indices:
+    """For each record, a number that the copies of its row share."""
+    return np.concatenate([store.identities[store.row_numbers()] for store in stores])
+
+
+def _held_out(stores: list[Store], fraction: float, distinct: bool) -> Indices:
+    """The records of that share of each source's rows. Whole rows go, so no turn of a held-out chat is trained on."""
+    chosen, taken = [], np.empty(0, np.int64)
+    for start, store in zip(_starts(stores), stores, strict=True):
+        rows = np.arange(len(store.identities))
+        if distinct:
+            rows = np.sort(np.unique(store.identities, return_index=True)[1])
+        count = max(1, round(len(rows) * fraction))
+        if count >= len(rows):
+            raise InputError(f"data.eval_fraction: {fraction} of {len(rows)} different rows leaves none to train on")
+        rows = rows[permutation(len(rows), seed=0, epoch=2**32 - 1) < count]
+        if distinct:
+            rows = rows[~np.isin(store.identities[rows], taken)]
+            taken = np.append(taken, store.identities[rows])
+        chosen.append(start + np.flatnonzero(np.isin(store.row_numbers(), rows)))
+    return np.concatenate(chosen)
+
+
+def _apart_from(
+    held_out: Dataset[Any], stores: list[Store], picks: list[Indices], data: DataConfig, notes: list[str]
+) -> list[Indices]:
+    """Each source's picks, less the copies of held-out rows."""
+    is_copy = np.isin(_identities(stores), _identities(held_out.stores)[held_out.records])
+    copies, total = sum(np.count_nonzero(is_copy[indices]) for indices in picks), sum(map(len, picks))
+    if not copies:
+        return picks
+    if copies == total:
+        notes.append("data.eval has every training row, so its scores, such as eval_loss, are not held out")
+    elif not data.deduplicate_eval:
+        notes.append(f"data.train: {copies:,} examples are copies of held-out rows, so the scores are too good")
+    else:
+        notes.append(f"data.train: {copies:,} of {total:,} examples are copies of held-out rows, and are left out")
+        return [indices[~is_copy[indices]] for indices in picks]
+    return picks
 
 
 def _weighted_counts(sizes: list[int], weights: list[float]) -> list[int]:

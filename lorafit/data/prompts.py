@@ -65,13 +65,14 @@ class _PromptEncoder:
         (tokens, is_target, *_), notes = self.vocabulary.encode_chat(render_prompt(self.vocabulary.template, offered))
         if len(tokens) > self.room:
             event = f"dropped, as the prompt is longer than data.max_length - rollout.max_new_tokens = {self.room}"
-            return Encoded([], [len(tokens)], [event])
+            return Encoded([], [len(tokens)], [event], is_too_long=True)
         if conversation.tools not in ([], offered.tools):
             notes.append("the row's own tools are left out, as the model is offered those that the run can call")
         text = next(message["content"] for message in reversed(asked) if message["role"] == "user")
         extra = json.dumps([text, _reward_columns(row, column, worked)], default=str, sort_keys=True)
         restated = json.dumps([asked, [] if self.tools else conversation.tools, conversation.variables], default=str)
-        return Encoded([Record(tokens, is_target, extra.encode(), restated.encode())], [len(tokens)], notes)
+        identity = b"" if self.needs_prompt else extra.encode()  # an environment makes its task from the columns
+        return Encoded([Record(tokens, is_target, extra.encode(), restated.encode(), identity)], [len(tokens)], notes)
 
     def decode(self, record: Record) -> Prompt:
         (text, columns), (messages, tools, variables) = json.loads(record.extra), json.loads(record.restated)

@@ -14,6 +14,7 @@ class Record(NamedTuple):
     is_target: NDArray[np.bool_]
     extra: bytes = b""
     restated: bytes = b""  # what the tokens say, in another form; so it is no part of a fingerprint
+    identity: bytes = b""  # whatever else tells this row from one with the same tokens
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Encoded:
     lengths: list[int] = field(default_factory=list)  # before any was cut or dropped
     events: list[str] = field(default_factory=list)  # each is counted, and reads on from "3 rows: "
     lost_targets: int = 0  # tokens to train on that lay past the cut
+    is_too_long: bool = False  # a prompt, which has no targets to lose, was dropped for its length
     is_split: bool = False  # the records are pieces of one text, and each is held out or not by itself
 
 

@@ -113,7 +113,7 @@ def _note_held_out_names(table: Table, train: list[Table]) -> None:
 
 
 def _check_apart(table: Table, train: list[Table]) -> None:
-    """Rows that `data.eval` shares with `data.train`: refused where we chose them, and noted where the user did."""
+    """A source with no held-out split may stand in with its train split, unless that is trained on."""
     # Slices of one split, such as train[:90%] and train[90%:], have the same files.
     trained = {file.resolve() for other in train if other.split == table.split for file in other.files}
     shared = [file for file in table.files if file.resolve() in trained]
@@ -126,10 +126,7 @@ def _check_apart(table: Table, train: list[Table]) -> None:
             f"data.eval: {table.source.path} has only a train split, which data.train reads; "
             "hold some of it out with data.eval_fraction, in place of data.eval"
         )
-    if shared:
-        names = table.name if table.dataset is not None else listed(shared)
-        train[0].notes.append(f"data.eval reads these too, so they are not held out: {names}")
-    elif fell_back:
+    if fell_back:
         table.notes.append(f"{table.source.path} has no validation or test split, so its train split is read")
 
 

@@ -28,7 +28,9 @@ class Block:
     index: array = field(default_factory=lambda: array("q"))
     restated: bytearray = field(default_factory=bytearray)  # a line for each record, if the encoder restates them
     lengths: array = field(default_factory=lambda: array("q"))
+    identities: bytearray = field(default_factory=bytearray)  # 8 bytes for each row, which its copies share
     lost_targets: int = 0
+    lost_rows: float = 0  # a row that is cut short counts by the share of its targets that it loses
     split_pieces: int = 0  # records that came of splitting a text
     events: Counts = field(default_factory=dict)
     unused: Counts = field(default_factory=dict)  # by column
@@ -38,9 +40,13 @@ class Block:
     def add(self, where: str, encoded: Encoded, unused: Sequence[str] = ()) -> None:
         self.row_count += 1
         self.lost_targets += encoded.lost_targets
+        kept = sum(np.count_nonzero(record.is_target) for record in encoded.records)
+        self.lost_rows += encoded.lost_targets / (encoded.lost_targets + kept or 1) + encoded.is_too_long
+        rows = [[piece] for piece in encoded.records] if encoded.is_split else filter(None, [encoded.records])
+        self.identities += b"".join(map(_identity, rows))
         self.split_pieces += len(encoded.records) * encoded.is_split
         self.lengths.extend(encoded.lengths)
-        for number, (tokens, is_target, extra, restated) in enumerate(encoded.records):
+        for number, (tokens, is_target, extra, restated, _) in enumerate(encoded.records):
             self.tokens += (tokens.astype(np.uint32) | is_target * TARGET_BIT).tobytes()
             self.extras += extra
             self.restated += restated and restated + b"\n"
@@ -52,6 +58,12 @@ class Block:
         return int(np.count_nonzero(np.frombuffer(self.tokens, np.uint32) >= TARGET_BIT))
 
 
+def _identity(records: list[Record]) -> bytes:
+    """Of what the model sees, so an id or a date in another column does not make a copy differ."""
+    tokens = np.concatenate([record.tokens for record in records]).astype(np.uint32)
+    return hashlib.blake2b(tokens.tobytes() + records[0].identity, digest_size=8).digest()
+
+
 def _count(total: Counts, more: Counts) -> None:
     for event, (count, where) in more.items():
         earlier, first = total.get(event, (0, where))
@@ -61,10 +73,11 @@ def _count(total: Counts, more: Counts) -> None:
 def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None:
     """`notes` may grow while the blocks are made."""
     total, targets = Block(), 0
-    parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths", "restated")}
+    parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths", "restated", "identities")}
     for block in blocks:
         total.row_count += block.row_count
         total.lost_targets += block.lost_targets
+        total.lost_rows += block.lost_rows
         total.split_pieces += block.split_pieces
         targets += block.count_targets()
         _count(total.events, block.events)
@@ -79,6 +92,7 @@ def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None
         "rows": total.row_count,
         "targets": targets,
         "lost_targets": total.lost_targets,
+        "lost_rows": total.lost_rows,
         "split_pieces": total.split_pieces,
         "events": total.events,
         "unused": total.unused,
@@ -96,6 +110,7 @@ class Store:
         self.row_count: int = summary["rows"]
         self.targets: int = summary["targets"]
         self.lost_targets: int = summary["lost_targets"]
+        self.lost_rows: float = summary["lost_rows"]
         self.split_pieces: int = summary["split_pieces"]
         self.events: Counts = summary["events"]
         self.unused: Counts = summary["unused"]
@@ -103,6 +118,7 @@ class Store:
         self.notes: list[str] = summary["notes"]
         self.fingerprint: str = summary["fingerprint"]
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
+        self.identities = _mapped(folder / "identities", np.int64)  # by row number
         self._tokens = _mapped(folder / "tokens", np.uint32)
         self._extras = _mapped(folder / "extras", np.uint8)
         self._restated = _mapped(folder / "restated", np.uint8)

@@ -1,7 +1,6 @@
 """Handles on an Engine's base."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -21,12 +20,14 @@ from lorafit.engine.datum import Batch, Datum, token_ids
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
-from lorafit.errors import InputError
+from lorafit.errors import InputError, RunError
 from lorafit.plan.rollout import engine
-from lorafit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Manifest
+from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.runs.saved import replace_saved
 from lorafit.sampling.protocol import Completion, Request
+
+PROBE_TOKENS = 64
 
 type OwnLoss = Callable[[list[Tensor]], Tensor]
 
@@ -124,10 +125,8 @@ class Adapter(Policy):
     def __init__(self, session: Session, config: Config, number: int, spec: AdapterSpec, trainable: bool) -> None:
         super().__init__(session, config)
         self.spec, self.trainable = spec, trainable
-        self._steps = 0
-        self._update: Future[StepResult] | None = None  # the last, until it is counted
         self._number: int | None = number
-        self._has_gradient = False
+        self._probe = Datum(np.arange(min(PROBE_TOKENS, session.vocabulary, config.data.max_length)))
 
     @classmethod
     def new(cls, session: Session, config: Config, trainable: bool, spec: AdapterSpec | None = None) -> Self:
@@ -136,14 +135,8 @@ class Adapter(Policy):
 
     @property
     def steps(self) -> int:
-        """Of the optimizer. One whose wait was ended by Ctrl-C counts too, since the ranks still take it."""
-        if self._update:
-            self._steps, self._update = self._steps + (self._update.exception() is None), None
-        return self._steps
-
-    @steps.setter
-    def steps(self, count: int) -> None:
-        self._steps, self._update = count, None
+        """The optimizer's steps. One whose wait was ended by Ctrl-C counts too, since the ranks still take it."""
+        return self._session.call("steps", self._handle)
 
     @property
     def _handle(self) -> int:
@@ -177,9 +170,8 @@ class Adapter(Policy):
             function = named_loss(loss)
             options = checked_options(function, batch, options)
         scoring = {"temperature": temperature, "entropy": bool(entropy)}
-        result = self._session.forward_backward(self._handle, batch, function, options, scoring)
-        self._has_gradient = True
-        return result
+        self._probe = Datum(data[0].tokens[:PROBE_TOKENS])
+        return self._session.forward_backward(self._handle, batch, function, options, scoring)
 
     def step(self, lr: float, clip: float | None = 1.0) -> StepResult:
         """Update the adapter by AdamW, with the gradient added up since the last step and clipped to the norm `clip`.
@@ -188,12 +180,17 @@ class Adapter(Policy):
         """
         self._require_trainable()
         lr, clip = check_number("lr", lr, or_zero=True), None if clip is None else check_number("clip", clip)
-        if not self._has_gradient:
-            raise InputError("step: there is no gradient yet; call forward_backward first")
         self._session.ask_for_losses()
-        self._has_gradient, self._steps = False, self.steps
-        self._update = self._session.submit("step", self._handle, lr, clip)
-        return self._update.result()
+        return self._session.call("step", self._handle, lr, clip)
+
+    def zero_grad(self) -> None:
+        """Drop the gradient that has been added up since the last step."""
+        self._require_trainable()
+        self._session.call("zero_grad", self._handle)
+
+    def is_finite(self) -> bool:
+        """Whether the model still gives finite log-probs, on the start of the last Datum that it was trained on."""
+        return bool(self.logprobs([self._probe])[0].isfinite().all())
 
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
@@ -213,6 +210,8 @@ class Adapter(Policy):
 
     def export(self, path: str | PathLike[str]) -> Path:
         """Write the folder that PEFT and vLLM load. It must be new, empty or hold only an earlier export."""
+        if self._session.has_base and not self.is_finite():
+            raise RunError("The adapter has diverged: the model's output is not finite. Nothing was exported.")
         return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, self.config))
 
     def save(self, path: str | PathLike[str], manifest: Manifest | None = None) -> Path:
@@ -222,12 +221,9 @@ class Adapter(Policy):
         """
         self._require_trainable()
         manifest = manifest or Manifest(
-            format_version=FORMAT_VERSION,
             step=self.steps,
-            progress={},
-            score=None,
             fingerprints={"model.path": model_fingerprint(self._session.model_folder)},
-            config=self.config,
+            config=self.config.as_recipe(),
             spec=self.spec,
         )
         return replace_saved(path, lambda folder: self._session.call("save", self._handle, folder, manifest))
@@ -235,7 +231,6 @@ class Adapter(Policy):
     def restore(self, checkpoint: Checkpoint) -> None:
         """Continue from a checkpoint of an adapter with the same tensors."""
         self._session.call("restore", self._handle, checkpoint)
-        self.steps, self._has_gradient = checkpoint.step, False
 
     def rehearse(self, longest: int) -> None:
         """On a GPU, run the largest micro-batches that data of this length can make, so a lack of memory shows now."""
@@ -261,7 +256,8 @@ def _differentiated(loss: OwnLoss, logprobs: Tensor, data: Sequence[Datum]) -> t
         value = loss(list(logprobs.split([datum.target_count for datum in data])))
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError("loss: your function must return a tensor of one number; sum or average its terms")
-        [gradient] = torch.autograd.grad(value, logprobs, allow_unused=True) if value.requires_grad else [None]
-    if gradient is None:
+        if value.requires_grad:
+            value.backward()  # so the caller's own parameters get their gradients too
+    if (gradient := logprobs.grad) is None:
         raise InputError("loss: your function's result does not depend on the log-probs; compute it from them in torch")
     return value.item(), gradient.contiguous()

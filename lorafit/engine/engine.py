@@ -140,9 +140,7 @@ class Engine:
         number = next(self._session.numbers)
         self._session.call("add_saved", number, checkpoint)
         own = {name: getattr(checkpoint.config, name) for name in ("lora", "optimizer", "train")}
-        adapter = Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
-        adapter.steps = checkpoint.step
-        return adapter
+        return Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
 
     def close(self) -> None:
         """End the ranks, and with them every adapter."""

@@ -126,11 +126,19 @@ class Rank:
         return {call: dict(total) for call, total in totals.items()}
 
     def step(self, handle: int, lr: float, clip: float | None) -> StepResult:
+        if not self.adapters[handle].passes:
+            raise Refused(InputError("step: there is no gradient yet; call forward_backward first"))
         self._losses.clear()  # the Engine has asked for those that anyone can still read
         try:
             return self.trainer.step(self.adapters[handle], lr, clip)
         except RunError as error:  # the guard's verdict is the same on every rank
             raise Refused(error) from None
+
+    def steps(self, handle: int) -> int:
+        return self.adapters[handle].steps
+
+    def zero_grad(self, handle: int) -> None:
+        self.adapters[handle].discard_gradient()
 
     def logprobs(self, handle: int | None, batch: Batch, temperature: float) -> Floats:
         adapter = None if handle is None else self.adapters[handle]
@@ -143,6 +151,8 @@ class Rank:
         return self.teacher.logprobs(None, batch.examples(), temperature=temperature).numpy()
 
     def save(self, handle: int, path: Path, manifest: Manifest) -> None:
+        if self.adapters[handle].passes:
+            raise Refused(InputError("save: a gradient is pending, which it would omit; call step or zero_grad first"))
         state = self.adapters[handle].state()
         self._write(state, lambda: write_checkpoint(path, manifest, state))
 

@@ -36,6 +36,10 @@ class LossResult:
     def metrics(self) -> dict[str, float]:
         return {name: value for name, value in self._figures().items() if name != "loss"}
 
+    def wait(self) -> None:
+        """Return once the device has done the work."""
+        self._figures()
+
     def _figures(self) -> dict[str, float]:
         if self._answer is None:
             self._session.ask_for_losses()
@@ -96,8 +100,13 @@ class Session:
             raise InputError("group: needs data.packing, and a model that can run on packs; see engine.packing")
         return batch
 
+    @property
+    def has_base(self) -> bool:
+        """False while the base is on the host."""
+        return not (self._is_serving and self.plan.offload_base)
+
     def require_base(self) -> None:
-        if self._is_serving and self.plan.offload_base:
+        if not self.has_base:
             raise InputError("rollout.offload_base: the base is on the host while sampling; leave `serving()` first")
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:

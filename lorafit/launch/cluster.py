@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self
 
 from lorafit.errors import InputError, RunError
@@ -29,7 +30,7 @@ from lorafit.launch.signals import StopSignals
 from lorafit.launch.variables import rank_variables
 from lorafit.plan.fit import memory_advice
 from lorafit.runs.events import Event, Started
-from lorafit.runs.files import writing
+from lorafit.runs.files import open_private, writing
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class Cluster:
         self.nproc = assignment.plan.layout.ranks // nodes.count
         self.ended: Future[Exception | None] = Future()
         self._show, self._signals = show, signals or StopSignals()
-        self._pending, self._sending = Pending(), threading.Lock()
+        self._pending = Pending()
+        self._outbox: SimpleQueue[tuple[Connection, Any] | None] = SimpleQueue()
         self._leader: Future[Connection] = Future()  # the line of rank 0, once all ranks have met
         self._lines: dict[Connection, Hello | None] = {}
         self._pids: list[int] = []  # of the ranks; each leads a process group
@@ -76,6 +78,7 @@ class Cluster:
             self._resources = stack.pop_all()
         _CLUSTERS.add(self)
         threading.Thread(target=self._supervise, daemon=True).start()
+        threading.Thread(target=self._send_all, daemon=True).start()
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
         """Every rank calls the method, after the commands before it. The result is rank 0's."""
@@ -126,21 +129,20 @@ class Cluster:
             raise own
 
     def _send(self, line: Connection, message: Any) -> None:
-        try:
-            with self._sending:
+        self._outbox.put((line, message))
+
+    def _send_all(self) -> None:
+        """Ctrl-C reaches only the main thread, so on this one it cannot cut a message in two."""
+        for line, message in iter(self._outbox.get, None):
+            with suppress(OSError, TypeError):  # a dead rank is noticed when its line is read, which closes it
                 line.send(message)
-        except OSError:
-            pass  # a dead rank is noticed when its line is read
-        except BaseException:
-            self.fail(Failure("run", ["The engine was interrupted in the middle of a command, and has ended."]))
-            raise
 
     def _start_agent(self, address: str) -> subprocess.Popen[bytes]:
         nodes = self.nodes
         arguments = map(str, (address, nodes.count, nodes.rank, nodes.host, nodes.port, self.nproc))
         with writing(self.log_file):
             self.log_file.parent.mkdir(parents=True, exist_ok=True)
-            output = self.log_file.open("ab")
+            output = open(self.log_file, "ab", opener=open_private)  # noqa: SIM115
         with output:
             return subprocess.Popen(
                 # -P: a user's random.py in the working folder must not replace the standard library's.
@@ -158,6 +160,7 @@ class Cluster:
             error = self._as_error(self._run())
         except Exception as unexpected:  # it belongs to whoever waits for the ranks, not to this thread
             error = unexpected
+        self._outbox.put(None)
         self.ended.set_result(error)  # first, so that whoever gets the error finds the engine closed
         self._pending.fail(error or InputError("The engine is closed."))
 

@@ -5,14 +5,18 @@ It imports torch only for a model whose family has no specs.
 
 from dataclasses import replace
 
+from lorafit.config.defaults import choose_length, default_lr
 from lorafit.config.load import Draft
 from lorafit.config.model import ModelConfig
-from lorafit.config.rates import default_lr
+from lorafit.config.schema import Config
 from lorafit.errors import InputError
+from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
 from lorafit.plan.gpus import find_gpus
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
 from lorafit.plan.survey import Survey
+
+SHORT_ROW = 256  # tokens
 
 
 def checked_plan(
@@ -24,6 +28,7 @@ def checked_plan(
     gpu: str | None = None,
     nodes: int = 1,
 ) -> Plan:
+    draft = replace(draft, config=_with_assumed_length(draft.config))
     try:
         # An estimate made with defaults in place of faulty keys would be of another run.
         plan = make_plan(
@@ -43,6 +48,18 @@ def checked_plan(
         lr = default_lr(config.task, family, hidden)
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": lr})})
     return replace(plan, config=config, warnings=(*config.warnings(), *plan.warnings))
+
+
+def _with_assumed_length(config: Config) -> Config:
+    """Until the rows are read, an unstated length is the one that short rows would get."""
+    if config.data.states("max_length"):
+        return config
+    try:
+        context = context_length(read_config(config.model.path, config.model.revision))
+    except InputError:  # the plan reports it, with the other problems
+        context = NO_CONTEXT_LIMIT
+    length = choose_length(config, SHORT_ROW, context).value
+    return config.model_copy(update={"data": config.data.assuming(max_length=length)})
 
 
 def _survey(model: ModelConfig) -> Survey:

@@ -10,6 +10,7 @@ from typing import Any
 from lorafit.config.paths import HUB_ID
 from lorafit.errors import InputError
 
+NO_CONTEXT_LIMIT = 2**30  # for a model with no positions, such as Mamba
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 # If the repository has one of these, a cached copy cannot do without it. transformers fetches them all.
@@ -33,6 +34,17 @@ def read_config(path: str, revision: str | None = None) -> dict[str, Any]:
         cached = try_to_load_from_cache(path, "config.json", revision=revision)  # spares a request
         name = cached if isinstance(cached, str) else hf_hub_download(path, "config.json", revision=revision)
     return read_json(Path(name))
+
+
+def context_length(config_json: dict[str, Any]) -> int:
+    """The most tokens that the model takes in one sequence."""
+    config = config_json.get("text_config") or config_json
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or NO_CONTEXT_LIMIT
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return positions
+    # Users turn YaRN on by adding this section, and leave max_position_embeddings as it was.
+    return max(positions, int(rope.get("original_max_position_embeddings", positions) * (rope.get("factor") or 1)))
 
 
 def model_folder(path: str, revision: str | None = None) -> Path:

@@ -9,6 +9,10 @@ from lorafit.plan.requirements import needed_packages
 
 def assumptions(plan: Plan) -> Iterator[str]:
     config, ranks = plan.config, plan.layout.ranks
+    if not config.data.states("max_length"):
+        yield f"The rows fit in {config.data.max_length:,} tokens. A run grows data.max_length to hold them."
+    if not (config.samples or config.train.steps or config.train.states("batch_size")):
+        yield f"There are rows enough for batches of {config.train.batch_size}. A small file gets smaller ones."
     if plan.gpu is None:
         yield "The run is on a CPU, as no GPU was found, and has memory enough. --gpu NAME plans for a GPU."
     elif plan.capability is None:

@@ -14,12 +14,11 @@ from lorafit import __version__
 from lorafit.adapters.form import Form, Reader, one_file_serves_both
 from lorafit.adapters.peft_config import serving_rank
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
-from lorafit.config.paths import HUB_ID
 from lorafit.config.schema import Config
 from lorafit.models.tokenizer import Tokenizer, lacked_template
 from lorafit.runs.checkpoint import Manifest
-from lorafit.runs.score import SCORE_OF_TASK
 from lorafit.runs.serve import serve_command, why_only_merged
 
 HERE, LOCAL_BASE = "path/to/this/folder", "path/to/the/base"
@@ -51,7 +50,7 @@ def model_card(
     manifest: Manifest | None,
 ) -> str:
     """`folder` already holds the adapter's other files."""
-    model, is_public = config.model, _is_on_hub(config.model.path)
+    model, is_public = config.model, is_on_hub(config.model.path)
     form, is_custom = Form.of(config_json, reader), config.data.train == NO_DATA
     readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
     only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
@@ -62,7 +61,7 @@ def model_card(
     environment.filters["text"] = _as_text
     return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
         front_matter=_front_matter(config, "custom" if is_custom else method),
-        base=_public_name(model.path),
+        base=public_name(model.path),
         is_public=is_public,
         task="a custom loop" if is_custom else method,
         version=__version__,
@@ -87,9 +86,9 @@ def _front_matter(config: Config, tag: str) -> str:
     fields = {
         "library_name": "peft",
         "pipeline_tag": "text-generation",
-        "base_model": _is_on_hub(config.model.path) and config.model.path,  # the Hub refuses any other
+        "base_model": is_on_hub(config.model.path) and config.model.path,  # the Hub refuses any other
         "tags": ["lora", "lorafit", tag],
-        "datasets": list(dict.fromkeys(source.path for source in sources if _is_on_hub(source.path))),
+        "datasets": list(dict.fromkeys(source.path for source in sources if is_on_hub(source.path))),
     }
     return yaml.safe_dump({k: v for k, v in fields.items() if v}, default_flow_style=None, sort_keys=False)
 
@@ -107,15 +106,16 @@ def _settings(config: Config, spec: AdapterSpec, manifest: Manifest | None) -> d
         "Targets": ", ".join(targets),
         "Continued from": config.lora.from_adapter and "another adapter",
         "Steps": manifest and manifest.step,
+        "Changed on resume": manifest and ". ".join(manifest.changes),
     }
     if config.data.train != NO_DATA:
         found["Data"] = _rows(config, "train", manifest)
-        found["Rewards"] = ", ".join(_public_name(reward.name) for reward in config.grpo.reward)
+        found["Rewards"] = ", ".join(public_name(reward.name) for reward in config.grpo.reward)
         recipe = config.as_recipe()
         for section in (section for section in SETTINGS if section in recipe):
             found |= {f"`{section}.{key}`": recipe[section][key] for key in SETTINGS[section]}
         if teacher := config.distill.teacher:
-            found["Teacher"] = "a model on a server" if config.distill.kind == "server" else _public_name(teacher)
+            found["Teacher"] = public_name(teacher)
             found["Rewards"] = found["`grpo.loss`"] = None  # neither was trained on
     return {name: value for name, value in found.items() if value}
 
@@ -127,23 +127,13 @@ def _rows(config: Config, key: Literal["train", "eval"], manifest: Manifest | No
 
 
 def _source_name(source: Source) -> str:
-    return " ".join(filter(None, [_public_name(source.path), source.config, source.split]))
+    return " ".join(filter(None, [public_name(source.path), source.config, source.split]))
 
 
-def _scores(manifest: Manifest) -> dict[str, float]:
-    if manifest.evaluation or manifest.score is None:
-        return manifest.evaluation
-    score = SCORE_OF_TASK[manifest.config.task]  # format 1 kept only this one
-    return {score.name: score.value(manifest.score)}
-
-
-def _is_on_hub(path: str) -> bool:
-    return bool(HUB_ID.fullmatch(path)) and not Path(path).exists()
-
-
-def _public_name(path: str) -> str:
-    """Of a local file, only the last part."""
-    return path if _is_on_hub(path) else Path(path).name
+def _scores(manifest: Manifest) -> dict[str, tuple[float | None, float]]:
+    """Each metric at the start of the run, and for this adapter."""
+    start, own = (each.metrics if each else {} for each in (manifest.start, manifest.evaluation))
+    return {name: (start.get(name), value) for name, value in own.items()}
 
 
 def _as_text(value: object) -> str:

@@ -1,8 +1,10 @@
 """One checkpoint: whole tensors in safetensors shards, and a JSON manifest. Nothing in it depends on the layout."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.weights import in_buckets
-from lorafit.runs.files import new_folder
+from lorafit.runs.files import new_folder, replace_text
+from lorafit.runs.formats import FORMAT_VERSION, upgrade_manifest
+from lorafit.runs.score import Evaluation
 
-FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
 MOMENTS = (".exp_avg", ".exp_avg_sq")
@@ -26,23 +29,25 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-class Versioned(BaseModel):
-    format_version: int
+class Manifest(BaseModel):
+    """checkpoint.json. To change what a field means, raise FORMAT_VERSION and add a migration to `formats.py`."""
 
-
-class Manifest(Versioned):
+    format_version: int = FORMAT_VERSION
     step: int  # with `train.seed`, this is the whole state of the schedule and of every random generator
-    progress: dict[str, Any]  # the loop's own state: its place in the data
-    score: float | None  # of this step's evaluation; lower is better
-    evaluation: dict[str, float] = {}  # all of that evaluation's finite metrics; not in format 1
-    examples: dict[str, int] = {}  # how many there are, by config key; not in format 1
-    fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
-    sources: dict[str, str] = {}  # of the data's files, by config key; not in format 1
-    versions: dict[str, str] = {}  # of the packages that made tokens of those files; not in format 1
-    plain_text: bool = False  # every token was trained on, as in documents; not in format 1
-    files: dict[str, str] = {}  # each shard's SHA-256
-    config: Config
+    config: dict[str, Any]
     spec: AdapterSpec
+    progress: dict[str, Any] = {}  # the loop's own state, such as its place in the data
+    changes: list[str] = []  # the settings that a resume changed, in words that may be shared
+    start: Evaluation | None = None  # the held-out score before step 1
+    evaluation: Evaluation | None = None
+    pending_metrics: dict[str, float | None] | None = None  # the step's line, while its evaluation is still to come
+    is_scheduled: bool = True  # false if it was saved only because the step is evaluated
+    examples: dict[str, int] = {}  # how many there are, by config key
+    fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
+    sources: dict[str, str] = {}  # of the data's files, by config key
+    versions: dict[str, str] = {}  # of the packages that made tokens of those files
+    plain_text: bool = False  # every token was trained on, as in documents
+    files: dict[str, str] = {}  # each shard's SHA-256
 
 
 @dataclass(frozen=True)
@@ -54,24 +59,36 @@ class Checkpoint:
     def open(cls, path: Path) -> "Checkpoint":
         """Reads the manifest alone; `verify` reads the rest."""
         try:
-            text = (path / MANIFEST).read_bytes()
-            if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+            stored = json.loads((path / MANIFEST).read_bytes())
+            if (version := stored["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version}, which needs a newer lorafit")
-            return cls(path, Manifest.model_validate_json(text))
-        except (FileNotFoundError, ValidationError) as error:
+            return cls(path, Manifest.model_validate(upgrade_manifest(stored)))
+        except PermissionError as error:
+            raise InputError(f"{path} cannot be read: a checkpoint is private to the user who trained it") from error
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is missing or unreadable") from error
 
     @property
     def step(self) -> int:
         return self.manifest.step
 
-    @property
+    @cached_property
     def config(self) -> Config:
-        return self.manifest.config
+        try:
+            return Config.model_validate(self.manifest.config)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+            raise InputError(f"{self.path}: its {key} is unknown to this lorafit; it may need a newer one") from None
 
     @property
     def spec(self) -> AdapterSpec:
         return self.manifest.spec
+
+    def add_evaluation(self, evaluation: Evaluation | None) -> "Checkpoint":
+        """Add the step's held-out score. A checkpoint is saved before that is known, as evaluating may fail."""
+        manifest = self.manifest.model_copy(update={"evaluation": evaluation, "pending_metrics": None})
+        replace_text(self.path / MANIFEST, manifest.model_dump_json())
+        return Checkpoint(self.path, manifest)
 
     def verify(self) -> "Checkpoint":
         for name, digest in self.manifest.files.items():
@@ -95,7 +112,7 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, manifest: Manifest, state: Iterable[tuple[str, Tensor]]) -> None:
     """Holds one shard in memory at a time."""
-    with new_folder(path) as partial:
+    with new_folder(path, private=True) as partial:
         files = {}
         copies = ((name, tensor.contiguous().clone()) for name, tensor in state)  # safetensors refuses shared buffers
         for number, shard in enumerate(in_buckets(copies, SHARD_BYTES), start=1):
@@ -103,4 +120,5 @@ def write_checkpoint(path: Path, manifest: Manifest, state: Iterable[tuple[str, 
             content = safetensors.torch.save(shard, {"order": " ".join(shard)})
             (partial / name).write_bytes(content)
             files[name] = hashlib.sha256(content).hexdigest()
-        (partial / MANIFEST).write_text(manifest.model_copy(update={"files": files}).model_dump_json(), "utf-8")
+        manifest = manifest.model_copy(update={"files": files, "format_version": FORMAT_VERSION})
+        (partial / MANIFEST).write_text(manifest.model_dump_json(), "utf-8")

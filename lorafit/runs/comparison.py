@@ -10,6 +10,11 @@ class Figure(BaseModel):
     mean: float
     standard_error: float | None  # None with a single example
 
+    @property
+    def is_beyond_noise(self) -> bool:
+        """Whether the mean is more than two standard errors from zero."""
+        return self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
+
 
 class Comparison(BaseModel):
     metric: str

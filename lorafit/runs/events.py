@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorafit.runs.score import Best, Result
+
 
 @dataclass(frozen=True)
 class Started:
@@ -21,21 +23,13 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Best:
-    checkpoint: Path
-    step: int
-    metric: str
-    value: float
-
-
-@dataclass(frozen=True)
 class Finished:
     adapter: Path
+    result: Result
+    best: Best | None  # None without a held-out score
     rank: int  # that a server must allow
     dora: bool
-    for_vllm: bool = True  # or its experts are in a layout that only PEFT reads
-    step: int = 0  # that the adapter is of
-    best: Best | None = None  # None without a held-out score
+    for_vllm: bool  # false if its experts are in a layout that only PEFT reads
 
 
 type Event = Started | Stepped | Stopped | Finished

@@ -31,11 +31,17 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"{path} could not be written: {os.strerror(int(code[1]))}") from error
 
 
-def replace_text(path: Path, text: str) -> None:
+def open_private(path: str | Path, flags: int) -> int:
+    """An `opener` for `open`. What a run writes may hold rows or keys, so only its owner may read it."""
+    return os.open(path, flags, 0o600)
+
+
+def replace_text(path: Path, text: str, private: bool = True) -> None:
     partial = scratch_path(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.touch(0o600 if private else 0o666)
             partial.write_text(text, encoding="utf-8", errors="backslashreplace")
             flush(partial)
             partial.replace(path)
@@ -51,7 +57,7 @@ def is_vacant(path: Path) -> bool:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path, private: bool = False) -> Iterator[Path]:
     """Gives a folder to fill, whose content appears at `path` once it is whole and on disk.
 
     An empty folder at `path` is filled and not replaced, since it may be a mount point or a shell's working folder.
@@ -62,7 +68,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         in_place = path.is_dir()
         partial = path / PARTIAL if in_place else scratch_path(path)
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        partial.mkdir(0o700 if private else 0o777, parents=True)
         try:
             yield partial
             for entry in [*partial.rglob("*"), partial]:

@@ -4,19 +4,28 @@ import glob
 import logging
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lorafit.config.changes import flat_settings
+from lorafit.config.load import SECTIONS
 from lorafit.config.schema import Config
-from lorafit.config.yaml_text import dotted_items, read_yaml
+from lorafit.config.yaml_text import read_yaml
 from lorafit.errors import InputError
-from lorafit.runs.files import writing
-from lorafit.runs.ownership import Ownership, in_the_way
+from lorafit.runs.files import open_private, writing
+from lorafit.runs.formats import upgrade_config
+from lorafit.runs.ownership import ROLLOUTS_NAME, Ownership, in_the_way
 
+# These decide the result. The layout, the sampler and the loggers belong to the machine that the run is on.
+KEPT_ON_RESUME = (
+    "data.", "lora.", "optimizer.", "eval.", "dpo.", "grpo.", "train.batch_size", "train.epochs", "train.eval_every",
+    "train.seed", "rollout.max_new_tokens", "rollout.temperature",
+)  # fmt: skip
+UNSET_IF_ABSENT = ("data.train", "data.eval", "data.eval_fraction", "lora.from_adapter")
 CHECKPOINT_NAME = re.compile(r"step-(\d+)")
-ROLLOUTS_NAME = re.compile(r"step-(\d{6,})\.jsonl")
 
 
 class RunFolder:
@@ -24,6 +33,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
+        self.result = self.path / "result.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.adapter = self.path / "adapter"
@@ -39,8 +49,23 @@ class RunFolder:
         return self.checkpoints / f"step-{step:06d}"
 
     def settings(self) -> dict[str, Any]:
-        """What config.yaml says, by dotted key. They are not checked, since the files that they name may be gone."""
-        return dict(dotted_items("", read_yaml(self.config) or {})) if self.config.is_file() else {}
+        """The sections of config.yaml, if there is one. They are not checked, as the files they name may be gone."""
+        if not self.config.is_file():
+            return {}
+        stored = read_yaml(self.config)
+        if not isinstance(stored, dict) or not all(isinstance(stored.get(name, {}), dict) for name in SECTIONS):
+            raise InputError(f"{self.config} is not a run's config: it should be sections of `key: value` lines")
+        return upgrade_config(stored)
+
+    def begun_with(self, task: str) -> dict[str, Any]:
+        """The settings that a resume keeps where its command does not state them, whatever the defaults now are."""
+        settings = self.settings() if self.plan in Ownership(self.path) else {}
+        kept: dict[str, Any] = defaultdict(dict, task=task)
+        for key, value in flat_settings(settings).items() if settings.get("task") == task else ():
+            if key.startswith(KEPT_ON_RESUME) and key not in UNSET_IF_ABSENT:
+                section, name = key.split(".", 1)
+                kept[section][name] = value
+        return dict(kept) if len(kept) > 1 else {}
 
     def problems(self, config: Config, resume: bool, overwrite: bool) -> Iterator[str]:
         """Why this run may not be written here."""
@@ -71,7 +96,7 @@ class RunFolder:
 
     def _obstacles(self, config: Config, owned: Ownership, overwrite: bool) -> list[Path]:
         """Files that are not the run's, where it will write or remove."""
-        paths, folders = {self.config, self.plan, self.metrics, self.adapter}, [self.checkpoints]
+        paths, folders = {self.config, self.plan, self.metrics, self.result, self.adapter}, [self.checkpoints]
         for path in numbered(self.checkpoints, CHECKPOINT_NAME).values():
             if overwrite or not (path / "checkpoint.json").exists():  # one copied in may be resumed from
                 paths.add(path)
@@ -99,6 +124,7 @@ class RunFolder:
         lock = FileLock(self.lock, blocking=False)
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
+            self.logs.chmod(0o700)
             lock.acquire()
         except Timeout:
             raise InputError(f"output_dir: another run is using {self.path}; stop it, or name another folder") from None
@@ -134,7 +160,10 @@ class WarningsFile(logging.Handler):
         self.append(record.getMessage())
 
     def append(self, text: str) -> None:
-        with writing(self.path), self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with (
+            writing(self.path),
+            open(self.path, "a", encoding="utf-8", errors="backslashreplace", opener=open_private) as file,
+        ):
             file.write(f"{self._heading}{text}\n")
         self._heading = ""
 

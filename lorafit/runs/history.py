@@ -4,10 +4,17 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from lorafit.adapters.form import Form, one_file_serves_both
+from lorafit.adapters.peft_config import serving_rank
+from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
-from lorafit.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
+from lorafit.models.files import read_config
+from lorafit.runs.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest
+from lorafit.runs.events import Finished
 from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
+from lorafit.runs.metrics import read_metrics
 from lorafit.runs.ownership import Ownership
+from lorafit.runs.score import SCORE_OF_TASK, Result, best_of
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +30,14 @@ def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
 
 def best_checkpoint(checkpoints: Path) -> Checkpoint | None:
     """By held-out score; of equal ones, the earliest."""
-    scores = {path: score for path in saved_steps(checkpoints).values() if (score := _score(path)) is not None}
+    scores = {
+        path: score for path in saved_steps(checkpoints).values() if (score := _cost(_manifest(path))) is not None
+    }
     return _first_whole(sorted(scores, key=scores.__getitem__), checkpoints)
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
-    """`path` is a checkpoint, or a run. A run stands for its latest, or with `best` or `train.patience` its best."""
+    """`path` is a checkpoint or a run. A run stands for the step that it delivered, or else its latest."""
     if CHECKPOINT_NAME.fullmatch(path.name) or (path / MANIFEST).exists():
         if best:
             raise InputError(f"--best: {path} is one checkpoint; name the run's folder, or remove the flag")
@@ -40,16 +49,32 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
         raise InputError(f"{path} does not exist; name a run folder, or one of its checkpoints/step-* folders")
     run = RunFolder(path)
     checkpoints = run.checkpoints if saved_steps(run.checkpoints) else path
-    if (best or run.settings().get("train.patience")) and (checkpoint := best_checkpoint(checkpoints)):
+    result = Result.read(run, max(saved_steps(checkpoints), default=0))
+    if result and not best and result.step != result.last_step:
+        if not run.checkpoint(result.step).exists():
+            raise InputError(f"{path} delivered step {result.step}, whose checkpoint is gone; name {run.adapter}")
+        return Checkpoint.open(run.checkpoint(result.step)).verify()
+    is_patient = not result and run.settings().get("train", {}).get("patience")
+    if (best or is_patient) and (checkpoint := best_checkpoint(checkpoints)):
         return checkpoint
     if (checkpoint := latest_checkpoint(checkpoints)) is None:
         raise InputError(f"{path} holds no checkpoint; name a run folder, or one of its checkpoints/step-* folders")
     if best:
         raise InputError(
             f"--best: no checkpoint of {path} has a held-out score. A run gets them from data.eval or "
-            "data.eval_fraction, with train.eval_every. Remove the flag to take the last."
+            "data.eval_fraction. Remove the flag to take the last."
         )
     return checkpoint
+
+
+def finished(folder: RunFolder, model: ModelConfig) -> Finished:
+    """What a run that has delivered its adapter tells the user."""
+    latest = Checkpoint.open(max(saved_steps(folder.checkpoints).items())[1])
+    result = Result.read(folder, latest.step) or Result(step=find_checkpoint(folder.path).step, last_step=latest.step)
+    best = best_of(read_metrics(folder.metrics), SCORE_OF_TASK[latest.config.task], folder)
+    spec, base = latest.spec, read_config(model.path, model.revision)
+    rank = serving_rank(spec, Form.of(base, "vllm"))
+    return Finished(folder.adapter, result, best, rank, spec.dora, one_file_serves_both(spec, base))
 
 
 def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:
@@ -70,40 +95,48 @@ def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:
 
 
 class History:
-    """Keeps the last few checkpoints, the best, and any that holds a file of the user's."""
+    """Keeps the latest checkpoint, the last few scheduled ones, the best, and any that holds a file of the user's."""
 
     def __init__(self, checkpoints: Path, owned: Ownership, keep: int, step: int) -> None:
         """Any checkpoint after `step`, where the run now stands, was found damaged. It is set aside, not removed."""
-        self.checkpoints = checkpoints
-        self.owned = owned
-        self.keep = keep
-        self.scores: dict[int, float] = {}
+        self.checkpoints, self.owned, self.keep = checkpoints, owned, keep
+        self._costs: dict[int, float] = {}
+        self._unscheduled: set[int] = set()
         for saved, path in saved_steps(checkpoints).items():
             if saved > step:
                 aside = path
                 while aside.exists():
                     aside = aside.with_name(f"{aside.name}.damaged")
                 owned.rename(path, aside)
-            elif (score := _score(path)) is not None:
-                self.scores[saved] = score
+            elif manifest := _manifest(path):
+                self._note(manifest)
 
-    def is_best(self, score: float | None) -> bool:
-        return score is not None and all(score < other for other in self.scores.values())
-
-    def add(self, step: int, score: float | None) -> None:
-        """Call once the new checkpoint is whole."""
-        if score is not None:
-            self.scores[step] = score
-        best = min(self.scores, key=self.scores.__getitem__, default=None)
-        for saved, path in list(saved_steps(self.checkpoints).items())[: -self.keep]:
-            if saved != best and not self.owned.foreign(path):
+    def add(self, manifest: Manifest) -> None:
+        """Call once the new checkpoint is whole, and again once it has its evaluation."""
+        self._note(manifest)
+        saved = saved_steps(self.checkpoints)
+        scheduled = [step for step in saved if step not in self._unscheduled]
+        best = min(self._costs, key=self._costs.__getitem__, default=None)
+        kept = {manifest.step, best, *scheduled[-self.keep :]}
+        for step, path in saved.items():
+            if step not in kept and not self.owned.foreign(path):
                 self.owned.remove(path)
-                self.scores.pop(saved, None)
+                self._costs.pop(step, None)
+
+    def _note(self, manifest: Manifest) -> None:
+        if (cost := _cost(manifest)) is not None:
+            self._costs[manifest.step] = cost
+        if not manifest.is_scheduled:
+            self._unscheduled.add(manifest.step)
 
 
-def _score(path: Path) -> float | None:
+def _manifest(path: Path) -> Manifest | None:
     try:
-        return Checkpoint.open(path).manifest.score
+        return Checkpoint.open(path).manifest
     except DamagedCheckpoint as error:
         log.warning("%s", error)
         return None
+
+
+def _cost(manifest: Manifest | None) -> float | None:
+    return manifest.evaluation.cost if manifest and manifest.evaluation else None

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from lorafit.config.changes import shareable
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.runs.files import replace_text
@@ -70,8 +72,9 @@ def _wandb(config: Config, step: int) -> Iterator[Log]:
             id=run_id,
             resume="allow",
             dir=folder.path,
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off", quiet=True),
+            config=_nested(shareable(config.as_recipe())),
+            # W&B would also upload the command line, which may hold a key.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True, save_code=False, disable_git=True),
         )
     except wandb.Error as error:
         raise InputError(f"train.loggers: wandb did not start: {error}. Log in, or set WANDB_MODE=offline") from error
@@ -79,3 +82,11 @@ def _wandb(config: Config, step: int) -> Iterator[Log]:
         replace_text(folder.wandb_id, run_id)
         run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back, and a resumed run's step does
         yield run.log
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    sections: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (sections.setdefault(section, {}) if section else sections)[name] = value
+    return sections

@@ -6,12 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lorafit.runs.files import replace_text, writing
+from lorafit.runs.files import open_private, replace_text, writing
+
+
+def as_json(metrics: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def append_metrics(path: Path, metrics: dict[str, float]) -> None:
-    line = json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()})
-    with writing(path), path.open("a", encoding="utf-8") as file:
+    line = json.dumps(as_json(metrics))
+    with writing(path), open(path, "a", encoding="utf-8", opener=open_private) as file:
         file.write(line + "\n")
 
 

@@ -1,19 +1,22 @@
 """Which files in a run folder the run wrote. Only those are ever removed or replaced, and only from here."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from lorafit.errors import InputError, RunError
-from lorafit.runs.files import flush, replace_text, scratch_path, writing
-from lorafit.runs.unrecorded import is_report, unrecorded_run
+from lorafit.runs.files import PARTIAL, flush, replace_text, scratch_path, writing
+from lorafit.runs.formats import unrecorded_run
 
 RECORD = "lorafit-files.json"
 REMOVED = ".lorafit-removed"
+ROLLOUTS_NAME = re.compile(r"step-(\d{6,})\.jsonl")
 # What a kill leaves of writing or removing an adapter or a checkpoint.
 LEFTOVERS = [f"{name}*{end}" for name in (".adapter.", "checkpoints/.step-") for end in ("partial", "removed")]
 
@@ -23,6 +26,7 @@ class Record(BaseModel):
 
     paths: list[Path]  # a folder here does not cover what is in it
     trees: list[Path]  # folders that a library fills, with all that is in them
+    rollouts: int = 0  # the files in rollouts/ up to this step; listing them would make each step slower than the last
 
 
 class Ownership:
@@ -30,16 +34,19 @@ class Ownership:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.file = folder, folder / RECORD
-        paths, trees = self._read() if self.file.exists() else unrecorded_run(folder)
+        paths, trees, self._rollouts = self._read() if self.file.exists() else (*unrecorded_run(folder), 0)
+        self._rollouts = max([self._rollouts, *map(self._rollout_step, paths)])
         self._trees = set(trees)
-        self._paths = {*paths, *trees, *filter(is_report, [folder / "report.html"])}
+        self._paths = {*filterfalse(self._rollout_step, paths), *trees, *filter(is_report, [folder / "report.html"])}
 
     def __contains__(self, path: Path) -> bool:
-        return path in self._paths or not self._trees.isdisjoint(path.parents)
+        is_rollout = 0 < self._rollout_step(path) <= self._rollouts
+        return is_rollout or path in self._paths or not self._trees.isdisjoint(path.parents)
 
     def results(self) -> list[Path]:
         """What the run wrote and is still there, less what lies inside another such path."""
-        return sorted(path for path in self._paths if path.parent not in self._paths and os.path.lexists(path))
+        paths = self._paths | set(filter(self.__contains__, self.folder.glob("rollouts/*")))
+        return sorted(path for path in paths if path.parent not in self._paths and os.path.lexists(path))
 
     def foreign(self, path: Path) -> list[Path]:
         """The files at or under `path` that the run did not write."""
@@ -47,12 +54,13 @@ class Ownership:
             return [path] if path not in self or any(ours.parent == path for ours in self._paths) else []
         if path.is_dir():
             return [file for entry in sorted(path.iterdir()) for file in self.foreign(entry)]
-        return [path] if path.exists() and path not in self else []
+        return [path] if path.exists() and path not in self and not path.name.endswith(PARTIAL) else []
 
     def claim(self, *paths: Path) -> None:
         """Call before writing these files."""
         self._refuse_foreign(paths)
-        self._paths.update(paths)
+        self._paths.update(filterfalse(self._rollout_step, paths))
+        self._rollouts = max([self._rollouts, *map(self._rollout_step, paths)])
         self._save()
 
     def replace_folder(self, path: Path, write: Callable[[Path], object]) -> None:
@@ -108,6 +116,11 @@ class Ownership:
         if files := [file for path in paths for file in self.foreign(path)]:
             raise RunError(f"{in_the_way(files)}, and continue with --resume")
 
+    def _rollout_step(self, path: Path) -> int:
+        """The step whose rollouts go in this file; 0 for any other path."""
+        match = ROLLOUTS_NAME.fullmatch(path.name)
+        return int(match[1]) if match and path.parent == self.folder / "rollouts" else 0
+
     def _under(self, path: Path) -> list[Path]:
         return [ours for ours in self._paths if ours.is_relative_to(path)]
 
@@ -115,9 +128,11 @@ class Ownership:
         gone = set(paths)
         self._paths = {ours for ours in self._paths - gone if gone.isdisjoint(ours.parents)}
         self._trees &= self._paths
+        while self._rollouts and self.folder / f"rollouts/step-{self._rollouts:06}.jsonl" in gone:
+            self._rollouts -= 1
         self._save()
 
-    def _read(self) -> tuple[list[Path], list[Path]]:
+    def _read(self) -> tuple[list[Path], list[Path], int]:
         try:
             record = Record.model_validate_json(self.file.read_bytes())
         except (OSError, ValidationError):
@@ -127,13 +142,23 @@ class Ownership:
                 f"output_dir: {self.file} is not a readable list of the run's files. "
                 "Remove it, and they will be recognised by their names."
             )
-        return [self.folder / path for path in record.paths], [self.folder / path for path in record.trees]
+        paths, trees = ([self.folder / path for path in some] for some in (record.paths, record.trees))
+        return paths, trees, record.rollouts
 
     def _save(self) -> None:
         paths, trees = (
             sorted(path.relative_to(self.folder) for path in some) for some in (self._paths - self._trees, self._trees)
         )
-        replace_text(self.file, Record(paths=paths, trees=trees).model_dump_json(indent=1) + "\n")
+        record = Record(paths=paths, trees=trees, rollouts=self._rollouts)
+        replace_text(self.file, record.model_dump_json(indent=1) + "\n")
+
+
+def is_report(path: Path) -> bool:
+    """Whether this is a page that `lorafit report` wrote."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"<title>lorafit: " in file.read(1024)
 
 
 def in_the_way(files: list[Path]) -> str:

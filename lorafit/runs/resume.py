@@ -12,10 +12,11 @@ from lorafit.config.changes import changed_keys
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Splits
 from lorafit.errors import InputError
-from lorafit.models.files import model_folder, weight_files
+from lorafit.models.files import model_folder
 from lorafit.runs.checkpoint import Checkpoint, Manifest
-from lorafit.runs.fingerprint import adapter_fingerprint, format_1_model_fingerprint, model_fingerprint
+from lorafit.runs.fingerprint import adapter_fingerprint, model_fingerprint
 from lorafit.runs.folder import RunFolder
+from lorafit.runs.formats import is_same_adapter, is_same_model
 from lorafit.runs.history import latest_checkpoint
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 # Keys, or whole sections. The first must stay; the second do not affect the result; any other change is announced.
 FIXED = ("task", "lora.", "model.quantize")
 FREE = ("output_dir", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens", "data.packing")
+ON_THE_CARD = ("optimizer.", "train.batch_size", "dpo.", "grpo.loss", "grpo.group_size", "grpo.kl_coef", "grpo.reward")
 TOKENS_DEPEND_ON = ("data.", "model.chat")
 REFERENCE = "lora.from_adapter"
 SOURCES = {"data.train", "data.eval"}
@@ -92,17 +94,17 @@ def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None
         log.warning("%s", warning)
 
 
+def lasting_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """What this resume and earlier ones changed of the settings that bear on the result, for the model card."""
+    changes = changed_keys(checkpoint.config, config).items()
+    lasting = (f"{key} {change}" for key, change in changes if key.startswith(ON_THE_CARD))
+    return [*checkpoint.manifest.changes, *(f"After step {checkpoint.step}, {change}" for change in lasting)]
+
+
 def is_base_of(checkpoint: Checkpoint, folder: Path) -> bool:
     """Whether `folder` holds the model that the checkpoint was trained on."""
-    expected = checkpoint.manifest.fingerprints["model.path"]
-    if checkpoint.manifest.format_version > 1:
-        return model_fingerprint(folder) == expected
-    # Format 1's fingerprint can miss a merge, so the original has the last word while it is where it was.
-    original = Path(checkpoint.config.model.path)
-    is_there = (files := weight_files(original)) and all(map(Path.is_file, [*files, original / "config.json"]))
-    if is_there and format_1_model_fingerprint(original) == expected:
-        return model_fingerprint(folder) == model_fingerprint(original)
-    return format_1_model_fingerprint(folder) == expected
+    manifest, original = checkpoint.manifest, Path(checkpoint.config.model.path)
+    return is_same_model(manifest.format_version, manifest.fingerprints["model.path"], original, folder)
 
 
 def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
@@ -114,7 +116,7 @@ def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
 def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
     """DPO's loss is defined against the adapter that the run started from, which no checkpoint holds."""
     expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
-    if expected and start and adapter_fingerprint(Path(start)) != expected:
+    if expected and start and not is_same_adapter(checkpoint.manifest.format_version, expected, Path(start)):
         yield f"{REFERENCE}: {start} no longer holds the adapter that is the run's reference; put that back"
 
 
@@ -128,7 +130,7 @@ def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> 
         if saved.fingerprints.get(key, now.fingerprints[key]) == now.fingerprints[key]:
             continue
         differ = f"{key}: the rows, or the tokens made from them, are not those of the checkpoint{causes}"
-        if saved.format_version == 1:
+        if not saved.sources:
             why = "Its format cannot tell a changed file from rows that lorafit now reads differently"
             yield f"{differ}. {why}; continuing", False
         elif saved.sources.get(key) == source and upgrades and not _reading_was_changed(changes):

@@ -1,15 +1,17 @@
 """A sweep's output folder: a run folder for each point, a record of them all, and a report. Imports no torch."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.runs.files import replace_text
 from lorafit.runs.folder import RunFolder, inputs_at_risk
+from lorafit.runs.formats import upgrade_sweep
 from lorafit.runs.ownership import Ownership, in_the_way
 
 RECORD = "sweep.json"
@@ -26,7 +28,8 @@ class Outcome(BaseModel):
 
 
 class SweepRecord(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
+    defaults: dict[str, Any] = {}  # that the sweep began with, where today's differ
     metric: str | None = None  # that the points are ranked by
     best: str | None = None
     points: list[Outcome]
@@ -38,9 +41,15 @@ def read_sweep(folder: Path) -> SweepRecord | None:
     if not file.is_file() or file not in Ownership(folder):
         return None
     try:
-        return SweepRecord.model_validate_json(file.read_bytes())
-    except (OSError, ValidationError):
+        return SweepRecord.model_validate(upgrade_sweep(json.loads(file.read_bytes())))
+    except (OSError, ValueError, LookupError, TypeError):
         raise InputError(f"{file} is damaged, or of a newer lorafit. Remove it; the points are not affected.") from None
+
+
+def point_begun_with(config: Config, name: str) -> dict[str, Any]:
+    """The settings that a point of a resumed sweep keeps. A new point takes the defaults that the others had."""
+    record = read_sweep(Path(config.output_dir))
+    return RunFolder(Path(config.output_dir, name)).begun_with(config.task) or (record.defaults if record else {})
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -113,7 +122,7 @@ class SweepFolder(RunFolder):
 
     def _write(self, file: Path, text: str) -> None:
         Ownership(self.path).claim(file)
-        replace_text(file, text)
+        replace_text(file, text, private=file != self.report)
 
     def _all_points(self) -> list[Path]:
         """This sweep's and the earlier one's."""

@@ -14,7 +14,7 @@ def train_in_order(
     order: Order,
     make_batch: Callable[[list[int]], list[Datum]],
     forward_backward: Callable[[list[Datum]], Metrics],
-    evaluate: Callable[[], Metrics] | None,
+    evaluate: Callable[[], None],
 ) -> None:
     """`make_batch` gets the indices of a step's rows. `forward_backward` returns any metrics that its loss does not."""
     train, position = run.config.train, run.progress.get("position", 0)
@@ -22,10 +22,13 @@ def train_in_order(
     starts = range(position, end, train.batch_size)
     batches = (make_batch(order.indices(start, min(train.batch_size, end - start))) for start in starts)
 
-    with run.training(adapter, run.step + len(starts), evaluate):
+    with run.training(adapter, run.step + len(starts)):
         batch = next(batches, [])
         while run.continues():
+            if run.evaluation_is_due:
+                evaluate()
+                continue
             metrics = forward_backward(batch)
             position, tokens = min(position + train.batch_size, end), sum(map(len, batch))
             batch = next(batches, [])  # while the ranks work
-            run.end_step(adapter.step(run.lr, run.clip), tokens, {"position": position}, metrics)
+            run.take_step(tokens, {"position": position}, metrics)

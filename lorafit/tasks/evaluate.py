@@ -23,6 +23,7 @@ from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import reference_problems, require_base_of
+from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import find_task
 
@@ -65,6 +66,7 @@ def evaluation_plan(
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
     draft = draft.with_problems(reference_problems(checkpoint))
     plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
+    check_vocabulary(plan)
     model = plan.config.model
     require_base_of(checkpoint, model.path, model_folder(model.path, model.revision))
     return plan

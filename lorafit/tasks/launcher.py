@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lorafit.config.distill import about_teacher
 from lorafit.launch.assignment import Assignment
@@ -17,24 +17,31 @@ from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
-from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.sweep import Sweep
 from lorafit.tasks.task import Job, find_task
 
 if TYPE_CHECKING:
+    from lorafit.data.mixture import Splits
     from lorafit.engine.engine import Engine
 
 log = logging.getLogger(__name__)
 
 
 def train(
-    plan: Plan, nodes: Nodes, show: Callable[[Event], None], signals: StopSignals, *, resume: bool, overwrite: bool
+    plan: Plan,
+    data: "Splits[Any]",
+    nodes: Nodes,
+    show: Callable[[Event], None],
+    signals: StopSignals,
+    *,
+    resume: bool,
+    overwrite: bool,
 ) -> None:
     config, folder = plan.config, RunFolder(plan.config.output_dir)
 
     def work(engine: "Engine", cluster: Cluster) -> None:
         task, job = find_task(config.task), Job(config, resume, cluster.announce, cluster.told_to_stop)
-        task.train(job, engine, task.load_data(config, engine.tokenizer))
+        task.train(job, engine, data)
 
     with _writing_to(folder, plan, nodes, resume, overwrite) as log_file:
         run_on_engine(work, Assignment(plan, resume), nodes, log_file, signals, show)
@@ -78,7 +85,6 @@ def run_on_engine[T](
             with Engine.on(cluster, plan) as engine:
                 return work(engine, cluster)
 
-    check_vocabulary(assignment.plan)
     model = assignment.plan.config.model
     model_folder(model.path, model.revision)  # here, where a download's progress can be seen
     if teacher := assignment.plan.teacher:

@@ -26,7 +26,7 @@ load_data = load_sft
 
 
 def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
-    config, rows, held_out = job.config, data.train, data.eval or ()
+    config, rows = job.config, data.train
     run = Run(job, engine, data)
     order = Order(len(rows), config.train.seed, config.data.shuffle)
 
@@ -40,12 +40,12 @@ def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
         adapter.forward_backward(batch, "cross_entropy")
         return {}
 
-    def evaluate() -> Metrics:
-        return {"eval_loss": sum(_losses(adapter, held_out)) / sum(example.target_count for example in held_out)}
+    def evaluate() -> None:
+        run.record_evaluation(_losses(adapter, run.held_out), [example.target_count for example in run.held_out])
 
     log.info("Loading the model, to train on %s examples.", f"{len(rows):,}")
     with run.adapter(rows.longest) as adapter:
-        train_in_order(run, adapter, order, make_batch, forward_backward, evaluate if held_out else None)
+        train_in_order(run, adapter, order, make_batch, forward_backward, evaluate)
 
 
 def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Example], start: LoraConfig) -> Comparison:

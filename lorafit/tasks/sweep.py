@@ -33,6 +33,7 @@ class Trial:
     """A point, with the plan that it would have alone."""
 
     plan: Plan
+    data: "Splits[Any]"
     outcome: Outcome
     finished: Finished | None = None
 
@@ -46,19 +47,28 @@ class Trial:
 
 
 class Sweep:
-    def __init__(self, points: Sequence[Point], plans: Sequence[Plan], resume: bool, overwrite: bool) -> None:
+    def __init__(
+        self,
+        points: Sequence[Point],
+        plans: Sequence[Plan],
+        data: Sequence["Splits[Any]"],
+        resume: bool,
+        overwrite: bool,
+    ) -> None:
         """The `plans` all name the sweep's folder as their output."""
         self.resume, self.overwrite, self.keys = resume, overwrite, list(points[0].settings)
         warnings = tuple(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
         self.plan = replace(max(plans, key=_demands), warnings=warnings)  # the engine's
         self.trials = []
-        for point, plan in zip(points, plans, strict=True):
+        for point, plan, rows in zip(points, plans, data, strict=True):
             config = plan.config.model_copy(update={"output_dir": str(Path(plan.config.output_dir, point.name))})
-            self.trials.append(Trial(replace(plan, config=config), Outcome(name=point.name, settings=point.settings)))
+            self.trials.append(
+                Trial(replace(plan, config=config), rows, Outcome(name=point.name, settings=point.settings))
+            )
         self.folder = SweepFolder(self.plan.config.output_dir, [trial.config for trial in self.trials], self.keys)
         self.report: Path | None = None
         self._has_begun = False
-        self._earlier: dict[str, Outcome] = {}
+        self._earlier = SweepRecord(points=[])
 
     @property
     def score(self) -> Score:
@@ -67,25 +77,40 @@ class Sweep:
         return ACCURACY if sweeps_dpo else SCORE_OF_TASK[self.plan.config.task]
 
     @property
-    def best(self) -> Trial | None:
+    def outcomes(self) -> list[Outcome]:
+        """Of every point in the folder, those of an earlier command among them."""
+        now = {trial.outcome.name: trial.outcome for trial in self.trials}
+        earlier = {each.name: each for each in self._earlier.points}
+        waiting = {name for name, outcome in now.items() if outcome.status == "waiting"}
+        return list((now | {name: each for name, each in earlier.items() if name not in now.keys() - waiting}).values())
+
+    @property
+    def best(self) -> Outcome | None:
         """Of those that finished, by the step whose adapter they wrote. A tie goes by the loss."""
 
-        def rank(trial: Trial) -> list[float]:
-            return [score.cost(trial.outcome.metrics) or 0 for score in (self.score, LOSS)]
+        def rank(outcome: Outcome) -> list[float]:
+            return [score.cost(outcome.metrics) or 0 for score in (self.score, LOSS)]
 
-        scored = (trial for trial in self.trials if self.score.cost(trial.outcome.metrics) is not None)
-        return min((trial for trial in scored if trial.finished), key=rank, default=None)
+        scored = (outcome for outcome in self.outcomes if self.score.cost(outcome.metrics) is not None)
+        return min((outcome for outcome in scored if outcome.status == "done"), key=rank, default=None)
+
+    def finished(self, outcome: Outcome) -> Finished | None:
+        """None if the user has since removed the point's checkpoints."""
+        from lorafit.runs.history import finished, saved_steps
+
+        folder = RunFolder(self.folder.path / outcome.name)
+        return finished(folder, self.plan.config.model) if saved_steps(folder.checkpoints) else None
 
     def train(self, engine: "Engine", show: Callable[[Event], None], told_to_stop: Callable[[], bool]) -> None:
         """A point that fails ends the sweep only if it takes the engine with it, or if its input is wrong."""
         self._read_earlier()
-        data = self._load_data(engine)
-        self._rehearse(engine, max(rows.train.longest for rows in data))
+        self._check_comparable()
+        self._rehearse(engine, max(trial.data.train.longest for trial in self.trials))
         try:
-            for number, (trial, rows) in enumerate(zip(self.trials, data, strict=True), 1):
+            for number, trial in enumerate(self.trials, 1):
                 log.info("\nPoint %d of %d: %s", number, len(self.trials), trial.outcome.name)
                 job = Job(trial.config, self.resume, partial(self._hear, trial, show), told_to_stop, shares_engine=True)
-                self._train_point(trial, job, engine, rows)
+                self._train_point(trial, job, engine)
                 if trial.outcome.status == "unfinished":
                     break
                 if told_to_stop() and number < len(self.trials):
@@ -96,12 +121,12 @@ class Sweep:
         if self._has_begun:
             self.report = self.folder.write_report()
 
-    def _train_point(self, trial: Trial, job: Job, engine: "Engine", data: "Splits[Any]") -> None:
+    def _train_point(self, trial: Trial, job: Job, engine: "Engine") -> None:
         folder, outcome = trial.folder, trial.outcome
         with folder.claimed(job.config, self.resume, self.overwrite), folder.keeping_warnings(trial.plan.warnings):
             outcome.status = "unfinished"
             try:
-                find_task(job.config.task).train(job, engine, data)
+                find_task(job.config.task).train(job, engine, trial.data)
             except RunError as error:
                 if not engine.is_open:
                     raise
@@ -110,7 +135,7 @@ class Sweep:
                 log.warning("%s failed: %s", outcome.name, error)
             else:
                 outcome.status = "done" if trial.finished else "unfinished"
-            if trial.finished and (lines := read_metrics(folder.metrics, trial.finished.step)):
+            if trial.finished and (lines := read_metrics(folder.metrics, trial.finished.result.step)):
                 outcome.metrics = lines[-1]
         self._write_record()
 
@@ -130,33 +155,24 @@ class Sweep:
         show(event)
 
     def _read_earlier(self) -> None:
-        record = read_sweep(self.folder.path) if self.resume else None
-        self._earlier = {point.name: point for point in record.points} if record else {}
-        if dropped := self._earlier.keys() - {trial.outcome.name for trial in self.trials}:
-            log.warning("No longer in the grid, and left as they are: %s.", ", ".join(sorted(dropped)))
+        self._earlier = (read_sweep(self.folder.path) if self.resume else None) or self._earlier
+        if dropped := {each.name for each in self._earlier.points} - {trial.outcome.name for trial in self.trials}:
+            log.info("No longer in the grid, and ranked as they are: %s.", ", ".join(sorted(dropped)))
 
     def _write_record(self) -> None:
-        if not self._has_begun:
-            return
-        now = {trial.outcome.name: trial.outcome for trial in self.trials}
-        points = now | {
-            name: earlier for name, earlier in self._earlier.items() if name not in now or now[name].status == "waiting"
-        }
-        metric, best = (self.score.name, self.best.outcome.name) if self.best else (None, None)
-        self.folder.write_record(SweepRecord(metric=metric, best=best, points=list(points.values())))
+        if self._has_begun:
+            metric, best = (self.score.name, self.best.name) if self.best else (None, None)
+            update = {"metric": metric, "best": best, "points": self.outcomes}
+            self.folder.write_record(self._earlier.model_copy(update=update))
 
-    def _load_data(self, engine: "Engine") -> list["Splits[Any]"]:
-        """For each point, before any trains, so that a bad row shows at once."""
-        task = find_task(self.plan.config.task)
-        data = load_once([trial.config for trial in self.trials], lambda each: task.load_data(each, engine.tokenizer))
-        held_out = {rows.eval.fingerprint if rows.eval else None for rows in data}
+    def _check_comparable(self) -> None:
+        held_out = {trial.data.eval.fingerprint if trial.data.eval else None for trial in self.trials}
         if held_out == {None}:
             log.warning("Without held-out rows, no point can be named the best; set data.eval or data.eval_fraction.")
         elif len(held_out) > 1:
             log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
         elif self.score == REWARD and any(t.config.grpo.reward != self.plan.config.grpo.reward for t in self.trials):
             log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
-        return data
 
     def _rehearse(self, engine: "Engine", longest: int) -> None:
         """Run out of GPU memory now, while the job can still start again with a leaner plan, not at a later point."""
@@ -165,14 +181,6 @@ class Sweep:
         if _demands(self.trials[0].plan) < _demands(self.plan):
             with engine.adapter_for(config) as largest:
                 largest.rehearse(longest)
-
-
-def load_once[T](configs: Sequence[Config], load: Callable[[Config], T]) -> list[T]:
-    """The data of each config. Those that read the same rows in the same way share one load."""
-    decisive: Any = {"data": True, "rollout": {"max_new_tokens"}, "grpo": {"tools", "environment"}}
-    keys = [config.model_dump_json(include=decisive, exclude={"data": {"shuffle"}}) for config in configs]
-    loaded = {key: load(config) for key, config in dict(zip(keys, configs, strict=True)).items()}
-    return [loaded[key] for key in keys]
 
 
 def _demands(plan: Plan) -> tuple[float, ...]:

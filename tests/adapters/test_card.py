@@ -11,6 +11,7 @@ import lorafit
 from lorafit.config.schema import Config
 from lorafit.runs.card import HERE, model_card
 from lorafit.runs.history import find_checkpoint
+from lorafit.runs.score import Evaluation
 from tests.adapters.test_export import FORMAT_1, export, save_step
 from tests.commands import invoke, make_project
 from tests.published import save_published
@@ -33,7 +34,9 @@ def run_python(folder):
 def card_of(tmp_path, score=None, **sections):
     saved = find_checkpoint(FORMAT_1 / "stopped")
     config = Config.model_validate({"model": {"path": "Qwen/Qwen3-8B"}, "data": {"train": "trl-lib/tldr"}} | sections)
-    manifest = saved.manifest.model_copy(update={"config": config, "score": score})
+    manifest = saved.manifest.model_copy(
+        update={"evaluation": score and Evaluation.of("eval_reward", [score], None, {})}
+    )
     return model_card(tmp_path, config, {"model_type": "qwen3"}, saved.spec, None, "peft", manifest)
 
 
@@ -94,7 +97,7 @@ def test_nothing_private_is_shown_and_names_stay_text(tmp_path):
     name = "a|b <img src=x> [c](d) *e* _f_ `g`\n# h.csv"
     text = card_of(
         tmp_path,
-        score=-0.5,
+        score=0.5,
         task="grpo",
         model={"path": f"/private/{name}"},
         data={"train": f"/private/{name}", "eval_fraction": 0.1},

@@ -20,7 +20,8 @@ from lorafit.config.schema import Config
 from lorafit.models.weights import base_tensors
 from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
 from lorafit.runs.events import Finished
-from lorafit.runs.fingerprint import format_1_model_fingerprint, model_fingerprint
+from lorafit.runs.fingerprint import model_fingerprint
+from lorafit.runs.formats import _format_1_fingerprint as format_1_model_fingerprint
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.usage import USAGE_FILE
 from tests.fsdp2.families import save_family
@@ -38,12 +39,9 @@ def save_step(world, base, run, step=1, **sections):
     trainer = make_trainer(world, base, **sections)
     trainer.load_adapter(random_adapter(trainer.spec, seed=step).items())
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
         step=step,
-        progress={},
-        score=None,
         fingerprints={"model.path": model_fingerprint(base)},
-        config=trainer.plan.config,
+        config=trainer.plan.config.as_recipe(),
         spec=trainer.spec,
     )
     write_checkpoint(run / "checkpoints" / f"step-{step:06d}", manifest, trainer.state())

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from lorafit import __version__
 from lorafit.cli.display import closing_message
 from lorafit.config.load import load_config
 from lorafit.runs.events import Finished
+from lorafit.runs.score import Result
 from tests.commands import Launched, checkpoints_of, invoke, make_project, read_metrics, run_to_end
 
 
@@ -108,7 +110,7 @@ def test_a_dry_run_counts_a_shared_prefix_once(recipe, tmp_path):
 def test_a_dry_run_refuses_the_rows_that_the_run_would(recipe, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"prompt": "1+1", "completion": \n')
     result = invoke("sft", recipe, "--dry-run")
-    assert result.exit_code == 2 and "train.jsonl" in result.stderr and "base weights" in result.stdout
+    assert result.exit_code == 2 and "train.jsonl" in result.stderr
 
 
 def test_a_dry_run_of_grpo_counts_sampling(recipe):
@@ -133,9 +135,10 @@ def test_escape_codes_and_markup_in_a_message_stay_text(recipe):
 
 def test_the_closing_command_survives_a_shell_and_suits_the_adapter(recipe):
     config, adapter = load_config(recipe), Path("/my runs/$(first)/adapter")
-    serve = shlex.split(closing_message(config, Finished(adapter, 24, dora=False)).splitlines()[-1])
+    finished = Finished(adapter, Result(step=1, last_step=1), None, rank=24, dora=False, for_vllm=True)
+    serve = shlex.split(closing_message(config, finished).splitlines()[-1])
     assert serve[-4:] == ["--max-lora-rank", "32", "--lora-modules", f"$(first)={adapter}"]
-    message = closing_message(config, Finished(adapter, 24, dora=True))
+    message = closing_message(config, replace(finished, dora=True))
     assert "--merge" in message
     assert ["lorafit", "chat", str(adapter.parent)] in map(shlex.split, message.splitlines())
 

@@ -62,9 +62,11 @@ def test_one_file_in_two_formats_is_named(load, folder):
 
 def test_held_out_files_that_the_user_names_are_trained_on_with_a_warning(load, folder):
     path = folder("train.jsonl", "test.jsonl")
-    for source in (f"{path}/*.jsonl", [f"{path}/train.jsonl", f"{path}/test.jsonl"]):
-        train = load(None, train=source).train
-        assert len(train) == 3 and train.notes[0].endswith("but are trained on: test.jsonl")
+    both = [f"{path}/train.jsonl", f"{path}/test.jsonl"]
+    train = load(None, train=both).train
+    assert len(train) == 3 and train.notes[0].endswith("but are trained on: test.jsonl")
+    assert len(load(None, train=f"{path}/*.jsonl").train) == 1
+    assert gather_data(both, [])[0] == both and gather_data(both[:1], both[1:])[0] == both[0]  # as a shell expands it
     assert "are trained on" in load([ROWS[0] | {"split": "test"}]).train.notes[0]
     assert load(None, train=f"{path}/train.jsonl", eval=str(Path(path, "../rows.jsonl"))).eval.notes == []
 

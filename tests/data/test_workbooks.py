@@ -97,7 +97,7 @@ def test_several_sheets(load, book, saved):
 def test_sheets_named_for_their_splits(load, book, saved):
     fill(book, CELLS, "Train")
     fill(book, CELLS[:2], "Test")
-    splits = load(None, train=saved(), eval=saved())
+    splits = load(None, train=saved(), eval=saved(), deduplicate_eval=False)
     assert (len(splits.train), len(splits.eval)) == (2, 1) and "not read: Test" in splits.train.notes[0]
 
 

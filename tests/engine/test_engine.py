@@ -5,7 +5,7 @@ import json
 import math
 import signal
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -164,10 +164,50 @@ def test_a_step_whose_wait_was_interrupted_is_counted_and_a_refused_one_is_not(e
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("concurrent.futures.Future.result", lambda _: signal.default_int_handler(signal.SIGINT, None))
         adapter.step(LR)
-    with engine.adapter(rank=4, alpha=1e38) as wild, pytest.raises(RunError, match="Nothing was updated"):
+    with engine.adapter(rank=4, alpha=1e38) as wild:
         wild.forward_backward(weighted(0)[1])
-        wild.step(LR)
-    assert (adapter.steps, wild.steps) == (1, 0)
+        with pytest.raises(RunError, match="Nothing was updated"):
+            wild.step(LR)
+        assert (adapter.steps, wild.steps) == (1, 0)
+
+
+def test_a_callers_own_parameter_gets_its_gradient(adapter):
+    scale = torch.nn.Parameter(torch.tensor(2.0))
+    adapter.forward_backward([GOOD], lambda logprobs: scale * logprobs[0].sum())
+    assert scale.grad.item() == pytest.approx(adapter.logprobs([GOOD])[0].sum().item(), rel=1e-5)
+
+
+def test_a_save_that_would_omit_a_gradient_is_refused(adapter, tmp_path):
+    adapter.forward_backward([GOOD])
+    with pytest.raises(InputError, match="a gradient is pending"):
+        adapter.save(tmp_path / "saved")
+    adapter.zero_grad()
+    assert adapter.save(tmp_path / "saved").is_dir()
+
+
+def test_an_adapter_that_has_diverged_is_not_exported(adapter, tmp_path):
+    adapter.forward_backward([GOOD])
+    adapter.step(1e30)
+    with pytest.raises(RunError, match="has diverged"):
+        adapter.export(tmp_path / "adapter")
+
+
+def test_ctrl_c_during_a_long_send_leaves_the_ranks_sound(two_ranks):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        for milliseconds in range(5, 100, 10):
+            with suppress(KeyboardInterrupt):
+                threading.Timer(
+                    milliseconds / 1000, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]
+                ).start()
+                while True:
+                    two_ranks.submit("ignore", bytes(8 << 20)).result()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert two_ranks.submit("ignore", b"").result() is None
 
 
 def test_an_engine_that_is_dropped_ends_its_ranks_and_leaves_no_files(world, tiny, tmp_path, monkeypatch):

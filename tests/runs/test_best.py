@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import lorafit
 from lorafit.runs.history import find_checkpoint
-from lorafit.runs.score import evaluations_without_gain
+from lorafit.runs.score import Evaluation, Result, evaluations_without_gain
 from tests import grpo
 from tests.commands import adapter_of, checkpoints_of, curve, invoke, make_project, read_metrics
 
@@ -52,12 +52,50 @@ def test_a_tie_or_a_missing_score_is_no_gain(costs, count):
     assert evaluations_without_gain(costs) == count
 
 
-def test_the_best_checkpoint_is_named_and_the_printed_command_exports_it(recipe, tmp_path):
-    lines = run("sft", recipe, *OVERFIT, RATE, "train.steps=16", "checkpoint.keep=1", "--output=my run").splitlines()
+def test_a_step_that_is_surely_better_is_delivered_and_the_runs_name_stands_for_it(recipe, tmp_path):
+    output = run("sft", recipe, "data.eval=eval.jsonl", "train.steps=40", RATE, "checkpoint.keep=1", "--output=run")
+    scored, best = [line["step"] for line in read_metrics("run") if "eval_loss" in line], best_line("run")["step"]
+    assert scored == list(range(5, 41, 5)) and best < 40 and "holds that step, not the last, 40" in output
+    assert checkpoints_of("run") == [f"step-{best:06d}", "step-000040"]
+    assert_is_of_step("run/adapter", "run", best)
+    assert find_checkpoint(Path("run")).step == best
+    run("export-adapter", "run", "--output=again")
+    assert_is_of_step("again", "run", best)
+    start = json.loads(Path("run/result.json").read_text())["start"]
+    assert (
+        f"from {start:.4f} at the start" in output and f"| {start:.4g} |" in Path("run/adapter/README.md").read_text()
+    )
+    run("report", "run")
+    assert f"holds step {best}. eval_loss went from {start:.4f}" in Path("run/report.html").read_text()
+
+
+def test_a_run_that_ends_worse_than_it_began_says_so_and_never_delivers_step_0(recipe):
+    Path("letters.jsonl").write_text(json.dumps({"prompt": "1+1", "completion": "abcdefghijklmnopqrstuvwxyz"}))
+    output = run("sft", recipe, "data.eval=letters.jsonl", "train.steps=8", RATE, "--output=run")
+    assert "the run ended no better than it began" in output and find_checkpoint(Path("run")).step > 0
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        ([3, 4, 5], [2, 3.1, 3.9], "better, beyond noise"),
+        ([3, 4, 5], [1, 5, 5], "within noise"),
+        ([3], [1], "within noise"),
+    ],
+)
+def test_a_gain_is_judged_row_by_row(before, after, words):
+    start, end = (Evaluation.of("eval_loss", scores, None, {}) for scores in (before, after))
+    assert words in Result.of(1, 1, start, end).verdict
+
+
+def test_the_last_step_stays_if_the_best_is_within_noise_and_the_printed_command_exports_that(recipe, tmp_path):
+    # With one held-out row, no difference is beyond noise.
+    words = [*OVERFIT, RATE, "eval.rows=1", "train.steps=24", "checkpoint.keep=1", "--output=my run"]
+    lines = run("sft", recipe, *words).splitlines()
     best, folder = best_line("my run"), tmp_path / "my run"
     name = f"checkpoints/step-{best['step']:06d}"
-    assert best["step"] < 16
-    assert_is_of_step(folder / "adapter", folder, 16)
+    assert best["step"] < 24
+    assert_is_of_step(folder / "adapter", folder, 24)
     [place] = [
         n for n, line in enumerate(lines) if f"is {folder / name}, with eval_loss {best['eval_loss']:.4f}" in line
     ]
@@ -69,13 +107,13 @@ def test_the_best_checkpoint_is_named_and_the_printed_command_exports_it(recipe,
 
     (folder / name / "state-00001.safetensors").unlink()
     assert "is damaged" in run("export-adapter", folder, "--best", "--output=next")
-    assert_is_of_step("next", folder, 16)
+    assert_is_of_step("next", folder, 24)
 
 
 def test_without_held_out_scores_there_is_no_best_and_no_patience(recipe):
     assert "best checkpoint" not in run("sft", recipe, "train.steps=1", "--output=run")
     assert "has a held-out score" in run("export-adapter", "run", "--best", "--output=best", status=2)
-    refusal = run("sft", recipe, PATIENT, status=2)
+    refusal = run("sft", recipe, PATIENT, "train.eval_every=null", status=2)
     assert "set data.eval or data.eval_fraction" in refusal and "set train.eval_every" in refusal
 
 
@@ -83,7 +121,7 @@ def test_patience_delivers_the_best_and_counts_across_a_resume(recipe, here, tmp
     output = run("sft", recipe, *OVERFIT, RATE, PATIENT, "--output=unbroken")
     best, last = best_line("unbroken")["step"], read_metrics("unbroken")[-1]["step"]
     assert last == best + 4 < 40 and checkpoints_of("unbroken")[-1] == f"step-{last:06d}"
-    assert f"Finished at step {last} of 40" in output and "The adapter is of that step" in output
+    assert f"Finished at step {last} of 40" in output and "The adapter holds that step" in output
     assert_is_of_step("unbroken/adapter", "unbroken", best)
     assert find_checkpoint(Path("unbroken")).step == best
 

@@ -5,19 +5,22 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from lorafit.config.load import load_draft
 from lorafit.errors import InputError, RunError
 from lorafit.launch.prepare import checked_plan
+from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.ownership import RECORD, Ownership
-from lorafit.runs.resume import Inputs
+from lorafit.runs.score import Result
 from lorafit.runs.writer import RunWriter
 from tests.commands import checkpoints_of, invoke, read_metrics
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 RECIPE = FORMAT_1 / "recipe.yaml"
+STATE = [("weight", torch.ones(1))]
 
 
 def put(folder, *names):
@@ -36,16 +39,21 @@ def users_files(folder):
 
 def open_writer(folder, *overrides, step=0):
     plan = checked_plan(load_draft(RECIPE, overrides, {"output_dir": str(folder)}), 1)
-    return RunWriter(plan, Inputs({}, {}, {}), step)
+    return RunWriter(plan, {}, Checkpoint(folder, manifest_of(step)) if step else None)
+
+
+def manifest_of(step):
+    return find_checkpoint(FORMAT_1 / "stopped").manifest.model_copy(update={"step": step})
 
 
 def write_run(folder, steps, *overrides, step=0):
     """Every kind of file that a run writes, without training."""
-    saved, writer = find_checkpoint(FORMAT_1 / "stopped"), open_writer(folder, *overrides, step=step)
-    while writer.step < steps:
-        writer.record({"step": writer.step + 1, "loss": 1.0}, [{"reward": 1.0}])
-        writer.save(lambda path, _: shutil.copytree(saved.path, path), saved.spec, {})
-    writer.export(lambda path: shutil.copytree(FORMAT_1 / "unbroken", path))
+    writer = open_writer(folder, *overrides, step=step)
+    for number in range(step + 1, steps + 1):
+        writer.write_rollouts(number, [{"reward": 1.0}])
+        writer.write_metrics({"step": number, "loss": 1.0})
+        writer.save(lambda path, manifest: write_checkpoint(path, manifest, STATE), manifest_of(number))
+    writer.deliver(lambda path: shutil.copytree(FORMAT_1 / "unbroken", path), Result(step=steps, last_step=steps))
     writer.close()
     return folder
 
@@ -83,7 +91,7 @@ def test_overwrite_removes_the_earlier_run_and_nothing_else(run):
     put(run, *mine)
     assert invoke("report", run).exit_code == 0 and refusal(run, "--overwrite") is None
     writer = open_writer(run)
-    writer.record({"step": 1})
+    writer.write_metrics({"step": 1})
     assert users_files(run) == mine
     assert contents(run).keys() - set(mine) == {"config.yaml", "plan.json", "metrics.jsonl", RECORD}
     assert read_metrics(run) == [{"step": 1}]
@@ -134,10 +142,22 @@ def test_old_checkpoints_go_unless_they_hold_a_users_file_or_were_copied_in(tmp_
 
 def test_a_resume_drops_later_rollouts_and_sets_later_checkpoints_aside(tmp_path):
     write_run(write_run(tmp_path, 3), 3, step=2)
-    open_writer(tmp_path, step=1).record({"step": 2})
+    open_writer(tmp_path, step=1).write_metrics({"step": 2})
     assert [path.name for path in (tmp_path / "rollouts").iterdir()] == ["step-000001.jsonl"]
     assert checkpoints_of(tmp_path)[1:] == ["step-000002.damaged", "step-000003.damaged", "step-000003.damaged.damaged"]
     assert checkpoints_of(write_run(tmp_path, 1)) == ["step-000001"]
+
+
+def test_the_list_of_files_does_not_grow_with_the_rollouts(tmp_path):
+    writer, sizes = open_writer(tmp_path), set()
+    for step in range(10, 40):
+        writer.write_rollouts(step, [{"reward": 1.0}])
+        sizes.add((tmp_path / RECORD).stat().st_size)
+    put(tmp_path, "rollouts/step-000040.jsonl")
+    assert len(sizes) == 1 and Ownership(tmp_path).foreign(tmp_path) == [
+        tmp_path / RECORD,
+        tmp_path / "rollouts/step-000040.jsonl",
+    ]
 
 
 def test_overwrite_takes_its_own_tensorboard_and_wandb_logs(tmp_path, monkeypatch):

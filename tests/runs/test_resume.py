@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.config.load import load_config
+from lorafit.config.load import load_draft
 from lorafit.data.dataset import load_sft
 from lorafit.errors import InputError
+from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.resume import Inputs, check_resume
 
@@ -22,7 +23,9 @@ def resume(tmp_path, monkeypatch):
     def check(version, *overrides, rows=ROWS, other_tokens=False, upgraded=False):
         checkpoint = find_checkpoint(HERE / f"format-{version}/stopped")
         (tmp_path / "rows.jsonl").write_text(rows)
-        config = load_config(HERE / "format-1/recipe.yaml", [f"data.train={tmp_path}/rows.jsonl", *overrides])
+        stored = RunFolder(HERE / f"format-{version}/stopped").begun_with("sft")
+        overrides = [f"data.train={tmp_path}/rows.jsonl", *overrides]
+        config = load_draft(HERE / "format-1/recipe.yaml", overrides, stored=stored).checked()
         inputs = Inputs.of(config, load_sft(config, None))
         fingerprints = inputs.fingerprints | ({"data.train": "read differently"} if other_tokens else {})
         versions = checkpoint.manifest.versions | ({"lorafit": "99"} if upgraded else {})

@@ -85,6 +85,7 @@ def test_later_steps_of_a_rollout_are_clipped_against_the_policy_that_sampled(un
 
 def test_one_step_a_rollout_takes_no_extra_forward_pass(world, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "check_sync", lambda *_: None)
+    monkeypatch.setattr("lorafit.Adapter.is_finite", lambda _: True)  # which only a save asks
     monkeypatch.delattr(Trainer, "logprobs")
     assert len(read_metrics(train_here(world, recipe, tmp_path))) == 4
 
@@ -179,7 +180,7 @@ def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recip
     settings = [reward, f"grpo.loss={loss}", "grpo.resample_rounds=0", "grpo.steps_per_rollout=2", "train.steps=2"]
     skipping = train_here(world, recipe, tmp_path / "skipping", *settings)
     first, second = (sum(row["advantage"] != 0 for row in read_rollouts(skipping) if row["step"] == n) for n in (1, 2))
-    assert passes == [second, first, second]  # the second step's old log-probs come first
+    assert passes == [second, first, second, 1]  # the second step's old log-probs come first, and a save's probe last
     assert first + second < 24
     monkeypatch.setattr(Batch, "computed", lambda *_: range(12))
     whole = train_here(world, recipe, tmp_path / "whole", *settings)

@@ -9,7 +9,7 @@ import pytest
 import lorafit
 from lorafit.engine.rank import Rank
 from lorafit.engine.sampler import Sampler
-from lorafit.tasks import sft
+from lorafit.tasks import rows
 from tests import grpo
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics, train_here, write_sums
 
@@ -50,7 +50,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_each_point_is_the_run_that_it_would_be_alone_on_one_load(world, recipe, here, tmp_path, monkeypatch):
-    bases, loads = count_calls(monkeypatch, Rank, "load_base"), count_calls(monkeypatch, sft, "load_data")
+    bases, loads = count_calls(monkeypatch, Rank, "load_base"), count_calls(monkeypatch, rows, "load_rows")
     common = ["data.eval=eval.jsonl", "lora.dropout=0.1"]
     output = sweep(recipe, *common, "--sweep=lora.target_modules=[q_proj,v_proj],all-linear", "--sweep=lora.rank=2,8")
     assert (len(bases), len(loads)) == (1, 1)
@@ -137,9 +137,26 @@ def test_a_stopped_sweep_resumes_with_other_values_but_not_other_keys(world, rec
     sweep(recipe, RATES, "--resume")
     assert here.steps == 6 - steps
     assert_same_run(tmp_path / "out/lr-3e-3", train_here(world, recipe, tmp_path / "alone"))
-    assert "left as they are: lr-1e-3" in sweep(recipe, "--sweep=optimizer.lr=0.003,0.01", "--resume")
+    assert "ranked as they are: lr-1e-3" in sweep(recipe, "--sweep=optimizer.lr=0.003,0.01", "--resume")
     assert here.steps == 3
     assert statuses(tmp_path / "out") == dict.fromkeys(["lr-1e-3", "lr-3e-3", "lr-0.01"], "done")
+
+
+def test_a_worse_point_that_is_added_later_does_not_become_the_best(recipe, here, tmp_path):
+    sweep(recipe, "data.eval=eval.jsonl", "--sweep=optimizer.lr=1e-2")
+    output = sweep(recipe, "data.eval=eval.jsonl", "--sweep=optimizer.lr=1e-6", "--resume")
+    assert json.loads((tmp_path / "out/sweep.json").read_text())["best"] == "lr-0.01"
+    assert "The best point is lr-0.01" in output and f"lorafit chat {tmp_path}/out/lr-0.01" in output
+
+
+def test_a_grid_of_too_many_points_is_refused_before_it_is_made(recipe):
+    axes = [
+        f"--sweep={key}={','.join(map(str, range(1, 101)))}"
+        for key in ("lora.rank", "lora.alpha", "train.seed", "train.steps")
+    ]
+    assert "more than 1,000 points" in sweep(recipe, *axes, status=2)
+    with pytest.raises(lorafit.InputError, match="more than 1,000 points"):
+        lorafit.sft(recipe, sweep={"train.seed": range(10**12)})
 
 
 def test_overwrite_removes_all_earlier_points_at_the_first_step_and_nothing_else(recipe, here, tmp_path):

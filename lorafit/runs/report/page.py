@@ -53,7 +53,7 @@ def _names(paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _differs(key: str, runs: list[RunRecord]) -> bool:
-    return key != "output_dir" and len({run.config.get(key) for run in runs}) > 1
+    return len({run.config.get(key) for run in runs}) > 1
 
 
 def _spoken(message: dict[str, Any]) -> str:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorafit.config.changes import shareable
 from lorafit.errors import InputError
-from lorafit.runs.events import Best
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.score import LOSS, REWARD, SCORE_OF_TASK, Score, best_of
+from lorafit.runs.score import LOSS, REWARD, SCORE_OF_TASK, Best, Result, Score, best_of
 
 type Curve = list[tuple[float, float]]  # step and value
 
@@ -26,6 +26,7 @@ class RunRecord:
     best: list[dict[str, Any]]
     worst: list[dict[str, Any]]
     best_step: Best | None
+    result: Result | None  # None until it has finished
 
     @property
     def steps(self) -> float:
@@ -53,10 +54,14 @@ def read_run(path: Path, name: str) -> RunRecord:
         for metric, value in line.items():
             if metric != "step" and _is_number(value):
                 curves[metric].append((line["step"], value))
-    settings = folder.settings()
+    settings = shareable(folder.settings())
     config = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
     score = SCORE_OF_TASK.get(str(settings.get("task")), REWARD if "reward" in curves else LOSS)
-    return RunRecord(name, dict(curves), config, *_extremes(folder.rollouts, score), best_of(lines, score, folder))
+    result = Result.read(folder, lines[-1]["step"]) if lines else None
+    if result and result.metric and result.start is not None:
+        curves[result.metric].insert(0, (0, result.start))
+    extremes = _extremes(folder.rollouts, score)
+    return RunRecord(name, dict(curves), config, *extremes, best_of(lines, score, folder), result)
 
 
 def _extremes(folder: Path, score: Score) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

@@ -39,18 +39,19 @@ def train(job: Job, engine: Engine, data: Splits[Pair]) -> None:
     def make_batch(indices: list[int]) -> list[Datum]:
         return _as_data([pairs[index] for index in indices], known.of(indices), config.dpo.sft_weight, packing)
 
-    def evaluate() -> Metrics:
+    def evaluate() -> None:
         figures = held_out.figures(held_out.logprobs(adapter), held_out_reference())
-        return {f"eval_{name}": values.double().mean().item() for name, values in figures.items()}
+        means = {name: values.double().mean().item() for name, values in figures.items() if name != "loss"}
+        run.record_evaluation(figures["loss"].tolist(), metrics=means)
 
     log.info("Loading the model, to train on %s pairs.", f"{len(pairs):,}")
     with run.adapter(min(pairs.longest, config.data.max_length)) as adapter, run.reference() as reference:
         packing = engine.packing
         known = ReferenceLogprobs(reference, pairs, order, config.train.batch_size, packing)
-        held_out = _HeldOut(data.eval or (), config.dpo, packing)
+        held_out = _HeldOut(run.held_out, config.dpo, packing)
         held_out_reference = cache(lambda: held_out.logprobs(reference))
         forward_backward = partial(_in_one_pass if packing else _in_two_passes, adapter, config.dpo)
-        train_in_order(run, adapter, order, make_batch, forward_backward, evaluate if data.eval else None)
+        train_in_order(run, adapter, order, make_batch, forward_backward, evaluate)
 
 
 def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Pair], start: LoraConfig) -> Comparison:

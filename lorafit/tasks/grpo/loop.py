@@ -1,18 +1,15 @@
 """The loop of GRPO and of distillation: sample from the adapter, score the samples, and step on their advantages."""
 
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from multiprocessing.pool import ThreadPool
-from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
-from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset, Splits
 from lorafit.data.prompts import Prompt
@@ -27,7 +24,7 @@ from lorafit.tasks.grpo.rewards.styles import TrainerState
 from lorafit.tasks.grpo.samples import Group, Sample
 from lorafit.tasks.grpo.sync_check import check_sync
 from lorafit.tasks.grpo.transcripts import rollout_rows
-from lorafit.tasks.run import Metrics, Run
+from lorafit.tasks.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +37,6 @@ class Progress(BaseModel):
     position: int = 0  # prompts sampled
     waiting: list[Batch] = []
 
-    @field_validator("waiting", mode="before")
-    @classmethod
-    def _from_format_1(cls, batches: Any) -> Any:
-        """There a sample is one completion, and its group has the prompt's tokens."""
-        for group in (group for batch in batches for group in batch["groups"] if "prompt_tokens" in group):
-            for sample in group["samples"]:
-                sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample["completion"]}]
-        return batches
-
 
 def train_on_policy(
     run: Run, data: Splits[Prompt], algorithm: Algorithm, teach: Teach = list, unlogged: Collection[str] = ()
@@ -56,7 +44,7 @@ def train_on_policy(
     """`unlogged` names the metrics, and the fields of `rollouts/`, that mean nothing in this run."""
     job, engine, config = run.job, run.engine, run.config
     rollout, size, temperature = config.rollout, config.train.batch_size, config.rollout.temperature
-    steps = config.train.steps or math.ceil(config.train.epochs * len(data.train) / size)
+    steps = config.steps_for(len(data.train))
     progress, alarms = Progress.model_validate(run.progress), Alarms(replace(engine.plan, config=config))
 
     def roll_out(sampler: Sampler, batches: int) -> list[Group]:
@@ -90,16 +78,24 @@ def train_on_policy(
             groups = next_rollout.get()
         queue(groups, 1)
 
-    def learn(batch: Batch) -> tuple[StepResult, int]:
+    def forward_backward(batch: Batch) -> int:
+        """Returns the tokens of the batch, once the device is done with it."""
         anchor = reference.logprobs(batch.sequences(), temperature=temperature) if reference else None
         samples = batch.data(algorithm, anchor)
         computed = [samples[place] for place in batch.computed(algorithm)]
-        policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **algorithm.loss_options)
-        return policy.step(run.lr, run.clip), sum(map(len, samples))
+        options = algorithm.loss_options
+        policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **options).wait()
+        return sum(map(len, samples))
 
-    def evaluate() -> Metrics:
-        metrics = logged(summarize(teach(collector.held_out_groups(policy, data.eval or ()))))
-        return {f"eval_{name}": value for name, value in metrics.items() if name != "no_signal_fraction"}
+    def evaluate() -> None:
+        groups = teach(collector.held_out_groups(policy, run.held_out))
+        metrics = {name: value for name, value in logged(summarize(groups)).items() if name != "no_signal_fraction"}
+        samples = [group.samples[0] for group in groups]
+        if config.task == "distill":
+            totals = [None if each.score.reward is None else sum(each.log_ratios) for each in samples]
+            run.record_evaluation(totals, [len(each.log_ratios) for each in samples], metrics)
+        else:
+            run.record_evaluation([each.score.reward for each in samples], metrics=metrics)
 
     def logged[T](fields: dict[str, T]) -> dict[str, T]:
         return {name: value for name, value in fields.items() if name not in unlogged}
@@ -112,16 +108,20 @@ def train_on_policy(
         run.reference() if config.grpo.kl_coef else nullcontext() as reference,
     ):
         check_sync(policy, data.train, config)
-        with run.training(policy, steps, evaluate if data.eval else None):
+        with run.training(policy, steps):
             while run.continues():
+                if run.evaluation_is_due:
+                    evaluate()
+                    continue
                 collector.stopwatch.reset()
                 batch = next_batch()
                 overlaps = rollout.overlap and run.step + 1 < steps and not progress.waiting
                 with sampling_ahead() if overlaps else nullcontext(), collector.stopwatch.phase("train"):
-                    result, tokens = learn(batch)
-                alarms.check(run.step + 1, result.grad_norm, batch.metrics | result.metrics)
-                metrics, rows = batch.metrics | collector.stopwatch.metrics, rollout_rows(batch.groups, algorithm)
-                run.end_step(result, tokens, progress.model_dump(mode="json"), logged(metrics), map(logged, rows))
+                    tokens = forward_backward(batch)
+                metrics = batch.metrics | collector.stopwatch.metrics
+                rows = [logged(row) for row in rollout_rows(batch.groups, algorithm)]
+                result = run.take_step(tokens, progress.model_dump(mode="json"), logged(metrics), rows)
+                alarms.check(run.step, result.grad_norm, batch.metrics | result.metrics)
 
 
 def held_out_pairs(

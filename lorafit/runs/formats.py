@@ -1,0 +1,142 @@
+"""Migrations: what earlier releases stored, read as today's plain data. No other file knows an old format.
+
+Format 1 and format 2 were written by version 0.1. Each has fixtures in tests/runs. Imports no torch.
+"""
+
+import hashlib
+import json
+import os
+import re
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from lorafit.adapters.peft_config import WEIGHTS_FILE
+from lorafit.models.files import weight_files
+from lorafit.runs.fingerprint import adapter_fingerprint, model_fingerprint, model_settings
+
+type Plain = dict[str, Any]
+
+FORMAT_VERSION = 3
+
+# A stored config spells out every key. So if it lacks one of these, it is older than the key, and ran as this says.
+ADDED_KEYS: Plain = {
+    "data.truncate": True,
+    "data.deduplicate_eval": False,
+    "eval.rows": None,
+}
+REMOVED_KEYS: tuple[str, ...] = ()
+HELD_OUT_METRIC = {"sft": "eval_loss", "dpo": "eval_loss", "grpo": "eval_reward", "distill": "eval_teacher_kl"}
+
+PLAN_KEYS = {"loader", "layout", "recompute", "micro_batch_tokens"}
+TOKENIZER = (
+    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|tekken)\.json|vocab\.(json|txt)|merges\.txt"
+    r"|[\w.]+\.(model|tiktoken)|tokenization_\w+\.py|chat_template\.jinja|additional_chat_templates(/\w+\.jinja)?"
+)
+WRITTEN = re.compile(
+    r"config\.yaml|plan\.json|metrics\.jsonl|rollouts/step-\d{6,}\.jsonl"
+    r"|tensorboard/events\.out\.tfevents\.[^/]+|wandb/run-id"
+    r"|checkpoints/step-\d{6,}(\.damaged)*(/(checkpoint\.json|state-\d{5}\.safetensors))?"
+    rf"|adapter(/(adapter_config\.json|adapter_model\.safetensors|README\.md|generation_config\.json|{TOKENIZER}))?"
+)
+
+
+def upgrade_config(stored: Plain) -> Plain:
+    """A run's config.yaml, or a checkpoint's config, with today's keys."""
+    config = deepcopy(stored)
+    for key, value in ADDED_KEYS.items():
+        section, name = key.split(".")
+        config.setdefault(section, {}).setdefault(name, value)
+    for key in REMOVED_KEYS:
+        section, name = key.split(".")
+        config.get(section, {}).pop(name, None)
+    return config
+
+
+def upgrade_manifest(stored: Plain) -> Plain:
+    """A checkpoint.json with today's fields. `format_version` stays, as it says how the fingerprints were made."""
+    manifest = stored | {"config": upgrade_config(stored["config"])}
+    if stored["format_version"] < 2:
+        manifest["progress"] = _samples_as_turns(stored["progress"])
+    if stored["format_version"] < 3:
+        manifest["evaluation"] = _evaluation(stored)
+    return manifest
+
+
+def upgrade_sweep(stored: Plain) -> Plain:
+    """A sweep.json with today's fields."""
+    if stored["format_version"] != 1:
+        return stored
+    fixed = {"data": {"max_length": 2048}, "train": {"batch_size": 32, "epochs": 1, "eval_every": None}}
+    return stored | {"format_version": 2, "defaults": upgrade_config(fixed)}
+
+
+def _samples_as_turns(progress: Plain) -> Plain:
+    """In format 1 a GRPO sample is one completion, and its group has the prompt's tokens."""
+    progress = deepcopy(progress)
+    for batch in progress.get("waiting", []):
+        for group in batch["groups"]:
+            for sample in group["samples"]:
+                sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample.pop("completion")}]
+    return progress
+
+
+def _evaluation(stored: Plain) -> Plain | None:
+    """Formats 1 and 2 kept a `score` in which lower is better, and format 2 the other metrics beside it."""
+    if stored["score"] is None:
+        return None
+    metric = HELD_OUT_METRIC[stored["config"]["task"]]
+    value = -stored["score"] if metric == "eval_reward" else stored["score"]
+    return {"metric": metric, "metrics": stored.get("evaluation") or {metric: value}}
+
+
+def is_same_model(version: int, fingerprint: str, original: Path, folder: Path) -> bool:
+    """Whether `folder` holds the model of a checkpoint, which was trained on it at `original`."""
+    if version > 1:
+        return model_fingerprint(folder) == fingerprint
+    # Format 1's fingerprint can miss a merge, so the original has the last word while it is where it was.
+    is_there = (files := weight_files(original)) and all(map(Path.is_file, [*files, original / "config.json"]))
+    if is_there and _format_1_fingerprint(original) == fingerprint:
+        return model_fingerprint(folder) == model_fingerprint(original)
+    return _format_1_fingerprint(folder) == fingerprint
+
+
+def is_same_adapter(version: int, fingerprint: str, folder: Path) -> bool:
+    """Format 2 knew an adapter by its file's bytes, and later ones know it by its tensors."""
+    if version > 2:
+        return adapter_fingerprint(folder) == fingerprint
+    if not (folder / WEIGHTS_FILE).is_file():
+        return False
+    with (folder / WEIGHTS_FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == fingerprint
+
+
+def _format_1_fingerprint(folder: Path) -> str:
+    """Of config.json and 16 places in each file of weights."""
+    digest = hashlib.sha256(model_settings(folder))
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(16):
+                digest.update(os.pread(file.fileno(), 1 << 16, size * sample // 16))
+    return digest.hexdigest()
+
+
+def unrecorded_run(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The paths and trees of a format-1 run, which kept no list of them. Its plan.json shows that it is a run."""
+    if not _is_plan(folder / "plan.json"):
+        return [], []
+    patterns = ("*", "checkpoints/*", "checkpoints/*/*", "adapter/**/*", "rollouts/*", "tensorboard/*", "wandb/*")
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    paths = [path for path in found if WRITTEN.fullmatch(str(path.relative_to(folder))) and not path.is_symlink()]
+    if (id_file := folder / "wandb/run-id") not in paths:
+        return paths, []
+    return paths, [path for path in folder.glob("wandb/*run-*") if path.name.endswith(f"-{id_file.read_text()}")]
+
+
+def _is_plan(path: Path) -> bool:
+    try:
+        plan = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(plan, dict) and plan.keys() >= PLAN_KEYS
