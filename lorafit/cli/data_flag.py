@@ -5,10 +5,10 @@ import logging
 import os
 from pathlib import Path
 
-from lorafit.config.paths import DATA_KINDS
+from lorafit.config.paths import DATA_KINDS, DOCUMENT
 from lorafit.config.schema import Config
 from lorafit.config.yaml_text import MAX_BYTES
-from lorafit.data.listing import of_one_split
+from lorafit.data.listing import is_readme, of_one_split
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,11 @@ def gather_data(
     paths = [*data, *more]
     if more:  # the same files as the glob would give in quotes
         notes: list[str] = []
-        paths = list(map(str, of_one_split(list(map(Path, paths)), "--data", key, notes)))
+        files = list(map(Path, paths))
+        if not all(DOCUMENT.fullmatch(file.name) for file in files):
+            notes += [f"{file} lies beside rows, so it was not read" for file in files if is_readme(file)]
+            files = [file for file in files if not is_readme(file)]
+        paths = list(map(str, of_one_split(files, "--data", key, notes)))
         for note in notes:
             log.warning("%s", note)
     return paths[0] if len(paths) == 1 else paths, [word for word in words or [] if word not in more]
