@@ -1,4 +1,4 @@
-# A first GRPO run on a CPU: SmolLM2-135M-Instruct learns to give a sum within 8 tokens, from rewards alone.
+# A first GRPO run on a CPU: SmolLM2-135M-Instruct learns to give a sum and stop, from rewards alone.
 task: grpo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,7 +13,7 @@ train:
   batch_size: 2
 grpo:
   group_size: 4
-  reward: gsm8k  # 1 if the completion's last number is the row's answer
+  reward: gsm8k  # 1 if the completion ends in time, and its last number is the row's answer
 rollout:
   engine: transformers
-  max_new_tokens: 8
+  max_new_tokens: 16

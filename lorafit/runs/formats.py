@@ -24,6 +24,7 @@ ADDED_KEYS: Plain = {
     "data.truncate": True,
     "data.deduplicate_eval": False,
     "eval.rows": None,
+    "grpo.leave_out_failures": True,
 }
 REMOVED_KEYS: tuple[str, ...] = ()
 HELD_OUT_METRIC = {"sft": "eval_loss", "dpo": "eval_loss", "grpo": "eval_reward", "distill": "eval_teacher_kl"}

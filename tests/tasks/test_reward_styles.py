@@ -92,7 +92,7 @@ def test_verls_function_is_known_by_its_signature():
     def batched(data_sources, solution_strs, ground_truths, extra_infos):
         return [{"score": len(text), "nan": float("nan"), "list": [1]} for text in solution_strs]
 
-    right, wrong = (attempt(text, **VERL_ROW, extra_info={"split": "train"}) for text in ("is 7", "8"))
+    right, wrong = (attempt(text, **VERL_ROW, extra_info={"split": "train", "num_turns": 9}) for text in ("is 7", "8"))
     scores = score([partial(compute_score, bonus=10), {"name": batched, "weight": 0}], [right, wrong])
     assert [each.reward for each in scores] == [11, 10], scores
     assert scores[0].parts == {"compute_score": 11, "batched": 4, "compute_score/acc": 1, "compute_score/turns": 2}
@@ -119,9 +119,11 @@ def test_the_conversation_and_its_tokens_go_only_to_a_function_that_names_them(c
 
 
 def test_a_column_keeps_its_name(caplog):
-    rewards = [lambda messages: messages, lambda solution_str: solution_str]
+    rewards = [lambda completion, messages: messages, lambda solution_str: solution_str]
     assert score(rewards, [attempt("hi", messages=2, solution_str=3)])[0].reward == 5
     assert "the data's column `messages`" in caplog.text
+    with pytest.raises(InputError, match=r"nothing that was sampled. Set data.ignore_columns=\[messages\]"):
+        score(lambda messages: messages[-1] == HI, [attempt("hi", messages=[WHY, HI])])
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,7 @@ def test_what_a_reward_prints_goes_to_its_log(file, tmp_path, capfd):
     with closing(Scorer(GrpoConfig(reward=f"{file}:length"), [], tmp_path / "logs/rewards.log")) as scorer:
         scorer.score([attempt("")])
     assert (tmp_path / "logs/rewards.log").read_text() == "a reward may print\n" and not capfd.readouterr().out
+    assert (tmp_path / "logs/rewards.log").stat().st_mode & 0o077 == 0  # it may hold rows or keys
 
 
 def test_a_batch_function_must_score_every_sample(file):

@@ -71,6 +71,11 @@ class Style:
             is_trls = missing[0] in (*TRL_ONLY, "prompts")
             advice = USE_TRL if is_trls else "Give every row that column, or give a value in the reward's args."
             yield f"{name} needs `{missing[0]}`, but it is called with the keywords {', '.join(offered)}. {advice}"
+        if (hidden := self.shadowed(columns)) and not self._sees_completion(hidden):
+            yield (
+                f"{name} would get the data's column `{hidden[0]}`, and nothing that was sampled. "
+                f"Set data.ignore_columns=[{hidden[0]}], or give it a parameter `completion`."
+            )
         if unused := sorted(args.keys() - self.signature.select(args).keys()):
             yield f"{name} has no parameter `{unused[0]}`. Remove it from the reward's args."
 
@@ -88,6 +93,10 @@ class Style:
             return USE_TRL if re.search(signs, failure) else None
         took_one_for_all = re.match("raised TypeError|returned a list", failure)
         return USE_TRL if took_one_for_all and self.signature.required == {"completion_ids"} else None
+
+    def _sees_completion(self, hidden: Collection[str]) -> bool:
+        sampled = {"completion", "completions", *ON_REQUEST}.difference(hidden)
+        return self.signature.takes_any or not self.signature.named.isdisjoint(sampled)
 
     def _requested(self, attempt: Attempt) -> Keywords:
         values = {

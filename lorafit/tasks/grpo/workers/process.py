@@ -14,6 +14,7 @@ from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lorafit.runs.files import open_private
 from lorafit.tasks.grpo.workers.supervisor import supervise
 from lorafit.tasks.grpo.workers.user_code import encodable
 
@@ -54,7 +55,11 @@ class Worker:
         (calls, its_calls), (lifeline, its_lifeline) = Pipe(), Pipe()
         if log_file:
             log_file.parent.mkdir(parents=True, exist_ok=True)
-        with its_calls, its_lifeline, log_file.open("ab") if log_file else nullcontext() as output:
+        with (
+            its_calls,
+            its_lifeline,
+            open(log_file, "ab", opener=open_private) if log_file else nullcontext() as output,
+        ):
             descriptors = [its_calls.fileno(), its_lifeline.fileno()]
             process = subprocess.Popen(
                 # -P: a user's random.py in the working folder must not replace the standard library's.
