@@ -22,7 +22,7 @@ from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
-from lorafit.models.tokenizer import load_tokenizer
+from lorafit.data.renderer import Renderer
 from lorafit.world import World
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("runs/learning_rate.json"), help="the plot goes beside it")
     arguments = parser.parse_args()
     world, config = World.join(), recipe(arguments.data)
-    sets = load_sft(config, load_tokenizer(config.model))
+    sets = load_sft(config, Renderer.new(config))
     train, test = shortest(sets.train, STEPS * BATCH), shortest(sets.eval, TEST_ROWS)
     batches = [train[start : start + BATCH] for start in range(0, len(train), BATCH)]
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}

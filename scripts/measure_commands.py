@@ -48,7 +48,7 @@ class TimedRank(Rank):
 
 def work(engine: Engine, cluster: Cluster) -> list[tuple[float, float]]:
     config = engine.plan.config
-    sft.train(Job(config, told_to_stop=cluster.told_to_stop), engine, sft.load_data(config, engine.tokenizer))
+    sft.train(Job(config, told_to_stop=cluster.told_to_stop), engine, sft.load_data(config, engine.renderer))
     return cluster.submit("timed").result()
 
 

@@ -53,15 +53,15 @@ def cpu_seconds() -> float:
 def measure(model: str, path: Path, count: int) -> None:
     from lorafit.config.load import load_config
     from lorafit.data.dataset import load_sft
-    from lorafit.models.tokenizer import load_tokenizer
+    from lorafit.data.renderer import Renderer
 
     write_rows(path, count)
     config = load_config(flags={"model.path": model, "data.train": str(path)})
-    tokenizer = load_tokenizer(config.model)
+    renderer = Renderer.new(config)
     for label in ("first load", "from the cache"):
         with sampled_memory() as samples:
             wall, cpu = time.perf_counter(), cpu_seconds()
-            rows = load_sft(config, tokenizer).train
+            rows = load_sft(config, renderer).train
             wall, cpu = time.perf_counter() - wall, cpu_seconds() - cpu
         print(
             f"{len(rows):>9,} rows, {rows.lengths.sum():>11,} tokens, {label:<14}: "

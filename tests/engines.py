@@ -61,7 +61,7 @@ def open_engine(ranks, plan):
 
 def train(engine, config, resume=False, **hooks):
     task = find_task(config.task)
-    task.train(Job(config, resume, **hooks), engine, task.load_data(config, engine.tokenizer))
+    task.train(Job(config, resume, **hooks), engine, task.load_data(config, engine.renderer))
     return Path(config.output_dir)
 
 
@@ -72,7 +72,7 @@ def train_on(ranks, recipe, output, *overrides, resume=False, **hooks):
     if resume:
         draft = load_draft(*request, RunFolder(output).begun_with(draft.config.task))
     count = 1 if isinstance(ranks, World) else ranks.nproc
-    rows = RowReader().read(checked_plan(draft, count).config)
+    rows = RowReader(resume).read(checked_plan(draft, count).config)
     plan = checked_plan(replace(draft, config=rows.settled(draft.config)), count)
     with open_engine(ranks, plan) as engine:
         find_task(plan.config.task).train(Job(plan.config, resume, **hooks), engine, rows.splits)

@@ -5,6 +5,11 @@ import string
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from lorafit.data.new_prompting import new_prompting
+from lorafit.data.renderer import Renderer
+from lorafit.data.template import ChatTemplate
+from lorafit.models.prompting import Prompting
+
 SPECIAL = ["<unk>", "<s>", "</s>", "<turn>"]  # BOS is 1 and EOS is 2, as in the tiny models
 CHARACTERS = string.ascii_letters + string.digits + string.punctuation + " \n\t"
 TEMPLATE = r"""
@@ -35,6 +40,15 @@ def tiny_tokenizer(template=TEMPLATE, special=()):
         pad_token="</s>",
         chat_template=template,
     )
+
+
+def renderer_for(config, tokenizer=None):
+    """As a new run would have, but with a tokenizer that need not be in the model's folder."""
+    return Renderer(config.model, tokenizer, new_prompting(config, tokenizer))
+
+
+def template_of(tokenizer):
+    return ChatTemplate(tokenizer, Prompting(chat_template=tokenizer.chat_template, stop_ids=[tokenizer.eos_token_id]))
 
 
 def save_tiny_tokenizer(folder, template=TEMPLATE, special=()):

@@ -1,20 +1,28 @@
 """An adapter's tensors to and from a folder in PEFT's format."""
 
 import json
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.adapters.form import Form, decoder_name
-from lorafit.adapters.peft_config import CONFIG_FILE, FILLERS_KEY, KEY_PREFIX, WEIGHTS_FILE, fillers, peft_config
+from lorafit.adapters.peft_config import (
+    CONFIG_FILE,
+    FILLERS_KEY,
+    KEY_PREFIX,
+    PICKLED_FILE,
+    WEIGHTS_FILE,
+    fillers,
+    peft_config,
+)
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.adapters.stacking import stack_experts, unstack_experts
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_json
-from lorafit.models.weights import Sliceable, stored_tensors
+from lorafit.models.weights import Sliceable, save_tensors, stored_tensors
 
 
 def peft_tensors(spec: AdapterSpec, form: Form, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
@@ -50,13 +58,37 @@ def write_adapter(
     exported = peft_tensors(spec, form, tensors)
     metadata = {"format": "pt", FILLERS_KEY: " ".join(filler.module for filler in fillers(spec))}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(exported, folder / WEIGHTS_FILE, metadata)
+    save_tensors(exported, folder / WEIGHTS_FILE, metadata)
     (folder / CONFIG_FILE).write_text(json.dumps(peft_config(spec, form, base_model, revision), indent=2) + "\n")
+
+
+def require_finite(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The same tensors, as long as none holds NaN or infinity."""
+    for name, tensor in tensors:
+        if not tensor.isfinite().all():
+            raise RunError(
+                f"Nothing is exported: {name} holds NaN or infinity, so training has diverged. Export an earlier "
+                "checkpoint, or train again with a lower optimizer.lr."
+            )
+        yield name, tensor
+
+
+def adapter_tensors(folder: Path) -> Mapping[str, Sliceable]:
+    """Under PEFT's keys. A pickled file is read as tensors alone, so it runs no code."""
+    if (folder / WEIGHTS_FILE).is_file() or not (file := folder / PICKLED_FILE).is_file():
+        return stored_tensors([folder / WEIGHTS_FILE])
+    try:
+        tensors = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        raise InputError(f"{file} is damaged, or holds more than tensors ({type(error).__name__})") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{file} should hold tensors by name, as PEFT saves them")
+    return {str(name): tensor.detach() for name, tensor in tensors.items()}
 
 
 def read_adapter(folder: Path, spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a PEFT adapter in any form, in fp32 and under the names of `spec`."""
-    in_file = stored_tensors([folder / WEIGHTS_FILE]).items()
+    in_file = adapter_tensors(folder).items()
     stored: dict[str, Sliceable] = {decoder_name(key.removeprefix(KEY_PREFIX)): tensor for key, tensor in in_file}
     stored.update(unstack_experts(spec, stored, read_json(folder / CONFIG_FILE)))
 

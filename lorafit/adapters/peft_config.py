@@ -14,6 +14,7 @@ from lorafit.adapters.spec import AdapterSpec, Projection
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLED_FILE = "adapter_model.bin"  # which PEFT wrote before 0.7
 KEY_PREFIX = "base_model.model."
 FILLERS_KEY = "lorafit_fillers"  # in the weights' metadata
 EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

@@ -14,6 +14,7 @@ from lorafit.adapters.peft_config import (
     CONFIG_FILE,
     FILLERS_KEY,
     KEY_PREFIX,
+    PICKLED_FILE,
     WEIGHTS_FILE,
     expert_patterns,
     pattern_matches,
@@ -69,20 +70,32 @@ def adapter_spec(lora: LoraConfig, projections: Iterable[Projection]) -> Adapter
 
 def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
     """The config, the text decoder's shapes and the modules that were not trained, by their names in the decoder."""
-    for name in (CONFIG_FILE, WEIGHTS_FILE):
+    is_pickled = (folder / PICKLED_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
+    for name in (CONFIG_FILE, PICKLED_FILE if is_pickled else WEIGHTS_FILE):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
             raise InputError(f"lora.from_adapter: there is no {folder / name}.{hint}")
-    try:
-        with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
-            shapes = {key.removeprefix(KEY_PREFIX): tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            fillers = set(map(decoder_name, (file.metadata() or {}).get(FILLERS_KEY, "").split()))
-    except SafetensorError as error:
-        raise InputError(f"lora.from_adapter: {folder / WEIGHTS_FILE} is damaged: {error}") from error
+    in_file, metadata = _pickled_shapes(folder) if is_pickled else _header(folder / WEIGHTS_FILE)
+    shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in in_file.items()}
+    fillers = set(map(decoder_name, metadata.get(FILLERS_KEY, "").split()))
     text = {decoder_name(name): shape for name, shape in shapes.items() if not TOWERS.match(decoder_name(name))}
     if len(text) < len(shapes):
         log.warning("lora.from_adapter: %s also adapts a vision or audio tower; that part is left out.", folder)
     return read_json(folder / CONFIG_FILE), text, fillers
+
+
+def _header(path: Path) -> tuple[Shapes, dict[str, str]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
+    except SafetensorError as error:
+        raise InputError(f"lora.from_adapter: {path} is damaged: {error}") from error
+
+
+def _pickled_shapes(folder: Path) -> tuple[Shapes, dict[str, str]]:
+    from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
+
+    return {key: tuple(tensor.shape) for key, tensor in adapter_tensors(folder).items()}, {}
 
 
 def _by_expert(folder: Path, shapes: Shapes, projections: list[Projection]) -> Shapes | None:

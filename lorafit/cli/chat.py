@@ -11,11 +11,13 @@ import webencodings
 
 from lorafit.cli.arguments import Best
 from lorafit.cli.console import console, printable, show_as_written, show_error, show_log_records, show_warning, stderr
+from lorafit.data.row import MAX_CHARACTERS
 from lorafit.errors import InputError
 
 if TYPE_CHECKING:
     from lorafit.tasks.chat import Chat
 
+TOO_LONG = f"The prompt has more than {MAX_CHARACTERS:,} characters."
 KEYS = "/clear starts again, Ctrl-C stops an answer, Ctrl-D leaves."
 RAW = "Continue the text, with no chat template. [default: after training on plain text, if the model has no template]"
 
@@ -49,14 +51,13 @@ def chat(
     if stderr.is_terminal:
         stderr.print(printable(f"Loading {source}."), style="dim")
 
-    from lorafit.models.tokenizer import lacked_template
     from lorafit.runs.trained import if_base_is_wrong, open_trained
     from lorafit.tasks.chat import Chat, Settings, Speaker
 
     with if_base_is_wrong("If it has moved, add model.path=FOLDER."):
         trained = open_trained(source, overrides or (), best)
         if raw is None:
-            raw = trained.usage.plain_text and lacked_template(trained.tokenizer)
+            raw = trained.prompting.continues_text
         if raw and system is not None:
             raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
         speaker, settings = Speaker(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
@@ -67,7 +68,7 @@ def chat(
         speaker.decoder(adapted=not compare)  # now, so that Ctrl-C in the first answer cannot leave half an adapter
         if raw:
             stderr.print("It continues each text that you type. --template makes it a conversation.", style="dim")
-        elif lacked_template(trained.tokenizer):
+        elif trained.prompting.has_plain_template:
             stderr.print("The model has no chat template, so it gets lorafit's. --raw continues text.", style="dim")
         stderr.print(KEYS, style="dim")
         _converse(chats)
@@ -133,8 +134,10 @@ def _answer(chats: list["Chat"], message: str) -> None:
 
 
 def _piped() -> str:
+    if len(piped := sys.stdin.buffer.read(4 * MAX_CHARACTERS + 1)) > 4 * MAX_CHARACTERS:  # four bytes to a character
+        raise InputError(TOO_LONG)
     try:
-        text, _ = webencodings.decode(sys.stdin.buffer.read(), "utf-8", errors="strict")
+        text, _ = webencodings.decode(piped, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise InputError(f"The piped prompt is not {error.encoding.upper()} text; save it as UTF-8.") from None
     return text.replace("\r\n", "\n").rstrip("\n")
@@ -142,6 +145,8 @@ def _piped() -> str:
 
 def _require_text(text: str) -> str:
     """Python hands on the bytes of an argument that are not UTF-8, and a tokenizer refuses them."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(TOO_LONG)
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -42,12 +42,11 @@ def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:
 
 def _sample_batches(plan: Plan, rows: "Dataset[Any]") -> tuple[float, float]:
     """Of the run's first batches: the share of their tokens that are targets, and the tokens for each one computed."""
-    from lorafit.data.order import Order
     from lorafit.data.packing import computed_tokens, plan_packs
     from lorafit.data.pairs import as_examples
 
     config, size = plan.config, plan.config.train.batch_size
-    order = Order(len(rows), config.train.seed, config.data.shuffle)
+    order = rows.order(config)
     tokens = targets = computed = 0
     for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
         batch = as_examples((rows[index] for index in order.indices(start, min(size, len(rows)))), config.data.packing)

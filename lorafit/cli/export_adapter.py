@@ -34,6 +34,9 @@ def export_adapter(
         Literal["peft", "gguf"],
         typer.Option("--format", case_sensitive=False, help="peft for PEFT and vLLM; gguf for llama.cpp and Ollama."),
     ] = "peft",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Sets model.trust_remote_code, which a run's folder cannot.")
+    ] = False,
 ) -> None:
     """Write a checkpoint's adapter for PEFT and vLLM or for llama.cpp, or merged into its base. Needs no GPU."""
     if not is_vacant(output):
@@ -54,7 +57,8 @@ def export_adapter(
     if folder and not (merge or file_format == "gguf"):
         raise InputError(f"{folder} is an adapter already. Add --merge or --format gguf, or name a checkpoint.")
     with if_base_is_wrong("Name the base in --model, as it was before any merge."):
-        trained = open_trained(source, [f"model.path={json.dumps(model, ensure_ascii=False)}"] if model else [], best)
+        overrides = [f"model.path={json.dumps(model, ensure_ascii=False)}"] if model else []
+        trained = open_trained(source, overrides + ["model.trust_remote_code=true"] * trust_remote_code, best)
         origin = f"step {trained.checkpoint.step}" if trained.checkpoint and not folder else folder
         if merge:
             export_merged(trained, output.resolve())
@@ -73,8 +77,9 @@ def _write_gguf(trained: "Trained", output: Path) -> list[str]:
     from lorafit.runs.modelfile import BASE_GGUF
 
     export_gguf(trained, output.resolve())
-    commands = (f"  {shlex.join(command)}" for command in gguf_commands(output, trained.model))
-    return [f"Put a GGUF of {trained.model.path} there as {BASE_GGUF}. Then either of these loads both:", *commands]
+    serve, *for_ollama = (f"  {shlex.join(command)}" for command in gguf_commands(output, trained.prompting))
+    first = f"Put a GGUF of {trained.model.path} there as {BASE_GGUF}. Then, to serve it with llama.cpp:"
+    return [first, serve, "Or to merge the two, and add the result to Ollama:", *for_ollama]
 
 
 def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> list[str]:
@@ -86,7 +91,7 @@ def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> li
     assert trained.checkpoint is not None
     model, spec, manifest, reader = trained.model, trained.spec, trained.checkpoint.manifest, reader or "peft"
     config = trained.checkpoint.config.model_copy(update={"model": model})
-    export.export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.tokenizer, reader, manifest)
+    export.export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.prompting, reader, manifest)
     if not one_file_serves_both(spec, read_config(model.path, model.revision)):
         show_warning(ONE_READER[reader])
     return ["PEFT loads it, but vLLM does not load DoRA: export with --merge to serve it."] * spec.dora

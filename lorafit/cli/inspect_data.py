@@ -35,12 +35,11 @@ def inspect_data(
         raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
     config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
-    from lorafit.models.tokenizer import load_tokenizer
     from lorafit.tasks.rows import RowReader
 
-    tokenizer = load_tokenizer(config.model)
     read = RowReader().read(config)
     config, splits = read.settled(config), read.splits
+    tokenizer = splits.renderer.tokenizer
     for number, row in enumerate(splits.train[:examples], 1):
         parts = {f"Example {number}": row}
         if config.task == "dpo":

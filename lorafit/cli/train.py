@@ -115,7 +115,9 @@ def run_training(
             draft = load_draft(recipe, overrides, flags, RunFolder(draft.config.output_dir).begun_with(task))
     if nodes.rank == 0:
         draft = draft.with_problems(_folder_problems(draft.config, options))
-    plan, rows = _plan_with_rows(draft, _plan(draft, options, nodes), RowReader(), options, nodes)
+    plan, rows = _plan_with_rows(
+        draft, _plan(draft, options, nodes), RowReader(options.resume, not options.dry_run), options, nodes
+    )
     if options.dry_run:
         show_dry_run(plan, rows)
         return plan
@@ -145,7 +147,7 @@ def run_sweep(
         draft = load_draft(*request)
         return load_draft(*request, point_begun_with(draft.config, point.name)) if options.resume else draft
 
-    drafts, reader = [draft_for(point) for point in points], RowReader()
+    drafts, reader = [draft_for(point) for point in points], RowReader(options.resume, not options.dry_run)
     first_plans = plan_points(points, [partial(_plan, draft, options, nodes) for draft in drafts])
     plans, rows = zip(
         *(_plan_with_rows(*each, reader, options, nodes) for each in zip(drafts, first_plans, strict=True)), strict=True

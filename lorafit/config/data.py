@@ -11,6 +11,7 @@ from lorafit.config.section import FOLLOWS_DATA, Section
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
     "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels", "chosen", "rejected",
+    "rating",
 ]  # fmt: skip
 
 NO_DATA = "none"  # data.train of an Engine, whose caller writes the loop
@@ -62,10 +63,12 @@ class DataConfig(Section):
     split_text: bool = False
     """Split a long `text` row into several examples, as a document is, where otherwise it is cut."""
     split_turns: bool = False
-    """Make an example of each assistant turn, for templates that leave out the reasoning of earlier turns."""
-    special_tokens_as_text: bool = False
-    """Tokenise a special token's string inside a message as plain text. By default it becomes that token, and a
-    warning counts the rows."""
+    """Make an example of each assistant turn. By default, only turns that the template rewrites get their own."""
+    special_tokens_as_text: bool | Literal["auto"] = "auto"
+    """Which special tokens stay text inside a message or a document: those that open and close turns (`auto`), all
+    (`true`) or none (`false`)."""
+    allow_omissions: bool = False
+    """Train on a row though the chat template leaves out part of it, such as a system message, and count it."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be used, where otherwise they stop the run."""
     shuffle: bool = True

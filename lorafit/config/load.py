@@ -1,5 +1,6 @@
 """Defaults, then the recipe, then the command line."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,8 +75,29 @@ def load_draft(
     task = tree.setdefault("task", implied)
     tree.setdefault("output_dir", Written.under(Path.cwd(), f"runs/{recipe.stem if recipe else task}"))
     draft = _validate(tree, problems)
+    if inherited := _from_the_adapter(draft.config):
+        for key, value in inherited.items():
+            _assign(tree, key, value)
+        draft = _validate(tree, problems)
     # Which keys have an effect depends on the task.
     return draft if "task" in draft.faulty_keys else draft.with_problems(draft.config.problems())
+
+
+def _from_the_adapter(config: Config) -> dict[str, Any]:
+    """The keys that are not stated, and that the adapter of `lora.from_adapter` was trained with."""
+    if not config.lora.from_adapter or not (file := Path(config.lora.from_adapter, "lorafit.json")).is_file():
+        return {}
+    try:
+        recorded = dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"lora.from_adapter: {file} cannot be read as a JSON object: {error}") from None
+    found = {
+        "model.quantize": recorded.get("quantize") == "nf4" and "nf4",  # fp8 only makes training faster
+        "model.quantize_experts": recorded.get("quantize_experts"),
+        "rollout.stop": config.samples and recorded.get("stop"),
+    }
+    stated = {f"{name}.{key}" for name in ("model", "rollout") for key in getattr(config, name).model_fields_set}
+    return {key: value for key, value in found.items() if value and key not in stated}
 
 
 def _read_recipe(recipe: Path) -> dict[str, Any]:

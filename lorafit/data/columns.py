@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from lorafit.data.row import (
@@ -17,6 +18,7 @@ from lorafit.data.row import (
     measure,
     with_nulls,
 )
+from lorafit.data.split_names import words_in
 
 # Our name for a column, then the names that it goes by.
 NAMES = {
@@ -26,8 +28,8 @@ NAMES = {
     "prompt": ("prompt", "instruction", "question", "problem", "query", "input"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer", "solution"),
-    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
-    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output", "chosen_messages"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "response_rejected", "non_preferred_output"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -40,6 +42,8 @@ LEADING = ("input_ids", "messages", "prompt", "text", "chosen")  # each gives a 
 TEXT_OR_MESSAGES = ("prompt", "completion", *SIDES)
 SYNONYMS = {"question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion"}
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: MY_COLUMN, completion: MY_OTHER}'"
+MEDIA = {"image", "images", "img", "audio", "audios", "video", "videos"}
+MEDIA_FORMS = {"url", "urls", "path", "paths", "file", "files", "filename", "name", "bytes", "base"}  # as in image_url
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 MESSAGE_KEYS = [re.compile(rf"""["'](?:{keys})["']\s*:""", re.IGNORECASE) for keys in ("role|from", "content|value")]
 
@@ -53,6 +57,17 @@ def names_for(parts: Collection[str], mapping: Mapping[str, str]) -> set[str]:
 def spells_messages(text: str) -> bool:
     """Whether text looks like a list of messages written out."""
     return bool(LIST_OF_OBJECTS.match(text)) and all(keys.search(text) for keys in MESSAGE_KEYS)
+
+
+def is_media(name: str, value: Any) -> bool:
+    """Whether a column or a key holds pictures or sound, or says where they are."""
+    return _names_media(name) and not is_blank(value) and value != "[]" and not isinstance(value, int | float)
+
+
+@lru_cache(maxsize=1024)
+def _names_media(name: str) -> bool:
+    words = [word for word in words_in(name) if word not in MEDIA_FORMS]
+    return bool(words) and words[-1] in MEDIA
 
 
 class Columns:

@@ -1,11 +1,12 @@
 """A row of any chat-like shape as a list of messages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lorafit.data.columns import HOW_TO_MAP, NAMES, Columns
-from lorafit.data.messages import Message, read_messages, read_tools, with_reasoning
-from lorafit.data.row import BadRow, as_structure, as_text, fold, is_blank
+from lorafit.data.messages import Message, is_reply, read_messages, read_tools, with_reasoning
+from lorafit.data.row import BadRow, EmptyReply, as_structure, as_text, fold, is_blank
+from lorafit.data.transcripts import read_formatted_prompt, without_closing
 
 USUAL_REPLY = {"prompt": "completion", "instruction": "output", "input": "output", "question": "answer"}
 # In some data sets a column `reasoning` says whether, or how hard, the model thought.
@@ -17,6 +18,7 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, over model.chat_template_kwargs
+    written: str = ""  # the whole prompt, if the row gives it as one text, which may be in a chat format already
 
 
 def read_conversation(row: Columns, shape: str) -> Conversation:
@@ -24,12 +26,17 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
     column = row.name(shape) or shape
     value = row.at(column)
     if shape == "messages" or isinstance(value, list):
-        messages = read_messages(value, column)
-    else:
-        messages = [*_history(row), {"role": "user", "content": _user_text(row, column)}]
-    if not messages:
-        raise BadRow(f"{column} is empty")
-    return with_settings(row, messages)
+        if not (messages := read_messages(value, column)):
+            raise BadRow(f"{column} is empty")
+        return with_settings(row, messages)
+    text = _user_text(row, column)
+    messages = read_formatted_prompt(text) or [{"role": "user", "content": text}]
+    conversation = with_settings(row, [*_history(row), *messages])
+    return (
+        replace(conversation, written=text)
+        if conversation.messages == messages and not conversation.tools
+        else conversation
+    )
 
 
 def with_settings(row: Columns, messages: list[Message]) -> Conversation:
@@ -42,13 +49,25 @@ def with_settings(row: Columns, messages: list[Message]) -> Conversation:
     return Conversation(messages, read_tools(row.get("tools")), _variables(row))
 
 
-def read_reply(row: Columns) -> list[Message]:
-    """What follows the row's `prompt`."""
-    column = _reply_column(row)
-    value = row.at(column)
-    if isinstance(value, list):
-        return read_messages(value, column)
-    return [{"role": "assistant", "content": filled_text(value, column)}]
+def with_reply(row: Columns, prompt: Conversation) -> tuple[list[Message], int]:
+    """The prompt's messages and what follows them, and how many of those are only context."""
+    column, messages, stated = _reply_column(row), prompt.messages, row.get("prompt")
+    if isinstance(value := row.at(column), list):
+        reply = read_messages(value, column)
+    elif (text := as_text(value, column)).strip():
+        reply = [{"role": "assistant", "content": text}]
+    else:
+        raise EmptyReply(f"{column} is empty")
+    if isinstance(stated, list):
+        return [*messages, *reply], len(messages)
+    if not (reply and isinstance(stated, str) and read_formatted_prompt(stated)):
+        return [*messages, *reply], 0  # Alpaca's history is trained on
+    text = without_closing(reply[0]["content"])
+    if is_reply(messages[-1]):  # the prompt has begun the reply
+        text, messages = messages[-1]["content"] + stated[len(stated.rstrip()) :] + text, messages[:-1]
+    elif stated.endswith("Assistant:"):
+        text = text.removeprefix(" ")
+    return [*messages, reply[0] | {"content": text}, *reply[1:]], len(messages)
 
 
 def add_reasoning(row: Columns, reply: Message) -> Message:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.config.data import DataConfig
-from lorafit.data.columns import Columns
+from lorafit.data.columns import SIDES, Columns
+from lorafit.data.ratings import rated_bad
 from lorafit.data.record import Encoded, Encoder
-from lorafit.data.row import BadRow, Row, fold
+from lorafit.data.row import BadRow, EmptyReply, Row, fold
 from lorafit.data.sources import Table
 from lorafit.data.store import Block, write_store
 from lorafit.data.template import UnfitTemplate
-from lorafit.data.unused import doubts, marked_bad, unused_columns
+from lorafit.data.unused import doubts, unused_columns
 from lorafit.data.workers import map_chunks
 from lorafit.errors import InputError
 
@@ -24,6 +25,8 @@ READING_KEYS = {"ignore_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"
 CHUNK_ROWS = 256
 CHUNK_CHARACTERS = 1 << 20
 MAX_PROBLEMS = 10
+EMPTY = "left out, with an empty reply"
+FEW_EMPTY = 0.05  # of the rows; more suggest the wrong column, or a damaged file
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Job:
                 self._add(block, row, Columns(row.fields, mapping, ignored))
             except UnfitTemplate as error:
                 raise InputError(f"{row.where}: {error}") from None
+            except EmptyReply as error:
+                block.add(f"{row.where}: {error}", Encoded(events=[EMPTY]))
             except BadRow as error:
                 block.add(f"{row.where}: {error}", Encoded(events=["skipped by data.skip_bad_rows"]))
                 block.problems.append(f"{row.where}: {error}")
@@ -63,8 +68,8 @@ class Job:
 
     def _add(self, block: Block, row: Row, columns: Columns) -> None:
         encoded = self.encoder(columns)
-        if not columns.goes_to_rewards and (name := marked_bad(columns)):
-            event = f"left out, as {name} is false, which marks a bad reply; data.ignore_columns=[{name}] keeps them"
+        if not columns.goes_to_rewards and not any(map(columns.name, SIDES)) and (name := rated_bad(columns)):
+            event = f"left out, as {name} marks the reply as bad; data.ignore_columns=[{name}] keeps them"
             block.add(row.where, Encoded(events=[event]))
             return
         encoded.events += [warning for name, warning in (row.warnings or {}).items() if name in columns.used]
@@ -88,11 +93,18 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
     """Reads on after a bad row, so that several are reported at once."""
     problems: list[str] = []
+    rows, empty, first_empty = 0, 0, ""
     for block in blocks:
         problems += block.problems
+        count, first = block.events.get(EMPTY, (0, ""))
+        rows, empty, first_empty = rows + block.row_count, empty + count, first_empty or first
         if len(problems) > MAX_PROBLEMS:
             raise InputError(*_first_of_each(problems), "and more; data.skip_bad_rows=true leaves bad rows out")
         yield block
+    if empty > FEW_EMPTY * rows:
+        problems.append(
+            f"{first_empty} ({empty:,} of {rows:,} rows have an empty reply; data.skip_bad_rows=true leaves them out)"
+        )
     if problems:
         raise InputError(*problems)
 

@@ -2,9 +2,10 @@
 
 import json
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
-from lorafit.data.columns import folded_keys
+from lorafit.data.columns import folded_keys, is_media
 from lorafit.data.row import BadRow, WrittenNumber, as_structure, as_text, fold, is_blank
 
 type Message = dict[str, Any]  # role, content, maybe others of STANDARD_KEYS, and any that we do not know
@@ -32,6 +33,15 @@ def is_reply(message: Message) -> bool:
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
     return message | {"reasoning_content": reasoning, "thinking": reasoning}  # templates read one or the other
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Every string in a JSON value, apart from its keys."""
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: map_strings(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
 
 
 def read_messages(value: Any, column: str) -> list[Message]:
@@ -78,6 +88,8 @@ def _read_message(fields: dict[str, Any]) -> Message:
         message["weight"] = int(_is_trained(flags))
     elif any(_flag(value) == TRAIN_FLAGS[key] for key, value in flags.items()):
         message["weight"] = 1  # which cannot be honoured, and is warned of
+    if media := next((key for key, value in fields.items() if is_media(key, value)), None):
+        raise BadRow(f"it has {media:.50}, and lorafit trains on text")
     # A template may read keys of its own, as transformers would pass them.
     return message | {key: value for key, value in fields.items() if key not in READ_KEYS and not is_blank(value)}
 

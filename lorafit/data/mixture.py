@@ -3,18 +3,20 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.config.data import DataConfig
+from lorafit.config.schema import Config
 from lorafit.data.cache import cached_store
 from lorafit.data.job import Job
 from lorafit.data.notes import describe, idle_settings
-from lorafit.data.order import permutation
+from lorafit.data.order import Order, permutation
 from lorafit.data.record import Encoder, Record
+from lorafit.data.renderer import Renderer
 from lorafit.data.sources import Key, open_tables
 from lorafit.data.store import Store
 from lorafit.errors import InputError
@@ -55,6 +57,19 @@ class Dataset[T](Sequence[T]):
     def longest(self) -> int:
         return int(self.lengths.max())
 
+    def order(self, config: Config) -> Order:
+        """A conversation's examples follow one another, so that a batch computes their common start once."""
+        order = Order(len(self), config.train.seed, config.data.shuffle)
+        if config.data.split_turns or all(len(store.identities) == len(store) for store in self.stores):
+            return order
+        firsts = np.cumsum([0, *(len(store.identities) for store in self.stores)])
+        rows = np.concatenate([first + store.row_numbers() for first, store in zip(firsts, self.stores, strict=False)])
+        # A weighted mixture repeats rows, and each repeat is shuffled by itself.
+        by_record = np.argsort(self._picks, kind="stable")
+        repeats = np.empty_like(by_record)
+        repeats[by_record] = np.arange(len(self)) - self._picks[by_record].searchsorted(self._picks[by_record])
+        return replace(order, groups=np.unique(rows[self._picks] + repeats * firsts[-1], return_inverse=True)[1])
+
     def sample(self, count: int | None) -> "Dataset[T]":
         """At most `count` of the examples, and the same ones every time."""
         kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
@@ -71,10 +86,16 @@ class Dataset[T](Sequence[T]):
 class Splits[T]:
     train: Dataset[T]
     eval: Dataset[T] | None
+    renderer: Renderer  # which made the tokens
 
 
 def load_splits[T](
-    data: DataConfig, encoder: Encoder, settings: list[Any], decode: Callable[[Record], T], is_sft: bool = False
+    data: DataConfig,
+    encoder: Encoder,
+    renderer: Renderer,
+    settings: list[Any],
+    decode: Callable[[Record], T],
+    is_sft: bool = False,
 ) -> Splits[T]:
     jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
     for key in () if is_sft else jobs:
@@ -97,14 +118,14 @@ def load_splits[T](
     notes += idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
     sources = data.sources("train")
     if not sources[0].weight:
-        return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out)
+        return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out, renderer)
     if emptied := [source.path for source, indices in zip(sources, picks, strict=True) if not len(indices)]:
         raise InputError(f"data.train: every row of {emptied[0]} is held out, so it cannot have a weight; remove it")
     counts = _weighted_counts([len(indices) for indices in picks], [source.weight or 0 for source in sources])
     for source, indices, count in zip(sources, picks, counts, strict=True):
         if count > len(indices):
             notes.append(f"data.train: its weight repeats {source.path} {count / len(indices):.3g} times an epoch")
-    return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out)
+    return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out, renderer)
 
 
 def _load(key: Key, jobs: list[Job]) -> tuple[list[Store], list[str]]:

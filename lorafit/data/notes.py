@@ -6,7 +6,7 @@ from lorafit.config.data import DataConfig
 from lorafit.data.listing import MAX_NAMED, listed
 from lorafit.data.row import fold
 from lorafit.data.store import Store
-from lorafit.data.unused import HELD_OUT_ROW, is_media
+from lorafit.data.unused import HELD_OUT_ROW
 
 
 def describe(store: Store, name: str, trained: bool) -> Iterator[str]:
@@ -41,12 +41,10 @@ def _share(part: int, whole: int, what: str) -> str:
 
 
 def _unused_columns(store: Store) -> Iterator[str]:
-    media = [name for name in store.unused if is_media(name)]
-    other = [name for name in store.unused if not is_media(name)]
-    for names, advice in (media, "lorafit trains on text"), (other, "data.columns.input adds one to the prompt"):
-        if names:
-            subject = "the column {} is" if len(names) == 1 else "the columns {} are"
-            yield (
-                f"{subject.format(listed([name[:50] for name in names]))} not used in the example "
-                f"(first: {store.unused[names[0]][1]}); {advice}, and data.ignore_columns silences this"
-            )
+    if names := list(store.unused):
+        subject = "the column {} is" if len(names) == 1 else "the columns {} are"
+        yield (
+            f"{subject.format(listed([name[:50] for name in names]))} not used in the example "
+            f"(first: {store.unused[names[0]][1]}); data.columns.input adds one to the prompt, and "
+            "data.ignore_columns silences this"
+        )

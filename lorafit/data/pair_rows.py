@@ -1,6 +1,5 @@
 """A row of preferences as two rows of SFT, one for each side."""
 
-import re
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 from lorafit.data.columns import SIDES, Columns, spells_messages
 from lorafit.data.conversation import Conversation, filled_text, read_conversation, with_settings
 from lorafit.data.messages import Message, is_reply, read_messages
-from lorafit.data.row import BadRow, as_structure, fold, is_blank
+from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
+from lorafit.data.transcripts import read_transcript
 from lorafit.data.unused import unused_columns
 
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
-SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 
 
 def read_sides(row: Columns) -> list[dict[str, Any]]:
-    """The chosen and the rejected side. Each has a `prompt` and a `completion`, both as messages, or else a `text`."""
-    columns = [row.name(side) or "" for side in SIDES]
+    """The chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
+    columns = [_chosen_column(row) or "", row.name("rejected") or ""]
     if not all(columns):
         raise BadRow(f"a pair needs the columns chosen and rejected, but the row has {row.listed()}. {HOW_TO_MAP}")
-    shape = _prompt_shape(row)
+    shape = _prompt_shape(row) if columns[0] != row.name("messages") else None
     values = [_side_value(row, column, shape) for column in columns]
     if shape is None and all(isinstance(value, str) for value in values):
         return _texts(row, values)
@@ -30,7 +29,19 @@ def read_sides(row: Columns) -> list[dict[str, Any]]:
     ]
     conversation, replies = _prompt_and_replies(row, shape, sides)
     shared = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
-    return [{"prompt": conversation.messages, "completion": reply, **shared} for reply in replies]
+    prompt = conversation.written or conversation.messages
+    return [{"prompt": prompt, "completion": reply, **shared} for reply in replies]
+
+
+def are_transcripts(row: Columns) -> bool:
+    """Whether each side is a whole conversation in one text, as in HH-RLHF."""
+    sides = [row.values.get(fold(row.name(side) or side)) for side in SIDES]
+    return not _prompt_shape(row) and all(isinstance(side, str) and read_transcript(side) for side in sides)
+
+
+def _chosen_column(row: Columns) -> str | None:
+    """ms-swift writes a row of SFT, with its reply as the chosen one, and adds the rejected side."""
+    return row.name("chosen") or row.name("completion") or row.name("messages")
 
 
 def _prompt_shape(row: Columns) -> str | None:
@@ -41,16 +52,15 @@ def _prompt_shape(row: Columns) -> str | None:
 def _side_value(row: Columns, column: str, shape: str | None) -> str | list[Any]:
     value = row.at(column)
     if is_blank(value):
-        raise BadRow(f"{column} is empty")
+        raise EmptyReply(f"{column} is empty")
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):  # ms-swift's list of replies
+        value = value[0]
     if isinstance(value, list | dict):
         return value if isinstance(value, list) else [value]
     text = filled_text(value, column)
     if shape == "messages" and spells_messages(f"[{text}]"):  # ShareGPT's one message, in a table's cell
         return [as_structure(text, dict, column)]
-    if shape is None and SPEAKER.match(text):
-        _, *parts = SPEAKER.split(text)
-        return [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
-    return text
+    return (shape is None and read_transcript(text)) or text
 
 
 def _texts(row: Columns, texts: list[Any]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,13 +10,13 @@ from lorafit.config.schema import Config
 from lorafit.data.columns import SIDES, Columns
 from lorafit.data.example import Example
 from lorafit.data.mixture import Splits, load_splits
-from lorafit.data.pair_rows import read_sides
+from lorafit.data.omissions import accepted_omissions
+from lorafit.data.pair_rows import are_transcripts, read_sides
 from lorafit.data.record import Encoded, Record
+from lorafit.data.renderer import Renderer
 from lorafit.data.row import BadRow
 from lorafit.data.sft import SftEncoder
 from lorafit.data.template import UnfitTemplate
-from lorafit.data.tokens import Vocabulary
-from lorafit.models.tokenizer import Tokenizer
 
 SAME = "dropped, as chosen and rejected are the same"
 
@@ -30,12 +31,10 @@ class Pair:
         return self.chosen, self.rejected
 
 
-def load_pairs(config: Config, tokenizer: Tokenizer | None) -> Splits[Pair]:
+def load_pairs(config: Config, renderer: Renderer) -> Splits[Pair]:
     """Raises InputError for bad rows, by file and line. A set's `lengths` count both sides of each pair."""
-    data = config.data
-    vocabulary = Vocabulary(config.model, tokenizer, data.special_tokens_as_text)
-    encoder = _PairEncoder(SftEncoder(vocabulary, data.max_length, split_turns=False, cuts_rows=data.cuts_rows))
-    return load_splits(data, encoder, ["dpo", data.max_length, data.cuts_rows, vocabulary.identity()], _decode)
+    sft = SftEncoder(renderer, config.data)
+    return load_splits(config.data, _PairEncoder(sft), renderer, ["dpo", *sft.identity()], _decode)
 
 
 def as_examples(rows: Iterable[Example | Pair], packing: bool) -> list[Example]:
@@ -59,15 +58,29 @@ class _PairEncoder:
     sft: SftEncoder
 
     def __call__(self, row: Columns) -> Encoded:
-        sides, result = read_sides(row), Encoded()
+        try:
+            return self._encode(read_sides(row))
+        except UnfitTemplate:
+            raise
+        except BadRow:
+            # Published transcripts have a few with an empty reply, or with a speaker's name inside a turn.
+            if not are_transcripts(row):
+                raise
+            return Encoded(events=["dropped, as the two transcripts do not give two replies to one prompt"])
+
+    def _encode(self, sides: list[dict[str, Any]]) -> Encoded:
+        result = Encoded()
         for name, side in zip(SIDES, sides, strict=True):
             try:
                 encoded = self.sft.unsplit(Columns(side, {}))
             except UnfitTemplate:
                 raise
             except BadRow as error:
-                raise BadRow(f"with the {name} reply, {error}") from None
-            result.records += encoded.records
+                raise type(error)(f"with the {name} reply, {error}") from None
+            if len(encoded.records) > 1:  # the loss takes each side as one sequence
+                later = ["a side's later turns, which it serves after a rewritten conversation"]
+                result.events += accepted_omissions(later, self.sft.data.allow_omissions, self.sft.renderer.template)
+            result.records += encoded.records[:1]
             result.lengths += encoded.lengths
             result.events += encoded.events
             result.lost_targets += encoded.lost_targets
@@ -75,7 +88,7 @@ class _PairEncoder:
             return replace(result, records=[], events=[event for event in result.events if "dropped" in event])
         chosen, rejected = result.records
         if np.array_equal(chosen.tokens, rejected.tokens):
-            within = f" within data.max_length={self.sft.max_length}" if result.lost_targets else ""
+            within = f" within data.max_length={self.sft.data.max_length}" if result.lost_targets else ""
             return replace(result, records=[], events=[SAME + within])
         tokens = np.concatenate([chosen.tokens, rejected.tokens])
         is_target = np.concatenate([chosen.is_target, rejected.is_target])

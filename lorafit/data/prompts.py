@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+from lorafit.config.data import DataConfig
 from lorafit.config.schema import Config
 from lorafit.data.columns import NAMES, Columns
 from lorafit.data.conversation import Conversation, read_conversation, with_settings
 from lorafit.data.messages import Message, is_reply
 from lorafit.data.mixture import Splits, load_splits
+from lorafit.data.omissions import accepted_omissions, unread_settings
 from lorafit.data.record import Encoded, Record
-from lorafit.data.row import BadRow, fold
+from lorafit.data.renderer import Renderer
+from lorafit.data.row import BadRow, fold, with_nulls
 from lorafit.data.template import Tools
-from lorafit.data.tokens import Vocabulary
-from lorafit.data.turns import render_prompt
 from lorafit.errors import InputError
-from lorafit.models.tokenizer import Tokenizer
 
 REFERENCES = ("answer", "ground_truth", "reward_model.ground_truth", *NAMES["completion"])
 REWARD_ARGUMENTS = ("prompt", "completion")
@@ -31,15 +31,15 @@ class Prompt:
     conversation: Conversation  # what the tokens say
 
 
-def load_prompts(config: Config, tokenizer: Tokenizer | None, tools: Tools | None = None) -> Splits[Prompt]:
+def load_prompts(config: Config, renderer: Renderer, tools: Tools | None = None) -> Splits[Prompt]:
     """Every prompt offers `tools`, if there are any. Raises InputError for bad rows, by file and line."""
     if config.data.split_turns:
         raise InputError("data.split_turns: has no effect on GRPO; remove it")
-    vocabulary = Vocabulary(config.model, tokenizer, config.data.special_tokens_as_text)
-    room = config.data.max_length - config.rollout.max_new_tokens
-    encoder = _PromptEncoder(vocabulary, room, tools or [], needs_prompt=not config.grpo.environment)
-    settings = ["grpo", room, vocabulary.identity(), encoder.tools, encoder.needs_prompt]
-    return load_splits(config.data, encoder, settings, encoder.decode)
+    data, grpo, room = config.data, config.grpo, config.data.max_length - config.rollout.max_new_tokens
+    encoder = _PromptEncoder(renderer, data, room, tools or [], not grpo.environment, grpo.is_interactive)
+    settings = ["grpo", room, renderer.identity(), data.special_tokens_as_text, data.allow_omissions]
+    settings += [encoder.tools, encoder.needs_prompt, encoder.is_interactive]
+    return load_splits(data, encoder, renderer, settings, encoder.decode)
 
 
 def column_names(prompts: Iterable[Prompt]) -> set[str]:
@@ -49,10 +49,12 @@ def column_names(prompts: Iterable[Prompt]) -> set[str]:
 
 @dataclass(frozen=True)
 class _PromptEncoder:
-    vocabulary: Vocabulary
+    renderer: Renderer
+    data: DataConfig
     room: int
     tools: Tools
     needs_prompt: bool  # otherwise an environment's `reset` may write all of it
+    is_interactive: bool  # an episode renders its messages again after each turn, so a formatted prompt counts as turns
 
     def __call__(self, row: Columns) -> Encoded:
         if self.needs_prompt or row.name("prompt") or row.name("messages"):
@@ -62,14 +64,17 @@ class _PromptEncoder:
             conversation, column = with_settings(row, [{"role": "user", "content": ""}]), "prompt"
         asked, worked = _split_off_answer(conversation.messages)
         offered = replace(conversation, messages=asked, tools=self.tools or conversation.tools)
-        (tokens, is_target, *_), notes = self.vocabulary.encode_chat(render_prompt(self.vocabulary.template, offered))
+        offered = replace(offered, written="") if self.is_interactive else offered
+        tokens, is_target, _, omitted = self.renderer.prompt(offered, self.data.special_tokens_as_text)
+        notes = accepted_omissions(omitted, self.data.allow_omissions, self.renderer.template)
+        notes += unread_settings(self.renderer.template, offered)
         if len(tokens) > self.room:
             event = f"dropped, as the prompt is longer than data.max_length - rollout.max_new_tokens = {self.room}"
             return Encoded([], [len(tokens)], [event], is_too_long=True)
         if conversation.tools not in ([], offered.tools):
             notes.append("the row's own tools are left out, as the model is offered those that the run can call")
         text = next(message["content"] for message in reversed(asked) if message["role"] == "user")
-        extra = json.dumps([text, _reward_columns(row, column, worked)], default=str, sort_keys=True)
+        extra = json.dumps([text, dict(sorted(_reward_columns(row, column, worked).items()))], default=str)
         restated = json.dumps([asked, [] if self.tools else conversation.tools, conversation.variables], default=str)
         identity = b"" if self.needs_prompt else extra.encode()  # an environment makes its task from the columns
         return Encoded([Record(tokens, is_target, extra.encode(), restated.encode(), identity)], [len(tokens)], notes)
@@ -97,4 +102,4 @@ def _reward_columns(row: Columns, prompt_column: str, worked: list[Message]) -> 
     names = [row.mapped["completion"]] if "completion" in row.mapped else REFERENCES
     references = [*map(row.at, names), *(message["content"] for message in reversed(worked) if is_reply(message))]
     answer = next((reference for reference in references if reference is not None), None)
-    return columns if answer is None else columns | {"answer": answer}
+    return columns if answer is None else columns | {"answer": with_nulls(answer)}

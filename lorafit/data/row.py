@@ -28,6 +28,10 @@ class BadRow(Exception):
     """Why a row cannot be used. Whoever catches it knows the file and line."""
 
 
+class EmptyReply(BadRow):
+    """Most published data sets have a few. They are left out and counted, unless they are many."""
+
+
 @dataclass(frozen=True)
 class Unreadable:
     """Stands in for a faulty value, so that the fault stops a row only if that column is used."""

@@ -1,5 +1,6 @@
 """A row as tokens with a loss mask."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -8,17 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lorafit.config.data import DataConfig
 from lorafit.data.boundaries import split_tokens
 from lorafit.data.columns import SIDES, Columns
-from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, read_reply
+from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, with_reply
 from lorafit.data.documents import Passage
 from lorafit.data.messages import Message, is_reply
+from lorafit.data.omissions import accepted_omissions, unread_settings
 from lorafit.data.record import Encoded, Record
-from lorafit.data.row import BadRow, as_structure
+from lorafit.data.renderer import Renderer
+from lorafit.data.row import BadRow, EmptyReply, as_structure
 from lorafit.data.template import UnfitTemplate
-from lorafit.data.tokens import Vocabulary
-from lorafit.data.turns import render_turns
+from lorafit.data.unused import refuse_labelled_text
 
+ENCODING_KEYS = {"max_length", "split_turns", "split_text", "special_tokens_as_text", "allow_omissions"}
 NO_LOSS = -100
 NO_TARGET = "dropped, with no token to train on"
 USE_DPO = "chosen and rejected are a pair of preferences, which `lorafit dpo` (task=dpo) trains on"
@@ -29,11 +33,12 @@ TEXT_PIECE = 2048  # tokens in each piece of a text, unless the user chose a len
 
 @dataclass(frozen=True)
 class SftEncoder:
-    vocabulary: Vocabulary
-    max_length: int
-    split_turns: bool
-    split_text: bool = False
-    cuts_rows: bool = True  # at `max_length`, wherever in a reply that is
+    renderer: Renderer
+    data: DataConfig
+
+    def identity(self) -> list[Any]:
+        """Everything that decides a row's tokens, apart from the row."""
+        return [self.data.model_dump(include=ENCODING_KEYS), self.data.cuts_rows, self.renderer.identity()]
 
     def __call__(self, row: Columns) -> Encoded:
         if not all(map(row.name, SIDES)):
@@ -60,20 +65,20 @@ class SftEncoder:
         elif shape == "text":
             whole = self._from_text(row, result, may_split)
         else:
-            whole = list(self._from_chat(row, shape, result.events))
+            whole = list(self._from_chat(row, shape, result))
         for tokens, is_target, *_ in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
-            end, limit = self._kept(is_target), f"data.max_length={self.max_length}"
+            end, limit = self._kept(is_target), f"data.max_length={self.data.max_length}"
             result.lost_targets += int(np.count_nonzero(is_target[end:]))
             if not is_target.any():
                 result.events.append(NO_TARGET)
             elif not is_target[:end].any():
-                why = NO_TARGET if self.cuts_rows else "dropped, with no whole reply"
+                why = NO_TARGET if self.data.cuts_rows else "dropped, with no whole reply"
                 result.events.append(f"{why} within {limit}")
             else:
                 result.records.append(Record(tokens[:end], is_target[:end]))
-                if self.cuts_rows and end < len(tokens):
+                if self.data.cuts_rows and end < len(tokens):
                     hint = "; data.split_text=true keeps all of a text" if shape == "text" else ""
                     result.events.append(f"cut at {limit}{hint}")
                 elif is_target[end:].any():
@@ -82,9 +87,9 @@ class SftEncoder:
 
     def _kept(self, is_target: NDArray[np.bool_]) -> int:
         """How many of an example's tokens stay."""
-        if self.cuts_rows or len(is_target) <= self.max_length:
-            return min(len(is_target), self.max_length)
-        ends_a_turn = is_target[: self.max_length] & ~is_target[1 : self.max_length + 1]
+        if self.data.cuts_rows or len(is_target) <= self.data.max_length:
+            return min(len(is_target), self.data.max_length)
+        ends_a_turn = is_target[: self.data.max_length] & ~is_target[1 : self.data.max_length + 1]
         return int(np.flatnonzero(ends_a_turn).max(initial=-1)) + 1
 
     def _from_ids(self, row: Columns) -> Record:
@@ -92,7 +97,7 @@ class SftEncoder:
         labels = ids if row.get("labels") is None else _whole_numbers(row.get("labels"), "labels", len(ids))
         mask = row.at("attention_mask")
         real = np.array([1] * len(ids) if mask is None else _whole_numbers(mask, "attention_mask", len(ids))) != 0
-        tokens = self.vocabulary.checked(ids, "input_ids has")
+        tokens = self.renderer.checked(ids, "input_ids has")
         for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
             if label not in (token, NO_LOSS):
                 raise BadRow(
@@ -105,60 +110,58 @@ class SftEncoder:
         return Record(tokens[real], is_target[real])
 
     def _from_text(self, row: Columns, result: Encoded, may_split: bool) -> list[Record]:
-        if "text" not in row.mapped and (reply := row.name("completion")):
-            raise BadRow(
-                f"is text the prompt for {reply}? Set data.columns.prompt=text, or else data.columns.text=text"
-            )
-        text, tokenizer = row.get("text"), self.vocabulary.tokenizer
-        is_document, eos = isinstance(text, Passage), tokenizer.eos_token_id
+        refuse_labelled_text(row)
+        text, data, eos = row.get("text"), self.data, self.renderer.eos_id
+        is_document = isinstance(text, Passage)
         if is_document and not text.strip():
             result.events.append("dropped, with no text")
             return []
-        if is_document:
-            tokens, offsets = self.vocabulary.encode_document(text, result.events)
-        else:
-            tokens, offsets = self.vocabulary.encode_text(text := filled_text(text, "text"))
+        goes_on, text = is_document and not text.is_last, filled_text(text, "text")
+        tokens, offsets = self.renderer.text(text, is_document and data.special_tokens_as_text)
         starts = np.maximum.accumulate(offsets[:, 0])  # a token that the tokenizer adds has no place of its own
-        if is_document and not text.is_last:
+        if goes_on:
             tokens = tokens[:-1] if tokens[-1] == eos and not offsets[-1].any() else tokens
         elif eos is not None and eos not in (*tokens[offsets[:, 1] >= len(text.rstrip())], *tokens[-1:]):
             tokens, starts = np.append(tokens, eos), np.append(starts, len(text))  # neither text nor tokenizer gave one
-        most = self.max_length if self.cuts_rows else min(self.max_length, TEXT_PIECE)
-        result.is_split = may_split and (is_document or self.split_text or not self.cuts_rows) and len(tokens) > most
-        pieces = split_tokens(text, tokens, starts, most, tokenizer.bos_token_id)
+        most = data.max_length if data.cuts_rows else min(data.max_length, TEXT_PIECE)
+        result.is_split = may_split and (is_document or data.split_text or not data.cuts_rows) and len(tokens) > most
+        pieces = split_tokens(text, tokens, starts, most, self.renderer.prompting.bos_id)
         return [Record(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
 
-    def _from_chat(self, row: Columns, shape: str, events: list[str]) -> Iterator[Record]:
-        conversation = read_conversation(row, shape)
-        messages, first = conversation.messages, 0
-        if shape == "prompt":
-            first = len(messages) if isinstance(row.get("prompt"), list) else 0  # a prompt's own turns are context
-            messages = messages + read_reply(row)
-        trained = _turns_to_train(messages, first)
+    def _from_chat(self, row: Columns, shape: str, result: Encoded) -> Iterator[Record]:
+        conversation, trained = _read_chat(row, shape, result.events)
         if not trained:
-            events.append(NO_TARGET)
             return
-        messages[trained[-1]] = add_reasoning(row, messages[trained[-1]])
-        if trained[-1] + 1 < len(messages):
-            events.append("the messages after the last trained turn are left off")
-        if any(message.get("weight") and not is_reply(message) for message in messages):
-            events.append("a message that is not the assistant's is marked to be trained on, and is not")
-        conversation = replace(conversation, messages=messages)
-        done: set[int] = set()
-        for turn in trained[:-1] if self.split_turns else []:
-            record = self._from_turns(conversation, [turn], done, events)
-            done.add(turn)
-            yield record
-            # No later turn has room either. They share one example, so that they are counted at a linear cost.
-            if not record.is_target[: self.max_length].any() and _only_grows(messages, turn):
-                break
-        yield self._from_turns(conversation, trained[len(done) :], done, events)
+        data, template, messages, done = self.data, self.renderer.template, conversation.messages, 0
+        result.events += unread_settings(template, conversation)
+        for example in self.renderer.examples(conversation, trained, data.special_tokens_as_text, data.split_turns):
+            result.events += accepted_omissions(example.omitted, data.allow_omissions, template)
+            yield Record(example.tokens, example.is_target)
+            done += example.turns
+            # No later turn has room either. Counting their own words, and not rendering them, keeps the cost linear.
+            if not example.is_target[: data.max_length].any() and _only_grows(messages, trained[done - 1]):
+                result.lost_targets += sum(self._count_tokens(messages[turn]) for turn in trained[done:])
+                return
 
-    def _from_turns(self, conversation: Conversation, turns: list[int], done: set[int], events: list[str]) -> Record:
-        part = replace(conversation, messages=conversation.messages[: turns[-1] + 1])
-        record, notes = self.vocabulary.encode_chat(render_turns(self.vocabulary.template, part, turns, done))
-        events += notes
-        return record
+    def _count_tokens(self, reply: Message) -> int:
+        calls = (json.dumps(call["function"], default=str) for call in reply.get("tool_calls", []))
+        return len(self.renderer.text("".join([reply.get("reasoning_content", ""), reply["content"], *calls]))[0])
+
+
+def _read_chat(row: Columns, shape: str, events: list[str]) -> tuple[Conversation, list[int]]:
+    """The conversation through its last trained turn, and the indices of the trained turns."""
+    conversation = read_conversation(row, shape)
+    messages, first = with_reply(row, conversation) if shape == "prompt" else (conversation.messages, 0)
+    trained = _turns_to_train(messages, first)
+    if not trained:
+        events.append(NO_TARGET)
+        return conversation, []
+    if trained[-1] + 1 < len(messages):
+        events.append("the messages after the last trained turn are left off")
+    if any(message.get("weight") and not is_reply(message) for message in messages):
+        events.append("a message that is not the assistant's is marked to be trained on, and is not")
+    messages = [*messages[: trained[-1]], add_reasoning(row, messages[trained[-1]])]
+    return replace(conversation, messages=messages), trained
 
 
 def _only_grows(messages: list[Message], turn: int) -> bool:
@@ -185,5 +188,5 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
     trained = [index for index in replies if messages[index].get("weight", 1)]
     for index in trained:
         if not (messages[index]["content"].strip() or messages[index].keys() & {"tool_calls", "reasoning_content"}):
-            raise BadRow(f"message {index + 1}, the assistant's, is empty")
+            raise EmptyReply(f"message {index + 1}, the assistant's, is empty")
     return trained

@@ -9,7 +9,6 @@ import numpy as np
 
 from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset
-from lorafit.data.order import Order
 from lorafit.data.packing import plan_packs
 from lorafit.data.pairs import as_examples
 
@@ -37,7 +36,7 @@ def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
     """Of the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
     budget = config.largest_unit if stated == "auto" else stated
-    order = Order(len(rows), config.train.seed, config.data.shuffle)
+    order = rows.order(config)
     indices = order.indices(0, min(len(rows), size * SAMPLED_BATCHES))
     packs, tokens, padded = [], 0, 0
     for members in batched(indices, size):

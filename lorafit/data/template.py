@@ -1,54 +1,81 @@
-"""A model's chat template: the text of a conversation, and the tokens that end a turn."""
+"""A model's chat template: the text of a conversation, and what its markup is made of."""
 
 import json
-import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import date
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jinja2
 
-from lorafit.config.model import ModelConfig
-from lorafit.data.ends import NEXT, QUESTION, TOOL, EndFinder, TurnEnds, any_of
+from lorafit.data.ends import NEXT, QUESTION, REPLY, TOOL, EndFinder, TurnEnds, any_of
+from lorafit.data.escape import with_stand_ins_restored
 from lorafit.data.messages import Message
 from lorafit.data.row import BadRow
 from lorafit.errors import InputError
-from lorafit.models.tokenizer import Tokenizer, generation_stop_ids
-
-log = logging.getLogger(__name__)
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import Tokenizer
 
 type Tools = list[dict[str, Any]]
 
-# A template that writes today's date would give a resumed run other tokens.
-TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-FIXED_DATE = date(2025, 1, 1)
 OUR_ARGUMENTS = {
     "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt",
     "continue_final_message", "return_assistant_tokens_mask",
 }  # fmt: skip
+HELLO, SYSTEM = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
+
+
+class ThoughtTags(NamedTuple):
+    opening: str
+    closing: str
+    gap: str = ""  # between the thought and the answer
+
+    def lead_of(self, prompt: str) -> str:
+        """The end of a prompt that opens a thought, or closes an empty one to turn thinking off."""
+        opening, closing = re.escape(self.opening), re.escape(self.closing)
+        lead = re.search(rf"({opening}\s*)?({closing}\s*)?\Z", prompt[-100:])
+        return lead[0] if lead else ""
+
+    def split(self, reply: str) -> tuple[str, str] | None:
+        """The thought and the answer, if the reply has a thought."""
+        thought, closing, answer = reply.partition(self.closing)
+        return (thought.strip().removeprefix(self.opening).strip(), answer) if closing else None
+
+
+# A template has the first of these that its source holds. The first also serves where it holds none.
+THOUGHT_TAGS = (
+    ThoughtTags("<think>", "</think>", "\n\n"),
+    ThoughtTags("<|channel>thought", "<channel|>"),
+    ThoughtTags("[THINK]", "[/THINK]"),
+    ThoughtTags("<seed:think>", "</seed:think>"),
+    ThoughtTags("<|START_THINKING|>", "<|END_THINKING|>"),
+)
 
 
 class UnfitTemplate(BadRow):
     """The template cannot express a sound row. Skipping bad rows does not skip these."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"the chat template {fault}; set model.chat_template to one that does not")
+    def __init__(self, fault: str, fix: str = "set model.chat_template to one that does not") -> None:
+        super().__init__(f"the chat template {fault}; {fix}")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any], stop_ids: Iterable[int] = ()) -> None:
-        """`stop_ids` are the generation config's."""
-        if taken := OUR_ARGUMENTS & variables.keys():
+    def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
+        self.tokenizer, self.variables = tokenizer, prompting.chat_template_kwargs
+        if taken := OUR_ARGUMENTS & self.variables.keys():
             raise InputError(f"model.chat_template_kwargs: lorafit sets {', '.join(sorted(taken))} itself; remove it")
-        self.tokenizer = tokenizer
-        self.variables = variables
-        self.stop_ids = {*stop_ids, tokenizer.eos_token_id} - {None}
+        self._sources = prompting.chat_template or ""
         added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self.is_special = {token.content: token.special for token in added.values()}
-        self.known_stops = {added[number].content for number in self.stop_ids & added.keys()}
-        self._finder = EndFinder(self.is_special, self.known_stops)
+        self.is_special = {token.content: token.special for token in added.values()}  # of every added token
+        self._known_stops = {added[number].content for number in added.keys() & prompting.stop_ids}
+
+    def source(self, tools: Tools) -> str:
+        if isinstance(sources := self._sources, str):
+            return sources
+        if (name := "tool_use" if tools and "tool_use" in sources else "default") not in sources:
+            raise InputError(f"model.chat_template: the model has {', '.join(sources)}, but no default; give one")
+        return sources[name]
 
     def render(
         self,
@@ -71,19 +98,64 @@ class ChatTemplate:
                 raise
         return self._apply([_with_arguments_as_text(message) for message in messages], tools, settings)
 
-    def source(self, tools: Tools) -> str:
-        return _with_fixed_date(self.tokenizer.get_chat_template(tools=tools or None))
+    def sample(self, *messages: Message, as_prompt: bool = False) -> str:
+        """The text of made-up messages, to learn the markup from. Empty if the template refuses them."""
+        with suppress(BadRow):
+            return self.render(messages, [], as_prompt)
+        return ""
+
+    @cached_property
+    def ends(self) -> TurnEnds:
+        """The model's own stop tokens alone, if the template takes none of the sample conversations."""
+        for prompt in ([HELLO], [SYSTEM, HELLO]):
+            plain, with_tools = (self._ends_after(prompt, tools) for tools in ([], [TOOL]))
+            if plain and with_tools:
+                plain.stops |= with_tools.stops
+                plain.call = with_tools.call or plain.call
+            if ends := plain or with_tools:
+                return ends
+        return TurnEnds(self._known_stops)
+
+    @cached_property
+    def thought_tags(self) -> ThoughtTags:
+        return next((tags for tags in THOUGHT_TAGS if tags.closing in str(self._sources)), THOUGHT_TAGS[0])
+
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """The tokens that open and close turns and documents. Those around reasoning belong to a turn's content."""
+        chats = self.sample(HELLO, REPLY, QUESTION, as_prompt=True) + self.sample(SYSTEM, HELLO)
+        written = {token for token in self.is_special if token in chats and token not in "".join(self.thought_tags)}
+        named = self.is_special.keys() & map(str, self.tokenizer.special_tokens_map.values())
+        return {token for token in written | named | self.ends.stops if len(token) > 1 and not token.isalnum()}
+
+    @cached_property
+    def special_tokens(self) -> set[str]:
+        return {token for token, special in self.is_special.items() if special and len(token) > 1} | self.turn_tokens
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        return any_of(self.special_tokens)
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What stands between the user's words and the assistant's in a prompt."""
+        after = self.sample(QUESTION, as_prompt=True).partition(NEXT)[2]
+        return after.removesuffix(self.thought_tags.lead_of(after)).strip()
+
+    def _ends_after(self, prompt: list[Message], tools: Tools) -> TurnEnds | None:
+        return EndFinder(self.is_special, self._known_stops).find(lambda turns: self.render([*prompt, *turns], tools))
 
     def _apply(self, messages: Sequence[Message], tools: Tools, settings: Mapping[str, Any]) -> str:
         source = self.source(tools)
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, chat_template=source, tokenize=False, **settings
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"model.chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the chat template (model.chat_template) refuses the row: {error}") from error
+        return with_stand_ins_restored(text)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -97,33 +169,6 @@ class ChatTemplate:
 
         return not shows(QUESTION) and shows(_with_parts(QUESTION))
 
-    @cached_property
-    def ends(self) -> TurnEnds | None:
-        """None for a template that needs more than a question and tools. `ends_after` can give it a row's."""
-        question = {"role": "user", "content": "Hello"}
-        plain, with_tools = (self.ends_after([question], tools) for tools in ([], [TOOL]))
-        if plain and with_tools:
-            plain.stops |= with_tools.stops
-            plain.call = with_tools.call or plain.call
-        return plain or with_tools
-
-    @cached_property
-    def control_tokens(self) -> re.Pattern[str]:
-        """The special tokens, and the added ones that end or begin a turn."""
-        ends = self.ends or TurnEnds(self.known_stops)
-        tokens = {token for token, special in self.is_special.items() if special} | ends.stops | ends.separators
-        return any_of(token for token in tokens if len(token) > 1)  # one character has no other spelling
-
-    def ends_after(
-        self, prompt: list[Message], tools: Tools, variables: Mapping[str, Any] | None = None
-    ) -> TurnEnds | None:
-        return self._finder.find(lambda turns: self.render([*prompt, *turns], tools, variables=variables))
-
-
-@lru_cache(maxsize=8)
-def _with_fixed_date(source: str) -> str:
-    return TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call[2])), source)
-
 
 def _with_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
@@ -135,15 +180,3 @@ def _with_arguments_as_text(message: Message) -> Message:
 
     calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
     return message | {"tool_calls": calls} if calls else message
-
-
-def stop_token_ids(tokenizer: Tokenizer, model: ModelConfig | None = None) -> list[int]:
-    """Where sampling stops: the tokenizer's EOS, the generation config's, and what ends a reply or a tool call."""
-    if model is None:
-        template = ChatTemplate(tokenizer, {})
-    else:
-        template = ChatTemplate(tokenizer, model.chat_template_kwargs, generation_stop_ids(model))
-    if template.ends is None:
-        log.warning("The chat template refuses a plain conversation, so only the model's own EOS tokens stop a reply.")
-        return sorted(template.stop_ids)
-    return sorted({*template.stop_ids, *tokenizer.convert_tokens_to_ids(list(template.ends.stops))})

@@ -1,164 +1,114 @@
-"""A conversation as the text to train on, and where in it the assistant writes.
+"""A conversation as texts to train on, in which every turn follows the prompt that it is served.
 
-The text is the prompt that the model is served before the last turn, and then that turn as the template renders it.
-A turn starts where its served prompt ends, and ends with the first stop token. Templates rewrite earlier turns (they
-drop reasoning, or move the system message), so a prompt is matched from the mark in the message before the turn.
+A turn joins the text of the turn before it if its own prompt goes on from there. Where the template has rewritten the
+past, as by dropping earlier reasoning, it starts another text.
 """
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 from lorafit.data.conversation import Conversation
-from lorafit.data.ends import TurnEnds
-from lorafit.data.messages import Message, is_reply
-from lorafit.data.omissions import misplaced, omissions, unread_settings
-from lorafit.data.pieces import MARK, Placed, Span, Untraceable, without_marks
 from lorafit.data.row import BadRow
-from lorafit.data.served import Renderer, follow_prompt, prompt_ending
-from lorafit.data.template import ChatTemplate, UnfitTemplate
+from lorafit.data.served import Turn, served_turn
+from lorafit.data.template import ChatTemplate, ThoughtTags
 
-# After this many turns, a turn's prompt is rendered from its latest messages only, to keep the cost linear.
-WHOLE_PROMPTS = 4
-UNTRACED = "the template rewrites a message, so what it leaves out is unknown, and special tokens are not looked for"
-SPLIT_TURNS = "data.split_turns=true trains each turn as it is served"
+type Span = tuple[int, int]
+
+WINDOW = 8  # turns
+MAX_CHARACTERS = 50_000_000  # in all the prompts of one row
+TOO_MANY_TURNS = (
+    f"each turn is served after its own copy of the conversation, and these hold over {MAX_CHARACTERS:,} characters; "
+    "divide the conversation, or set a lower data.max_length"
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rendered:
-    text: str
-    spans: list[Span]  # what the assistant writes in each of the turns that were asked for
-    mentions: list[Span]  # special tokens that the row's own text holds
-    notes: list[str]  # how the text falls short of the row, or of what is served
+    text: str = ""
+    spans: list[Span] = field(default_factory=list)  # what the assistant writes in each trained turn
+    omitted: list[str] = field(default_factory=list)  # each reads on from "leaves out"
 
-
-def render_prompt(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    """The text after which the assistant writes the conversation's next turn."""
-    renderer, count = Renderer(template, conversation), len(conversation.messages)
-    text = renderer.real(count, as_prompt=True)
-    try:
-        placed = Placed.of(renderer.traced(count, True, text), renderer.marked.pieces)
-    except Untraceable:
-        return Rendered(text, [], [], [UNTRACED])
-    notes = [*omissions(placed, conversation, (), ()), *unread_settings(template, conversation)]
-    return Rendered(placed.text, [], list(placed.occurrences(template.control_tokens)), notes)
+    @classmethod
+    def of(cls, turn: Turn) -> "Rendered":
+        end = len(turn.prompt) + len(turn.reply)
+        return cls(turn.prompt + turn.reply + turn.tail, [(len(turn.prompt), end)] * bool(turn.reply), [*turn.omitted])
 
 
 def render_turns(
-    template: ChatTemplate, conversation: Conversation, turns: Sequence[int], trained_apart: Collection[int] = ()
-) -> Rendered:
-    """`turns` are the indices of the replies to train on, in order; the last is the conversation's last message.
+    template: ChatTemplate, conversation: Conversation, turns: Sequence[int], apart: bool = False
+) -> Iterator[Rendered]:
+    """`turns` are the indices of the replies to train on, in order. With `apart`, each has a text of its own."""
+    if not apart and len(turns) > 2 * WINDOW and (whole := _by_windows(template, conversation, turns)):
+        return iter([whole])
+    served = _served_turns(template, conversation, turns)
+    return map(Rendered.of, served) if apart else _joined(served, template.thought_tags)
 
-    Other examples train on the turns in `trained_apart`, so it is no loss if this one lacks their reasoning.
+
+def _served_turns(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> Iterator[Turn]:
+    characters = 0
+    for previous, index in pairwise([-1, *turns]):
+        turn = served_turn(template, replace(conversation, messages=conversation.messages[: index + 1]), previous + 1)
+        if (characters := characters + len(turn.prompt)) > MAX_CHARACTERS:
+            raise BadRow(TOO_MANY_TURNS)
+        yield turn
+
+
+def _joined(turns: Iterable[Turn], tags: ThoughtTags) -> Iterator[Rendered]:
+    current: Rendered | None = None
+    for turn in turns:
+        following = Rendered.of(turn)
+        if current and (end := _end_within(current, turn.prompt, tags)):
+            following.spans[:0] = [*current.spans[:-1], (current.spans[-1][0], end)]
+            following.omitted[:0] = current.omitted
+        elif current:
+            yield current
+        current = following
+    if current:
+        yield current
+
+
+def _end_within(rendered: Rendered, prompt: str, tags: ThoughtTags) -> int | None:
+    """Where the text's last turn ends in a later prompt, if that holds the turn and all before it.
+
+    Qwen3 writes an empty thought only in the last turn. An earlier turn loses nothing with it, so it may lack that.
     """
-    renderer = Renderer(template, conversation)
-    whole, served = renderer.real(turns[-1] + 1, as_prompt=False), renderer.real(turns[-1], as_prompt=True)
-    try:
-        marked_text, last_start = renderer.served_and_reply(served, whole)
-    except Untraceable:
-        if len(turns) > 1 or not whole.startswith(served):
-            raise
-        text, span = _SpanFinder(renderer, Placed(whole, [], {}), []).last_turn(len(served))
-        return Rendered(text, [span], [], [UNTRACED])
-    placed = Placed.of(marked_text, renderer.marked.pieces)
-    notes = [*omissions(placed, conversation, set(turns), trained_apart), *unread_settings(template, conversation)]
-    mentions = list(placed.occurrences(template.control_tokens))
-    finder = _SpanFinder(renderer, placed, mentions)
-    spans = {turn: finder.earlier_turn(turn) for turn in turns[:-1]}
-    text, spans[turns[-1]] = finder.last_turn(last_start)
-    notes += [*renderer.notes, *misplaced(placed, conversation, spans)]
-    return Rendered(text, list(spans.values()), mentions, list(dict.fromkeys(notes)))
+    start, end = rendered.spans[-1]
+    replies = [rendered.text[start:end]]
+    if replies[0].lstrip().startswith(tags.opening) and (parts := tags.split(replies[0])) and not parts[0]:
+        replies.append(parts[1].lstrip())
+    found = (reply for reply in replies if prompt.startswith(reply, start))
+    return next((start + len(reply) for reply in found), None) if prompt.startswith(rendered.text[:start]) else None
 
 
-class _SpanFinder:
-    def __init__(self, renderer: Renderer, placed: Placed, mentions: list[Span]) -> None:
-        self.renderer, self.placed, self.text = renderer, placed, placed.text
-        self.messages, self.notes = renderer.conversation.messages, renderer.notes
-        self.mentioned = {start for start, _ in mentions}
-        self.ends = self._turn_ends()
-        self.confirmed: set[str] = set()  # what whole prompts were seen to end in, and the text to lack
-        self.first_place: dict[int, int] = {}  # by message
-        for number, places in placed.places.items():
-            self.first_place.setdefault(placed.pieces[number].message, places[-1])
-        self.whole_prompts = 0
+def _by_windows(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> Rendered | None:
+    """One text for a long conversation, at a cost that is linear in its turns. None if the template rewrites the past.
 
-    def _turn_ends(self) -> TurnEnds:
-        template, row = self.renderer.template, self.renderer.conversation
-        if ends := template.ends:
-            return ends
-        opening = next(index for index, message in enumerate(row.messages) if index and is_reply(message))
-        return template.ends_after(row.messages[:opening], row.tools, row.variables) or TurnEnds(template.known_stops)
-
-    def last_turn(self, start: int) -> tuple[str, Span]:
-        """Also the text, which gains an end where the template leaves that to the next speaker's token."""
-        if end := self._first_stop(start, len(self.text)):
-            return self.text, (start, end)
-        token = self.ends.call if "tool_calls" in self.messages[-1] else self.ends.reply
-        if token is None or token not in self.ends.stops:
-            raise UnfitTemplate("ends the assistant's turn without a token to stop at, such as {{ eos_token }}")
-        return self.text + token, (start, len(self.text) + len(token))
-
-    def earlier_turn(self, turn: int) -> Span:
-        start = self._start(turn)
-        following = (self.first_place.get(index, -1) for index in range(turn + 1, len(self.messages)))
-        limit = next((place for place in following if place >= start), len(self.text))
-        if end := self._first_stop(start, limit):
-            return start, end
-        if self.ends.reply and (at := self.text.rfind(self.ends.reply, start, limit)) >= 0:
-            self.notes.append(f"earlier turns end in {self.ends.reply}, which does not stop the model; {SPLIT_TURNS}")
-            return start, at + len(self.ends.reply)
-        if is_reply(self.messages[turn + 1]):
-            self.notes.append("the template joins the assistant's consecutive messages into one turn")
-            return start, self._start(turn + 1)
-        closing = self.renderer.template.control_tokens.finditer(
-            self.text, max(start, self.first_place.get(turn, 0)), limit
-        )
-        if "tool_calls" not in self.messages[turn] and (
-            token := next((token for token in closing if token.start() not in self.mentioned), None)
-        ):
-            self.notes.append(f"earlier turns run into {token[0]}, and are trained without an end; {SPLIT_TURNS}")
-            return start, token.start()
-        raise UnfitTemplate(f"leaves message {turn + 1} without an end-of-turn token")
-
-    def _first_stop(self, start: int, limit: int) -> int | None:
-        stops = self.ends.pattern.finditer(self.text, start, limit)
-        return next((stop.end() for stop in stops if stop.start() not in self.mentioned), None)
-
-    def _start(self, turn: int) -> int:
-        if self.whole_prompts >= WHOLE_PROMPTS:
-            with suppress(BadRow):  # a template may refuse the part, and take the whole
-                start, lacking = self._after(turn, self.renderer.render(self._recent(turn), as_prompt=True))
-                if not lacking or lacking in self.confirmed:
-                    return start
-        self.whole_prompts += 1
-        served = self.renderer.render(self.renderer.marked.messages[:turn], as_prompt=True)
-        start, lacking = self._after(turn, served)
-        if lacking:
-            self.confirmed.add(lacking)
-            ending = prompt_ending(without_marks(served), lacking)
-            self.notes.append(f"earlier turns are served after {ending}, and trained after other text; {SPLIT_TURNS}")
-        elif self.text[:start] != without_marks(served):
-            self.notes.append(f"the template rewrites the prompts of earlier turns; {SPLIT_TURNS}")
-        return start
-
-    def _recent(self, turn: int) -> list[Message]:
-        """A short conversation that ends as the turn's prompt does: the user's last words, and the last exchange."""
-        marked, asked = self.renderer.marked.messages, self._last_asked[turn - 1]
-        replied = next((index for index in range(turn - 1, asked, -1) if is_reply(marked[index])), asked + 1)
-        system = marked[:1] if marked[0]["role"] == "system" and asked else []
-        return [*system, marked[asked], *marked[replied:turn]]
-
-    @cached_property
-    def _last_asked(self) -> list[int]:
-        """For each message, the index of the user's latest."""
-        return list(accumulate((index * (turn["role"] == "user") for index, turn in enumerate(self.messages)), max))
-
-    def _after(self, turn: int, served: str) -> tuple[int, str]:
-        for mark in reversed(list(MARK.finditer(served))):
-            places = self.placed.places.get(int(mark[1]))
-            if places and self.renderer.marked.piece(mark).message == turn - 1:
-                lead = without_marks(served[mark.start() :])
-                return follow_prompt(lead, self.text, places[-1], self.first_place.get(turn, 0))
-        raise UnfitTemplate(f"drops {self.messages[turn - 1]['role']} messages")
+    Each window of turns is rendered after only the system message and the user's last words, and overlaps the next by
+    one turn. The result stands if the windows, laid end to end, give the real text of the last turn.
+    """
+    messages = conversation.messages
+    last_asked = list(accumulate((index * (each["role"] == "user") for index, each in enumerate(messages)), max))
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    whole, pieces, length = Rendered(), [], 0
+    for first in range(0, len(turns), WINDOW):
+        window = turns[first : first + WINDOW + 1]
+        start = window[0] if first else 0
+        opening = [*system, messages[last_asked[start]]] if first else []
+        short = replace(conversation, messages=[*opening, *messages[start : window[-1] + 1]])
+        try:
+            rendered, *more = render_turns(template, short, [turn - start + len(opening) for turn in window])
+        except BadRow:  # the template may refuse the shortened conversation, and take the real one
+            return None
+        if more:
+            return None
+        # The overlapping turn is left to the next window, where a later turn follows it as in the real text.
+        begin = rendered.spans[0][0] if first else 0
+        is_last = first + WINDOW >= len(turns)
+        pieces.append(rendered.text[begin : None if is_last else rendered.spans[-1][0]])
+        whole.spans += [(a - begin + length, b - begin + length) for a, b in rendered.spans[:WINDOW]]
+        whole.omitted += rendered.omitted
+        length += len(pieces[-1])
+    whole.text = "".join(pieces)
+    last = served_turn(template, replace(conversation, messages=messages[: turns[-1] + 1]), turns[-1])
+    return whole if Rendered.of(last).text == whole.text else None

@@ -1,4 +1,7 @@
-"""Columns that no shape reads. Any of them may change what a row means, so all but bookkeeping are named."""
+"""Columns that no shape reads. Any of them may change what a row means, so all but bookkeeping are named.
+
+Where the row is sure to teach the wrong thing without one, it is refused.
+"""
 
 import datetime
 from collections.abc import Iterator
@@ -6,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, spells_messages
-from lorafit.data.row import Unreadable, WrittenNumber, fold, is_blank
+from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_media, spells_messages
+from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank
 from lorafit.data.split_names import is_held_out, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
@@ -19,40 +22,72 @@ BOOKKEEPING = {
 }
 PROSE_SPACES = 5
 WITHOUT_EFFECT = {"parallel_tool_calls", "__index_level_0__"}
-MEDIA = {"image", "images", "img", "audio", "audios", "video", "videos"}
+CHOICES = {"choices", "options", "answer_choices", "endings"}
+PASSAGES = {"context", "contexts", "passage", "passages", "paragraph", "article", "document", "documents"}
+# By the first or the last word of a column's name. Beside `text`, these are what a model should answer.
+ANSWERS = {"label", "labels", "class", "target", "sentiment", "intent", "summary", "translation"}
 # Rewards get every column of a GRPO row, so only these, which a model would need to see, are named there.
 FOR_THE_MODEL = {
     *(name for part in ("prompt", "input", "system", "history", "chat_template_kwargs") for name in NAMES[part]),
-    *("contexts", "passage", "paragraph", "article", "document", "documents", "choices", "options", "enable_thinking"),
+    *PASSAGES,
+    "enable_thinking",
 }
 HELD_OUT_ROW = "their split column marks them as held out, but they are trained on; give data.eval a file of its own"
 
 
-def marked_bad(row: Columns) -> str | None:
-    """The column in which KTO's format says that the reply is an example of what not to write."""
-    if "label" not in row.values and "kto_tag" not in row.values:
-        return None
-    is_kto = row.name("completion", ["completion"]) or row.name("messages")
-    for name in ("kto_tag", "label") if is_kto else ("kto_tag",):
-        if row.name(name, [name]) and (verdict := _boolean(row.values[name])) is not None:
-            row.used.add(name)
-            if not verdict:
-                return name
-    return None
+def refuse_labelled_text(row: Columns) -> None:
+    """A row of `text` with an answer beside it, which training on the text alone would never teach."""
+    if "text" in row.mapped:
+        return
+    answers = (name for name in row.values if not ANSWERS.isdisjoint([*words_in(name)[:1], *words_in(name)[-1:]]))
+    if reply := row.name("completion") or max(
+        answers, key=lambda name: isinstance(row.values[name], str), default=None
+    ):
+        raise BadRow(
+            f"is text the prompt for {reply:.50}? To teach that answer, set "
+            f"data.columns='{{prompt: text, completion: {reply:.50}}}'; "
+            "to train on the text alone, data.columns.text=text"
+        )
 
 
 def unused_columns(row: Columns) -> list[str]:
-    """Call after the row has been encoded."""
+    """Call after the row has been encoded. Raises BadRow where the reply would answer what the model cannot see."""
     if row.used.issuperset(row.values):
         return []
     read = {name.partition(".")[0] for name in row.used} | row.used
-    return [name for name, value in row.values.items() if name not in read and _may_matter(name, value, row)]
+    unused = [name for name in row.values if name not in read]
+    is_chat = not row.used.isdisjoint(fold(row.name(part) or "") for part in ("prompt", "messages", "chosen"))
+    needed = CHOICES | (PASSAGES if row.name("prompt") in row.used and not row.goes_to_rewards else set())
+    for name in [*unused] if is_chat else ():
+        value, without = row.values[name], f"to train without it, data.ignore_columns=[{name:.50}]"
+        if is_media(name, value):
+            raise BadRow(f"the row has {name:.50}, and lorafit trains on text; {without}")
+        if name in needed and not is_blank(value) and value != "[]":
+            if not _is_shown(value, row):
+                fix = f"set data.columns.input={name:.50}" if row.name("prompt") in row.used else "write it there"
+                raise BadRow(f"the model would not see {name:.50}. To add it to the prompt, {fix}; {without}")
+            unused.remove(name)
+    return [name for name in unused if _may_matter(name, row.values[name], row)]
+
+
+def _is_shown(value: Any, row: Columns) -> bool:
+    """Whether the columns that are used repeat all of its text."""
+    asked = "\n".join(_strings([value for name, value in row.values.items() if name in row.used]))
+    return not isinstance(value, Unreadable) and all(text.strip() in asked for text in _strings(value))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif value is not None:
+        yield str(value)
 
 
 def _may_matter(name: str, value: Any, row: Columns) -> bool:
     if is_blank(value) or value == "[]" or isinstance(value, UUID | datetime.date):
         return False
-    if name in FOR_THE_MODEL or is_media(name):
+    if name in FOR_THE_MODEL or is_media(name, value):
         return True
     if row.goes_to_rewards:
         return isinstance(value, Unreadable)
@@ -73,18 +108,6 @@ def doubts(row: Columns) -> Iterator[str]:
         yield HELD_OUT_ROW
 
 
-def _boolean(value: Any) -> bool | None:
-    if isinstance(value, str):  # a table's cell
-        return {"true": True, "false": False}.get(value.lower())
-    return value if isinstance(value, bool) else None
-
-
 @lru_cache(maxsize=1024)
 def _is_bookkeeping(name: str) -> bool:
     return name in WITHOUT_EFFECT or not BOOKKEEPING.isdisjoint(words_in(name)[-1:])
-
-
-@lru_cache(maxsize=1024)
-def is_media(name: str) -> bool:
-    words = words_in(name)
-    return not MEDIA.isdisjoint(words) and words[-1] != "id"

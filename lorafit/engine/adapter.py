@@ -1,7 +1,9 @@
 """Handles on an Engine's base."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,12 +17,15 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
+from lorafit.data.renderer import Renderer
 from lorafit.engine.arguments import check_count, check_number
 from lorafit.engine.datum import Batch, Datum, token_ids
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
 from lorafit.errors import InputError, RunError
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import Tokenizer
 from lorafit.plan.rollout import engine
 from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.fingerprint import model_fingerprint
@@ -28,6 +33,8 @@ from lorafit.runs.saved import replace_saved
 from lorafit.sampling.protocol import Completion, Request
 
 PROBE_TOKENS = 64
+
+log = logging.getLogger(__name__)
 
 type OwnLoss = Callable[[list[Tensor]], Tensor]
 
@@ -38,6 +45,17 @@ class Policy:
     def __init__(self, session: Session, config: Config) -> None:
         self.config = config
         self._session = session
+        self._renderer: Renderer | None = None
+
+    @property
+    def renderer(self) -> Renderer:
+        """The engine's, unless the adapter was loaded with a template of its own."""
+        return self._renderer or self._session.renderer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """With the chat template that an export of this policy gets."""
+        return self.renderer.tokenizer
 
     @property
     def _handle(self) -> int | None:
@@ -206,13 +224,27 @@ class Adapter(Policy):
         """The weights as they are now, frozen. `noise` moves them that share of the way to a random adapter."""
         number = next(self._session.numbers)
         self._session.call("add_copy", number, self._handle, check_number("noise", noise, or_zero=True))
-        return Adapter(self._session, self.config, number, self.spec, trainable=False)
+        frozen = Adapter(self._session, self.config, number, self.spec, trainable=False)
+        frozen._renderer = self._renderer
+        return frozen
+
+    def prompt_as(self, stored: Prompting) -> None:
+        """Keep how a loaded adapter was prompted, except for what the engine's `model` section states."""
+        model, shared = self.config.model, self._session.renderer
+        if (stored.quantize == "nf4" and model.quantize != "nf4") or stored.quantize_experts > model.quantize_experts:
+            log.warning("The adapter was fitted to an NF4 base, and this engine's is not. See model.quantize.")
+        if model.chat_template or not (stored.chat_template or stored.chat_template_kwargs):
+            return
+        self._renderer = Renderer.of(stored, model, copy(shared.tokenizer))
+        if self._renderer.prompting.chat_template != shared.prompting.chat_template:
+            log.warning("The adapter has another chat template than the engine. Prompt it with adapter.tokenizer.")
 
     def export(self, path: str | PathLike[str]) -> Path:
         """Write the folder that PEFT and vLLM load. It must be new, empty or hold only an earlier export."""
         if self._session.has_base and not self.is_finite():
             raise RunError("The adapter has diverged: the model's output is not finite. Nothing was exported.")
-        return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, self.config))
+        settings = self.config, self.renderer.prompting
+        return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, *settings))
 
     def save(self, path: str | PathLike[str], manifest: Manifest | None = None) -> Path:
         """Write the weights and the optimizer's state, for `Engine.load` at any layout.
@@ -225,6 +257,7 @@ class Adapter(Policy):
             fingerprints={"model.path": model_fingerprint(self._session.model_folder)},
             config=self.config.as_recipe(),
             spec=self.spec,
+            prompting=self.renderer.prompting,
         )
         return replace_saved(path, lambda folder: self._session.call("save", self._handle, folder, manifest))
 

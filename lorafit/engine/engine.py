@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
+from lorafit.data.renderer import Renderer
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.session import Session
 from lorafit.engine.settings import adapter_config, engine_plan
@@ -23,10 +24,12 @@ from lorafit.launch.failure import Failure
 from lorafit.launch.nodes import Nodes
 from lorafit.launch.restart import restarting_for_memory
 from lorafit.models.files import model_folder
+from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.resume import require_base_of
+from lorafit.runs.trained import stored_prompting
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,16 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer:
         """The model's, with the chat template that lorafit trains with; None if the model has none."""
-        return self._session.tokenizer
+        return self.renderer.tokenizer
+
+    @property
+    def renderer(self) -> Renderer:
+        """How the model is prompted. A run sets the one that made its rows' tokens."""
+        return self._session.renderer
+
+    @renderer.setter
+    def renderer(self, renderer: Renderer) -> None:
+        self._session.renderer = renderer
 
     @property
     def stop_ids(self) -> list[int]:
@@ -124,6 +136,8 @@ class Engine:
         with ExitStack() as refused:
             refused.enter_context(adapter)
             self._check_rank(adapter.spec.rank, adapter.spec.expert_rank)
+            if config.lora.from_adapter:
+                adapter.prompt_as(Prompting.read(Path(config.lora.from_adapter)))
             refused.pop_all()
         return adapter
 
@@ -140,7 +154,9 @@ class Engine:
         number = next(self._session.numbers)
         self._session.call("add_saved", number, checkpoint)
         own = {name: getattr(checkpoint.config, name) for name in ("lora", "optimizer", "train")}
-        return Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
+        adapter = Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
+        adapter.prompt_as(stored_prompting(checkpoint))
+        return adapter
 
     def close(self) -> None:
         """End the ranks, and with them every adapter."""

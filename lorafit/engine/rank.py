@@ -25,7 +25,7 @@ from lorafit.engine.losses import Loss, bind
 from lorafit.engine.relay import RelayServer
 from lorafit.errors import InputError, RunError
 from lorafit.launch.commands import Refused
-from lorafit.models.tokenizer import load_tokenizer
+from lorafit.models.prompting import Prompting
 from lorafit.plan.plan import Plan
 from lorafit.plan.teacher import placed_teacher
 from lorafit.runs.checkpoint import Checkpoint, Manifest, write_checkpoint
@@ -156,9 +156,9 @@ class Rank:
         state = self.adapters[handle].state()
         self._write(state, lambda: write_checkpoint(path, manifest, state))
 
-    def export(self, handle: int, path: Path, config: Config) -> None:
+    def export(self, handle: int, path: Path, config: Config, prompting: Prompting) -> None:
         spec, tensors = self.adapters[handle].spec, self.adapters[handle].tensors()
-        self._write(tensors, lambda: export_adapter(path, config, spec, tensors, load_tokenizer(config.model)))
+        self._write(tensors, lambda: export_adapter(path, config, spec, tensors, prompting))
 
     def open_sampler(self, stop_ids: list[int], address: tuple[str, int], token: bytes) -> list[int]:
         """How many engines each rank drives. Those with any have connected to `address`."""

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from lorafit.data.template import stop_token_ids
+from lorafit.data.renderer import Renderer
 from lorafit.engine.datum import Batch, Datum
 from lorafit.engine.relay import Relay
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.launch.commands import Ranks
 from lorafit.models.files import model_folder
-from lorafit.models.tokenizer import Tokenizer, generation_stop_ids, load_tokenizer
 from lorafit.plan.plan import Plan
 
 
@@ -57,6 +56,7 @@ class Session:
         self._is_loaded = self._is_closed = self._is_serving = False
         self._unread: WeakValueDictionary[int, LossResult] = WeakValueDictionary()
         self._relay: Relay | None = None
+        self._renderer: Renderer | None = None
         name = f"lorafit-{secrets.token_hex(4)}"  # servers outlive runs
         self._versions = (f"{name}-{number}" for number in itertools.count(1))
 
@@ -68,14 +68,20 @@ class Session:
     def model_folder(self) -> Path:
         return model_folder(self.plan.config.model.path, self.plan.config.model.revision)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.plan.config.model)
+    @property
+    def renderer(self) -> Renderer:
+        self._renderer = self._renderer or Renderer.new(self.plan.config)
+        return self._renderer
 
-    @cached_property
+    @renderer.setter
+    def renderer(self, renderer: Renderer) -> None:
+        if self._relay and set(renderer.prompting.stop_ids) != set(self.stop_ids):
+            raise InputError("lora.from_adapter: these runs stop at different tokens, so they cannot share a sampler")
+        self._renderer = renderer
+
+    @property
     def stop_ids(self) -> list[int]:
-        model = self.plan.config.model
-        return generation_stop_ids(model) if self.tokenizer is None else stop_token_ids(self.tokenizer, model)
+        return self.renderer.prompting.stop_ids
 
     @cached_property
     def vocabulary(self) -> int:
@@ -143,7 +149,7 @@ class Session:
         if self._is_serving:
             raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
         self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for
-        max_length, has_text = self.plan.config.data.max_length, self.tokenizer is not None
+        max_length, has_text = self.plan.config.data.max_length, self.renderer.tokenizer is not None
         sampler = Sampler(self._relay, next(self._versions), max_length, self.vocabulary, has_text)
         try:
             self._is_serving = True

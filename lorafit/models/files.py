@@ -16,24 +16,50 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 # If the repository has one of these, a cached copy cannot do without it. transformers fetches them all.
 NEEDED_FILES = ["config.json", "generation_config.json", WEIGHT_INDEX, "tokenizer_config.json", "chat_template.jinja"]
 SMALL_FILES = [*NEEDED_FILES, "*processor_config.json", "*.py"]
-SMALL_FILES += ["tokenizer*", "*.model", "vocab.json", "merges.txt", "tekken.json", "*tokens*.json", "*.jinja"]
+SMALL_FILES += [
+    "tokenizer*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "tekken.json",
+    "*tokens*.json",
+    "*.jinja",
+]
 
 
 def read_config(path: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded."""
+    return read_json(fetched_folder(path, revision) / "config.json")
+
+
+def fetched_folder(path: str, revision: str | None = None) -> Path:
+    """The folder with the model's config.json, and whatever else of the model has been downloaded."""
     if _is_folder(path):
-        file = Path(path, "config.json")
-        if not file.is_file():
+        if not Path(path, "config.json").is_file():
             adapter = Path(path, "adapter_config.json").exists()
             hint = " It holds an adapter: name it in lora.from_adapter, and its base model here." if adapter else ""
             raise InputError(f"model.path: {path} has no config.json.{hint}")
-        return read_json(file)
+        return Path(path)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _hub_errors(path, revision):
         cached = try_to_load_from_cache(path, "config.json", revision=revision)  # spares a request
         name = cached if isinstance(cached, str) else hf_hub_download(path, "config.json", revision=revision)
-    return read_json(Path(name))
+    return Path(name).parent
+
+
+def pinned_revision(path: str, revision: str | None = None) -> str | None:
+    """The commit that a hub model's files come from; None for a folder. The hub's cache names its folders by commit."""
+    return None if _is_folder(path) else fetched_folder(path, revision).name
+
+
+def settings_folder(path: str, revision: str | None = None) -> Path:
+    """A local folder with the model's config and tokenizer. No weights are downloaded."""
+    if _is_folder(path):
+        return Path(path)
+    with _hub_errors(path, revision):
+        return _small_files(path, revision)
 
 
 def context_length(config_json: dict[str, Any]) -> int:
@@ -67,6 +93,10 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHT_INDEX).is_file():
         return [folder / name for name in sorted(set(read_json(folder / WEIGHT_INDEX)["weight_map"].values()))]
     return []
+
+
+def has_weights(folder: Path) -> bool:
+    return bool(files := weight_files(folder)) and all(file.is_file() for file in files)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
-"""The tokenizer with its chat template settled: what training uses, and what is saved with the adapter."""
+"""The base model's tokenizer, and its files."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,15 @@ import webencodings
 
 from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
-from lorafit.models.files import read_config, read_json, without_library_bars
+from lorafit.models.files import read_config, read_json, settings_folder, without_library_bars
 
 type Tokenizer = Any  # one of transformers' tokenizer classes
+type Template = str | dict[str, str]  # Jinja; some models have a `default` and a `tool_use`
 
-GENERATION_CONFIG, TEMPLATE_FILE = "generation_config.json", "chat_template.jinja"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+TOKENIZER_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "tokenizer.model", "vocab.json", "tekken.json")
+COPIED = ("tokenizer.json", "tokenizer.model*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "*tokens*.json")
 
 # Turns end in EOS because a frozen head cannot learn to produce an end-of-turn token that it never trained on.
 PLAIN_TEMPLATE = r"""
@@ -32,7 +37,7 @@ PLAIN_TEMPLATE = r"""
 
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
-    """None for a model folder without a tokenizer, which can train only on rows of `input_ids`."""
+    """As published. None for a model folder without one, which can train only on rows of `input_ids`."""
     folder = Path(model.path)
     if folder.is_dir() and not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
@@ -40,21 +45,72 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
 
     try:
         with without_library_bars():
-            tokenizer = AutoTokenizer.from_pretrained(
+            return AutoTokenizer.from_pretrained(
                 model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
             )
     except (OSError, ValueError, KeyError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.trust_remote_code: the tokenizer of {model.path} runs on its own code. "
+                "Read that, then set this to true."
+            ) from error
         raise InputError(f"model.path: the tokenizer of {model.path} does not load: {error}") from error
-    if model.chat_template:
-        tokenizer.chat_template = _read_template(model.chat_template)
-    elif not tokenizer.chat_template:
-        tokenizer.chat_template = ("{{- bos_token }}" if adds_bos(tokenizer) else "") + PLAIN_TEMPLATE
-    return tokenizer
 
 
-def lacked_template(tokenizer: Tokenizer | None) -> bool:
-    """Whether the model came without one, and was given lorafit's."""
-    return tokenizer is not None and str(tokenizer.chat_template).endswith(PLAIN_TEMPLATE)
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+
+
+def copy_tokenizer(tokenizer: Tokenizer, model: ModelConfig, folder: Path, template: Template) -> None:
+    """The published files with this template. Those that transformers writes would not load in its older versions."""
+    own = Path(tokenizer.name_or_path)
+    source = own if own.is_dir() else settings_folder(model.path, model.revision)
+    settings = read_json(source / TOKENIZER_CONFIG) if (source / TOKENIZER_CONFIG).is_file() else {}
+    patterns = [*COPIED, *["*.py"] * ("auto_map" in settings)]
+    # Beside a tekken.json, readers prefer Mistral's own tokenizer, which takes no template.
+    patterns += [] if (source / "tokenizer.json").is_file() else ["tekken.json"]
+    for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+        shutil.copyfile(file, folder / file.name)
+    # transformers may have chosen the class by the model's name or config.json, and an adapter's folder has neither.
+    used = type(tokenizer).__name__
+    if str(settings.get("tokenizer_class")).removesuffix("Fast") != used.removesuffix("Fast"):
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast" if used == "TokenizersBackend" else used
+    if "chat_template" in settings:  # older readers look only here
+        named = [] if isinstance(template, str) else [{"name": key, "template": text} for key, text in template.items()]
+        settings["chat_template"] = named or template
+    (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    save_template(folder, template)
+
+
+def save_template(folder: Path, template: Template) -> None:
+    for name, text in ({"default": template} if isinstance(template, str) else template).items():
+        file = folder / TEMPLATE_FILE if name == "default" else folder / MORE_TEMPLATES / f"{Path(name).name}.jinja"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+
+
+def saved_template(folder: Path) -> Template | None:
+    """The one that transformers would load from this folder."""
+    files = {file.stem: file for file in sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))}
+    if (folder / TEMPLATE_FILE).is_file():
+        files["default"] = folder / TEMPLATE_FILE
+    if templates := {name: read_template(file) for name, file in files.items()}:
+        return templates["default"] if templates.keys() == {"default"} else templates
+    saved = read_json(folder / TOKENIZER_CONFIG).get("chat_template") if (folder / TOKENIZER_CONFIG).is_file() else None
+    return {each["name"]: each["template"] for each in saved} if isinstance(saved, list) else saved
+
+
+def stated_template(model: ModelConfig) -> str | None:
+    """The text of `model.chat_template`, which may name a file."""
+    value = model.chat_template
+    return value if value is None or "{{" in value or "{%" in value else read_template(Path(value))
+
+
+def read_template(file: Path) -> str:
+    try:
+        return webencodings.decode(file.read_bytes(), "utf-8", errors="strict")[0]
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"model.chat_template: {file} cannot be read as text: {error}") from error
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
@@ -77,16 +133,3 @@ def _generation_config(model: ModelConfig) -> Path | None:
             return Path(hf_hub_download(model.path, GENERATION_CONFIG, revision=model.revision))
     except errors.EntryNotFoundError:  # the repository has none; or, offline, the cached copy has none
         return None
-
-
-def _read_template(value: str) -> str:
-    if "{{" in value or "{%" in value:
-        return value
-    try:
-        return webencodings.decode(Path(value).read_bytes(), "utf-8", errors="strict")[0]
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"model.chat_template: {value} cannot be read as text: {error}") from error
-
-
-def adds_bos(tokenizer: Tokenizer) -> bool:
-    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]

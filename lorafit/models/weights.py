@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read only as far as they are sliced, so that a rank reads only its own part."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.errors import InputError
@@ -122,6 +124,16 @@ def base_tensors(folder: Path) -> Iterator[tuple[str, Sliceable]]:
             yield name, Mxfp4Tensor(tensor, stored[name + MXFP4_SCALES])
         elif not name.endswith(scale_suffix):
             yield name, tensor
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str]) -> None:
+    """The same tensors give the same bytes. safetensors itself writes the metadata in another order each time."""
+    save_file(tensors, file, metadata)
+    with file.open("r+b") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(length)) | {"__metadata__": metadata}
+        opened.seek(8)
+        opened.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[dict[str, Tensor]]:

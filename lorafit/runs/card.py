@@ -17,7 +17,7 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
 from lorafit.config.schema import Config
-from lorafit.models.tokenizer import Tokenizer, lacked_template
+from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.serve import serve_command, why_only_merged
 
@@ -45,7 +45,7 @@ def model_card(
     config: Config,
     config_json: Mapping[str, Any],
     spec: AdapterSpec,
-    tokenizer: Tokenizer | None,
+    prompting: Prompting,
     reader: Reader,
     manifest: Manifest | None,
 ) -> str:
@@ -67,11 +67,11 @@ def model_card(
         version=__version__,
         model=model,
         here=HERE,
-        has_tokenizer=tokenizer is not None,
-        continues_text=manifest and manifest.plain_text and lacked_template(tokenizer),
+        has_tokenizer=prompting.chat_template is not None,
+        continues_text=prompting.continues_text,
+        has_bos=prompting.bos_id is not None,
         auto="peft" in readers and ("AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM"),
         trust=", trust_remote_code=True" * model.trust_remote_code,
-        variables=f", **{model.chat_template_kwargs!r}" * bool(model.chat_template_kwargs),
         only_merged=only_merged,
         serve=serves and shlex.join(serve_command(shown, "adapter", Path(HERE), rank, folder)),
         one_reader=len(readers) == 1 and ONE_READER[reader],

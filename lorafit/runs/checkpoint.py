@@ -15,6 +15,7 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
+from lorafit.models.prompting import Prompting
 from lorafit.models.weights import in_buckets
 from lorafit.runs.files import new_folder, replace_text
 from lorafit.runs.formats import FORMAT_VERSION, upgrade_manifest
@@ -47,6 +48,7 @@ class Manifest(BaseModel):
     sources: dict[str, str] = {}  # of the data's files, by config key
     versions: dict[str, str] = {}  # of the packages that made tokens of those files
     plain_text: bool = False  # every token was trained on, as in documents
+    prompting: Prompting | None = None  # version 0.1 recorded none
     files: dict[str, str] = {}  # each shard's SHA-256
 
 

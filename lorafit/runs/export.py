@@ -3,22 +3,21 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from lorafit.adapters.form import Form, Reader
-from lorafit.adapters.peft import read_adapter, write_adapter
+from lorafit.adapters.peft import read_adapter, require_finite, write_adapter
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
-from lorafit.data.template import stop_token_ids
 from lorafit.errors import RunError
 from lorafit.models.files import read_config
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import GENERATION_CONFIG, Tokenizer, copy_tokenizer, load_tokenizer
 from lorafit.runs.card import model_card
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.files import new_folder
-from lorafit.runs.usage import Usage
 
 
 def export_adapter(
@@ -26,7 +25,7 @@ def export_adapter(
     config: Config,
     spec: AdapterSpec,
     tensors: Iterable[tuple[str, Tensor]],
-    tokenizer: Any,
+    prompting: Prompting,
     reader: Reader = "peft",
     manifest: Manifest | None = None,
 ) -> None:
@@ -34,13 +33,14 @@ def export_adapter(
 
     `manifest` is that of the checkpoint which they come from, if any.
     """
-    model = config.model
+    model = config.model.model_copy(update={"revision": prompting.revision})
+    config, tokenizer = config.model_copy(update={"model": model}), load_tokenizer(model)
     config_json = read_config(model.path, model.revision)
     form = Form.of(config_json, reader)
     trained: dict[str, bytes] = {}
 
     def noting_each() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in tensors:
+        for name, tensor in require_finite(tensors):
             trained[name] = _digest(tensor)
             yield name, tensor
 
@@ -49,27 +49,25 @@ def export_adapter(
         exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
         if different := trained.items() ^ exported.items():
             raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
-        Usage.of(config, bool(manifest and manifest.plain_text)).write(partial)
-        if tokenizer is not None:
-            write_prompting(partial, model, tokenizer)
-        card = model_card(partial, config, config_json, spec, tokenizer, reader, manifest)
+        prompting.write(partial)
+        write_tokenizer(partial, model, tokenizer, prompting)
+        card = model_card(partial, config, config_json, spec, prompting, reader, manifest)
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 
-def write_prompting(folder: Path, model: ModelConfig, tokenizer: Any) -> None:
+def write_tokenizer(folder: Path, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
     """The tokenizer and its template, and the base's generation config with the tokens that end a trained turn."""
+    if tokenizer is None or prompting.chat_template is None:
+        return
     from transformers import GenerationConfig
 
-    tokenizer.save_pretrained(folder)
+    copy_tokenizer(tokenizer, model, folder, prompting.chat_template)
     try:
         generation = GenerationConfig.from_pretrained(model.path, revision=model.revision)
     except OSError:  # many models have none; transformers then reads config.json too
         generation = GenerationConfig.from_model_config(read_config(model.path, model.revision))
-    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    # The base's stay first: `generate` pads with the first if there is no pad token.
-    stops = sorted(stop_token_ids(tokenizer, model), key=lambda token: own.index(token) if token in own else len(own))
-    generation.eos_token_id = stops or None
-    generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses settings that many bases have
+    generation.eos_token_id = prompting.stop_ids or None
+    generation.to_json_file(folder / GENERATION_CONFIG)  # save_pretrained refuses settings that many bases have
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lorafit.adapters.merge import merged_tensors
+from lorafit.adapters.peft import require_finite
 from lorafit.backends.build import nf4_projections
 from lorafit.config.model import ModelConfig
 from lorafit.kernels import nf4
 from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, read_json, weight_files
-from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, stored_tensors
-from lorafit.runs.export import write_prompting
+from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, save_tensors, stored_tensors
+from lorafit.runs.export import write_tokenizer
 from lorafit.runs.files import new_folder
 from lorafit.runs.trained import Trained
 
@@ -33,8 +33,7 @@ def export_merged(trained: Trained, output: Path) -> None:
     with new_folder(output) as partial:
         _write_weights(partial, base, _merged(trained))
         _write_settings(partial, base)
-        if trained.tokenizer is not None:
-            write_prompting(partial, trained.model, trained.tokenizer)
+        write_tokenizer(partial, trained.model, trained.renderer.tokenizer, trained.prompting)
 
 
 def _merged(trained: Trained) -> Iterator[tuple[str, Tensor]]:
@@ -42,7 +41,9 @@ def _merged(trained: Trained) -> Iterator[tuple[str, Tensor]]:
     model, stored = trained.model, dict(base_tensors(trained.base))
     is_nf4 = model.quantize == "nf4" or model.quantize_experts
     trained_on = _through_nf4(stored, model, trained.base) if is_nf4 else stored.items()
-    for name, tensor in merged_tensors(trained_on, trained.spec, trained.tensors):
+    for name, tensor in merged_tensors(trained_on, trained.spec, require_finite(trained.tensors.items())):
+        if name.removesuffix(".weight") in trained.spec.sites:  # a finite update may still overflow its type
+            [(name, tensor)] = require_finite([(name, tensor)])
         yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor
 
 
@@ -72,7 +73,7 @@ def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor
     for file, items in groupby(tensors, key=lambda item: file_of[item[0]]):
         shard = dict(items)
         # The mark changes the file's header, so even format 1's fingerprint tells a merged model from its base.
-        save_file(shard, folder / file, {"format": "pt", "merged_by": "lorafit"})
+        save_tensors(shard, folder / file, {"format": "pt", "merged_by": "lorafit"})
         weight_map |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
         del shard

@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lorafit.adapters.peft_config import WEIGHTS_FILE
+from lorafit.adapters.peft_config import PICKLED_FILE, WEIGHTS_FILE
 from lorafit.errors import InputError
 from lorafit.models.files import read_json, weight_files
 
@@ -25,9 +25,18 @@ def model_fingerprint(folder: Path) -> str:
 def adapter_fingerprint(folder: Path) -> str | None:
     """Of a PEFT adapter's tensors, whatever their order or the file's metadata; None if there are none."""
     if not (folder / WEIGHTS_FILE).is_file():
-        return None
+        return _pickled_fingerprint(folder) if (folder / PICKLED_FILE).is_file() else None
     tensors = sorted(_tensor_digests(folder / WEIGHTS_FILE, every=SAMPLE_BYTES))
     return hashlib.sha256(json.dumps(tensors).encode()).hexdigest()
+
+
+def _pickled_fingerprint(folder: Path) -> str:
+    from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
+
+    digest = hashlib.sha256()
+    for name, tensor in sorted(adapter_tensors(folder).items()):
+        digest.update(name.encode() + tensor[:].float().contiguous().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def model_settings(folder: Path) -> bytes:

@@ -23,6 +23,7 @@ FORMAT_VERSION = 3
 ADDED_KEYS: Plain = {
     "data.truncate": True,
     "data.deduplicate_eval": False,
+    "data.allow_omissions": True,
     "eval.rows": None,
     "grpo.leave_out_failures": True,
 }

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 
-BASE_GGUF, ADAPTER_GGUF = "base.gguf", "adapter.gguf"
+BASE_GGUF, ADAPTER_GGUF, MERGED_GGUF = "base.gguf", "adapter.gguf", "merged.gguf"
 SAMPLE = re.compile(r"Zq7\d")  # the content of a sample's message
 
 
@@ -28,9 +27,8 @@ class ChatFormat(NamedTuple):
 def modelfile(template: ChatTemplate | None, stops: Iterable[str], added_bos: str = "") -> str:
     """Without a template, the model continues the prompt. Ollama itself puts `added_bos` before every prompt."""
     lines = [
-        f"# Put the base model's GGUF beside this file as {BASE_GGUF}, or write its name in Ollama after FROM.",
-        f"FROM ./{BASE_GGUF}",
-        f"ADAPTER ./{ADAPTER_GGUF}",
+        f"# Make it with: llama-export-lora --model {BASE_GGUF} --lora {ADAPTER_GGUF} --output {MERGED_GGUF}",
+        f"FROM ./{MERGED_GGUF}",
     ]
     if template is None:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
@@ -49,10 +47,7 @@ def _chat_format(template: ChatTemplate, added_bos: str) -> ChatFormat | None:
     def around(*roles: str) -> list[str]:
         """The text before, between and after the contents. Empty if the template refuses, drops or reorders any."""
         messages = [{"role": role, "content": f"Zq7{number}"} for number, role in enumerate(roles)]
-        try:
-            text = template.render(messages, [], as_prompt=True).removeprefix(added_bos)
-        except BadRow:
-            return []
+        text = template.sample(*messages, as_prompt=True).removeprefix(added_bos)
         return SAMPLE.split(text) if SAMPLE.findall(text) == [each["content"] for each in messages] else []
 
     if not (single := around("user")):

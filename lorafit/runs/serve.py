@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from lorafit.config.model import ModelConfig
+from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import GENERATION_CONFIG, TEMPLATE_FILE
 from lorafit.plan.rollout import VLLM_RANKS
 
@@ -17,14 +18,15 @@ def why_only_merged(dora: bool, rank: int) -> str | None:
 
 def serve_command(model: ModelConfig, name: str, adapter: Path, rank: int, written: Path) -> list[str]:
     """`adapter` is where the folder will be when the command runs, and `written` is where its files are now."""
+    prompting = Prompting.read(written)
     limit = min(allowed for allowed in VLLM_RANKS if allowed >= rank)
     serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
     serve += ["--lora-modules", _lora_module(name, adapter)]
-    serve += ["--revision", model.revision] if model.revision else []
+    serve += ["--revision", prompting.revision] if prompting.revision else []
     serve += ["--trust-remote-code"] if model.trust_remote_code else []
     serve += ["--generation-config", str(adapter)] if (written / GENERATION_CONFIG).exists() else []
     serve += ["--chat-template", str(adapter / TEMPLATE_FILE)] if (written / TEMPLATE_FILE).exists() else []
-    variables = model.chat_template_kwargs
+    variables = prompting.chat_template_kwargs  # the template has them too, but vLLM's reasoning parsers read these
     return serve + (["--default-chat-template-kwargs", json.dumps(variables)] if variables else [])
 
 

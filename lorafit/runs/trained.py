@@ -19,24 +19,31 @@ from lorafit.config.data import NO_DATA
 from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
+from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_config, read_json
-from lorafit.models.tokenizer import TEMPLATE_FILE, Tokenizer, load_tokenizer
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import load_tokenizer, saved_template, stated_template
 from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint, saved_steps
 from lorafit.runs.resume import require_base_of
-from lorafit.runs.usage import MODEL_KEYS, Usage
+
+# The first two are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
+NOT_FROM_A_RUN = {"chat_template", "chat_template_kwargs", "trust_remote_code"}
 
 
 @dataclass(frozen=True)
 class Trained:
     model: ModelConfig
-    tokenizer: Tokenizer | None
-    usage: Usage
+    renderer: Renderer
     spec: AdapterSpec
     tensors: dict[str, Tensor]
     checkpoint: Checkpoint | None  # of its run, which knows the base by its weights
+
+    @property
+    def prompting(self) -> Prompting:
+        return self.renderer.prompting
 
     @cached_property
     def base(self) -> Path:
@@ -49,11 +56,31 @@ def open_trained(path: Path, overrides: Sequence[str] = (), best: bool = False) 
     if folder := adapter_folder(path, best):
         return _from_folder(folder, overrides)
     checkpoint = find_checkpoint(path, best)
-    settings = checkpoint.config.model.model_dump(mode="json")
-    copy = RunFolder(checkpoint.path.parent.parent).adapter / TEMPLATE_FILE
-    if settings["chat_template"] and copy.is_file():  # the file that the recipe names may have changed or gone
-        settings["chat_template"] = str(copy)
-    return from_checkpoint(checkpoint, _with_overrides(settings, overrides))
+    return from_checkpoint(checkpoint, _with_overrides(stored_model(checkpoint), overrides))
+
+
+def stored_model(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The `model` section with which to use a checkpoint, beside its Prompting."""
+    settings, prompting = (
+        checkpoint.config.model.model_dump(mode="json", exclude=NOT_FROM_A_RUN),
+        checkpoint.manifest.prompting,
+    )
+    return settings | ({"revision": prompting.revision} if prompting else {})
+
+
+def stored_prompting(checkpoint: Checkpoint) -> Prompting:
+    """Version 0.1 recorded none. It used the template as it was given, and `Renderer.of` fills in the rest."""
+    if checkpoint.manifest.prompting:
+        return checkpoint.manifest.prompting
+    config = checkpoint.config
+    # The file that the recipe names may have changed or gone.
+    copy = config.model.chat_template and saved_template(RunFolder(checkpoint.path.parent.parent).adapter)
+    return Prompting(
+        chat_template=copy or stated_template(config.model),
+        stop=config.rollout.stop,
+        plain_text=checkpoint.manifest.plain_text,
+        **config.model.model_dump(mode="json", include={"chat_template_kwargs", "quantize", "quantize_experts"}),
+    )
 
 
 def adapter_folder(path: Path, best: bool) -> Path | None:
@@ -70,8 +97,8 @@ def adapter_folder(path: Path, best: bool) -> Path | None:
 
 def from_checkpoint(checkpoint: Checkpoint, model: ModelConfig) -> Trained:
     read_config(model.path, model.revision)  # says why a base is missing, as the tokenizer's error would not
-    usage = Usage.of(checkpoint.config, checkpoint.manifest.plain_text)
-    return Trained(model, load_tokenizer(model), usage, checkpoint.spec, dict(checkpoint.adapter()), checkpoint)
+    renderer = Renderer.of(stored_prompting(checkpoint), model, load_tokenizer(model))
+    return Trained(model, renderer, checkpoint.spec, dict(checkpoint.adapter()), checkpoint)
 
 
 @contextmanager
@@ -88,12 +115,12 @@ def if_base_is_wrong(advice: str) -> Iterator[None]:
 def _from_folder(folder: Path, overrides: Sequence[str]) -> Trained:
     peft, checkpoint = read_json(folder / CONFIG_FILE), _checkpoint_beside(folder.absolute())
     if checkpoint:
-        usage = Usage.of(checkpoint.config, checkpoint.manifest.plain_text)
-        settings = checkpoint.config.model.model_dump(mode="json", exclude={"chat_template"})
+        settings, stored = stored_model(checkpoint), stored_prompting(checkpoint)
+        stored = stored.but(chat_template=saved_template(folder) or stored.chat_template)
     else:
-        usage = Usage.read(folder)
-        settings = {"path": peft.get("base_model_name_or_path"), "revision": peft.get("revision")}
-        settings |= usage.model_dump(mode="json", include=MODEL_KEYS)
+        stored = Prompting.read(folder)
+        settings = stored.model_dump(include={"revision", "quantize", "quantize_experts"})
+        settings["path"] = peft.get("base_model_name_or_path")
     model = _with_overrides(settings, overrides)
     projections = model_projections(_base_folder(model, checkpoint), model.trust_remote_code)
     try:
@@ -102,8 +129,8 @@ def _from_folder(folder: Path, overrides: Sequence[str]) -> Trained:
         problems = (each.removeprefix("lora.from_adapter: ") for each in error.problems)
         raise InputError(*(each.replace("cannot be continued", "cannot be used") for each in problems)) from None
     own = model.model_copy(update={"path": str(folder), "revision": None})
-    tokenizer = load_tokenizer(own) or load_tokenizer(model)
-    return Trained(model, tokenizer, usage, spec, dict(read_adapter(folder, spec)), checkpoint)
+    renderer = Renderer.of(stored, model, load_tokenizer(own) or load_tokenizer(model))
+    return Trained(model, renderer, spec, dict(read_adapter(folder, spec)), checkpoint)
 
 
 def _base_folder(model: ModelConfig, checkpoint: Checkpoint | None) -> Path:
@@ -125,5 +152,10 @@ def _checkpoint_beside(adapter: Path) -> Checkpoint | None:
 def _with_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> ModelConfig:
     if others := [word for word in overrides if not word.startswith("model.")]:
         raise InputError(f"{others[0]}: only the model's keys, such as model.dtype=bfloat16, can follow the run")
-    words = [f"model={json.dumps(settings, ensure_ascii=False)}", *overrides]
-    return load_config(None, words, {"data.train": NO_DATA}).model
+
+    def load(stored: dict[str, Any]) -> ModelConfig:
+        words = [f"model={json.dumps(stored, ensure_ascii=False)}", *overrides]
+        return load_config(None, words, {"data.train": NO_DATA}).model
+
+    model = load(settings)
+    return model if model.path == settings["path"] else load(settings | {"revision": None})  # it is the other base's

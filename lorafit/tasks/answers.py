@@ -10,7 +10,6 @@ from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.ends import NEXT, QUESTION
 from lorafit.data.example import Example
-from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Request
@@ -31,7 +30,7 @@ class Answers:
 
 def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answers]:
     """Greedy ones, to examples that are spread evenly over the set, since a file may be sorted."""
-    speaker, held_out = Speaker(trained, switches=True), load_sft(config, trained.tokenizer).eval
+    speaker, held_out = Speaker(trained, switches=True), load_sft(config, trained.renderer).eval
     assert held_out is not None
     count = min(count, len(held_out))
     examples = [held_out[number * len(held_out) // count] for number in range(count)]
@@ -39,7 +38,7 @@ def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answe
     found = []
     for example, before, after in zip(examples, base, adapter, strict=True):
         prompt, wanted = _parts(example)
-        asked = speaker.text(prompt) if _is_text(example) else question_in(prompt, speaker.vocabulary.template)
+        asked = speaker.text(prompt) if _is_text(example) else question_in(prompt, speaker.renderer.template)
         found.append(Answers(asked, before, after, _reply(speaker, example, wanted)))
     return found
 
@@ -78,10 +77,7 @@ def question_in(prompt: list[int], template: ChatTemplate) -> str:
     text = template.tokenizer.decode(prompt)
     # All that these have in common before the question is what opens a user's turn.
     pasts = [[], *([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}] for reply in "AB")]
-    try:
-        samples = [template.render([*past, QUESTION], [], as_prompt=True).partition(NEXT) for past in pasts]
-    except BadRow:
-        return text
+    samples = [template.sample(*past, QUESTION, as_prompt=True).partition(NEXT) for past in pasts]
     opening = os.path.commonprefix([before[::-1] for before, _, _ in samples])[::-1]  # noqa: RUF071  (not paths)
     text = text.removesuffix(samples[-1][2])
     return text.rpartition(opening)[2] if opening.strip() else text

@@ -1,15 +1,14 @@
 """Answers from an adapter and from its base, in this process."""
 
-import logging
 import math
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from lorafit.data.conversation import Conversation
 from lorafit.data.messages import Message
 from lorafit.data.row import BadRow
-from lorafit.data.template import ChatTemplate, stop_token_ids
-from lorafit.data.tokens import Vocabulary
+from lorafit.data.template import ChatTemplate
 from lorafit.errors import InputError, RunError
 from lorafit.runs.trained import Trained
 from lorafit.sampling.decoding import Decoder
@@ -17,9 +16,8 @@ from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.standalone import load_standalone
 from lorafit.tasks.grpo.text import completion_texts
 
-log = logging.getLogger(__name__)
-
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+LONGEST_TOKEN = 128  # characters; a prompt with more for each token of the context is refused without tokenising it
 
 
 class Speaker:
@@ -27,12 +25,11 @@ class Speaker:
 
     def __init__(self, trained: Trained, switches: bool) -> None:
         base = trained.base  # first, as a wrong base would also explain a missing tokenizer
-        if trained.tokenizer is None:
+        if trained.renderer.tokenizer is None:
             raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
-        self.trained, self.vocabulary = trained, Vocabulary(trained.model, trained.tokenizer)
-        self.stop_ids = stop_token_ids(self.vocabulary.tokenizer, trained.model)
+        self.trained, self.renderer, self.stop_ids = trained, trained.renderer, trained.prompting.stop_ids
         self._model, self._switches = load_standalone(trained.model, base), switches
-        self._decoder = Decoder(self._model.module, trained.tokenizer, set(self.stop_ids))
+        self._decoder = Decoder(self._model.module, self.renderer.tokenizer, set(self.stop_ids))
         self._is_adapted: bool | None = False
 
     @property
@@ -52,8 +49,8 @@ class Speaker:
 
     def text(self, tokens: list[int], after: Sequence[int] = ()) -> str:
         """Some tokenizers drop the space before a first word, so a continuation needs what it comes `after`."""
-        stop = self.trained.usage.stop
-        lead, whole = completion_texts(self.trained.tokenizer, [[*after], [*after, *tokens]], self.stop_ids, stop)
+        stop = self.trained.prompting.stop
+        lead, whole = completion_texts(self.renderer.tokenizer, [[*after], [*after, *tokens]], self.stop_ids, stop)
         return whole[len(lead) :]
 
 
@@ -89,10 +86,12 @@ class Chat:
             self.cut_at = len(completion.tokens) if completion.truncated else None
         yield text[len(shown) :]
         if not self.settings.raw:
-            self.turns = [*self.turns, asked, as_turn(text, self.speaker.vocabulary.template)]
+            self.turns = [*self.turns, asked, as_turn(text, self.speaker.renderer.template)]
 
     def _request(self, asked: Message) -> Request:
         settings, context = self.settings, self.speaker.context
+        if context and (size := len(asked["content"]) + len(settings.system or "")) > LONGEST_TOKEN * context:
+            raise InputError(f"The prompt has {size:,} characters, and the model takes {context:,} tokens.")
         try:
             tokens = self._as_document(asked["content"]) if settings.raw else self._as_prompt(asked)
         except BadRow as error:
@@ -102,21 +101,20 @@ class Chat:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the model takes {context:,}.{advice}")
         limit = min(settings.max_tokens, context - len(tokens)) if context else settings.max_tokens
         seed = secrets.randbits(63) if settings.seed is None else settings.seed + len(self.turns)
-        return Request(tokens, 1, limit, seed, settings.temperature, self.speaker.trained.usage.stop)
+        return Request(tokens, 1, limit, seed, settings.temperature, self.speaker.trained.prompting.stop)
 
     def _as_prompt(self, asked: Message) -> list[int]:
-        system, vocabulary = self.settings.system, self.speaker.vocabulary
+        system = self.settings.system
         first = [] if system is None else [{"role": "system", "content": system}]
-        text = vocabulary.template.render([*first, *self.turns, asked], [], as_prompt=True)
-        if system and self.adapted and not self.turns and system.strip() not in text:
-            log.warning("--system: the chat template leaves it out, or rewrites it.")
-        return vocabulary.encode(text)[0].tolist()
+        prompt = self.speaker.renderer.prompt(Conversation([*first, *self.turns, asked]))
+        if "a system message" in prompt.omitted:
+            raise InputError("--system: the chat template leaves it out. Put its words in the prompt instead.")
+        return prompt.tokens.tolist()
 
     def _as_document(self, text: str) -> list[int]:
         """As a `text` row begins, without the EOS that some tokenizers add."""
-        vocabulary, tokenizer = self.speaker.vocabulary, self.speaker.vocabulary.tokenizer
-        tokens = vocabulary.encode_text(text)[0].tolist()
-        return tokens[:-1] if len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id else tokens
+        tokens = self.speaker.renderer.text(text)[0].tolist()
+        return tokens[:-1] if len(tokens) > 1 and tokens[-1] == self.speaker.renderer.eos_id else tokens
 
 
 def as_turn(answer: str, template: ChatTemplate) -> Message:

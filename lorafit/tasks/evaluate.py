@@ -18,11 +18,13 @@ from lorafit.launch.nodes import Nodes
 from lorafit.launch.prepare import checked_plan, ranks_here
 from lorafit.launch.signals import StopSignals
 from lorafit.models.files import model_folder
+from lorafit.models.tokenizer import save_template
 from lorafit.plan.plan import Plan
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import reference_problems, require_base_of
+from lorafit.runs.trained import stored_model, stored_prompting
 from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import find_task
@@ -52,7 +54,12 @@ def evaluation_plan(
     """The run's own config, set to start from the checkpoint's adapter and to write only under `scratch`."""
     config, adapter, recipe = checkpoint.config, scratch / ADAPTER, scratch / "recipe.yaml"
     write_adapter(adapter, checkpoint.spec, checkpoint.adapter(), base_model=config.model.path)
-    settings = config.model_dump(mode="json")
+    prompting = stored_prompting(checkpoint)
+    prompting.write(adapter)
+    save_template(adapter, prompting.chat_template or {})
+    settings = config.model_dump(mode="json") | {"model": stored_model(checkpoint)}
+    if any(word.startswith("model.path") for word in overrides):
+        settings["model"]["revision"] = None  # it is the other base's
     settings["lora"] = {"from_adapter": str(adapter)}
     flags = {"task": config.task, "output_dir": str(scratch), "data.eval": data}
     if data:
@@ -84,7 +91,7 @@ def run_evaluation(plan: Plan, start: LoraConfig) -> Comparison:
 def evaluate(engine: Engine, start: LoraConfig) -> Comparison:
     """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it."""
     config, task = engine.plan.config, find_task(engine.plan.config.task)
-    data = task.load_data(config, engine.tokenizer)
+    data = task.load_data(config, engine.renderer)
     assert data.eval is not None
     for note in data.eval.notes:
         log.warning("%s", note)

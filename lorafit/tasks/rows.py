@@ -1,4 +1,4 @@
-"""Reading a run's rows, and choosing the settings that follow from them. Imports no torch."""
+"""Reading a run's rows, and choosing the settings that follow from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +18,18 @@ from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.mixture import Dataset, Splits
 from lorafit.data.pairs import load_pairs
+from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, read_config
-from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 from lorafit.tasks.grpo.data import load_data
+from lorafit.tasks.prompting import run_renderer
 
 MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
 
 
-def load_rows(config: Config, tokenizer: Tokenizer | None) -> Splits[Any]:
+def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
     """As the config's task reads them."""
-    return (load_data if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(config, tokenizer)
+    return (load_data if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(config, renderer)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Rows:
 
     def settled(self, config: Config) -> Config:
         """The config with nothing left to choose, so that a stored copy of it means the same in every release."""
-        config = config.changed(data={"truncate": config.data.cuts_rows})
+        revision = self.splits.renderer.model.revision
+        config = config.changed(data={"truncate": config.data.cuts_rows}, model={"revision": revision})
         for choice in self.choices:
             config = choice.applied_to(config)
         return config
@@ -47,7 +49,9 @@ class Rows:
 class RowReader:
     """Configs that read the same rows in the same way, as a sweep's points do, share one reading."""
 
-    def __init__(self) -> None:
+    def __init__(self, resume: bool = False, download: bool = False) -> None:
+        """With `download`, the weights are fetched first, as they have a say in how the model is prompted."""
+        self._resume, self._download = resume, download
         self._read: dict[str, Splits[Any]] = {}
 
     def read(self, config: Config) -> Rows:
@@ -63,9 +67,10 @@ class RowReader:
 
     def _splits(self, config: Config) -> Splits[Any]:
         decisive: Any = {"data": True, "rollout": {"max_new_tokens"}, "grpo": {"tools", "environment"}}
+        decisive["lora"] = {"from_adapter"}
         key = config.model_dump_json(include=decisive, exclude={"data": {"shuffle"}})
         if key not in self._read:
-            self._read[key] = load_rows(config, load_tokenizer(config.model))
+            self._read[key] = load_rows(config, run_renderer(config, self._resume, self._download))
         return self._read[key]
 
 

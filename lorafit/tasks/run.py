@@ -54,6 +54,9 @@ class Run:
                 "Scoring the same %d of %d held-out rows each time (eval.rows).", len(self.held_out), len(data.eval)
             )
         self._inputs = Inputs.of(self.config, data)
+        engine.renderer, prompting = data.renderer, data.renderer.prompting
+        stop = self.config.rollout.stop if self.config.samples else prompting.stop
+        self._prompting = prompting.but(stop=stop, plain_text=self._inputs.plain_text)
         self._score = SCORE_OF_TASK[self.config.task]
         self._stopping = False
 
@@ -222,6 +225,7 @@ class Run:
             start=self._start,
             pending_metrics=self._pending and as_json(self._pending),
             is_scheduled=is_scheduled,
+            prompting=self._prompting,
             **asdict(self._inputs),
         )
         self._checkpoint = self._writer.save(self._adapter.save, manifest)
@@ -263,6 +267,6 @@ class Run:
                 chosen = best
         manifest = chosen.manifest
         trained_by = chosen.config.model_copy(update={"model": self.config.model})  # the base may have moved
-        write = partial(export_adapter, tokenizer=self.engine.tokenizer, manifest=manifest)
+        write = partial(export_adapter, prompting=self._prompting, manifest=manifest)
         result = Result.of(chosen.step, self.step, manifest.start, manifest.evaluation)
         self._writer.deliver(lambda path: write(path, trained_by, chosen.spec, chosen.adapter()), result)

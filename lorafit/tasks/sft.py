@@ -9,7 +9,6 @@ from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
 from lorafit.data.mixture import Dataset, Splits
-from lorafit.data.order import Order
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
@@ -28,7 +27,7 @@ load_data = load_sft
 def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
     config, rows = job.config, data.train
     run = Run(job, engine, data)
-    order = Order(len(rows), config.train.seed, config.data.shuffle)
+    order = rows.order(config)
 
     def make_batch(indices: list[int]) -> list[Datum]:
         """Weighted for the mean over all the step's target tokens."""

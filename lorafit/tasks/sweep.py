@@ -105,6 +105,7 @@ class Sweep:
         """A point that fails ends the sweep only if it takes the engine with it, or if its input is wrong."""
         self._read_earlier()
         self._check_comparable()
+        engine.renderer = self.trials[0].data.renderer
         self._rehearse(engine, max(trial.data.train.longest for trial in self.trials))
         try:
             for number, trial in enumerate(self.trials, 1):

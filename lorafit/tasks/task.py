@@ -11,8 +11,8 @@ from lorafit.runs.events import Event
 
 if TYPE_CHECKING:
     from lorafit.data.mixture import Dataset, Splits
+    from lorafit.data.renderer import Renderer
     from lorafit.engine.engine import Engine
-    from lorafit.models.tokenizer import Tokenizer
     from lorafit.runs.comparison import Comparison
 
 MODULES = {
@@ -37,7 +37,7 @@ class Job:
 class Task(Protocol):
     """A module with these functions. They leave the engine as they found it, so that it can serve another run."""
 
-    def load_data(self, config: Config, tokenizer: "Tokenizer") -> "Splits[Any]": ...
+    def load_data(self, config: Config, renderer: "Renderer") -> "Splits[Any]": ...
 
     def train(self, job: Job, engine: "Engine", data: "Splits[Any]") -> None: ...
 

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 import lorafit
 from lorafit.config.schema import Config
+from lorafit.models.prompting import Prompting
 from lorafit.runs.card import HERE, model_card
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.score import Evaluation
@@ -37,7 +38,7 @@ def card_of(tmp_path, score=None, **sections):
     manifest = saved.manifest.model_copy(
         update={"evaluation": score and Evaluation.of("eval_reward", [score], None, {})}
     )
-    return model_card(tmp_path, config, {"model_type": "qwen3"}, saved.spec, None, "peft", manifest)
+    return model_card(tmp_path, config, {"model_type": "qwen3"}, saved.spec, Prompting(), "peft", manifest)
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ from lorafit.adapters.merge import merged_tensors
 from lorafit.cli.display import closing_message
 from lorafit.cli.main import app
 from lorafit.config.schema import Config
+from lorafit.models.prompting import PROMPTING_FILE
 from lorafit.models.weights import base_tensors
 from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
 from lorafit.runs.events import Finished
 from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.runs.formats import _format_1_fingerprint as format_1_model_fingerprint
 from lorafit.runs.history import find_checkpoint
-from lorafit.runs.usage import USAGE_FILE
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs
 from tests.tokenizer import TEMPLATE, save_tiny_tokenizer
@@ -173,7 +173,9 @@ def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch, name,
     export(
         FORMAT_1 / "stopped", "--model", FORMAT_1 / "model", "--output", "." if name == "." else tmp_path / name, *merge
     )
-    files = {"config.json", "model.safetensors"} if merge else {"README.md", "adapter_config.json", ADAPTER, USAGE_FILE}
+    files = (
+        {"config.json", "model.safetensors"} if merge else {"README.md", "adapter_config.json", ADAPTER, PROMPTING_FILE}
+    )
     assert {path.name for path in Path().iterdir()} == {"lost+found", *files}
 
 

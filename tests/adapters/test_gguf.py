@@ -68,6 +68,10 @@ def test_llama_cpp_gives_pefts_logprobs(world, tmp_path, family, changes, lora):
     _, after = llama_logprobs(file, PROMPT, "--lora", tmp_path / "gguf/adapter.gguf")
     assert_logprobs(PeftModel.from_pretrained(model, tmp_path / "peft"), tokens, after, tolerance)
     assert (after - before).abs().max() > 1
+    merged = tmp_path / "merged.gguf"
+    command = [program("llama-export-lora"), "-m", file, "--lora", tmp_path / "gguf/adapter.gguf", "-o", merged]
+    subprocess.run(command, capture_output=True, check=True, timeout=60)
+    torch.testing.assert_close(llama_logprobs(merged, PROMPT)[1], after, rtol=0, atol=tolerance)
 
 
 # What Go or a Modelfile would take for syntax, and a character that the Modelfile's parser drops.
@@ -97,7 +101,11 @@ def export_for_chat(world, folder, template, **sections):
     printed = export(folder / "run", "--output", folder / "my model", "--format", "gguf")
     write_base(base, folder / "my model/base.gguf")
     export(folder / "run", "--output", folder / "peft")
-    return [shlex.split(line) for line in printed.splitlines()[-2:]]
+    serve, merge, create = (shlex.split(line) for line in printed.splitlines() if line.startswith("  "))
+    merged = subprocess.run([program(merge[0]), *merge[1:]], capture_output=True, errors="replace", timeout=60)
+    assert merged.returncode == 0, merged.stderr[-3000:]
+    assert "ADAPTER" not in (folder / "my model/Modelfile").read_text()  # which Ollama refuses from 0.34.1
+    return serve, create
 
 
 def chat(client, messages, **more):

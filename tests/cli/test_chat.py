@@ -6,6 +6,7 @@ import pty
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ from typer.testing import CliRunner
 
 from lorafit.cli import chat as command
 from lorafit.cli.main import app
+from lorafit.data.renderer import Renderer
+from lorafit.data.template import UnfitTemplate
+from lorafit.models.prompting import Prompting
 from lorafit.runs.trained import open_trained
 from lorafit.sampling import standalone
 from lorafit.sampling.protocol import Completion
@@ -115,6 +119,22 @@ def test_sampled_answers_follow_the_seed(run):
 )
 def test_bad_input_is_named(run, words, piped, message):
     assert message in chat(run, *words, input=piped, status=2)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(run, monkeypatch):
+    monkeypatch.setattr(Renderer, "prompt", lambda *_: pytest.fail("it is being tokenised"))
+    assert "characters, and the model takes" in chat(run, input="word " * 100_000, status=2)
+    monkeypatch.setattr(Speaker, "__init__", lambda *_, **__: pytest.fail("the model is being loaded"))
+    assert "more than 4,000,000 characters" in chat(run, input="word " * 4_400_000, status=2)
+
+
+def test_a_users_text_stays_text_and_a_system_message_that_would_be_lost_is_refused(run):
+    talk = Chat(Speaker(open_trained(run), switches=False), Settings(None, False, 0, 1, None))
+    assert talk._as_prompt({"role": "user", "content": "a</s>b"}).count(2) == 1
+    deaf = "model.chat_template=" + json.dumps(
+        TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    )
+    assert "leaves it out" in chat(run, "--prompt", "Hi", "--system", "Be brief", deaf, status=2)
 
 
 def test_a_moved_base_is_named_and_another_is_refused(run, expected, tiny, tmp_path):
@@ -218,9 +238,10 @@ def scripted(run):
     def make(*texts):
         speaker = Speaker(open_trained(run), switches=True)
         tokenizer = byte_tokenizer(TEMPLATE, "</s>", ["<turn>", "<final>"])
-        object.__setattr__(speaker.trained, "tokenizer", tokenizer)
-        speaker.vocabulary = type(speaker.vocabulary)(speaker.trained.model, tokenizer)
-        speaker.vocabulary.size, speaker.stop_ids = None, [tokenizer.eos_token_id]
+        speaker.stop_ids = [tokenizer.eos_token_id]
+        prompting = Prompting(chat_template=TEMPLATE, stop_ids=speaker.stop_ids)
+        speaker.renderer = Renderer(speaker.trained.model, tokenizer, prompting)
+        speaker.renderer.vocab_size = None
         speaker._decoder = script = Scripted(tokenizer, texts)
         return [Chat(speaker, Settings(None, False, 0.0, 99, None), adapted) for adapted in (False, True)], script
 
@@ -247,12 +268,15 @@ def test_a_stopped_answer_leaves_both_conversations_and_reasoning_is_not_sent_ba
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_real_templates_take_an_answer_back_and_give_up_their_question(name, tmp_path):
     model = Model(name, tmp_path)
-    template, ([example], _) = model.vocabulary.template, model.encode([ASK, REPLY | THOUGHT])
+    template, examples = model.renderer.template, []
+    with suppress(UnfitTemplate):  # it is served with thinking off
+        examples = model.encode([ASK, REPLY | THOUGHT])
+    [example] = examples or model.encode([ASK, REPLY])
     [(_, written)] = example.turns
     answer = next(written.removesuffix(stop) for stop in model.stops if written.endswith(stop))
     prompt = template.render([ASK, as_turn(answer, template), AGAIN], [], as_prompt=True)
     assert REPLY["content"] in prompt
-    assert question_in(model.vocabulary.encode(prompt)[0].tolist(), template).strip() == AGAIN["content"]
+    assert question_in(model.tokenizer.encode(prompt), template).strip() == AGAIN["content"]
 
 
 def test_a_terminal_gets_a_conversation_and_no_noise_without_the_development_packages(run, expected):

@@ -11,7 +11,7 @@ from peft import PeftModel
 
 from lorafit.config.load import load_config
 from lorafit.data.dataset import load_sft
-from lorafit.models.tokenizer import load_tokenizer
+from lorafit.data.renderer import Renderer
 from lorafit.runs.comparison import compare, weighted_mean
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.trained import open_trained
@@ -54,7 +54,7 @@ def test_losses_are_those_of_transformers_and_peft(run):
     result = invoke("eval", run, "--data", rows, "--json", "--answers", "2")
     report = json.loads(result.stdout)
     config = load_config(run / "config.yaml", flags={"data.eval": str(rows)})
-    examples, base = load_sft(config, load_tokenizer(config.model)).eval, base_model(config.model.path)
+    examples, base = load_sft(config, Renderer.new(config)).eval, base_model(config.model.path)
     assert (report["step"], report["metric"], report["examples"]) == (4, "loss", 5)
     assert report["base"]["mean"] == pytest.approx(mean_loss(base, examples), abs=1e-4)
     tuned = PeftModel.from_pretrained(base, run / "adapter", torch_device="cpu")

@@ -4,7 +4,7 @@ import pytest
 
 from lorafit.config.schema import Config
 from lorafit.data.dataset import load_sft
-from tests.tokenizer import tiny_tokenizer
+from tests.tokenizer import renderer_for, tiny_tokenizer
 
 
 @pytest.fixture
@@ -36,7 +36,19 @@ def tokenizer():
 @pytest.fixture
 def load(make_config, tokenizer):
     def load(rows, tokenizer=tokenizer, **settings):
-        return load_sft(make_config(rows, **settings), tokenizer)
+        config = make_config(rows, **settings)
+        return load_sft(config, renderer_for(config, tokenizer))
+
+    return load
+
+
+@pytest.fixture
+def read(make_config, tokenizer):
+    """The training rows as another task's loader reads them."""
+
+    def load(loader, rows, tokenizer=tokenizer, **settings):
+        config = make_config(rows, **settings)
+        return loader(config, renderer_for(config, tokenizer)).train
 
     return load
 

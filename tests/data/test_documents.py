@@ -34,7 +34,7 @@ def folder(tmp_path):
 def test_every_token_is_trained_once(load, tokenizer, monkeypatch, seed):
     rng, has_bos = random.Random(seed), seed % 2
     monkeypatch.setattr(documents, "PASSAGE_CHARACTERS", 300 if has_bos else 10_000)
-    tokenizer = tokenizer if has_bos else byte_tokenizer(TEMPLATE, "</s>", ["<turn>"])
+    tokenizer = tokenizer if has_bos else byte_tokenizer(TEMPLATE.replace("bos_token", "''"), "</s>", ["<turn>"])
     parts = ["word", " ", ". ", "\n", "\n\n# ", "x" * 40, *([] if has_bos else ["語", "🙂"])]
     text, most = "A" + "".join(rng.choices(parts, k=300)), [50, 2, 7, 9, 33, 64][seed]
     train = load(text, tokenizer, name="a.md", max_length=most).train
@@ -105,15 +105,16 @@ def test_beside_rows_a_document_is_read_only_if_it_is_named(load, folder):
 
 
 def test_a_special_tokens_string_in_a_document(load):
-    assert "the text holds </s>" in load("a</s>b</s>", name="a.md").train.notes[0]
-    as_text = trained(load("a</s>b</s>", name="a.md", special_tokens_as_text=True).train)
+    assert trained(load("a</s>b</s>", name="a.md", special_tokens_as_text=False).train).count(2) == 2
+    assert trained(load([{"text": "a</s>b</s>"}]).train).count(2) == 2
+    as_text = trained(load("a</s>b</s>", name="a.md").train)
     assert len(as_text) == 11 and as_text.index(2) == 10
 
 
 @pytest.mark.parametrize("loader", [load_pairs, load_prompts])
-def test_only_sft_takes_documents(make_config, tokenizer, loader):
+def test_only_sft_takes_documents(read, loader):
     with pytest.raises(InputError, match=r"a\.txt is plain text, which only `lorafit sft`"):
-        loader(make_config("What is 2 + 2?\n", name="a.txt"), tokenizer)
+        read(loader, "What is 2 + 2?\n", name="a.txt")
 
 
 def test_inspect_data_tells_of_the_split(make_config, folder):

@@ -144,7 +144,7 @@ def test_no_fault_in_an_unused_column_matters(load, tmp_path):
         pairs=pyarrow.array([[(1, "a"), (1, "b")]], pyarrow.map_(pyarrow.int8(), pyarrow.string())),
         raw=pyarrow.array(["{"], pyarrow.json_()),
         page=["x" * 2 * MAX_CHARACTERS],
-        image=[{"bytes": b"PNG", "path": "a.png"}],
+        blob=[{"bytes": b"PNG", "path": "a.png"}],
     )
     odd_json = '{"prompt": "Q", "completion": "A", "id": 1, "id": 2, "ID": 3, "note": "\\ud83d"}'
     for name, content in {"a.parquet": None, "a.jsonl": odd_json, "a.csv": "x,prompt,x,completion\n1,Q,2,A"}.items():

@@ -35,12 +35,12 @@ def test_text_is_split_and_nothing_is_lost(load, tokenizer, context, longest):
     assert "".join(tokenizer.decode(each.tokens[each.is_target]) for each in train) == text + "</s>"
 
 
-def test_a_pair_is_whole_or_left_out(make_config, tokenizer):
+def test_a_pair_is_whole_or_left_out(read):
     fits, long = {"prompt": "a", "chosen": "b", "rejected": "c"}, "x" * 4000
     rows = [
         fits,
         fits | {"rejected": long},
         *({"chosen": f"a {text}", "rejected": "a b"} for text in (long, long[:2500])),
     ]
-    pairs = load_pairs(make_config(rows, max_length=3000), tokenizer).train
+    pairs = read(load_pairs, rows, max_length=3000)
     assert [len(pair.chosen) for pair in pairs] == [24, 2504] and "2 of 4 rows: dropped" in pairs.notes[0]

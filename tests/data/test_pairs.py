@@ -1,12 +1,15 @@
 import csv
 import io
 import json
+from functools import partial
 
 import pytest
 
 from lorafit.data.pairs import load_pairs
 from lorafit.errors import InputError
 from tests.data.conftest import marked
+from tests.data.test_turns import FORGETS
+from tests.tokenizer import tiny_tokenizer
 
 
 def user(text):
@@ -43,13 +46,17 @@ FORMS = {
     },
     "alpaca": {"instruction": "Hi", "input": "", "chosen_response": "Yes", "rejected_response": "No"},
     "messages with the reply": {"messages": GOOD, "chosen": "Yes", "rejected": "No"},
+    "ms-swift": {"messages": GOOD, "rejected_response": "No"},
+    "ms-swift's messages": {"messages": GOOD, "rejected_messages": BAD},
+    "ms-swift's query": {"query": "Hi", "response": "Yes", "rejected_response": "No"},
+    "formatted": {"prompt": "\n\nHuman: Hi\n\nAssistant:", "chosen": " Yes", "rejected": " No"},
     "transcripts": {"chosen": "\n\nHuman: Hi\n\nAssistant: Yes", "rejected": "\n\nHuman: Hi\n\nAssistant: No"},
 }
 
 
 @pytest.fixture
-def pairs(make_config, tokenizer):
-    return lambda rows, **settings: load_pairs(make_config(rows, **settings), tokenizer).train
+def pairs(read):
+    return partial(read, load_pairs)
 
 
 @pytest.fixture
@@ -104,6 +111,22 @@ def test_a_pair_that_teaches_nothing_is_counted_and_dropped(pairs):
         "data.train: 1 of 6 rows: dropped, with no token to train on within data.max_length=40",
         "data.train: 1 of 6 rows: cut at data.max_length=40",
     ]
+
+
+def test_odd_transcripts_are_counted(pairs):
+    sound, start = FORMS["transcripts"], "\n\nHuman: Hi\n\nAssistant: "
+    kept = pairs([sound, sound | {"chosen": start}, sound | {"rejected": start.replace("Hi", "Ho") + "No"}])
+    assert len(kept) == 1 and "2 of 3 rows: dropped" in kept.notes[0]
+
+
+def test_a_side_that_is_served_as_several_texts_is_refused(pairs):
+    row = {
+        "chosen": [user("a"), reply("<think>why</think>b"), user("c"), reply("d")],
+        "rejected": [user("a"), reply("e")],
+    }
+    with pytest.raises(InputError, match=r"later turns.*data\.allow_omissions"):
+        pairs([row], tiny_tokenizer(FORGETS))
+    assert len(pairs([row], tiny_tokenizer(FORGETS), allow_omissions=True)) == 1
 
 
 def test_a_prompt_that_whole_conversations_lack_is_named(pairs):

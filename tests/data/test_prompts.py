@@ -12,8 +12,8 @@ PROMPT = "<s><turn>user\nQ</s>\n<turn>assistant\n"
 
 
 @pytest.fixture
-def prompts(make_config, tokenizer):
-    return lambda rows, **settings: load_prompts(make_config(rows, **settings), tokenizer).train
+def prompts(read):
+    return lambda rows, **settings: read(load_prompts, rows, **settings)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,11 @@ def test_prompts_that_leave_no_room_are_dropped_and_counted(prompts):
 def test_a_row_without_a_question_is_reported(prompts):
     with pytest.raises(InputError, match="line 1: there is no user message"):
         prompts([{"messages": [REPLY]}])
+
+
+def test_an_object_reaches_the_reward_with_its_order_and_its_nulls(prompts, tmp_path):
+    truth = {"z": 1, "a": None, "tests": [{"out": None, "in": "1"}]}
+    row = {"prompt": "Q", "reward_model": {"ground_truth": truth}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    for [prompt] in (prompts([row]), prompts([], train=str(tmp_path / "rows.parquet"))):
+        assert repr(prompt.columns["answer"]) == repr(prompt.columns["reward_model"]["ground_truth"]) == repr(truth)

@@ -1,4 +1,4 @@
-"""Every chat template that TRL ships, with every kind of row. No case may be wrong without a warning.
+"""Every chat template that TRL ships, with every kind of row. Each piece is trained as served, or refused.
 
 What is right comes from transformers' own renderings and the real models' stop tokens. TRL's `_training` copies mark
 the assistant's tokens, which gives a second opinion.
@@ -14,13 +14,12 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from lorafit.config.model import ModelConfig
+from lorafit.config.schema import Config
 from lorafit.data.columns import Columns
 from lorafit.data.row import BadRow
 from lorafit.data.sft import SftEncoder
-from lorafit.data.template import UnfitTemplate, stop_token_ids
-from lorafit.data.tokens import Vocabulary
-from tests.tokenizer import byte_tokenizer
+from lorafit.data.template import UnfitTemplate
+from tests.tokenizer import byte_tokenizer, renderer_for
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 ORIGINALS = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
@@ -89,21 +88,35 @@ ROWS = {
     "reasoning and a call": [ASK, CALLING | THOUGHT, result(OSLO, "Drizzle"), REPLY | MORE_THOUGHT, AGAIN, LATER],
     "words beside a call": [ASK, CALLING | {"content": "One moment."}, result(OSLO, "Drizzle"), REPLY],
     "words beside a last call": [ASK, CALLING | {"content": "One moment."}],
-    "a long tool loop": [ASK, *[CALLING, result(OSLO, "Drizzle")] * 6, REPLY],
+    "a long tool loop": [ASK, *[CALLING, result(OSLO, "Drizzle")] * 3, REPLY],
     "parallel calls": [
         *[ASK, said("assistant", "", tool_calls=[OSLO, LIMA])],
         *[result(OSLO, "Drizzle"), result(LIMA, "Sunny"), REPLY],
     ],
 }
-# A piece of those rows, and the words by which a warning names it.
-OWN_PIECES = {
-    "Soaking, matey.": "text of a reply", "Dry by noon.": "text of a reply", "One moment.": "text beside a tool call",
-    "Clouds hang low": "reasoning", "Wind is rising": "reasoning", "Oslo": None, "Lima": None, "14": None, "21": None,
-}  # fmt: skip
-OTHER_PIECES = {
-    "Speak like a sailor": "system message", "Is it wet?": None, "And later?": None, "Drizzle": None, "Sunny": None,
-    "Teatime": None, "Looks at the sky": "tools", "Reads a clock": "tools",
-}  # fmt: skip
+OWN_PIECES = (
+    "Soaking, matey.",
+    "Dry by noon.",
+    "One moment.",
+    "Clouds hang low",
+    "Wind is rising",
+    "Oslo",
+    "Lima",
+    "14",
+    "21",
+)
+OTHER_PIECES = (
+    "Speak like a sailor",
+    "Is it wet?",
+    "And later?",
+    "Drizzle",
+    "Sunny",
+    "Teatime",
+    "Looks at the sky",
+    "Reads a clock",
+)
+# After a call's result, these write the words that came with the call, and then serve a prompt with no turn open.
+NEVER_OPEN_A_TURN = {"diffusion_gemma", "gemma4_v5", "gemma4_v10"}
 
 
 @dataclass
@@ -115,7 +128,7 @@ class Example:
 class Model:
     """A real template, with a tokenizer in which its markers are tokens."""
 
-    def __init__(self, name, folder, generation_config=True):
+    def __init__(self, name, folder, generation_config=True, **variables):
         self.name, source = name, (FOLDER / f"{name}.jinja").read_text()
         self.stops = next(stops for start, stops in STOPS.items() if re.match(start, name))
         special = [*self.stops, *SPECIAL.findall(source)]
@@ -124,13 +137,15 @@ class Model:
         self.stop_ids = self.tokenizer.convert_tokens_to_ids(self.stops)
         (folder / "config.json").write_text("{}")
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": self.stop_ids * generation_config}))
-        self.config = ModelConfig(path=str(folder))
-        self.vocabulary = Vocabulary(self.config, self.tokenizer)
+        model = {"path": str(folder), "chat_template_kwargs": variables}
+        self.config = Config(model=model, data={"train": "rows", "max_length": 100_000})
+        self.renderer = renderer_for(self.config, self.tokenizer)
 
-    def encode(self, messages, split_turns=False):
+    def encode(self, messages, **data):
         row = {"messages": messages, "tools": tools_of(messages)}
-        encoded = SftEncoder(self.vocabulary, 100_000, split_turns)(Columns(row, {}))
-        return [self._example(record) for record in encoded.records], "\n".join(encoded.events)
+        encoded = SftEncoder(self.renderer, self.config.data.model_copy(update=data))(Columns(row, {}))
+        assert encoded.events == []
+        return [self._example(record) for record in encoded.records]
 
     def _example(self, record):
         text, turns, pairs = "", [], zip(record.is_target.tolist(), record.tokens.tolist(), strict=True)
@@ -151,7 +166,7 @@ class Model:
         messages = [
             turn | {"thinking": turn[key]} if (key := "reasoning_content") in turn else turn for turn in messages
         ]
-        options = {"tokenize": False, "chat_template": self.vocabulary.template.source(tools)} | options
+        options = {"tokenize": False, "chat_template": self.renderer.prompting.chat_template} | options
         return self.tokenizer.apply_chat_template(messages, tools=tools, **options)
 
     def through_first_stop(self, text):
@@ -162,46 +177,49 @@ def tools_of(messages):
     return TOOLS if any("tool_calls" in message for message in messages) else None
 
 
-def check_refusal(model, messages, error):
-    """transformers refuses the row too, or its rendering lacks a call or a result."""
+def check_refusal(model, kind, messages, error):
+    """transformers refuses the row too, or its rendering of some turn lacks a piece."""
+    tools = tools_of(messages)
     try:
-        text = model.apply(messages, tools_of(messages))
+        texts = [model.apply(messages[: index + 1], tools) for index in replies_in(messages)]
     except jinja2.TemplateError:
         return
-    assert isinstance(error, UnfitTemplate), error
-    held = [piece for piece in ("Oslo", "Lima", "Drizzle", "Teatime") if piece in str(messages)]
-    assert any(piece not in text for piece in held) or ("Teatime" in held and "get_time" not in text.split("wet?")[1])
+    assert isinstance(error, UnfitTemplate) and "set model.chat_template" in str(error), error
+    if kind == "words beside a call" and model.name in NEVER_OPEN_A_TURN:
+        return
+    held = [piece for piece in (*OWN_PIECES, *OTHER_PIECES) if piece in str([messages, tools])]
+    lost = [
+        piece
+        for piece in held
+        if piece not in "".join(texts) and piece not in (*THOUGHT.values(), *MORE_THOUGHT.values())
+    ]
+    assert lost or ("Teatime" in held and "get_time" not in texts[-1].split("wet?")[1]), error
 
 
-def check_pieces(messages, examples, notes):
-    row = str([messages, tools_of(messages)])
-    trained = "".join(own for example in examples for _, own in example.turns)
-    whole = "".join(example.text for example in examples)
-    for pieces, place in ((OWN_PIECES, trained), (OTHER_PIECES, whole)):
-        for piece, name in pieces.items():
-            if piece in row and piece not in place:
-                assert name and name in notes, f"{piece!r} is lost"
-    assert not [piece for piece in OTHER_PIECES if piece in trained]
+def replies_in(messages):
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def check_turns(model, messages, examples, notes):
-    """Each turn follows the prompt that it is served, and holds what the template writes there up to the first stop."""
+def check_turns(model, messages, examples):
+    """Each turn follows the prompt that it is served, and holds its own pieces and no others, up to its first stop."""
     tools, turns = tools_of(messages), [turn for example in examples for turn in example.turns]
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    assert len(turns) == len(replies)
-    for index, (before, own) in zip(replies, turns, strict=True):
-        is_earlier = index != replies[-1] and len(examples) == 1
+    for index, (before, own) in zip(replies_in(messages), turns, strict=True):
         served = model.apply(messages[:index], tools, add_generation_prompt=True)
+        assert before == served
+        assert own == model.through_first_stop(own) and own.endswith(tuple(model.stops))
+        assert [piece for piece in (*OWN_PIECES, *OTHER_PIECES) if piece in own] == [
+            piece for piece in OWN_PIECES if piece in str(messages[index])
+        ]
+        assert all(piece in before for piece in OTHER_PIECES if piece in str([messages[:index], tools]))
+        last_turn = before[-12:] + own
+        assert last_turn.count("<think>") <= last_turn.count("</think>") <= 1
         after = model.apply(messages[: index + 1], tools)
-        assert own == model.through_first_stop(own)
-        assert own.endswith(tuple(model.stops)) or (is_earlier and "does not stop" in notes)
-        if before != served:
-            assert ("earlier turns" if is_earlier else "is served a prompt that ends in") in notes
-        elif after.startswith(served) and not (is_earlier and notes):
+        is_whole = all(piece in after[len(served) :] for piece in OWN_PIECES if piece in own)
+        if after.startswith(served) and is_whole and after[len(served) :].count("</think>") < 2:
             written = model.through_first_stop(after[len(served) :])
-            for stop in model.stops:  # the last turn's may be left out, or be another
+            for stop in model.stops:  # the template may leave it to the next speaker
                 written, own = written.removesuffix(stop), own.removesuffix(stop)
-            assert own == written or (is_earlier and own == EMPTY_THOUGHT.sub("", written))
+            assert own in (written, EMPTY_THOUGHT.sub("", written))
 
 
 def check_second_opinion(model, messages, example):
@@ -222,30 +240,54 @@ def words(text):
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_no_row_is_silently_wrong(name, tmp_path):
-    model, accepted = Model(name, tmp_path), {}
+def test_every_piece_is_trained_as_served_or_the_row_is_refused(name, tmp_path):
+    own, accepted = Model(name, tmp_path), {}
     for kind, messages in ROWS.items():
         print(kind)
+        model = own
         try:
-            examples, notes = accepted[kind] = model.encode(messages)
+            try:
+                examples = accepted[kind] = model.encode(messages)
+            except UnfitTemplate as error:
+                if not (switch := re.search(r"thinking off; set model.chat_template_kwargs.(\w+)=true", str(error))):
+                    raise
+                model = Model(name, tmp_path, **{switch[1]: True})
+                examples = model.encode(messages)
         except BadRow as error:
-            check_refusal(model, messages, error)
+            check_refusal(model, kind, messages, error)
             continue
-        check_pieces(messages, examples, notes)
-        check_turns(model, messages, examples, notes)
-        if not notes:
+        check_turns(model, messages, examples)
+        if model is own and len(examples) == 1:
             check_second_opinion(model, messages, examples[0])
-        if "split_turns" in notes:
-            examples, notes = model.encode(messages, split_turns=True)
-            assert "split_turns" not in notes
-            check_pieces(messages, examples, notes)
-            check_turns(model, messages, examples, notes)
-    assert accepted.keys() >= {"single turn", "several turns", "reasoning"}
+    assert accepted.keys() >= {"single turn", "several turns"}
 
     # A base model's generation config may know nothing of the template, which then has to tell where turns end.
     base = Model(name, tmp_path, generation_config=False)
-    stops = stop_token_ids(base.tokenizer, base.config)
-    assert set(stops) <= set(model.stop_ids)
+    stops = base.renderer.prompting.stop_ids
+    assert set(stops) <= set(own.stop_ids)
     for kind in accepted.keys() & {"reasoning in several turns", "a call and its result"}:
         assert base.encode(ROWS[kind]) == accepted[kind]
-        assert accepted[kind][0][0].turns[-1][1].endswith(tuple(base.tokenizer.convert_ids_to_tokens(stops)))
+        assert accepted[kind][0].turns[-1][1].endswith(tuple(base.tokenizer.convert_ids_to_tokens(stops)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "trained"),
+    [
+        ("qwen2_5", REPLY | THOUGHT, "<think>\nClouds hang low\n</think>\n\nSoaking, matey.<|im_end|>"),
+        ("glm4_7", REPLY, "</think>Soaking, matey.<|user|>"),
+        ("deepseek_r1_distill", REPLY, f"\n</think>\n\nSoaking, matey.{STOPS['deepseek'][0]}"),
+        ("gemma4", REPLY | THOUGHT, "<|channel>thought\nClouds hang low\n<channel|>Soaking, matey.<turn|>"),
+    ],
+)
+def test_a_thought_is_written_as_the_family_writes_it(name, reply, trained, tmp_path):
+    [example] = Model(name, tmp_path).encode([ASK, reply])
+    assert example.turns[0][1] == trained
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_6", "llama3_1", "glm4_7", "gptoss", "gemma4_v5", "mistral_medium_3_5"]
+)
+def test_a_long_conversation_is_trained_as_served(name, tmp_path):
+    model, loop = Model(name, tmp_path), [CALLING, result(OSLO, "Drizzle")]
+    messages = [SYSTEM, *[ASK, *loop * 3, REPLY] * 4, AGAIN, LATER]
+    check_turns(model, messages, model.encode(messages))

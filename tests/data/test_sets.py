@@ -16,7 +16,7 @@ from lorafit.data.dataset import load_sft
 from lorafit.data.order import Order
 from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError
-from tests.tokenizer import TEMPLATE, tiny_tokenizer
+from tests.tokenizer import TEMPLATE, renderer_for, tiny_tokenizer
 
 ROW = {"prompt": "Q", "completion": "A"}
 
@@ -39,13 +39,14 @@ def builds(monkeypatch):
 def test_ranks_that_load_at_once_tokenise_once(make_config, builds):
     config = make_config(numbered(0, 500))
     with ThreadPoolExecutor(4) as ranks:
-        loaded = list(ranks.map(lambda _: numbers(load_sft(config, None).train), range(4)))
+        loaded = list(ranks.map(lambda _: numbers(load_sft(config, renderer_for(config)).train), range(4)))
     assert loaded == [list(range(500))] * 4 and len(builds) == 1
 
 
 def test_a_second_run_uses_the_cache(make_config, builds):
     config = make_config([ROW])
-    assert load_sft(config, tiny_tokenizer()).train.fingerprint == load_sft(config, tiny_tokenizer()).train.fingerprint
+    first, again = (load_sft(config, renderer_for(config, tiny_tokenizer())) for _ in range(2))
+    assert first.train.fingerprint == again.train.fingerprint
     assert len(builds) == 1
 
 
@@ -193,7 +194,7 @@ def test_settings_without_effect_are_refused(settings, problem):
 def test_the_packing_summary_counts_a_shared_prefix_once(make_config):
     rows = [{"input_ids": [1] * 600 + [number] * 200} for number in (2, 3)]
     config = make_config(rows, sections={"train": {"batch_size": 2, "micro_batch_tokens": 2000}}, max_length=2000)
-    summary = packing_summary(config, load_sft(config, None).train)
+    summary = packing_summary(config, load_sft(config, renderer_for(config)).train)
     assert summary.sharing == pytest.approx(1.6, abs=0.01) and summary.fill == pytest.approx(0.5, abs=0.01)
 
 

@@ -8,6 +8,7 @@ import pytest
 from lorafit.config.model import ModelConfig
 from lorafit.data.dataset import load_sft
 from lorafit.data.prompts import load_prompts
+from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 
@@ -70,14 +71,11 @@ def test_a_context_joins_the_prompt(shown, columns, asked):
 @pytest.mark.parametrize(
     "column",
     [
-        {"images": ["a.png"]},
-        {"choices": ["yes", "no"]},
-        {"passage": "P"},
         {"input": "I"},
         {"question": "another"},
-        {"context": {"title": "T"}},
+        {"video_title": "T"},
         {"source": "a sentence that is to be translated"},
-        {"label": 0},
+        {"label": 7},
     ],
     ids=str,
 )
@@ -95,22 +93,106 @@ def test_bookkeeping_and_empty_columns_are_not_named(load):
     assert load([GOOD], ignore_columns=["imgaes"]).train.notes == ["data.ignore_columns: no row has imgaes"]
 
 
-def test_grpo_names_only_the_columns_that_a_model_would_need(make_config, tokenizer):
-    config = make_config([{"question": "Q", "answer": "A", "tests": "T", "choices": ["A", "B"]}])
-    [note] = load_prompts(config, tokenizer).train.notes
-    assert "the column choices is not used" in note
+def test_grpo_names_only_the_columns_that_a_model_would_need(read):
+    [note] = read(load_prompts, [{"question": "Q", "answer": "A", "tests": "T", "passage": "P"}]).notes
+    assert "the column passage is not used" in note
+    with pytest.raises(InputError, match="would not see choices"):
+        read(load_prompts, [{"question": "Q", "answer": "A", "choices": ["yes", "no"]}])
 
 
-def test_a_reference_that_rewards_get_in_another_spelling_is_counted(make_config, tokenizer):
-    config = make_config('{"prompt": "Q", "answer": 3.1}\n{"prompt": "Q", "answer": 3.10}')
-    assert "1 of 2 rows: answer is a number" in load_prompts(config, tokenizer).train.notes[0]
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"image": {"path": "a.png"}},
+        {"image_url": "a.png"},
+        {"Choices": ["yes", "no"]},
+        {"passage": "P"},
+        {"context": {"title": "T"}},
+    ],
+    ids=str,
+)
+def test_a_question_about_what_the_model_would_not_see_is_refused(load, column):
+    [name] = map(str.lower, column)
+    with pytest.raises(InputError, match=rf"line 2: .*{name}.*data.ignore_columns=\[{name}\]"):
+        load([GOOD, GOOD | column])
+    assert load([GOOD | column], ignore_columns=[name]).train.notes == []
+
+
+def test_choices_are_added_when_asked_and_need_not_be_if_the_prompt_has_them(load, shown):
+    row = GOOD | {"choices": ["yes", "no"]}
+    assert shown([row], columns={"input": "choices"}) == [PLAIN.replace("Q", "Q\n\nyes\n\nno")]
+    assert load([row | {"prompt": "yes or no?"}]).train.notes == []
+
+
+@pytest.mark.parametrize("name", ["label", "label_text", "sentiment"])
+def test_labelled_text_is_refused_with_the_columns_of_a_classifier(load, shown, name):
+    rows = [{"text": "Q", name: "A"}]
+    with pytest.raises(InputError, match=f"data.columns='{{prompt: text, completion: {name}}}'"):
+        load(rows)
+    assert shown(rows, columns={"prompt": "text", "completion": name}) == [PLAIN]
+    assert shown(rows, columns={"text": "text"}) == ["<s>«Q</s>»"]
+
+
+def test_a_reference_that_rewards_get_in_another_spelling_is_counted(read):
+    rows = '{"prompt": "Q", "answer": 3.1}\n{"prompt": "Q", "answer": 3.10}'
+    assert "1 of 2 rows: answer is a number" in read(load_prompts, rows).notes[0]
 
 
 def test_a_reply_that_is_labelled_bad_is_not_trained_on(load, shown):
     rows = [GOOD | {"label": True}, GOOD | {"completion": "B", "label": False}]
     assert shown(rows) == shown("prompt,completion,label\nQ,A,TRUE\nQ,B,FALSE", name="a.csv") == [PLAIN]
-    assert "1 of 2 rows: left out, as label is false" in load(rows).train.notes[0]
+    assert "1 of 2 rows: left out, as label marks the reply as bad" in load(rows).train.notes[0]
     assert len(shown(rows, ignore_columns=["label"])) == len(shown(rows, columns={"completion": "label"})) == 2
+
+
+@pytest.mark.parametrize(("name", "good", "bad"), [("rating", "up", "Down"), ("feedback", "thumbs up", "thumbs_down")])
+def test_a_reply_that_is_rated_down_is_not_trained_on(shown, name, good, bad):
+    assert shown([{"question": "Q", "answer": "A", name: good}, {"question": "Q", "answer": "B", name: bad}]) == [PLAIN]
+
+
+@pytest.mark.parametrize(("name", "bad"), [("label", 0), ("label", "0"), ("rating", -1), ("score", 0.0)])
+def test_a_number_that_may_be_a_class_or_a_thumb_is_refused(load, shown, name, bad):
+    rows = [GOOD | {name: 1}, GOOD | {"completion": "B", name: bad}]
+    with pytest.raises(InputError, match=rf"line 2: .*data.columns.rating={name}.*data.ignore_columns=\[{name}\]"):
+        load(rows)
+    assert shown(rows, columns={"rating": name}) == [PLAIN] and len(shown(rows, ignore_columns=[name])) == 2
+
+
+def test_a_few_empty_replies_are_counted(load):
+    train = load([GOOD] * 38 + [GOOD | {"completion": ""}, {"messages": [USER, REPLY | {"content": " "}]}]).train
+    assert len(train) == 38 and "2 of 40 rows: left out, with an empty reply" in train.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"),
+    [
+        ("<s><turn>user\nQ</s>\n<turn>assistant\n", "A"),
+        ("<turn>user\nQ</s>\n<turn>assistant\n", "A</s>\n"),
+        ("Q", "A</s>"),
+        ("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "A<|im_end|>\n"),
+        ("<|im_start|>user\nQ<|im_end|>\n", "A"),
+        ("<bos><start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\n", "A<end_of_turn>"),
+        ("<s>[INST] Q [/INST]", "A </s>"),
+        ("\n\nHuman: Q\n\nAssistant:", " A"),
+    ],
+)
+def test_a_formatted_prompt_is_not_wrapped_again_and_its_reply_ends_once(shown, read, tokenizer, prompt, completion):
+    rows = [{"prompt": prompt, "completion": completion}]
+    assert [text.rstrip() for text in shown(rows)] == [PLAIN.rstrip()]
+    assert tokenizer.decode(read(load_prompts, rows)[0].tokens) == PLAIN.partition("«")[0]
+
+
+def test_a_formatted_prompts_earlier_turns_are_context_and_it_may_begin_the_reply(shown):
+    system = {"role": "system", "content": "S"}
+    row = {"prompt": "[INST] <<SYS>>\nS\n<</SYS>>\n\nQ [/INST] A </s><s>[INST] Q [/INST] It is ", "completion": "B"}
+    assert shown([row]) == shown([{"prompt": [system, USER, REPLY, USER], "completion": "It is B"}])
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Human: Hi\n\nAssistant: Hello\n\nWho spoke first?", "[INST] is what?", "<turn> is what?"]
+)
+def test_a_question_about_a_format_is_a_question(shown, prompt):
+    assert shown([GOOD | {"prompt": prompt}]) == [PLAIN.replace("Q", prompt)]
 
 
 def test_each_spelling_of_a_tool_call(shown):
@@ -156,12 +238,15 @@ def test_ids_and_labels_need_no_tokenizer(make_config):
     ]
     config = make_config(rows)
     assert load_tokenizer(ModelConfig(path=config.model.path)) is None
-    assert [(example.tokens.tolist(), example.is_target.tolist()) for example in load_sft(config, None).train] == [
+    assert [
+        (example.tokens.tolist(), example.is_target.tolist())
+        for example in load_sft(config, Renderer.new(config)).train
+    ] == [
         ([5, 6, 7, 8], [False, False, True, True]),
         ([5, 6], [False, True]),
     ]
     with pytest.raises(InputError, match=r"model\.path: .* has no tokenizer"):
-        load_sft(make_config([GOOD]), None)
+        load_sft(make_config([GOOD]), Renderer.new(config))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +266,7 @@ def test_ids_and_labels_need_no_tokenizer(make_config):
         ({"text": "Q", "output": "A"}, "is text the prompt for output"),
         (GOOD | {"Prompt": "R"}, "differ only in case"),
         (GOOD | {"prompt": "\ud83d"}, "half of a character"),
+        ({"messages": [USER | {"images": ["a.png"]}, REPLY]}, "it has images"),
         ({"messages": [USER]}, "no assistant message"),
         ({"messages": [USER, {"role": "assistant"}]}, "message 2: its content should be text, not missing"),
         ({"messages": [USER, REPLY | {"role": "asistant"}]}, "the role 'asistant'"),

@@ -2,14 +2,15 @@
 
 import os
 import re
+from datetime import date
 
 import pytest
 
 from lorafit.config.model import ModelConfig
-from lorafit.data.template import stop_token_ids
+from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
-from tests.tokenizer import TEMPLATE, save_tiny_tokenizer, tiny_tokenizer
+from tests.tokenizer import TEMPLATE, renderer_for, save_tiny_tokenizer, tiny_tokenizer
 
 # Keeps reasoning only after the user's last turn, and gives the last turn a <think> block even when it is empty.
 FORGETS = r"""
@@ -85,8 +86,10 @@ def test_text_that_looks_like_a_turn_does_not_move_the_targets(shown):
 def test_think_blocks_that_are_dropped_added_or_opened(shown, variables, thought, last):
     tokenizer = tiny_tokenizer(FORGETS)
     rows = chat("a", {"content": "<table>", "reasoning": "early"}, "c", {"content": "d", "reasoning_content": thought})
-    [text] = shown(rows, tokenizer, variables=variables)
-    assert targets(text) == ["<table></s>", last]
+    first, text = shown(rows, tokenizer, variables=variables | {"quick": False})
+    assert targets(first)[0].endswith("early\n</think><table></s>") and "early" not in text
+    *_, text = shown(rows, tokenizer, variables=variables, allow_omissions=True)
+    assert targets(text)[-1] == last
     assert re.sub("[«»]", "", text) == tokenizer.apply_chat_template(rows[0]["messages"], tokenize=False, **variables)
 
 
@@ -102,19 +105,17 @@ def test_reasoning_in_an_earlier_tool_loop(shown):
         {"role": "tool", "content": "2"},
         "d",
     )
-    assert targets(shown(rows, tiny_tokenizer(FORGETS))[0]) == [
-        f"{CALL_TEXT}</s>",
-        "b</s>",
-        f"<think>\none\n</think>{CALL_TEXT}</s>",
-        "<think>\n\n</think>d</s>",
+    thought = f"<think>\none\n</think>{CALL_TEXT}</s>"
+    assert [targets(text) for text in shown(rows, tiny_tokenizer(FORGETS))] == [
+        [thought, "<think>\ntwo\n</think>b</s>"],
+        [thought, "<think>\n\n</think>d</s>"],
     ]
 
 
-def test_dropped_reasoning_is_reported_and_splitting_turns_trains_on_it(load, shown):
+def test_reasoning_that_later_prompts_drop_is_trained_apart(load, shown):
     tokenizer, rows = tiny_tokenizer(FORGETS), chat("a", "<think>one</think>b", "c", "<think>two</think>d")
-    assert "data.split_turns" in load(rows, tokenizer).train.notes[0]
-    assert load(rows, tokenizer, split_turns=True).train.notes == []
-    first, second = shown(rows, tokenizer, split_turns=True)
+    assert load(rows, tokenizer).train.notes == []
+    first, second = shown(rows, tokenizer)
     assert targets(first) == ["<think>\none\n</think>b</s>"]
     assert targets(second) == ["<think>\ntwo\n</think>d</s>"] and "one" not in second
 
@@ -122,7 +123,10 @@ def test_dropped_reasoning_is_reported_and_splitting_turns_trains_on_it(load, sh
 def test_a_template_that_moves_the_system_message(shown):
     [row] = chat(" a ", "b", "c", "d")
     row["system"] = "S"
-    assert shown([row], tiny_tokenizer(MOVES_SYSTEM)) == ["[ask] a [/ask]« b</s>»[ask] S c [/ask]« d</s>»"]
+    assert shown([row], tiny_tokenizer(MOVES_SYSTEM)) == [
+        "[ask] S a [/ask]« b</s>»",
+        "[ask] a [/ask] b</s>[ask] S c [/ask]« d</s>»",
+    ]
 
 
 def test_turns_that_end_in_the_next_speakers_token(shown):
@@ -138,10 +142,12 @@ def test_a_template_that_wants_arguments_as_text(shown):
     assert targets(shown(chat("a", {"tool_calls": [CALL]}), tokenizer)[0]) == ['add{"a": 1}</s>']
 
 
-def test_an_end_of_turn_token_that_is_not_eos(shown):
+def test_an_end_of_turn_token_that_is_not_eos(shown, make_config):
     tokenizer = tiny_tokenizer(SIMPLE.replace("END", "<end>") + "{{ '</s>' if not add_generation_prompt }}", ["<end>"])
     assert shown(chat("a", "b"), tokenizer) == ["user:a<end>assistant:«b<end>»</s>"]
-    assert stop_token_ids(tokenizer) == tokenizer.convert_tokens_to_ids(["</s>", "<end>"])
+    assert renderer_for(make_config(None), tokenizer).prompting.stop_ids == tokenizer.convert_tokens_to_ids(
+        ["</s>", "<end>"]
+    )
 
 
 def test_weights_and_replies_in_a_row(shown):
@@ -150,15 +156,34 @@ def test_weights_and_replies_in_a_row(shown):
     assert targets(text) == ["c</s>", "d</s>"] and "unanswered" not in text
 
 
+def test_the_examples_of_one_conversation_are_shuffled_together(load, make_config, tokenizer):
+    rows = [chat(name, "<think>why</think>b", "c", "d")[0] for name in "UVWXYZ"]
+    train = load(rows, tiny_tokenizer(FORGETS)).train
+    order = train.order(make_config(None)).indices(0, 24)
+    assert sorted(order[:12]) == list(range(12)) != order[:12] != order[12:]
+    assert [index + 1 for index in order[::2]] == order[1::2]
+
+
+def test_a_template_file_replaces_the_models(make_config, tmp_path):
+    (tmp_path / "mine.jinja").write_text(SIMPLE, encoding="utf-8-sig")
+    config = make_config(None).changed(model={"chat_template": str(tmp_path / "mine.jinja")})
+    save_tiny_tokenizer(tmp_path / "model")
+    assert Renderer.new(config).tokenizer.chat_template == SIMPLE
+
+
+def test_turns_are_split_when_asked(shown):
+    assert [targets(text) for text in shown(chat("a", "b", "c", "d"), split_turns=True)] == [["b</s>"], ["d</s>"]]
+
+
 def test_a_greeting_before_any_prompt_is_context(shown):
     [row] = chat("a", "b")
     row["messages"].insert(0, {"role": "assistant", "content": "hello"})
     assert targets(shown([row])[0]) == ["b</s>"]
 
 
-def test_the_date_in_a_template_is_fixed(shown):
+def test_a_template_gets_the_day_that_the_run_begins(shown):
     tokenizer = tiny_tokenizer('{{ strftime_now("%d %b %Y") }} ' + SIMPLE.replace("END", "</s>"))
-    assert shown(chat("a", "b"), tokenizer)[0].startswith("01 Jan 2025 user")
+    assert shown(chat("a", "b"), tokenizer)[0].startswith(f"{date.today():%d %b %Y} user")
 
 
 @pytest.mark.parametrize(
@@ -185,18 +210,11 @@ def test_a_template_that_cannot_express_a_row_is_refused(load, template, rows, f
     assert "model.chat_template" in str(error.value)
 
 
-def test_a_base_model_gets_a_plain_template_that_ends_turns_in_eos(shown, tmp_path):
-    tokenizer = load_tokenizer(ModelConfig(path=str(save_tiny_tokenizer(tmp_path / "base", template=None))))
+def test_a_base_model_gets_a_plain_template_that_ends_turns_in_eos(shown):
+    tokenizer = tiny_tokenizer(template=None)
     assert shown(chat("a", "b", "c", {"tool_calls": [CALL]}), tokenizer) == [
         f"<s>User:\na\n\nAssistant:\n«b</s>»\n\nUser:\nc\n\nAssistant:\n«<tool_call>{CALL_TEXT}</tool_call></s>»\n\n"
     ]
-
-
-def test_a_template_file_replaces_the_models_and_is_saved_with_the_tokenizer(tmp_path):
-    (tmp_path / "mine.jinja").write_text(SIMPLE, encoding="utf-8-sig")
-    model = ModelConfig(path=str(save_tiny_tokenizer(tmp_path / "base")), chat_template=str(tmp_path / "mine.jinja"))
-    load_tokenizer(model).save_pretrained(tmp_path / "saved")
-    assert load_tokenizer(ModelConfig(path=str(tmp_path / "saved"))).chat_template == SIMPLE
 
 
 @pytest.mark.skipif("HF_HUB_OFFLINE" in os.environ, reason="needs a tokenizer from the hub")

@@ -1,10 +1,12 @@
 """Workbooks as people save them. XlsxWriter, which lorafit does not read with, writes most."""
 
 import datetime
+import zipfile
 
 import openpyxl
 import pytest
 import xlsxwriter
+from openpyxl.cell import MergedCell
 
 from lorafit.errors import InputError
 
@@ -108,3 +110,12 @@ def test_a_folder_with_an_open_workbook(load, book, saved, tmp_path):
     (folder / "~$a.xlsx").write_text("owner")
     (folder / "README.md").write_text("About")
     assert {len(load(None, name=name).train) for name in ("set", "set/*.xlsx")} == {2}
+
+
+def test_a_merged_empty_column_costs_nothing(load, book, saved, tmp_path, monkeypatch):
+    fill(book, CELLS).merge_range("D1:E2", "")
+    with zipfile.ZipFile(saved()["path"]) as small, zipfile.ZipFile(tmp_path / "merged.xlsx", "w") as merged:
+        for name in small.namelist():
+            merged.writestr(name, small.read(name).replace(b'"D1:E2"', b'"D1:E1048576"'))
+    monkeypatch.setattr(MergedCell, "__init__", lambda *_, **__: pytest.fail("each merged cell is being made"))
+    assert load(None, train=str(tmp_path / "merged.xlsx")).train.fingerprint == load(ROWS).train.fingerprint

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lorafit.errors import InputError, RunError
+from lorafit.models.prompting import Prompting
 from lorafit.runs import checkpoint, export
 from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
 from lorafit.runs.history import find_checkpoint
@@ -78,5 +79,5 @@ def test_an_export_that_reads_back_differently_is_not_kept(saved, tmp_path, monk
     monkeypatch.chdir(FORMAT_1)  # where the checkpoint's model is
     monkeypatch.setattr(export, "write_adapter", write_rounded)
     with pytest.raises(RunError, match=r"differs from the trained one in model\.layers\.0"):
-        export.export_adapter(tmp_path / "adapter", saved.config, saved.spec, saved.adapter(), None)
+        export.export_adapter(tmp_path / "adapter", saved.config, saved.spec, saved.adapter(), Prompting())
     assert not list(tmp_path.iterdir())

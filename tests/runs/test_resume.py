@@ -11,6 +11,7 @@ from lorafit.errors import InputError
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.resume import Inputs, check_resume
+from tests.tokenizer import renderer_for
 
 HERE = Path(__file__).parent
 ROWS = (HERE / "format-1/rows.jsonl").read_text()
@@ -26,7 +27,7 @@ def resume(tmp_path, monkeypatch):
         stored = RunFolder(HERE / f"format-{version}/stopped").begun_with("sft")
         overrides = [f"data.train={tmp_path}/rows.jsonl", *overrides]
         config = load_draft(HERE / "format-1/recipe.yaml", overrides, stored=stored).checked()
-        inputs = Inputs.of(config, load_sft(config, None))
+        inputs = Inputs.of(config, load_sft(config, renderer_for(config)))
         fingerprints = inputs.fingerprints | ({"data.train": "read differently"} if other_tokens else {})
         versions = checkpoint.manifest.versions | ({"lorafit": "99"} if upgraded else {})
         check_resume(checkpoint, config, replace(inputs, fingerprints=fingerprints, versions=versions))

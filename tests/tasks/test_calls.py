@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from lorafit.data.template import ChatTemplate
 from lorafit.errors import InputError
 from lorafit.tasks.grpo.episodes.replies import ReplyParser
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
-from tests.tokenizer import byte_tokenizer
+from tests.tokenizer import byte_tokenizer, template_of
 
 TYPES = {
     "names": {"type": "array", "items": {"type": "string"}},
@@ -52,7 +51,7 @@ STOPS = {
 def reader(name):
     source = WRITTEN_HERE.get(name) or (FOLDER / f"{name}.jinja").read_text()
     tokenizer = byte_tokenizer(source, STOPS[name], sorted(set(SPECIAL.findall(source))), sorted(ADDED.findall(source)))
-    template = ChatTemplate(tokenizer, {})
+    template = template_of(tokenizer)
     return template, ReplyParser(template, TOOLS)
 
 
@@ -168,8 +167,8 @@ def test_a_cut_call_does_not_run_in_a_form_that_only_the_tokenizer_knows():
     source = (FOLDER / "lfm2_2_5.jinja").read_text()
     tokenizer = byte_tokenizer(source, "<|im_end|>", sorted(set(SPECIAL.findall(source))))
     with pytest.raises(InputError, match="can read back"):
-        ReplyParser(ChatTemplate(tokenizer, {}), TOOLS)
+        ReplyParser(template_of(tokenizer), TOOLS)
     tokenizer.response_template = lfm2_2_5_template
-    parser = ReplyParser(ChatTemplate(tokenizer, {}), TOOLS)
+    parser = ReplyParser(template_of(tokenizer), TOOLS)
     assert read(parser, "<|tool_call_start|>[book(count=12)]<|tool_call_end|>") == [{"count": 12}]
     assert parser.parse("", "<|tool_call_start|>[book(count=1", is_cut=True).malformed

@@ -6,12 +6,14 @@ from statistics import fmean
 from unittest import mock
 
 import pytest
+import torch
 
 import lorafit
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.report.page import report_page
 from lorafit.tasks.distill import train as distill
 from lorafit.tasks.evaluate import evaluate, evaluation_plan
+from lorafit.tasks.grpo import loop
 from tests.commands import curve, invoke, read_metrics, train_here
 from tests.engines import open_engine
 from tests.grpo import make_project, multi_turn, read_rollouts
@@ -149,3 +151,22 @@ def test_another_vocabulary_is_refused_before_any_weights_are_read(recipe, tmp_p
     result = invoke("distill", recipe, f"distill.teacher={other}", "--output", tmp_path / "run", *flags)
     assert result.exit_code == 2
     assert "another vocabulary" in result.output and "0 is '!' to the teacher and '<unk>'" in result.output
+
+
+def test_a_teacher_that_ends_turns_with_another_token_scores_the_act_of_stopping(world, recipe, tmp_path):
+    """The student ends its turns in </s>, and the teacher in <unk>."""
+    folder = shutil.copytree(recipe.parent / "teacher", tmp_path / "teacher")
+    save_tiny_tokenizer(folder, TEMPLATE.replace("eos_token", "'<unk>'"))
+    words = [f"distill.teacher={folder}", "train.steps=1", "grpo.group_size=24", "rollout.temperature=3"]
+    with mock.patch.object(loop, "rollout_rows", wraps=loop.rollout_rows) as written:
+        train_here(world, recipe, tmp_path / "run", *words)
+    model, ends = base_model(folder), set()
+    for sample in (sample for group in written.call_args.args[0] for sample in group.samples):
+        [turn], last = sample.turns, sample.turns[0].completion.tokens[-1]
+        before = torch.tensor([turn.read + turn.completion.tokens[:-1]])
+        logprobs = (model(input_ids=before).logits[0, -1] / 3).log_softmax(-1)
+        assert sample.teacher[-1] == pytest.approx(
+            logprobs[[0, 2] if last == 2 else [last]].logsumexp(0).item(), abs=1e-4
+        )
+        ends |= set() if turn.completion.truncated else {last}
+    assert ends == {0, 2}

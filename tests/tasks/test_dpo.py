@@ -14,6 +14,7 @@ from trl import DPOConfig, DPOTrainer
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.load import load_config
 from lorafit.data.pairs import load_pairs
+from lorafit.data.renderer import Renderer
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum
 from lorafit.errors import InputError
@@ -108,7 +109,7 @@ class GivenTokens(DPOTrainer):
 def trl_figures(recipe, scratch, **settings):
     folder = recipe.with_name("model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    data = load_pairs(load_config(recipe), tokenizer)
+    data = load_pairs(load_config(recipe), Renderer.new(load_config(recipe)))
     arguments = DPOConfig(
         scratch,
         use_cpu=True,

@@ -18,7 +18,6 @@ from transformers.utils import get_json_schema
 from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
-from lorafit.data.template import stop_token_ids
 from lorafit.errors import InputError, RunError
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo import data as grpo_data
@@ -30,7 +29,7 @@ from lorafit.tasks.grpo.samples import Trace
 from lorafit.tasks.grpo.workers.process import GRACE, TimedOut, Worker
 from lorafit.tasks.grpo.workers.user_code import load
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
-from tests.tokenizer import byte_tokenizer
+from tests.tokenizer import byte_tokenizer, renderer_for
 
 CODE = '''
 import asyncio, os, pathlib, random, subprocess, time
@@ -266,10 +265,11 @@ def play(code, described, tmp_path, monkeypatch):
             grpo={"reward": "regex"} | grpo,
             rollout={"max_new_tokens": 300},
         )
-        prompts, stop_ids = list(grpo_data.load_data(config, tokenizer).train), stop_token_ids(tokenizer, config.model)
+        renderer = renderer_for(config, tokenizer)
+        prompts, stop_ids = list(grpo_data.load_data(config, renderer).train), renderer.prompting.stop_ids
         sampler, codec = (
             Script(tokenizer, stop_ids, replies),
-            Codec(config, tokenizer, stop_ids, prompts[0].conversation.tools),
+            Codec(config, renderer, prompts[0].conversation.tools),
         )
         with closing(Environments(config.grpo, None, codec.longest_text)) as environments:
             player = Player(codec, environments, keeps_attributes=True)

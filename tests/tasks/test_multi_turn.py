@@ -104,7 +104,7 @@ def test_a_run_stopped_with_episodes_waiting_resumes_on_other_ranks(
 def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
     plan = plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
     with open_engine(world, plan) as engine:
-        held_out = grpo.load_data(plan.config, engine.tokenizer).eval
+        held_out = grpo.load_data(plan.config, engine.renderer).eval
         result = grpo.compare_with_base(plan.config, engine, held_out, plan.config.lora)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
 

@@ -16,6 +16,7 @@ from lorafit.runs.events import Stepped
 from lorafit.tasks.schedule import learning_rate
 from tests.commands import adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here, write_sums
 from tests.reference import base_model, reference_logprobs
+from tests.tokenizer import renderer_for
 
 SETTINGS = ("lora.dropout=0.2", "train.epochs=2", "train.batch_size=4")
 
@@ -140,7 +141,8 @@ def test_the_saved_config_gives_the_same_run_again(world, unbroken, tmp_path):
 def test_an_epoch_takes_each_row_once_and_peft_gives_the_evaluated_loss(world, recipe, tmp_path):
     settings = ["train.batch_size=5", f"data.eval={recipe.parent}/eval.jsonl", "train.eval_every=2"]
     lines = read_metrics(train_here(world, recipe, tmp_path, *settings))
-    data = load_sft(load_config(recipe, settings), AutoTokenizer.from_pretrained(tmp_path / "adapter"))
+    config = load_config(recipe, settings)
+    data = load_sft(config, renderer_for(config, AutoTokenizer.from_pretrained(tmp_path / "adapter")))
     assert sum(line["tokens"] for line in lines) == sum(map(len, data.train))
     assert ["eval_loss" in line for line in lines] == [False, True, True]
     model = PeftModel.from_pretrained(base_model(recipe.parent / "model"), tmp_path / "adapter", torch_device="cpu")

@@ -4,6 +4,7 @@ import datetime
 import warnings
 import zipfile
 import zlib
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import WorkSheetParser
 
 from lorafit.config.data import DataConfig
 from lorafit.data.listing import listed
@@ -45,7 +48,7 @@ class SheetHeader(Header):
 
 
 def sheet_names(path: Path) -> list[str]:
-    with _workbook(path, read_only=True) as book:
+    with _workbook(path) as book:
         return [sheet.title for sheet in book.worksheets]
 
 
@@ -53,9 +56,9 @@ def read_workbook_rows(
     path: Path, sheets: Sequence[str], mapping: Mapping[str, str], data: DataConfig, notes: list[str]
 ) -> Iterator[Row]:
     """Of those `sheets`, or else of all, that have a header. A hidden one is read only if it is named alone."""
-    with _workbook(path, data_only=True) as results, _workbook(path) as formulas:
-        chosen = [sheet for sheet in results.worksheets if not sheets or sheet.title in sheets]
-        found = {sheet.title: list(_records(sheet, formulas[sheet.title])) for sheet in chosen}
+    with _workbook(path) as book:
+        chosen = [sheet for sheet in book.worksheets if not sheets or sheet.title in sheets]
+        found = {sheet.title: list(_records(sheet)) for sheet in chosen}
         hidden = {sheet.title for sheet in chosen if sheet.sheet_state != "visible" and len(sheets) != 1}
     filled = {name: records for name, records in found.items() if records}
     headers = {
@@ -74,10 +77,11 @@ def read_workbook_rows(
 
 
 @contextmanager
-def _workbook(path: Path, **options: bool) -> Iterator[Any]:
+def _workbook(path: Path) -> Iterator[Any]:
+    """Read-only, since otherwise openpyxl makes an object of every cell in a merged range, even a whole column."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
-            yield openpyxl.load_workbook(file, keep_links=False, **options)
+            yield openpyxl.load_workbook(file, keep_links=False, read_only=True)
     except DAMAGE as error:
         raise InputError(
             f"{path}: cannot be read as a workbook ({error}); save it as .xlsx, with no password"
@@ -90,17 +94,29 @@ def _header(name: str, records: list[Record], mapping: Mapping[str, str], notes:
     return choose_header(possible, mapping, notes)
 
 
-def _records(sheet: Any, formulas: Any) -> Iterator[Record]:
+def _written_cells(sheet: Any, data_only: bool, merged: list[Any]) -> Iterator[Any]:
+    """Not iter_rows(), which makes every cell up to the last that has a style. `merged` gains the merged ranges."""
+    book = sheet.parent
+    with sheet._get_source() as source:
+        formats = book._date_formats, book._timedelta_formats
+        parser = WorkSheetParser(source, sheet._shared_strings, data_only, book.epoch, *formats)
+        yield from (ReadOnlyCell(sheet, **cell) for _, cells in parser.parse() for cell in cells)
+    merged += parser.merged_cells.mergeCell if parser.merged_cells else []
+
+
+def _records(sheet: Any) -> Iterator[Record]:
     rows: defaultdict[int, dict[int, tuple[str, str | Unreadable | None]]] = defaultdict(dict)
-    # Not iter_rows(), which makes every cell up to the last that has a style, and that may be in the millionth row.
-    for (row, column), cell in sheet._cells.items():
-        text, remark = _text(cell.value), _remark(cell, formulas.cell(row, column).data_type == "f")
+    formulas = {(cell.row, cell.column) for cell in _written_cells(sheet, False, []) if cell.data_type == "f"}
+    merged: list[Any] = []
+    for cell in _written_cells(sheet, True, merged):
+        text, remark = _text(cell.value), _remark(cell, (cell.row, cell.column) in formulas)
         if text.strip() or remark:
-            rows[row][column] = text, remark
-    for merged in sheet.merged_cells.ranges:  # a cell that spans rows belongs to each
-        if top := rows.get(merged.min_row, {}).get(merged.min_col):
-            for row in filter(rows.__contains__, range(merged.min_row, merged.max_row + 1)):
-                rows[row][merged.min_col] = top
+            rows[cell.row][cell.column] = text, remark
+    filled = sorted(rows)
+    for span in merged:  # a cell that spans rows belongs to each
+        if top := rows.get(span.min_row, {}).get(span.min_col):
+            for row in filled[bisect_left(filled, span.min_row) : bisect_right(filled, span.max_row or filled[-1])]:
+                rows[row][span.min_col] = top
     columns = sorted({column for cells in rows.values() for column in cells})
     for row in sorted(rows):
         cells = [rows[row].get(column, ("", None)) for column in columns]

@@ -1,6 +1,7 @@
 """A teacher on a vLLM server. It needs only the routes that any `vllm serve` has."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
 from itertools import batched
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from lorafit.config.distill import SAME_FAMILY
 from lorafit.config.schema import Config
+from lorafit.data.ends import LAST, QUESTION, REPLY
 from lorafit.engine.datum import Datum
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import Tokenizer
-from lorafit.sampling.vllm.client import Server, concurrently
+from lorafit.sampling.vllm.client import Refused, Server, concurrently
+from lorafit.tasks.distill.stops import Stops
 
 DECODED_TOGETHER = 16384  # tokens
 
@@ -37,6 +40,19 @@ class ServerTeacher:
     def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
         assert temperature == 1, "vLLM applies no temperature to a prompt's log-probs"
         return concurrently(self._score, data)
+
+    def stops(self, tokenizer: Tokenizer) -> Stops:
+        """The first special token after a reply, as the server renders one. With no template, it is a base model."""
+        body = {"model": self._name, "messages": [QUESTION, REPLY], "add_generation_prompt": False}
+        try:
+            tokens = self._server.post("/tokenize", body, repeatable=True)["tokens"]
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.BAD_REQUEST:
+                raise
+            tokens = []
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        after = (token for at, token in enumerate(tokens) if token in special and LAST in tokenizer.decode(tokens[:at]))
+        return Stops({next(after, tokenizer.eos_token_id)}, set())
 
     def _score(self, datum: Datum) -> Tensor:
         tokens = datum.tokens.tolist()

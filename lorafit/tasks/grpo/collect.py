@@ -51,7 +51,7 @@ class Collector:
         tokens, columns = first.tokens[-PROBE_TOKENS:] + first.tokens[-1:], column_names(chain([first], prompts))
         self._probe = Datum(tokens, np.ones(len(tokens))) if shares_engine else None
         logs = RunFolder(config.output_dir).logs
-        codec = Codec(config, engine.tokenizer, engine.stop_ids, first.conversation.tools)
+        codec = Codec(config, engine.renderer, first.conversation.tools)
         self._scorer = Scorer(config.grpo, columns, logs / "rewards.log")
         environments = Environments(config.grpo, logs / "tools.log", codec.longest_text)
         self._player = Player(codec, environments, self._scorer.reads_environments)

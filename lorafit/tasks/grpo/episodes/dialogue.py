@@ -9,11 +9,10 @@ from functools import cached_property
 
 from lorafit.config.schema import Config
 from lorafit.data.ends import LAST, REPLY
-from lorafit.data.messages import Message
+from lorafit.data.messages import Message, map_strings
 from lorafit.data.prompts import Prompt
+from lorafit.data.renderer import Renderer
 from lorafit.data.template import Tools
-from lorafit.data.tokens import Vocabulary
-from lorafit.models.tokenizer import Tokenizer
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.episodes.replies import Reply, ReplyParser
 from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
@@ -29,18 +28,18 @@ USUAL_TOKEN = 4  # characters
 class Codec:
     """What all of a run's dialogues share."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, stop_ids: list[int], tools: Tools) -> None:
-        self.config, self.tokenizer, self.stop_ids = config, tokenizer, stop_ids
+    def __init__(self, config: Config, renderer: Renderer, tools: Tools) -> None:
+        self.config, self.renderer = config, renderer
+        self.tokenizer, self.stop_ids = renderer.template.tokenizer, renderer.prompting.stop_ids
         self.longest_text = LONGEST_TOKEN * config.data.max_length  # in characters; no longer observation can fit
         self.parser: ReplyParser | None = None
         if config.grpo.is_interactive:
-            vocabulary = Vocabulary(config.model, tokenizer)
-            self.template, self.parser = vocabulary.template, ReplyParser(vocabulary.template, tools)
-            self.disguise = vocabulary.disguise_of_markup(tools)
+            self.template, self.parser = renderer.template, ReplyParser(renderer.template, tools)
+            self.escaper = renderer.escaper
 
     def encode(self, text: str, after: str = "") -> list[int]:
         """`after` is the token before. A tokenizer may add a space at a text's start, or strip one after a token."""
-        encoding = self.disguise.tokenizer.encode(after + text, add_special_tokens=False)
+        encoding = self.escaper.encode(after + text)
         return [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= len(after)]
 
 
@@ -83,7 +82,7 @@ class Dialogue:
         if codec.parser:
             calls_so_far = sum(message["role"] == "tool" for message in self.replies)
             reply = codec.parser.parse(self._served, self.text, calls_so_far, completion.truncated)
-            self._disguised.append(codec.parser.for_template(reply.message, self.text))
+            self._escaped.append(codec.parser.for_template(reply.message, self.text))
         self.replies.append(reply.message)
         return reply
 
@@ -116,14 +115,14 @@ class Dialogue:
         self.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
         self.replies += shown
         self.response_ids += tokens[known:] if known else self._alone(shown)
-        self._disguised += map(self._hidden, shown)
+        self._escaped += map(self._hidden, shown)
         self._served, self.tokens, self._known = served, tokens, known
         return True
 
     def _serve(self, observations: list[Message]) -> tuple[str, list[int], int]:
         """The next prompt's text, its tokens, and how many of those the sequence in hand holds."""
         codec, last = self._codec, self.tokens[-1]
-        served = self._render([*self._disguised, *observations])
+        served = self._render([*self._escaped, *observations])
         end = codec.tokenizer.decode([last]) if last in codec.stop_ids else ""
         so_far = self._served + self.text + end
         if served.startswith(so_far):
@@ -134,33 +133,34 @@ class Dialogue:
         """The tokens that these would add after the last reply, had the template left the history as it was."""
         codec, last = self._codec, self.tokens[-1]
         reply: Message = REPLY
-        if calls := self._disguised[-1].get("tool_calls"):
+        if calls := self._escaped[-1].get("tool_calls"):
             marked = [call | {"function": call["function"] | {"arguments": {"text": LAST}}} for call in calls]
             reply = {"role": "assistant", "content": "", "tool_calls": marked}
-        whole = self._render([*self._disguised[: len(self.asked)], reply, *map(self._hidden, observations)])
+        whole = self._render([*self._escaped[: len(self.asked)], reply, *map(self._hidden, observations)])
         text = whole.split(LAST, len(calls) if calls else 1)[-1]
         if end := codec.template.ends and codec.template.ends.pattern.search(text):
             text = text[end.end() if last in codec.stop_ids else end.start() :]
         return codec.encode(text)
 
     @cached_property
-    def _disguised(self) -> list[Message]:
+    def _escaped(self) -> list[Message]:
         """The messages as they are rendered: what came from outside cannot spell a control token."""
         codec, asked = self._codec, self._prompt.conversation.messages
-        asked = list(map(self._hidden, asked)) if codec.config.data.special_tokens_as_text else asked
-        return _extended(asked, codec.disguise.hide(self._addition))
+        if as_text := codec.config.data.special_tokens_as_text:
+            asked = map_strings(asked, lambda text: codec.renderer.escape(text, as_text))
+        return _extended(asked, codec.escaper.hide(self._addition))
 
     @cached_property
     def _served(self) -> str:
         """The text of the latest prompt."""
-        return self._render(self._disguised)
+        return self._render(self._escaped)
 
     def _render(self, messages: list[Message]) -> str:
         row = self._prompt.conversation
         return self._codec.template.render(messages, row.tools, True, row.variables)
 
     def _hidden(self, message: Message) -> Message:
-        return message | {"content": self._codec.disguise.hide(message["content"])}
+        return message | {"content": self._codec.escaper.hide(message["content"])}
 
 
 def _extended(messages: list[Message], addition: str) -> list[Message]:
