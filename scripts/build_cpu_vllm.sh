@@ -3,8 +3,8 @@
 #
 # vLLM's wheel has no CPU kernels, and its own CPU build takes most of an hour. This compiles the few kernels
 # that the tests need from the official source release (about 5 CPU-minutes, AVX2, head sizes 32, 64 and 128)
-# and selects the CPU model runner that needs no Triton. The server, scheduler, prefix cache and LoRA loader
-# are untouched. A second call finds the environment and returns at once. Needs g++.
+# and makes the two edits of `patch_python`. The server, scheduler, prefix cache and LoRA loader are untouched.
+# A second call finds the environment, makes any edit that it lacks, and returns at once. Needs g++.
 set -euo pipefail
 
 version=0.35.0
@@ -59,9 +59,20 @@ install_kernels() {
   local vllm
   vllm=$(package_dir vllm)
   for module in _C _C_AVX2 _C_AVX512; do ln -sf "$env_dir/kernels.so" "$vllm/$module.abi3.so"; done
-  # sed writes a new file, so uv's cache, to which the old one may be linked, stays as it was.
+}
+
+# Each edit leaves a file that has it already as it is. sed writes a new file, so uv's cache, to which the old one may
+# be linked, stays as it was.
+patch_python() {
+  local vllm experts
+  vllm=$(package_dir vllm)
+  # Select the CPU model runner that needs no Triton.
   sed -i -e 's/if cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/if False:/' \
     -e 's/\(return not HAS_TRITON\) and cls.get_cpu_architecture() != CpuArchEnum.X86/\1/' "$vllm/platforms/cpu.py"
+  # The CPU's kernel reads experts in a packed order, which vLLM makes only at the first load. Make it at each one.
+  experts=$vllm/model_executor/layers/fused_moe/unquantized_fused_moe_method.py
+  sed -i 's/^        if not is_weight_update:$/        if not is_weight_update or current_platform.is_cpu():/' "$experts"
+  grep -q 'if not is_weight_update or current_platform.is_cpu():' "$experts"
 }
 
 if [ ! -e "$env_dir/built" ]; then
@@ -79,4 +90,5 @@ if [ ! -e "$env_dir/built" ]; then
   } >&2
   touch "$env_dir/built"
 fi
+patch_python
 echo "$env_dir"

@@ -10,6 +10,7 @@ from lorafit.cli.console import console, printable, show_warning
 from lorafit.config.defaults import Choice
 from lorafit.plan.assumptions import assumptions
 from lorafit.plan.forecast import Forecast, forecast
+from lorafit.plan.host import host_phase
 from lorafit.plan.memory import LABELS, Phase, estimate
 from lorafit.plan.parallel import AXES
 from lorafit.plan.plan import Plan
@@ -25,6 +26,9 @@ def show_plan(
     _show_lines(_settings(plan))
     if phases := estimate(plan):
         console.print(_memory_table(phases))
+    if host := host_phase(plan):
+        capacity = f", of {host.capacity:.1f}" if host.capacity else ""
+        _show_lines([("host", f"{host.total:.1f} GiB of host memory on the fullest node{capacity}: {host.parts()}")])
     speed = forecast(plan, workload)
     if speed:
         _show_lines(_speed(plan, speed, workload))
@@ -61,9 +65,10 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     sizes = [f"{axis} {getattr(layout, axis)}" for axis in ("data", *AXES) if getattr(layout, axis) > 1]
     yield "layout", ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
     if config.samples:
-        yield "sampler", describe_sampler(config)
+        yield "sampler", describe_sampler(plan)
     if config.task == "distill":
         yield "teacher", describe_teacher(plan)
+    yield from (("chosen", reason) for reason in plan.reasons)
     yield "memory", plan.choices()
 
 
@@ -80,7 +85,7 @@ def _speed(plan: Plan, speed: Forecast, workload: Workload | None) -> Iterator[t
     elif config.samples:
         yield "", "Sampling on the servers at rollout.server_url is not counted."
     if faster := speed.faster_layout:
-        yield "faster", f"With {faster.overrides}, the same GPUs would train about {faster.speedup:.1f} times as fast."
+        yield "faster", f"With {faster.overrides}, the same GPUs would be about {faster.speedup:.1f} times as fast."
 
 
 def _hours(seconds: float) -> str:

@@ -17,10 +17,10 @@ from lorafit.launch.prepare import checked_plan, ranks_here
 from lorafit.plan.assumptions import assumptions
 from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import stated_gpu
-from lorafit.plan.memory import estimate
 from lorafit.plan.plan import Plan
 from lorafit.plan.record import plan_record
 from lorafit.plan.rollout import describe_sampler
+from lorafit.plan.search import fits
 from lorafit.runs.loggers import logger_problems
 
 NPROC = "Ranks on each of --nnodes nodes; without that flag, in the whole job. [default: as for a run here]"
@@ -70,7 +70,7 @@ def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...
         "errors": problems,
         "warnings": plan.warnings if plan else [],
         "assumed": list(assumptions(plan)) if plan else [],
-        "sampler": describe_sampler(plan.config) if plan and plan.config.samples else None,
+        "sampler": describe_sampler(plan) if plan and plan.config.samples else None,
         "config": plan and plan.config.as_recipe(),
         "plan": plan and plan_record(plan),
         "estimated_speed": speed and asdict(speed),
@@ -85,5 +85,5 @@ def _print_text(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...
     if plan:
         show_plan(plan, with_assumptions=True)
         console.print("The rows, the tokenizer and the weights were not read; --dry-run reads the first two.")
-        verdict = "valid" if all(phase.fits() for phase in estimate(plan)) else "may not fit; otherwise valid"
+        verdict = "valid" if fits(plan) else "may not fit; otherwise valid"
     console.print(printable(f"{recipe or 'The config'}: {verdict}"))

@@ -76,7 +76,7 @@ class DistillConfig(Section):
                     yield f"distill.{key}: has no effect unless the teacher is a {kind}; remove it"
         if self.kind == "server" and rollout.temperature != 1:
             yield "rollout.temperature: a vLLM server scores given tokens only at 1. Remove it, or load the teacher."
-        if self.teacher in rollout.servers and rollout.merge_lora:
+        if self.teacher in rollout.servers and rollout.merge_lora is True:
             yield "rollout.merge_lora: the student would overwrite the teacher on their server. Set it to false."
 
 

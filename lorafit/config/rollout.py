@@ -14,8 +14,9 @@ KEY_VARIABLE = "VLLM_API_KEY"
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """The sampler. `auto` is vLLM where it is installed or a key here needs it."""
-    merge_lora: bool = True
-    """Send the sampler merged weights; false sends the adapter alone."""
+    merge_lora: bool | Literal["auto"] = "auto"
+    """Send the sampler merged weights; false sends the adapter alone. `auto` merges, unless vLLM holds a quantised
+    checkpoint or the servers at `server_url` take adapters."""
     colocate: bool = True
     """The sampler shares the trainer's GPUs."""
     server_url: str | list[str] | None = None
@@ -24,14 +25,15 @@ class RolloutConfig(Section):
     """A folder that those servers can read under the same path, for weights sent as files; by default the run's."""
     gpus: PositiveInt | None = None
     """How many of the first node's GPUs are vLLM's when not colocated; by default `rollout.tensor`."""
-    tensor: PositiveInt = 1
-    """GPUs of each vLLM engine."""
+    tensor: PositiveInt | Literal["auto"] = "auto"
+    """GPUs of each vLLM engine. `auto` is 1, unless more are needed to fit or make a step 1.5 times as fast."""
     executable: str | None = None
     """The `vllm` program to start, which may belong to another environment; by default this environment's."""
     vllm_args: dict[str, Any] = Field(default_factory=dict)
     """More options for `vllm serve`, such as `gpu_memory_utilization: 0.6`."""
     offload_base: bool | Literal["auto"] = "auto"
-    """Keep the trainer's frozen base on the host while a colocated sampler works."""
+    """Keep the trainer's frozen base on the host while a colocated sampler works. `auto` does so if the sampler
+    needs the room, or if the larger KV cache makes a step 1.5 times as fast."""
     overlap: bool = False
     """Sample the next rollout while this one trains, so one sync behind. Needs `colocate: false`."""
     max_new_tokens: PositiveInt = 512
@@ -50,9 +52,14 @@ class RolloutConfig(Section):
         return list(map(server_root, urls))
 
     @property
+    def stated_tensor(self) -> int:
+        """`tensor`, or 1 where it is left to the plan."""
+        return 1 if self.tensor == "auto" else self.tensor
+
+    @property
     def own_gpus(self) -> int:
         """GPUs that lorafit sets aside for vLLM, and the trainer does not get."""
-        return 0 if self.colocate or self.servers else self.gpus or self.tensor
+        return 0 if self.colocate or self.servers else self.gpus or self.stated_tensor
 
     @field_validator("executable", mode="before")
     @classmethod

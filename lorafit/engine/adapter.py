@@ -26,7 +26,6 @@ from lorafit.engine.session import LossResult, Session
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
-from lorafit.plan.rollout import engine
 from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.runs.saved import replace_saved
@@ -213,10 +212,8 @@ class Adapter(Policy):
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
         """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
-        config = self._session.plan.config
-        needs_merging = self.spec.dora or (self.spec.expert_rank and engine(config) == "transformers")
-        if needs_merging and not config.rollout.merge_lora:
-            raise InputError("rollout.merge_lora: the sampler takes this kind of adapter only merged. Set it to true.")
+        if self.spec.dora and self._session.plan.config.rollout.merge_lora is False:
+            raise InputError("rollout.merge_lora: the sampler takes DoRA only merged. Set it to true.")
         with super().serving() as sampler:
             yield sampler
 

@@ -60,6 +60,8 @@ class Engine:
         try:
             plan = engine_plan(model, nproc, max_length, max_rank, not no_memory_check, self._scratch, sections)
             model_folder(plan.config.model.path, plan.config.model.revision)  # here, where a download can be seen
+            for reason in plan.reasons:
+                log.info("Chose %s", reason)
             for warning in plan.warnings:
                 log.warning("%s", warning)
             restarting_for_memory(self._start, plan, Nodes())

@@ -173,9 +173,12 @@ class Rank:
     def serve(self, handle: int | None, version: str) -> None:
         """Give the sampler this adapter as it is now, and a colocated one the GPUs."""
         adapter = self._zero_adapter() if handle is None else self.adapters[handle]
-        extent = self.world.on_leader(lambda: self.sampler.needs)
+        base_extent, extent = self.world.on_leader(lambda: (self.sampler.base_needs, self.sampler.needs))
         for trainer in filter(None, (self.trainer, self.teacher)) if self.plan.offload_base else ():
             self._offloading.enter_context(trainer.base_offloaded())
+        if base_extent:
+            base = self._weights.base_parts(self.trainer, self._zero_adapter(), base_extent)
+            self.sampler.load_base(self.trainer.projections, base)
         self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
         if self._relay:
             self._relay.open(version)

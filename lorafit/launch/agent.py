@@ -3,10 +3,12 @@
 import os
 import socket
 import sys
+from datetime import timedelta
 
 from lorafit.launch.channel import Channel, ExitCodes
 from lorafit.launch.collector import collect_rarely
 from lorafit.launch.failure import Failure
+from lorafit.launch.interface import interface_to_peers
 from lorafit.launch.nodes import Nodes
 
 RENDEZVOUS_SECONDS = 1800
@@ -21,6 +23,11 @@ def run_torchrun(address: str, nodes: Nodes, nproc: int) -> None:
         listener = socket.create_server((nodes.host, port))
         port, fd = listener.getsockname()[1], listener.detach()
         stores.append(TCPStore(nodes.host, port, is_master=True, multi_tenant=True, master_listen_fd=fd))
+    elif not nodes.on_loopback:
+        # torchrun shares this store too, and the ranks inherit the variable.
+        timeout, is_master = timedelta(seconds=RENDEZVOUS_SECONDS), nodes.rank == 0
+        stores.append(TCPStore(nodes.host.strip("[]"), port, is_master=is_master, timeout=timeout, multi_tenant=True))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_to_peers(nodes, stores[0]))
     options = {
         "nnodes": nodes.count,
         "node-rank": nodes.rank,

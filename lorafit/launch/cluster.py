@@ -28,7 +28,7 @@ from lorafit.launch.failure import Failure, OutOfMemory, death_of, publish, publ
 from lorafit.launch.nodes import Nodes
 from lorafit.launch.signals import StopSignals
 from lorafit.launch.variables import rank_variables
-from lorafit.plan.fit import memory_advice
+from lorafit.plan.advice import memory_advice
 from lorafit.runs.events import Event, Started
 from lorafit.runs.files import open_private, writing
 

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from lorafit.plan.gpus import GIB, Gpu, find_gpus
+from lorafit.kernels.choice import HOPPER
+from lorafit.plan.gpus import GIB, Gpu, find_driver, find_gpus
+from lorafit.plan.machine import cuda_problems, host_memory, missing_build_tools, system_problems
 from lorafit.plan.planner import has_bridge
 
 DRIVER_VERSION = Path("/sys/module/nvidia/version")
@@ -49,13 +51,14 @@ def examine() -> dict[str, list[Finding]]:
         for each in requirements
         if each.marker and each.marker.evaluate({"extra": extra})
     ]
-    return {"Machine": machine, "Required": required, "Extras": [*extras, _bridge()]}
+    return {"Machine": machine, "Required": required, "Extras": [*extras, *_vllm_kernels(find_gpus()), _bridge()]}
 
 
 def _host() -> Iterator[Finding]:
     yield Finding("Python", f"{platform.python_version()} at {sys.executable}")
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
-    yield Finding("host", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB")
+    host = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {host_memory():.0f} GiB"
+    problem = " ".join(system_problems())
+    yield Finding("host", host, problem, is_fault=bool(problem))
     yield Finding("disk", f"{shutil.disk_usage('.').free / GIB:.0f} GiB free under the working folder")
 
 
@@ -65,7 +68,9 @@ def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
         yield Finding(f"GPU {index}", f"{gpu.name}, {gpu.memory_gib:.1f} GiB{capability}")
     if gpus and DRIVER_VERSION.exists():
         yield Finding("driver", DRIVER_VERSION.read_text().strip())
-    if not gpus:
+    if (driver := find_driver()) and driver.error:
+        yield Finding("driver", "did not start", " ".join(cuda_problems(gpus)), is_fault=True)
+    elif not gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         yield Finding(
             "GPU", "none: runs use the CPU" + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})")
@@ -76,16 +81,23 @@ def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
         yield Finding("torch", f"does not import: {error}", _install("--force-reinstall", "torch"), is_fault=True)
         return
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-    if gpus and not torch.cuda.is_available():
-        advice = "Install a torch that is built for this driver's CUDA (nvidia-smi shows it), or update the driver."
+    if gpus and ((known := " ".join(cuda_problems(gpus))) or not torch.cuda.is_available()):
+        advice = known or "Install a torch built for this driver's CUDA (nvidia-smi shows it), or update the driver."
         yield Finding("torch", f"{build}, and cannot use the GPUs", advice, is_fault=True)
     elif gpus:
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         yield Finding("torch", f"{torch.__version__}, {build}, with NCCL {nccl}")
     else:
         yield Finding("torch", build)
-    if gpus and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        yield Finding("C compiler", "none", "Install gcc, which Triton needs, or set train.compile=false.", True)
+    if gpus and (missing := " and ".join(missing_build_tools(on_gpu=True))):
+        yield Finding("Triton", "cannot build its kernels", f"Install {missing}.", is_fault=True)
+
+
+def _vllm_kernels(gpus: list[Gpu]) -> Iterator[Finding]:
+    """From Hopper on vLLM uses FlashInfer's, which it otherwise fetches or compiles as it starts."""
+    if any((gpu.capability or 0) >= HOPPER for gpu in gpus) and find_spec("vllm") and not find_spec("flashinfer_cubin"):
+        advice = "For a quicker start, and on a machine with no network: vllm download-kernels"
+        yield Finding("vLLM's kernels", "not downloaded", advice)
 
 
 def _package(requirement: Requirement, needed_for: str | None = None) -> Finding:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from lorafit.launch.failure import OutOfMemory
 from lorafit.launch.nodes import Nodes
-from lorafit.plan.fit import leaner_plan
+from lorafit.plan.parallel import layout_overrides
 from lorafit.plan.plan import Plan
+from lorafit.plan.search import leaner_plan
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ def restarting_for_memory[T](attempt: Callable[[Plan, Nodes], T], plan: Plan, no
     except OutOfMemory as error:
         if error.was_training or not (leaner := leaner_plan(plan)):
             raise
-    log.warning("Out of memory with %s. Starting again with %s.", plan.choices(), leaner.choices())
+    settings = ", ".join([*layout_overrides(plan.layout, leaner.layout), leaner.choices()])
+    log.warning("Out of memory with %s. Starting again with %s.", plan.choices(), settings)
     # Node 0 may not have closed the old port yet, and no node must join that attempt again.
     return attempt(leaner, replace(nodes, port=nodes.port and nodes.port + 1))

@@ -8,7 +8,6 @@ from pathlib import Path
 import lorafit
 from lorafit.launch.nodes import Nodes
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import engine
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ def rank_variables(plan: Plan, nodes: Nodes) -> dict[str, str]:
     variables = _defaults(plan, nodes) | os.environ
     if (source := Path(lorafit.__file__).parents[1]) == Path.cwd():  # `python -m lorafit` in a checkout
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), variables.get("PYTHONPATH")]))
-    if plan.samples_beside and not plan.config.rollout.servers and engine(plan.config) == "vllm":
+    if plan.samples_beside and not plan.config.rollout.servers and plan.sampler == "vllm":
         for name in ALLOCATOR:
             if EXPANDABLE.search(variables.get(name, "")):
                 variables[name] = EXPANDABLE.sub(r"\1False", variables[name])

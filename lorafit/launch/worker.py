@@ -21,6 +21,8 @@ from lorafit.launch.channel import Channel, Done, Joined, Logged
 from lorafit.launch.collector import skip_collection_at_exit
 from lorafit.launch.commands import Command, Refused, Reply
 from lorafit.launch.failure import Failure
+from lorafit.plan.machine import ON_THE_CPU
+from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event, Started
 from lorafit.runs.folder import RunFolder
 
@@ -50,6 +52,7 @@ class Worker:
 
         from lorafit.world import World
 
+        _require_gpu(assignment.plan)
         self.world = World.join()
         self._agree(assignment)
         with closing(pkgutil.resolve_name(assignment.entry)(self.world)) as service:
@@ -89,6 +92,17 @@ class Worker:
 
     def _told_to_stop(self) -> bool:
         return self.world.any(self.channel.told_to_stop)
+
+
+def _require_gpu(plan: Plan) -> None:
+    """The plan asked the driver, and knows the usual reasons why torch disagrees. Any other must not mean the CPU."""
+    import torch
+
+    if plan.gpu and not plan.is_elsewhere and not torch.cuda.is_available():
+        raise InputError(
+            f"The driver shows a {plan.gpu.name}, but torch {torch.__version__} cannot use it. "
+            f"`lorafit doctor` says more. {ON_THE_CPU}"
+        )
 
 
 def main(address: str) -> None:

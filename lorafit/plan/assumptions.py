@@ -1,8 +1,10 @@
 """What a plan takes on trust, so that `valid` claims no more than was checked."""
 
+import math
 from collections.abc import Iterator
 
 from lorafit.plan.gpus import NODE_GPUS, find_gpus, launch_flags
+from lorafit.plan.host import host_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.requirements import needed_packages
 
@@ -18,9 +20,12 @@ def assumptions(plan: Plan) -> Iterator[str]:
     elif plan.capability is None:
         yield "The GPU runs bfloat16 and FP8, as an H100 does. --gpu NAME checks that, and estimates the speed."
     node_gpus = NODE_GPUS if plan.is_elsewhere else len(find_gpus())
-    if plan.gpu and plan.nodes == 1 and ranks > node_gpus:
+    if plan.gpu and not plan.host_memory and plan.nodes == 1 and ranks > node_gpus:
         yield f"The {ranks} ranks are on nodes of {node_gpus} GPUs. Start them with {launch_flags(ranks, node_gpus)}."
+    if plan.gpu and (own := config.rollout.own_gpus) and not plan.host_memory:
+        yield _own_gpus(plan.node_ranks, own)
     packages = [*(requirement for _, _, requirement in needed_packages(plan)), *config.train.loggers]
+    packages += ["lorafit[vllm]"] if plan.sampler == "vllm" and not config.rollout.servers else []
     if plan.is_elsewhere and packages:
         yield f"That machine has {' and '.join(packages)} installed."
     if plan.shape is None:
@@ -29,3 +34,12 @@ def assumptions(plan: Plan) -> Iterator[str]:
         yield "The teacher has the student's vocabulary. A run checks that before it loads weights."
     if config.megatron.overrides:
         yield "Megatron takes megatron.overrides. It checks them when the job starts."
+    if (host := host_phase(plan)) and host.capacity is None:
+        yield f"A node has {math.ceil(host.total):,} GiB of host memory for the run. A run checks that as it starts."
+
+
+def _own_gpus(ranks: int, own: int) -> str:
+    line = f"Node 0 has {ranks + own} GPUs: {ranks} for the trainer, and {own} more for vLLM."
+    if own < NODE_GPUS < ranks + own:
+        return f"{line} On a node of {NODE_GPUS}, give --nproc {NODE_GPUS - own}."
+    return line

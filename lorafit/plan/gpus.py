@@ -1,6 +1,7 @@
 """The GPUs that a job started here would see, and the cards that can be planned for by name."""
 
 import ctypes
+import os
 import re
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,6 +10,8 @@ from lorafit.errors import InputError
 
 GIB = 2**30
 NODE_GPUS = 8  # where a job's nodes are not stated
+PCIE_LINK = 32  # GB/s
+NO_DEVICE = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE, which a machine without GPUs gives
 COMPUTE_CAPABILITY = (75, 76)  # the driver's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 # What a driver or a cloud writes around a card's own name, as in "NVIDIA A100-SXM4-80GB".
 FILLER = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|SXM\d?\b|HBM\dE?|\b80 ?GB?\b|[\W_]")
@@ -30,6 +33,13 @@ class Gpu:
     memory_gib: float
     capability: int | None = None  # 90 for sm_90; None where only a size was stated
     rates: Rates | None = None  # None for a card outside CARDS
+
+
+@dataclass(frozen=True)
+class Driver:
+    library: ctypes.CDLL
+    cuda: tuple[int, int]  # the latest CUDA version that it supports
+    error: str | None  # why it did not start
 
 
 # Memory is what CUDA reports, which is less than the size that a card is sold as.
@@ -69,16 +79,28 @@ def stated_gpu(name: str | None, memory_gib: float | None) -> Gpu | None:
 
 
 @cache
+def find_driver() -> Driver | None:
+    """None on a machine that has no GPU, or shows none to this process."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    if (status := library.cuInit(0)) in NO_DEVICE:
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return Driver(library, divmod(version.value // 10, 100), f"CUDA error {status}" if status else None)
+
+
+@cache
 def find_gpus() -> list[Gpu]:
     """Asks the CUDA driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG hold. It takes no memory on a GPU."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    driver, count = find_driver(), ctypes.c_int()
+    if driver is None or driver.error or driver.library.cuDeviceGetCount(ctypes.byref(count)):
         return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):  # no device that torch could use either
-        return []
-    return [_describe(driver, index) for index in range(count.value)]
+    return [_describe(driver.library, index) for index in range(count.value)]
 
 
 def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
@@ -97,7 +119,11 @@ def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
     return Gpu(name.value.decode(), memory.value / GIB, 10 * major.value + minor.value, card.rates if card else None)
 
 
+def ranks_on_a_node(ranks: int, node_gpus: int = NODE_GPUS) -> int:
+    """With the ranks on as few equal nodes as will hold them."""
+    return max(count for count in range(1, node_gpus + 1) if ranks % count == 0)
+
+
 def launch_flags(ranks: int, node_gpus: int = NODE_GPUS) -> str:
-    """The flags that start this many ranks, on as few equal nodes as will hold them."""
-    nproc = max(count for count in range(1, node_gpus + 1) if ranks % count == 0)
+    nproc = ranks_on_a_node(ranks, node_gpus)
     return f"--nproc {nproc}" + f" --nnodes {ranks // nproc}" * (nproc < ranks)

@@ -1,5 +1,6 @@
 """The memory of the fullest GPU, in GiB, while it trains and while it samples."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -8,14 +9,13 @@ from lorafit.models.families.spec import ModelShape
 from lorafit.plan.activations import Activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import engine, served_adapter, vllm_memory_share
+from lorafit.plan.sampler import TRANSFORMERS_SEQUENCES, held_bytes, least_cache_bytes, most_sequences, sequence_bytes
 from lorafit.plan.teacher import placed_teacher, weight_bytes
 from lorafit.plan.weights import (
     FROZEN_BYTES,
     adapter_bytes,
     base_bytes,
     one_adapter_bytes,
-    parameter_count,
     stage_products,
 )
 
@@ -25,11 +25,11 @@ NCCL_BUFFERS = 1.0
 VLLM_WORKING = 2.0  # its activations and CUDA graphs
 VLLM_CONTEXT = 1.5  # which it holds even asleep
 SYNC_BUCKET = 0.5
+MOST_SHARE = 0.9  # of a GPU, for vLLM
+SHARE_MARGIN = 0.05  # of a shared GPU, for what the idle trainer holds beyond its estimate
 # As shares of the activations and the log-prob chunk, whose sizes change with every pack.
 FRAGMENTATION = 0.1
 UNEVEN_ROUTING = 0.15  # under expert parallelism, for a pack that is routed more unevenly than the count allows
-
-TRANSFORMERS_SEQUENCES = 64  # that its sampler decodes together
 
 LABELS = {
     "base_weights": "base weights",
@@ -40,6 +40,11 @@ LABELS = {
     "sampler": "sampler",
     "kv_cache": "KV cache",
     "reserve": "reserve (CUDA context, allocator)",
+    "offloaded_base": "offloaded base",
+    "offloaded_activations": "offloaded activations",
+    "sleeping_sampler": "sleeping sampler",
+    "sync_tables": "embedding and head for the sync",
+    "processes": "processes",
 }
 
 
@@ -60,6 +65,10 @@ class Phase:
 
     def fits(self) -> bool:
         return (self.left or 0) >= 0 and not self.sampler_shortfall
+
+    def parts(self) -> str:
+        """Its rows in a line, without the negligible ones."""
+        return ", ".join(f"{LABELS[key]} {gib:.1f}" for key, gib in self.rows.items() if gib >= 0.05)
 
 
 def estimate(plan: Plan) -> list[Phase]:
@@ -85,43 +94,64 @@ def training_phase(plan: Plan) -> Phase:
         }
         if teacher:  # it scores before the student's pass, in the room that this then takes
             rows["teacher"] = (teacher.weights + teacher.adapter + max(teacher.working - peak, 0)) / GIB
-        if plan.samples_beside and engine(plan.config) == "vllm":
+        if plan.samples_beside and plan.sampler == "vllm":
             rows["sampler"] = VLLM_CONTEXT
         stages.append(Phase("training", rows, plan.gpu_memory))
     return max(stages, key=lambda phase: phase.total)
 
 
-def sampling_phase(plan: Plan, sequences: int = 1) -> Phase | None:
-    """vLLM's KV cache must hold this many sequences of full length. None if no GPU of ours samples."""
+def sampling_phase(plan: Plan) -> Phase | None:
+    """vLLM's KV cache takes the rest of its share, which must hold one sequence. None if no GPU of ours samples."""
     config, shape = plan.config, plan.sizes
     if not config.samples or config.rollout.servers or shape is None:
         return None
-    rows = _idle_trainer(plan, shape) if config.rollout.colocate else {"reserve": VLLM_CONTEXT}
-    tensor = config.rollout.tensor
-    weights = parameter_count(shape) * plan.value_bytes / tensor / GIB
-    sequence = config.data.max_length * cache_values(shape, tensor) * plan.value_bytes / GIB
-    if engine(config) == "transformers" or plan.gpu_memory is None:
-        together = min(TRANSFORMERS_SEQUENCES, -(-plan.step_sequences // plan.layout.ranks))
-        return Phase("sampling", rows | {"sampler": weights, "kv_cache": together * sequence}, plan.gpu_memory)
+    weights = held_bytes(plan, shape) / GIB
+    if plan.sampler == "transformers" or plan.gpu_memory is None:
+        rows = _idle_trainer(plan, shape) if config.rollout.colocate else {"reserve": VLLM_CONTEXT}
+        together = min(TRANSFORMERS_SEQUENCES, math.ceil(plan.step_sequences / plan.layout.ranks))
+        cache = together * sequence_bytes(plan, shape, config.data.max_length) / GIB
+        return Phase("sampling", rows | {"sampler": weights, "kv_cache": cache}, plan.gpu_memory)
     rows = _beside_vllm(plan, shape)
-    if not config.rollout.merge_lora:  # each tensor rank has one whole factor of a pair, so count both whole
-        weights += served_adapter(config, plan.spec).slot_values(shape) * plan.value_bytes / GIB
-    cache = vllm_share(plan) * plan.gpu_memory - weights - VLLM_WORKING
-    rows |= {"sampler": weights + VLLM_WORKING, "kv_cache": max(cache, sequences * sequence)}
+    cache = _share(plan, sum(rows.values())) * plan.gpu_memory - weights - VLLM_WORKING
+    rows |= {"sampler": weights + VLLM_WORKING, "kv_cache": max(cache, least_cache_bytes(plan, shape) / GIB)}
     return Phase("sampling", rows, plan.gpu_memory, sampler_shortfall=rows["kv_cache"] - cache)
 
 
 def vllm_share(plan: Plan) -> float:
-    """vLLM's `gpu_memory_utilization`."""
-    taken = sum(_beside_vllm(plan, plan.sizes).values()) / plan.gpu_memory if plan.sizes and plan.gpu_memory else None
-    return vllm_memory_share(plan.config, plan.offload_base, taken)
+    """vLLM's `gpu_memory_utilization`: the part of each of its GPUs that it takes while it is awake."""
+    return _share(plan, sum(_beside_vllm(plan, plan.sizes).values()) if plan.sizes else None)
+
+
+def vllm_sequence_limit(plan: Plan) -> int | None:
+    """vLLM's `max_num_seqs`, or None where its default will do."""
+    if not (plan.has_recurrent_layers and plan.gpu):
+        return None
+    if plan.sizes is None or (phase := sampling_phase(plan)) is None:
+        return TRANSFORMERS_SEQUENCES  # with no estimate, as few as the other sampler takes
+    return most_sequences(plan, plan.sizes, phase.rows["kv_cache"] * GIB)
+
+
+def offloadable_bytes(plan: Plan, shape: ModelShape) -> float:
+    """What `offload_base` moves off the fullest GPU."""
+    return weight_bytes(plan)[0] + (teacher.weights if (teacher := _teacher_bytes(plan, shape)) else 0)
+
+
+def _share(plan: Plan, taken: float | None) -> float:
+    """`taken` is the GiB that stay outside vLLM's share, or None if there is no estimate."""
+    rollout = plan.config.rollout
+    if isinstance(stated := rollout.vllm_args.get("gpu_memory_utilization"), int | float):
+        return stated
+    if not rollout.colocate:
+        return MOST_SHARE
+    if taken is None or plan.gpu_memory is None:
+        return 0.75 if plan.offload_base else 0.5
+    return min(max(math.floor(100 * (1 - taken / plan.gpu_memory - SHARE_MARGIN)), 1) / 100, MOST_SHARE)
 
 
 def _beside_vllm(plan: Plan, shape: ModelShape) -> dict[str, float]:
     """What a sampling GPU holds outside vLLM's share."""
-    rollout = plan.config.rollout
-    rows = _idle_trainer(plan, shape) if rollout.colocate else {"reserve": 0}
-    return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + SYNC_BUCKET * rollout.merge_lora}
+    rows = _idle_trainer(plan, shape) if plan.config.rollout.colocate else {"reserve": 0}
+    return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + SYNC_BUCKET * plan.merge_lora}
 
 
 def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
@@ -157,11 +187,6 @@ def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
     kinds = [layer for layers in stage_products(teacher, teacher.sizes) for layer, _ in groupby(layers)]
     held, gathered = weight_bytes(teacher)
     return TeacherBytes(held, gathered + max(activations.peak([layer], last) for layer in kinds))
-
-
-def cache_values(shape: ModelShape, tensor: int) -> float:
-    """Of one token on one GPU. The tensor ranks do not split a latent, or a single key head."""
-    return sum(spec.mixer.cache_values(tensor) for spec in shape.specs)
 
 
 def _reserve(plan: Plan, changing: float) -> float:

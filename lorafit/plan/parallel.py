@@ -13,9 +13,10 @@ AXES = ("tensor", "pipeline", "context", "expert")
 
 
 def stated_layout(config: Config, ranks: int) -> Layout:
-    parallel = config.parallel
-    sequence = config.backend == "megatron" and parallel.tensor > 1 and parallel.sequence is not False
-    return Layout(ranks, parallel.tensor, parallel.pipeline, parallel.context, parallel.expert, sequence)
+    """Data-parallel, where nothing is stated."""
+    tensor, pipeline, context, expert = map(config.parallel.size, AXES)
+    sequence = config.backend == "megatron" and tensor > 1 and config.parallel.sequence is not False
+    return Layout(ranks, tensor, pipeline, context, expert, sequence)
 
 
 def fewest_ranks(layout: Layout) -> int:
@@ -121,11 +122,12 @@ def _split_sizes(layout: Layout, shape: ModelShape, backend: str) -> Iterator[tu
 
 
 def beyond_fsdp2(config: Config) -> list[str]:
-    unchanged = {"pipeline": 1, "context": 1, "expert": 1} | ({"sequence": "auto"} if config.parallel.sequence else {})
+    keys = [axis for axis in AXES if axis != "tensor" and config.parallel.size(axis) > 1]
+    if config.parallel.sequence is True:
+        keys.append("sequence")
     return [
         f"parallel.{key}: fsdp2 has only data and tensor parallelism. Remove it, or set backend=megatron."
-        for key, default in unchanged.items()
-        if getattr(config.parallel, key) != default
+        for key in keys
     ]
 
 

@@ -17,16 +17,28 @@ from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.bridged import BRIDGE_MODULES
 from lorafit.models.families import is_native, needs_fsdp2, read_shape, unknown_to_megatron
-from lorafit.models.families.lookalike import rough_excess, rough_shape
-from lorafit.models.files import read_config, read_json
-from lorafit.plan.fit import nearest_fits, resolve_autos
-from lorafit.plan.gpus import Gpu, find_gpus, stated_gpu
-from lorafit.plan.memory import LABELS, estimate
-from lorafit.plan.parallel import beyond_fsdp2, fewest_ranks, layout_problems, stated_layout
+from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
+from lorafit.models.files import context_length, read_config, read_json
+from lorafit.plan.advice import nearest_fits
+from lorafit.plan.gpus import GIB, Gpu, find_gpus, stated_gpu
+from lorafit.plan.host import host_phase
+from lorafit.plan.layout import Layout
+from lorafit.plan.machine import host_memory
+from lorafit.plan.memory import estimate, sampling_phase
+from lorafit.plan.parallel import beyond_fsdp2, fewest_ranks, layout_overrides, layout_problems, stated_layout
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings, tile_problems
-from lorafit.plan.requirements import card_problems, card_warnings, checkpoint_problems, has_bf16, package_problems
-from lorafit.plan.rollout import check_rollout
+from lorafit.plan.requirements import (
+    card_problems,
+    card_warnings,
+    checkpoint_problems,
+    has_bf16,
+    machine_problems,
+    package_problems,
+)
+from lorafit.plan.rollout import check_rollout, merges_lora, sampler_backend, served_adapter
+from lorafit.plan.sampler import state_blocks
+from lorafit.plan.search import choose, reasons
 from lorafit.plan.survey import SURVEYED_EXCESS, Surveyor
 from lorafit.plan.teacher import vocabulary_problems
 
@@ -45,29 +57,36 @@ def make_plan(
 
     A card's name in `gpu`, or a `gpu_memory` in GiB, plans for another machine than this one.
     """
-    backend, reasons = _backend(config)
+    backend, backend_warnings = _backend(config)
     config = config.model_copy(update={"backend": backend})
     stated = stated_gpu(gpu, gpu_memory)
     gpus = [] if stated else find_gpus()
     card = stated or _weakest(gpus)
+    ranks = ranks or _default_ranks(config, len(gpus), nodes)
+    is_here = ranks // nodes <= len(gpus)  # with more ranks on a node than this one has GPUs, it is for other machines
     plan = Plan(
         config=config,
         shape=None,
-        layout=stated_layout(config, ranks or _default_ranks(config, len(gpus), nodes)),
+        layout=stated_layout(config, ranks),
         dtype=_dtype(config, card),
         recompute=NONE,
         micro_batch_tokens=config.largest_unit,
         compile=card is not None if config.train.compile == "auto" else config.train.compile,
+        rollout_tensor=config.rollout.stated_tensor,
         gpu=card,
         nodes=nodes,
         is_elsewhere=stated is not None,
+        host_memory=host_memory() if is_here else None,
     )
-    plan = resolve_autos(_checked(plan, len(gpus), surveyor))
+    plan = choose(_checked(plan, gpus, surveyor))
     problems = list(_memory_problems(plan))
     if problems and check_memory and (plan.shape or _is_beyond_doubt(plan)):
         remedies = nearest_fits(plan) or ["No nearby setting fits: lower data.max_length, or take a smaller model."]
         raise InputError("\n".join([*problems, *remedies, "--no-memory-check starts the run all the same."]))
-    return replace(plan, warnings=(*reasons, *plan.warnings, *problems))
+    if problem := _sequence_limit_problem(plan):
+        raise InputError(problem)
+    warnings = (*backend_warnings, *_idle_rank_warnings(plan), *plan.warnings, *problems)
+    return replace(plan, reasons=tuple(reasons(plan)), warnings=warnings)
 
 
 def _backend(config: Config) -> tuple[str, list[str]]:
@@ -97,7 +116,7 @@ def _weakest(gpus: list[Gpu]) -> Gpu | None:
     return replace(oldest, memory_gib=min(gpu.memory_gib for gpu in gpus))
 
 
-def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
+def _checked(plan: Plan, gpus: list[Gpu], surveyor: Surveyor | None) -> Plan:
     """The plan with its model, adapter and warnings."""
     config = plan.config
     problems: list[str] = []
@@ -114,6 +133,8 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
             adapter_spec(config.lora, survey.projections)  # refuses targets that this model does not have
     except InputError as error:
         problems += error.problems
+    plan = replace(plan, sampler=sampler_backend(plan), has_recurrent_layers=has_recurrent_layers(config_json))
+    problems += machine_problems(plan, gpus)
     problems += layout_problems(config, plan.layout, plan.sizes)
     problems += recompute_problems(config.recompute, plan.stage_layers)
     problems += tile_problems(plan)
@@ -125,14 +146,14 @@ def _checked(plan: Plan, gpus: int, surveyor: Surveyor | None) -> Plan:
         except InputError as error:
             problems += error.problems
     if config.samples:
-        # With more ranks on a node than this one has GPUs, the job is for other machines.
-        local_ranks = plan.layout.ranks // plan.nodes
-        node_gpus, gpu_dtype = gpus if local_ranks <= gpus else None, plan.dtype if plan.gpu else None
-        findings = check_rollout(config, local_ranks, config_json, node_gpus, plan.spec, gpu_dtype)
+        plan = replace(plan, merge_lora=merges_lora(plan, config_json))
+        findings = check_rollout(plan, config_json, len(gpus) if plan.host_memory else None)
         problems += findings.problems
         warnings += findings.warnings
     if problems:
         raise InputError(*problems)
+    if plan.sampler == "vllm" and not plan.merge_lora and plan.sizes:
+        plan = replace(plan, lora_slot_values=served_adapter(config, plan.spec).slot_values(plan.sizes))
     return replace(plan, warnings=(*_warnings(plan, config_json), *warnings, *plan.warnings))
 
 
@@ -147,8 +168,12 @@ def _with_teacher(plan: Plan) -> Plan:
         return replace(plan, teacher_spec=spec, warnings=tuple(_other_base(distill.teacher, config.model.path)))
     identity = {"path": distill.teacher, "revision": distill.teacher_revision, "quantize": distill.teacher_quantize}
     if config.model.model_dump(include=set(identity)) == identity:  # the base serves, with no second copy
-        idle = "distill.teacher: is the model that the student starts as, so there is nothing to learn."
-        return replace(plan, warnings=() if config.lora.from_adapter else (idle,))
+        if not config.lora.from_adapter:
+            raise InputError(
+                "distill.teacher: is the model that the student starts as, so there is nothing to learn. "
+                "Name another model, or an adapter's folder."
+            )
+        return plan
     config_json, backend = read_config(distill.teacher, distill.teacher_revision), distill.teacher_backend
     if backend == "auto":
         is_megatrons = is_native(config_json) and not needs_fsdp2(config_json)
@@ -160,7 +185,8 @@ def _with_teacher(plan: Plan) -> Plan:
         train=config.train.model_copy(update={"cuda_graphs": False}),
     )
     loader: Loader = "native" if backend == "megatron" else "transformers"
-    teacher = _with_model(replace(plan, config=own, shape=None, lookalike=None, spec=None), config_json, loader)
+    empty = replace(plan, config=own, shape=None, lookalike=None, spec=None, sampler="transformers")
+    teacher = _with_model(empty, config_json, loader)
     if teacher.shape:  # with no sites, so that its weights leave no room for an adapter
         teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
     problems = [*card_problems(teacher), *checkpoint_problems(teacher, config_json), *package_problems(teacher)]
@@ -236,23 +262,54 @@ def _dtype(config: Config, gpu: Gpu | None) -> Literal["bfloat16", "float32"]:
 
 def _is_beyond_doubt(plan: Plan) -> bool:
     """Whether a rough estimate is too large even at its lowest, and without the adapter, whose size is a guess."""
-    needs = (phase.total - phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan))
-    return max(needs) > plan.lookalike_excess * (plan.gpu_memory or math.inf)
+    return any(
+        phase.total - phase.rows.get("adapter_and_optimizer", 0) > plan.lookalike_excess * phase.capacity
+        for phase in (*estimate(plan), host_phase(plan))
+        if phase and phase.capacity
+    )
 
 
 def _memory_problems(plan: Plan) -> Iterator[str]:
+    settings = f"at data.max_length={plan.config.data.max_length} with {plan.choices()}"
+    if not plan.config.parallel.is_stated and (words := layout_overrides(Layout(), plan.layout)):
+        settings += f", and with {' '.join(words)}, which of the layouts of {plan.layout.ranks} GPUs needs least"
     for phase in estimate(plan):
         if phase.capacity and phase.total > phase.capacity:
-            parts = ", ".join(f"{LABELS[key]} {gib:.1f}" for key, gib in phase.rows.items() if gib >= 0.05)
             yield (
-                f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, at "
-                f"data.max_length={plan.config.data.max_length} with {plan.choices()}: {parts}."
+                f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, {settings}: "
+                f"{phase.parts()}."
             )
         elif phase.sampler_shortfall:
             yield (
                 f"Memory: vLLM's share of a GPU (rollout.vllm_args.gpu_memory_utilization) is "
                 f"{phase.sampler_shortfall:.1f} GiB short of its weights and the KV cache of one whole sequence."
             )
+    if (host := host_phase(plan)) and not host.fits():
+        yield (
+            f"Memory: the host needs {host.total:.1f} GiB and this job may use {host.capacity:.1f}, {settings}: "
+            f"{host.parts()}. Give the job more host memory, as with Slurm's --mem or Docker's --memory."
+        )
+
+
+def _sequence_limit_problem(plan: Plan) -> str | None:
+    """vLLM would raise this only once it had loaded the model."""
+    arguments, phase = plan.config.rollout.vllm_args, sampling_phase(plan)
+    stated = arguments.get("max_num_seqs")
+    if not (isinstance(stated, int) and phase and plan.shape and plan.gpu) or arguments.get("enforce_eager"):
+        return None
+    if stated <= (blocks := state_blocks(plan, plan.shape, phase.rows["kv_cache"] * GIB) or stated):
+        return None
+    return (
+        f"rollout.vllm_args.max_num_seqs: {stated} is above the {blocks} blocks of recurrent state that vLLM's cache "
+        "will hold. Remove it, and the run passes a limit that fits."
+    )
+
+
+def _idle_rank_warnings(plan: Plan) -> Iterator[str]:
+    has_pairs = plan.config.task == "dpo" and plan.config.data.packing
+    if (plan.config.train.batch_size if has_pairs else plan.step_sequences) < plan.layout.data:
+        units = "pairs" if has_pairs else "sequences"
+        yield f"train.batch_size: a step has fewer {units} than the {plan.layout.data} data-parallel ranks."
 
 
 def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
@@ -266,10 +323,6 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
     yield from card_warnings(plan)
     if config.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
-    has_pairs = config.task == "dpo" and config.data.packing
-    if (config.train.batch_size if has_pairs else plan.step_sequences) < plan.layout.data:
-        units = "pairs" if has_pairs else "sequences"
-        yield f"train.batch_size: a step has fewer {units} than the {plan.layout.data} data-parallel ranks."
     yield from recompute_warnings(config.recompute, plan.sizes, config.backend)
     if config.recompute.offload and plan.gpu_memory is None:
         yield "recompute.offload saves no memory on a CPU."
@@ -286,8 +339,5 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
 
 
 def _position_warnings(config: Config, config_json: dict[str, Any]) -> Iterator[str]:
-    config_json = config_json.get("text_config") or config_json
-    positions = config_json.get("max_position_embeddings")
-    stretched = (config_json.get("rope_scaling") or config_json.get("rope_parameters") or {}).get("factor")
-    if isinstance(positions, int) and config.data.max_length > positions and not stretched:
+    if config.data.max_length > (positions := context_length(config_json)):
         yield f"data.max_length: {config.data.max_length} is beyond the {positions} positions that the model knows."

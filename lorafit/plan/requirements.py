@@ -1,7 +1,7 @@
 """What a run needs of its card, its checkpoint and its environment, and would otherwise find lacking as it loads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from lorafit.kernels.choice import ADA, AMPERE, PLAIN, fla_refuses
 from lorafit.models.files import weight_files
 from lorafit.models.storage import quantization_problem
 from lorafit.plan.gpus import Gpu
+from lorafit.plan.machine import cuda_problems, missing_build_tools, system_problems
 from lorafit.plan.plan import Plan
 
 OTHER_WEIGHTS = ("pytorch_model*.bin", "*.gguf", "consolidated*.pth")
@@ -93,6 +94,20 @@ def causal_model_types() -> set[str]:
     source = (Path(spec.origin).parent / "models/auto/modeling_auto.py").read_text(encoding="utf-8")
     table = re.split(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES\b", source, flags=re.MULTILINE)[1].partition("\n)")[0]
     return set(re.findall(r'\(\s*"([^"]+)",', table))
+
+
+def machine_problems(plan: Plan, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Of this machine, whose GPUs these are."""
+    if plan.is_elsewhere:
+        return
+    yield from system_problems()
+    yield from cuda_problems(gpus)
+    starts_vllm = plan.gpu is not None and plan.sampler == "vllm" and not plan.config.rollout.servers
+    if (plan.compile or starts_vllm) and (missing := " and ".join(missing_build_tools(plan.gpu is not None))):
+        if starts_vllm:
+            yield f"rollout.engine: vLLM builds kernels as it starts, which needs {missing}. Install that."
+        else:
+            yield f"train.compile: needs {missing}. Install that, or set train.compile=false, which is slower."
 
 
 def needed_packages(plan: Plan) -> Iterator[tuple[str, str, str]]:

@@ -1,14 +1,13 @@
 """What can be known about a run that samples, before launch. Needs no vLLM, contacts no server and runs no reward."""
 
 import ast
-import math
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from lorafit.adapters.form import Form
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, has_two_as, serving_rank
@@ -18,14 +17,14 @@ from lorafit.config.rollout import RolloutConfig
 from lorafit.config.schema import Config
 from lorafit.config.section import Section
 from lorafit.errors import InputError
-from lorafit.models.families.spec import ModelShape
-from lorafit.models.files import read_json
+from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape
+from lorafit.models.files import context_length, read_json
+from lorafit.plan.plan import Plan, SamplerBackend
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what its max_lora_rank accepts
 VLLM_TEMPERATURES = (0.01, 2.0)  # it raises a lower one, which the trainer would not, and refuses a higher one
 STOPS_VARIABLE, VLLM_STOPS = "VLLM_MAX_STOP_STRINGS", 4
-MOST_SHARE = 0.9  # of a GPU, for vLLM
-SHARE_MARGIN = 0.05  # of a shared GPU, for what the idle trainer holds beyond its estimate
+FP8_BLOCK = 128  # of a block-FP8 checkpoint, which vLLM's tensor ranks cannot cut
 VLLM_KEYS = ("colocate", "server_url", "sync_dir", "gpus", "tensor", "executable", "vllm_args", "overlap")
 STARTING_KEYS = ("gpus", "tensor", "executable", "vllm_args")
 # Options of `vllm serve` that a run depends on, and the keys that decide them.
@@ -67,9 +66,10 @@ class ServedAdapter:
         """vLLM gives every projection a slot, adapted or not."""
         experts = shape.experts.count if shape.experts else 0
         return sum(
-            (each.in_features + each.out_features) * (experts * self.expert_rank if each.is_expert else self.slot_rank)
-            for layer in range(shape.layers)
-            for each in shape.layer_projections(layer, experts=1)
+            (stack.inputs + outputs) * (experts * self.expert_rank if stack.is_expert else self.slot_rank)
+            for spec in shape.specs
+            for stack in spec.stacks(shape.hidden).values()
+            for outputs in stack.outputs.values()
         )
 
 
@@ -99,62 +99,87 @@ def vllm_executable(rollout: RolloutConfig) -> str | None:
     return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
 
 
-def engine(config: Config) -> Literal["vllm", "transformers"]:
-    rollout = config.rollout
+def sampler_backend(plan: Plan) -> SamplerBackend:
+    """`auto` takes vLLM where it is installed, and takes another machine to have it."""
+    rollout = plan.config.rollout
+    if not plan.config.samples:
+        return "transformers"  # for an Engine that is asked to sample, though its plan leaves vLLM no room
     if rollout.engine != "auto":
         return rollout.engine
-    return "vllm" if _changed(rollout, VLLM_KEYS) or vllm_executable(rollout) else "transformers"
+    if plan.is_elsewhere or _vllm_keys(rollout):
+        return "vllm"
+    has_experts_on_cpu = plan.gpu is None and plan.sizes and plan.sizes.experts  # which vLLM cannot update
+    return "vllm" if vllm_executable(rollout) and not has_experts_on_cpu else "transformers"
 
 
-def describe_sampler(config: Config) -> str:
+def merges_lora(plan: Plan, config_json: dict[str, Any]) -> bool:
+    """`auto` merges, which samples fastest, unless vLLM cannot take merged weights or is someone else's."""
+    rollout = plan.config.rollout
+    if rollout.merge_lora != "auto":
+        return rollout.merge_lora
+    if plan.sampler == "vllm" and config_json.get("quantization_config"):
+        return False
+    return not rollout.servers or plan.quantizes_base or any(_adapter_problems(plan))
+
+
+def describe_sampler(plan: Plan) -> str:
     """Which sampler the plan is for, and what that assumes."""
-    rollout = config.rollout
-    if engine(config) == "transformers":
-        return "transformers" + (", as vLLM is not installed here" if rollout.engine == "auto" else "")
+    rollout = plan.config.rollout
+    if plan.sampler == "transformers":
+        is_missing = rollout.engine == "auto" and not vllm_executable(rollout)
+        return "transformers" + (", as vLLM is not installed here" if is_missing else "")
     if rollout.servers:
         return "vLLM at rollout.server_url, assumed to be running"
-    return "vLLM" if vllm_executable(rollout) else "vLLM, assumed to be installed where the run starts: here it is not"
+    parts = ["vLLM"]
+    if plan.gpu:
+        engines, tensor = plan.engines, plan.rollout_tensor
+        parts.append(f"{engines} engine{'s' * (engines > 1)} of {tensor} GPU{'s' * (tensor > 1)}")
+    if plan.gpu and plan.config.rollout.own_gpus:
+        parts.append(f"beside the trainer's, so the job needs {plan.layout.ranks + plan.config.rollout.own_gpus} GPUs")
+    parts.append("sent merged weights" if plan.merge_lora else "sent the adapter")
+    if not vllm_executable(rollout):
+        parts.append("assumed to be installed where the run starts: here it is not")
+    return ", ".join(parts)
 
 
-def vllm_memory_share(config: Config, offload_base: bool = False, taken: float | None = None) -> float:
-    """The part of each of its GPUs that vLLM takes while it is awake.
+def vllm_tensor_sizes(shape: ModelShape) -> list[int]:
+    """The sizes by which vLLM can split this model. It repeats key heads that are fewer than its ranks."""
 
-    `taken` is the part that a colocated trainer is estimated to keep meanwhile, or None if there is no estimate.
-    """
-    stated = config.rollout.vllm_args.get("gpu_memory_utilization")
-    if isinstance(stated, int | float):
-        return stated
-    if not config.rollout.colocate:
-        return MOST_SHARE
-    if taken is None:
-        return 0.75 if offload_base else 0.5
-    return min(max(math.floor(100 * (1 - taken - SHARE_MARGIN)), 1) / 100, MOST_SHARE)
+    def divides(size: int) -> bool:
+        split = [count for each in shape.kinds for count in each.split_sizes().values()]
+        split += [shape.experts.width] if shape.experts else []
+        kv_heads = [each.kv_heads for each in shape.kinds if isinstance(each, Attention)]
+        cuts_a_block = shape.block_fp8 and size > 1 and any(width % (size * FP8_BLOCK) for width in _mlp_widths(shape))
+        shares_keys = all(heads % size == 0 or size % heads == 0 for heads in kv_heads)
+        return all(count % size == 0 for count in split) and shares_keys and not cuts_a_block
+
+    return [size for size in range(1, shape.attention.heads + 1) if divides(size)]
 
 
-def check_rollout(
-    config: Config,
-    ranks: int,
-    config_json: dict[str, Any],
-    gpus: int | None,
-    spec: AdapterSpec | None = None,
-    gpu_dtype: str | None = None,
-) -> Findings:
-    """`ranks` are the trainer's on this node and `gpus` are all of this node's. `spec` is the adapter, where known.
-
-    `gpu_dtype` is the model's type if the plan is for GPUs, this machine's or another's.
-    """
+def check_rollout(plan: Plan, config_json: dict[str, Any], gpus: int | None) -> Findings:
+    """`gpus` are all of this node's, or None if the job is for other machines."""
+    config = plan.config
     problems = [*_training_problems(config), *_reward_problems(config), *_placement_problems(config)]
-    if config.rollout.merge_lora and config_json.get("quantization_config"):
-        problems.append("rollout.merge_lora: a sampler cannot merge into a quantised checkpoint. Set it to false.")
-    if engine(config) == "vllm":
-        problems += _gpu_problems(config.rollout, ranks, gpus)
-        problems += _vllm_problems(config.rollout, config_json.get("text_config", config_json))
+    if plan.sampler == "vllm":
+        problems += _gpu_problems(config.rollout, plan.node_ranks, gpus)
+        problems += _vllm_problems(plan, config_json)
         problems += _request_problems(config.rollout)
-        if not config.rollout.merge_lora:
-            problems += _adapter_problems(config, spec, gpu_dtype)
+        problems += _base_problems(plan, bool(config_json.get("quantization_config")))
+        if not plan.merge_lora:
+            problems += _adapter_problems(plan)
     else:
-        problems += _transformers_problems(config.rollout, spec)
-    return Findings(problems, list(_warnings(config, on_gpu=bool(gpus or gpu_dtype))))
+        problems += _transformers_problems(plan)
+    return Findings(problems, list(_warnings(plan)))
+
+
+def _mlp_widths(shape: ModelShape) -> list[int]:
+    widths = [each.width for each in shape.kinds if isinstance(each, Mlp | Experts)]
+    return widths + ([shape.experts.shared_width] if shape.experts else [])
+
+
+def _vllm_keys(rollout: RolloutConfig) -> list[str]:
+    """The stated keys that only vLLM has. The transformers sampler too has one GPU to an engine."""
+    return [key for key in _changed(rollout, VLLM_KEYS) if key != "tensor" or rollout.stated_tensor > 1]
 
 
 def _changed(section: Section, keys: tuple[str, ...]) -> list[str]:
@@ -221,7 +246,7 @@ def _placement_problems(config: Config) -> Iterator[str]:
 
 
 def _gpu_problems(rollout: RolloutConfig, ranks: int, gpus: int | None) -> Iterator[str]:
-    tensor, own = rollout.tensor, rollout.own_gpus
+    tensor, own = rollout.stated_tensor, rollout.own_gpus
     if rollout.servers:
         return
     if rollout.colocate and ranks % tensor:
@@ -235,16 +260,20 @@ def _gpu_problems(rollout: RolloutConfig, ranks: int, gpus: int | None) -> Itera
         )
 
 
-def _vllm_problems(rollout: RolloutConfig, config_json: dict[str, Any]) -> Iterator[str]:
-    tensor, heads = rollout.tensor, config_json.get("num_attention_heads")
-    if isinstance(heads, int) and not rollout.servers:
-        kv_heads = config_json.get("num_key_value_heads") or heads
-        sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-        if tensor not in sizes:
-            yield (
-                f"rollout.tensor: {tensor} does not divide the model's {heads} heads ({kv_heads} for keys and values). "
-                f"Use one of {', '.join(map(str, sizes))}."
-            )
+def _vllm_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
+    rollout, shape, length = plan.config.rollout, plan.sizes, plan.config.data.max_length
+    if shape and not rollout.servers and rollout.stated_tensor not in (sizes := vllm_tensor_sizes(shape)):
+        heads = f"{shape.attention.heads} heads ({shape.attention.kv_heads} for keys and values)"
+        yield (
+            f"rollout.tensor: {rollout.tensor} does not divide the model's {heads}, or its other sizes. "
+            f"Use one of {', '.join(map(str, sizes))}."
+        )
+    positions = context_length(config_json)
+    if length > positions and not (rollout.servers or "max_model_len" in rollout.vllm_args):
+        yield (
+            f"data.max_length: vLLM samples only within the {positions} positions that the model knows, so a longer "
+            f"prompt and completion would stop the run. Set it to at most {positions}."
+        )
     for name in sorted(RESERVED_ARGS.keys() & rollout.vllm_args.keys()):
         yield f"rollout.vllm_args.{name}: lorafit sets this to suit {RESERVED_ARGS[name]}. Remove it."
 
@@ -262,12 +291,31 @@ def _request_problems(rollout: RolloutConfig) -> Iterator[str]:
         )
 
 
-def _adapter_problems(config: Config, spec: AdapterSpec | None, gpu_dtype: str | None) -> Iterator[str]:
-    rollout = config.rollout
-    if gpu_dtype and not rollout.servers and rollout.vllm_args.get("dtype", gpu_dtype) in ("float32", "float"):
+def _base_problems(plan: Plan, is_quantized_checkpoint: bool) -> Iterator[str]:
+    """The sampler must have the base that is trained, or its samples are of another policy."""
+    rollout = plan.config.rollout
+    key = "model.quantize" if plan.config.model.quantize else "model.quantize_experts"
+    if is_quantized_checkpoint and plan.merge_lora:
+        yield "rollout.merge_lora: vLLM cannot merge into a quantised checkpoint. Remove it, or set it to false."
+    if is_quantized_checkpoint and plan.quantizes_base:
+        yield (
+            f"{key}: vLLM keeps this checkpoint's own quantisation, so it cannot be given the base that is trained. "
+            "Remove it, or set rollout.engine=transformers."
+        )
+    elif rollout.servers and plan.quantizes_base and not plan.merge_lora:
+        yield (
+            f"{key}: with the adapter alone, the servers at rollout.server_url would sample the unquantised base. "
+            "Remove it, or set rollout.merge_lora=true, which gives them the trained base until the run ends."
+        )
+
+
+def _adapter_problems(plan: Plan) -> Iterator[str]:
+    """Why vLLM could not take this adapter unmerged."""
+    rollout = plan.config.rollout
+    if plan.gpu and not rollout.servers and rollout.vllm_args.get("dtype", plan.dtype) in ("float32", "float"):
         yield "rollout.merge_lora: on a GPU, vLLM's LoRA kernels do not take float32, the model.dtype. Set it to true."
     try:
-        adapter = served_adapter(config, spec)
+        adapter = served_adapter(plan.config, plan.spec)
     except InputError as error:
         yield from error.problems
         return
@@ -277,31 +325,28 @@ def _adapter_problems(config: Config, spec: AdapterSpec | None, gpu_dtype: str |
         yield f"lora.rank: {adapter.rank} is above vLLM's limit of {most}. Lower it, or set rollout.merge_lora=true."
 
 
-def _transformers_problems(rollout: RolloutConfig, spec: AdapterSpec | None) -> Iterator[str]:
-    for key in _changed(rollout, VLLM_KEYS):
+def _transformers_problems(plan: Plan) -> Iterator[str]:
+    for key in _vllm_keys(plan.config.rollout):
         yield f"rollout.{key}: is for vLLM, but rollout.engine is transformers. Remove one of them."
-    if spec and not rollout.merge_lora and spec.dora:
+    if plan.spec and not plan.merge_lora and plan.spec.dora:
         yield "rollout.merge_lora: the transformers sampler takes DoRA only merged. Set it to true."
 
 
-def _warnings(config: Config, on_gpu: bool) -> Iterator[str]:
-    rollout, grpo = config.rollout, config.grpo
-    if engine(config) == "transformers" and rollout.engine == "auto" and on_gpu:
-        yield (
-            "vLLM is not installed, so this plan is for the transformers sampler, which is many times slower. "
-            "Install lorafit[vllm]; rollout.engine=vllm plans for a machine that has it."
-        )
+def _warnings(plan: Plan) -> Iterator[str]:
+    config, rollout, grpo = plan.config, plan.config.rollout, plan.config.grpo
+    if plan.sampler == "transformers" and rollout.engine == "auto" and plan.gpu:
+        yield "vLLM is not installed, so transformers samples, which is many times slower. Install lorafit[vllm]."
     if not rollout.servers and (key := next((key for key in ("host", "port") if key in rollout.vllm_args), None)):
         yield (
             f"rollout.vllm_args.{key}: vLLM will listen on a port, and whoever reaches it can run code as you. "
             "Without this it listens on a private socket."
         )
-    if rollout.servers and rollout.merge_lora:
+    if rollout.servers and plan.merge_lora:
         yield (
             "rollout.merge_lora: merged sync overwrites the base weights of the servers at rollout.server_url, for "
-            "all their clients and until they restart. rollout.merge_lora=false sends an adapter instead."
+            "all their clients, until the run ends and puts them back."
         )
-    if not rollout.colocate and not rollout.merge_lora:
+    if not rollout.colocate and not plan.merge_lora:
         folder = rollout.sync_dir or config.output_dir
         yield (
             f"rollout.sync_dir: {folder} must be shared storage, which the servers read under the same path."

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
 
+from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.kernels.choice import RANK_MULTIPLE, SPARE_MULTIPLE
 from lorafit.models.families.spec import LayerSpec, ModelShape, Stack
+from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
 
 TRAINED_BYTES = 16  # an adapter's value, its gradient and Adam's two moments, in fp32
@@ -37,17 +41,44 @@ class Layer:
     products: dict[str, Product]  # by the names of the spec's stacks
 
 
+@dataclass(frozen=True)
+class _Model:
+    """A key to the cache of layers. An adapter has up to 50,000 sites, so it is compared by identity."""
+
+    shape: ModelShape
+    spec: AdapterSpec | None
+    rank: int  # of every projection, where there is no spec
+
+    def __hash__(self) -> int:
+        return hash((id(self.shape), id(self.spec), self.rank))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Model)
+            and other.shape is self.shape
+            and other.spec is self.spec
+            and other.rank == self.rank
+        )
+
+
 def stage_products(plan: Plan, shape: ModelShape) -> Iterator[list[Layer]]:
-    start = 0
-    for count in plan.layout.stage_layers(shape.layers):
-        yield [_layer(plan, shape, layer) for layer in range(start, start + count)]
+    layout, start = plan.layout, 0
+    split = Layout(tensor=layout.tensor, expert=layout.expert)  # all that a layer's products depend on
+    layers = _layers(_Model(shape, plan.spec, plan.config.lora.rank), split)
+    for count in layout.stage_layers(shape.layers):
+        yield list(layers[start : start + count])
         start += count
+
+
+def _runs(layers: Iterable[Layer]) -> Iterator[tuple[Layer, int]]:
+    """Each run of equal layers, with its length. Counting by runs keeps the search for a layout quick."""
+    return ((layer, len(list(alike))) for layer, alike in groupby(layers))
 
 
 def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: int) -> tuple[float, float]:
     """What the rank always holds, and what fsdp2 gathers beside it during a step."""
     layout = plan.layout
-    sizes = [_layer_bytes(plan, shape, layer) for layer in layers]
+    sizes = [size for layer, count in _runs(layers) for size in [_layer_bytes(plan, shape, layer)] * count]
     tables = (stage == 0) + (stage == layout.pipeline - 1) - (shape.tied and layout.pipeline == 1)
     vocabulary = tables * shape.vocab * shape.hidden * plan.value_bytes
     if plan.config.backend == "megatron":
@@ -64,9 +95,12 @@ def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
 
 def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], parameter_bytes: int) -> float:
     """With the working copy that the kernels read, in the base's dtype."""
-    products = [product for layer in layers for product in layer.products.values()]
-    working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
-    return parameter_bytes * adapter_parameters(products) + working * plan.value_bytes
+    total = 0
+    for layer, count in _runs(layers):
+        products = layer.products.values()
+        working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
+        total += count * (parameter_bytes * adapter_parameters(products) + working * plan.value_bytes)
+    return total
 
 
 def _has_frozen_reference(config: Config) -> bool:
@@ -93,29 +127,30 @@ def adapter_parameters(products: Iterable[Product]) -> int:
 
 def parameter_count(shape: ModelShape, tokens: float = math.inf) -> float:
     """Of the whole model, without norms, biases and routers; or with only the experts that so many tokens choose."""
-    count = (2.0 - shape.tied) * shape.vocab * shape.hidden
-    experts = shape.experts
-    chosen = experts.count * (1 - (1 - experts.per_token / experts.count) ** tokens) if experts else 0
-    for layer in range(shape.layers):
-        for projection in shape.layer_projections(layer, experts=1):
-            count += (chosen if projection.is_expert else 1) * projection.in_features * projection.out_features
-    return count
+    vocabulary, dense, routed = shape.parameter_counts
+    return vocabulary + dense + (routed * shape.experts.chosen_share(tokens) if shape.experts else 0)
 
 
-def _layer(plan: Plan, shape: ModelShape, layer: int) -> Layer:
-    spec = shape.specs[layer]
-    return Layer(spec, {name: _product(plan, shape, layer, each) for name, each in spec.stacks(shape.hidden).items()})
+@lru_cache(maxsize=64)
+def _layers(model: _Model, layout: Layout) -> list[Layer]:
+    """Equal layers are one object, which makes them quick to compare."""
+    layers: list[Layer] = []
+    for number, spec in enumerate(model.shape.specs):
+        stacks = spec.stacks(model.shape.hidden)
+        layer = Layer(spec, {name: _product(model, layout, number, stack) for name, stack in stacks.items()})
+        layers.append(layers[layers.index(layer)] if layer in layers else layer)
+    return layers
 
 
-def _product(plan: Plan, shape: ModelShape, layer: int, spec: Stack) -> Product:
-    layout, stack = plan.layout, shape.stack_projections(layer, spec)
+def _product(model: _Model, layout: Layout, layer: int, spec: Stack) -> Product:
+    shape, stack = model.shape, model.shape.stack_projections(layer, spec)
     parts = layout.expert_tensor if spec.is_expert else layout.tensor
     rows = sum(spec.outputs.values()) // (parts if spec.along == "rows" else 1)
     columns = spec.inputs // (parts if spec.along == "columns" else 1)
     experts = shape.experts.count // layout.expert if shape.experts and spec.is_expert else 0
-    if plan.spec is None:  # the targets are known only once the model is built, so count them all
-        return Product(rows, columns, plan.config.lora.rank, plan.config.lora.rank * len(stack), experts)
-    sites = [site for projection in stack if (site := plan.spec.sites.get(projection.module))]
+    if model.spec is None:  # the targets are known only once the model is built, so count them all
+        return Product(rows, columns, model.rank, model.rank * len(stack), experts)
+    sites = [site for projection in stack if (site := model.spec.sites.get(projection.module))]
     rank = sites[0].rank if sites else 0
     return Product(rows, columns, rank, rank * len({site.a_owner for site in sites}), experts)
 

@@ -24,15 +24,9 @@ log = logging.getLogger(__name__)
 # Keys, or whole sections. The first must stay; the second do not affect the result; any other change is announced.
 FIXED = ("task", "lora.", "model.quantize")
 FREE = (
-    "output_dir",
-    "model.revision",
-    "backend",
-    "parallel.",
-    "recompute.",
-    "checkpoint.",
-    "train.micro_batch_tokens",
-    "data.packing",
-)
+    "output_dir", "model.revision", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens",
+    "data.packing", "rollout.tensor", "rollout.offload_base",
+)  # fmt: skip
 ON_THE_CARD = ("optimizer.", "train.batch_size", "dpo.", "grpo.loss", "grpo.group_size", "grpo.kl_coef", "grpo.reward")
 TOKENS_DEPEND_ON = ("data.", "model.chat")
 REFERENCE = "lora.from_adapter"

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import engine
 from lorafit.sampling.protocol import LocalSampler
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.sampling.vllm.placement import place_vllm
@@ -20,7 +19,7 @@ def open_sampler(plan: Plan, world: World, stop_ids: list[int]) -> Iterator[Loca
     """Open it before the Trainer is built: vLLM sizes its cache by the memory that is free. It starts at rest."""
     folder = model_folder(plan.config.model.path, plan.config.model.revision)
     with ExitStack() as stack:
-        if plan.config.samples and engine(plan.config) == "vllm":  # vLLM needs the room that a plan leaves it
+        if plan.sampler == "vllm":
             yield place_vllm(plan, world, folder, stop_ids, stack)
         else:
             log.info("Sampling with transformers.")

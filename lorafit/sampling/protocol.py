@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from lorafit.adapters.spec import AdapterSpec
+    from lorafit.adapters.spec import AdapterSpec, Projection
     from lorafit.sampling.buckets import Part
     from lorafit.sampling.weights import Extent
 
@@ -34,7 +34,7 @@ class Completion:
 
 
 class LocalSampler(Protocol):
-    """One rank's part of the sampler. All ranks call `sync` and `rest` together; `submit` is the rank's own."""
+    """One rank's part of the sampler. All ranks call its methods together, but `submit` is the rank's own."""
 
     @property
     def engines(self) -> int:
@@ -43,6 +43,13 @@ class LocalSampler(Protocol):
     @property
     def needs(self) -> "Extent":
         """What the next sync must bring. Rank 0's answer counts."""
+
+    @property
+    def base_needs(self) -> "Extent | None":
+        """What `load_base` must bring before the next sync, or None. Rank 0's answer counts."""
+
+    def load_base(self, projections: Sequence["Projection"], weights: Iterable["Part"]) -> None:
+        """Take the trainer's quantised weights of these projections, expanded, in place of the checkpoint's."""
 
     def sync(self, spec: "AdapterSpec", weights: Iterable["Part"], version: str) -> None:
         """Wake up and serve these weights, from `WeightSource.parts`. Its completions will carry `version`."""

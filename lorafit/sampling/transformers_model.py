@@ -28,7 +28,7 @@ class TransformersModel:
         with _without_bars():
             self.module = _load(folder, dtype, trust_remote_code).requires_grad_(False)
         self._names = _model_names(self.module, folder)
-        self._projections: dict[str, Projection] = {}  # of every merged adapter so far, by the name of the weight
+        self._projections: dict[str, Projection] = {}  # all that were loaded so far, by the name of the weight
         self._hooks: list[RemovableHandle] = []
         self._base_experts: dict[str, Tensor] = {}  # on the host, while an adapter is merged into the model's
 
@@ -57,9 +57,10 @@ class TransformersModel:
             self.module.get_parameter(name).copy_(weights)
         self._hooks, self._base_experts = [], {}
 
-    def load_merged(self, spec: AdapterSpec, merged: Tensors) -> None:
-        self._projections |= {f"{module}.weight": site.projection for module, site in spec.sites.items()}
-        for name, tensor in merged:
+    def load_weights(self, projections: Iterable[Projection], weights: Tensors) -> None:
+        """Under the checkpoint's names. Each is of these projections, or of some that were loaded before."""
+        self._projections |= {f"{projection.module}.weight": projection for projection in projections}
+        for name, tensor in weights:
             projection = self._projections.get(name)
             (self.weight(projection) if projection else self.module.get_parameter(self._names[name])).copy_(tensor)
 

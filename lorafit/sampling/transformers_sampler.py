@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 import torch
 
-from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.sampling.buckets import Part, broadcast_buckets
@@ -28,7 +28,8 @@ LINGER_S = 0.03  # episodes that were sampled together ask again at about the sa
 class TransformersSampler:
     def __init__(self, plan: Plan, world: World, folder: Path, stop_ids: list[int]) -> None:
         self.world = world
-        self.needs: Extent = "modules" if plan.config.rollout.merge_lora else "adapter"
+        self.needs: Extent = "modules" if plan.merge_lora else "adapter"
+        self.base_needs: Extent | None = "modules" if plan.quantizes_base else None
         self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.config.model.trust_remote_code)
         self.model = self._base.module
         self.decoder = Decoder(self.model, load_tokenizer(plan.config.model), set(stop_ids))
@@ -36,13 +37,16 @@ class TransformersSampler:
         self._waiting: SimpleQueue[list[Waiting]] = SimpleQueue()
         self._thread = ThreadPoolExecutor(1)
 
+    def load_base(self, projections: Sequence[Projection], weights: Iterable[Part]) -> None:
+        self._base.load_weights(projections, self._received(weights))
+        self.base_needs = None
+
     def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         self.model.to(self.world.device)
-        tensors = (item for bucket in broadcast_buckets(self.world, weights) for item in bucket.tensors().items())
         if self.needs == "adapter":
-            self._base.attach(spec, tensors)
+            self._base.attach(spec, self._received(weights))
         else:
-            self._base.load_merged(spec, tensors)
+            self._base.load_weights([site.projection for site in spec.sites.values()], self._received(weights))
         self.version = version
 
     def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
@@ -57,6 +61,9 @@ class TransformersSampler:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _received(self, weights: Iterable[Part]) -> Part:
+        return (item for bucket in broadcast_buckets(self.world, weights) for item in bucket.tensors().items())
 
     def _sample_waiting(self) -> None:
         """Whatever has come while the last batch ran makes the next."""

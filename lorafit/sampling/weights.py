@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Literal
 
-import torch
 from torch import Tensor
 
-from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.spec import Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.trainer import Trainer
@@ -32,7 +30,6 @@ class WeightSource:
 
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
-        self._is_quantized = bool(plan.config.model.quantize or plan.expert_form)
         self._last_merged: set[str] = set()
         self._kept: dict[str, Tensor] = {}
 
@@ -42,23 +39,23 @@ class WeightSource:
             yield list(adapter.tensors())
             return
         adapted = {self._holder(site.projection) for site in adapter.spec.sites.values()}
-        wanted = self._wanted(extent, adapted | self._last_merged) if self.world.is_leader else []
-        unsent = _Unsent(wanted, adapted, self._unadapted)
-        yield from map(unsent.whole_blocks, self._merged(trainer, adapter, extent))
-        yield unsent.remainder()
+        yield from self._merged(trainer, adapter, extent, adapted | self._last_merged)
         self._last_merged = adapted
 
-    def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
-        if not self._is_quantized:
-            projections = {f"{each.module}.weight": each for each in trainer.projections}
-            for layer in trainer.merged_tensors(adapter, everything=extent == "model"):
-                yield self._as_stored([(projections[name], weight) for name, weight in layer.items()])
-            return
-        # The ranks hold only the quantised base, so rank 0 merges into the checkpoint's.
-        tensors, dtype = dict(adapter.tensors()), getattr(torch, self.plan.dtype)
-        base = self._checkpoint.items() if self.world.is_leader else None
-        device = self.world.device
-        yield merged_tensors(base, adapter.spec, tensors, only_adapted=True, dtype=dtype, device=device) if base else ()
+    def base_parts(self, trainer: Trainer, zero: AdapterState, extent: Extent) -> Iterator[Part]:
+        """As `parts`, but with every projection of a quantised base. `zero` is an adapter that changes nothing."""
+        return self._merged(trainer, zero, extent, set(map(self._holder, trainer.projections)))
+
+    def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent, changed: set[str]) -> Iterator[Part]:
+        # A quantised base is not the checkpoint's, so even its projections with no adapter come from the ranks.
+        everything = extent == "model" or self.plan.quantizes_base
+        given = [each for each in trainer.projections if everything or each.module in adapter.spec.sites]
+        projections = {f"{each.module}.weight": each for each in given}
+        wanted = self._wanted(extent, changed) if self.world.is_leader else []
+        unsent = _Unsent(wanted, set(map(self._holder, given)), self._unadapted)
+        for layer in trainer.merged_tensors(adapter, everything):
+            yield unsent.whole_blocks(self._as_stored([(projections[name], weight) for name, weight in layer.items()]))
+        yield unsent.remainder()
 
     def _holder(self, projection: Projection) -> str:
         """The checkpoint's tensor that holds its weight."""
@@ -87,9 +84,7 @@ class WeightSource:
         return [name for name in self._checkpoint if extent == "model" or _block(name) in blocks]
 
     def _unadapted(self, name: str) -> Tensor:
-        """Read once and kept on the host, unless the base is quantised: then it may not fit there."""
-        if self._is_quantized:
-            return self._checkpoint[name][:]
+        """Read once, and kept on the host."""
         if name not in self._kept:
             self._kept[name] = self._checkpoint[name][:].clone()  # a slice only maps the file
         return self._kept[name]

@@ -1,8 +1,20 @@
-"""Ranks that fail, for the launcher to start in place of an Engine's."""
+"""Ranks that fail or report, for the launcher to start in place of an Engine's."""
 
+import socket
 import time
 
 import torch
+
+
+class NetworkRank:
+    def __init__(self, world):
+        self.world = world
+
+    def hosts(self):
+        return self.world.share(socket.gethostname())
+
+    def close(self):
+        pass
 
 
 class FailingRank:

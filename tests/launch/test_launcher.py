@@ -14,7 +14,8 @@ from lorafit.launch.nodes import Nodes, find_nodes
 from lorafit.launch.prepare import checked_plan
 from lorafit.launch.signals import Interrupted, StopSignals
 from lorafit.launch.variables import rank_variables
-from lorafit.plan.fit import leaner_plan, memory_advice
+from lorafit.plan.advice import memory_advice
+from lorafit.plan.search import leaner_plan
 from lorafit.runs.events import Started, Stepped
 from lorafit.tasks.launcher import run_on_engine
 from tests import grpo
@@ -121,8 +122,7 @@ def test_expandable_segments_do_not_reach_ranks_that_share_memory_with_vllm(reci
     monkeypatch.setenv(name, "max_split_size_mb:64, expandable_segments: True")
     sft = failing(recipe).plan
     assert rank_variables(sft, Nodes())[name] == os.environ[name]
-    rollout = sft.config.rollout.model_copy(update={"engine": "vllm"})
-    grpo = replace(sft, config=sft.config.model_copy(update={"task": "grpo", "rollout": rollout}))
+    grpo = replace(sft, config=sft.config.model_copy(update={"task": "grpo"}), sampler="vllm")
     assert rank_variables(grpo, Nodes())[name] == "max_split_size_mb:64, expandable_segments: False"
     assert f"{name}: expandable_segments is turned off" in caplog.text
 

@@ -107,12 +107,19 @@ def test_the_causal_models_read_from_source_are_those_of_transformers():
 def test_a_missing_package_is_refused_here_and_assumed_elsewhere(monkeypatch):
     monkeypatch.setattr(requirements, "find_spec", lambda name: None)
     assert "lorafit[qlora]" in problems_of("Qwen3-0.6B", "model.quantize=nf4")[0]
-    assert "lorafit[qlora]" in report("Qwen3-0.6B", "model.quantize=nf4", "--gpu", "L4")["assumed"][0]
+    assert "lorafit[qlora]" in str(report("Qwen3-0.6B", "model.quantize=nf4", "--gpu", "L4")["assumed"])
 
 
 def test_a_size_alone_says_what_it_takes_the_card_for():
     assert re.search("assumed +The GPU runs bfloat16 and FP8", validate("Qwen3-0.6B", "--gpu-memory", 80).stdout)
-    assert report("Qwen3-0.6B", "--gpu", "H100")["assumed"] == []
+    assert not any("bfloat16" in line for line in report("Qwen3-0.6B", "--gpu", "H100")["assumed"])
+
+
+def test_gpus_of_vllms_own_are_counted_with_the_trainers():
+    words = ("grpo.reward=gsm8k", "rollout.colocate=false", "rollout.gpus=4", "--gpu=H100", "--nproc=8")
+    found = report("Qwen3-8B", *words)
+    assert "the job needs 12 GPUs" in found["sampler"]
+    assert re.search("Node 0 has 12 GPUs.*give --nproc 4", str(found["assumed"]))
 
 
 def test_nproc_counts_a_node_as_in_a_run_and_alone_the_whole_job():
@@ -120,5 +127,6 @@ def test_nproc_counts_a_node_as_in_a_run_and_alone_the_whole_job():
         report("Qwen3-8B", "--gpu=H100", *words) for words in (["--nproc=16"], ["--nproc=8", "--nnodes=2"])
     )
     assert whole["plan"] == by_node["plan"] and whole["plan"]["layout"]["ranks"] == 16
-    assert "--nproc 8 --nnodes 2" in whole["assumed"][0] and not by_node["assumed"]
+    (advice,) = set(whole["assumed"]) - set(by_node["assumed"])
+    assert "--nproc 8 --nnodes 2" in advice
     assert [launch_flags(ranks) for ranks in (4, 12)] == ["--nproc 4", "--nproc 6 --nnodes 2"]

@@ -7,8 +7,9 @@ from itertools import pairwise
 import pytest
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.plan.fit import leaner_plan, memory_advice
+from lorafit.plan.advice import memory_advice
 from lorafit.plan.memory import estimate, training_phase
+from lorafit.plan.search import leaner_plan
 from lorafit.plan.speed import StepTime, Workload
 from tests.plan.shapes import plan_for, problems_of, validate
 from tests.reference import random_adapter
@@ -24,7 +25,7 @@ def suggestions(message):
 def test_long_context_on_a_small_gpu_needs_recompute():
     refused = validate("Qwen2.5-7B", LONG, "recompute.granularity=none", "--gpu-memory", 32)
     assert refused.exit_code == 2
-    assert suggestions(refused.output) == ["recompute.granularity=auto"]
+    assert suggestions(refused.output)[0] == "recompute.granularity=auto"
     accepted = validate("Qwen2.5-7B", LONG, "--gpu-memory", 32)
     assert accepted.exit_code == 0
     for row in ("base weights", "adapter and optimizer", "activations", "log-prob chunk", "reserve", "left of 32"):
@@ -130,15 +131,18 @@ def test_an_outside_server_takes_no_memory_of_ours():
     ("model", "words", "gib", "expected"),
     [
         ("Qwen2.5-32B", LONG, 60, ["--nproc 2", "model.quantize=nf4"]),
-        ("Qwen2.5-32B", f"{LONG} --nproc 8", 40, ["parallel.tensor=2", "model.quantize=nf4"]),
+        ("Qwen2.5-32B", f"{LONG} parallel.tensor=1 --nproc 8", 40, ["parallel.", "model.quantize=nf4"]),
         ("Qwen2.5-32B", "backend=fsdp2", 40, ["--nproc", "model.quantize=nf4"]),
-        ("Qwen3-30B-A3B", "--nproc 8", 40, ["parallel.expert=8", "model.quantize_experts=true"]),
+        ("Qwen3-30B-A3B", "parallel.expert=1 --nproc 8", 40, ["parallel.expert=", "model.quantize_experts=true"]),
         ("DeepSeek-V3", "", 80, ["--nproc 8 --nnodes 4"]),
         ("Qwen3-8B", "train.micro_batch_tokens=262144", 40, ["train.micro_batch_tokens=auto"]),
-        ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[core_attn]", 24, ["recompute.modules=null"]),
+        ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[core_attn]", 24, ["modules=null", "length="]),
+        ("Qwen3-8B", "data.max_length=1000000", 24, ["--nproc", "data.max_length="]),
+        ("Qwen3-8B", f"{GRPO} data.max_length=40960 rollout.max_new_tokens=40000", 23, ["--nproc", "max_new_tokens="]),
+        ("DeepSeek-V2-Lite", "backend=fsdp2", 20, ["--nproc"]),
         ("Qwen3-8B", f"{GRPO} rollout.offload_base=false", 32, ["rollout.offload_base=auto"]),
         ("Qwen3-8B", f"{GRPO} rollout.vllm_args.gpu_memory_utilization=0.1", 80, ["gpu_memory_utilization=null"]),
-        ("Qwen2.5-32B", f"{GRPO} parallel.tensor=4 --nproc 4", 48, ["rollout.tensor=2"]),
+        ("Qwen2.5-32B", f"{GRPO} parallel.tensor=4 rollout.tensor=1 --nproc 4", 48, ["rollout.tensor="]),
         ("Qwen2.5-32B", f"{GRPO} rollout.colocate=false parallel.tensor=2 --nproc 2", 48, ["rollout.tensor=2"]),
     ],
 )
@@ -149,6 +153,14 @@ def test_what_cannot_fit_is_refused_with_settings_that_do(model, words, gib, exp
     for suggestion, word in zip(found, expected, strict=True):
         assert word in suggestion
         assert all(phase.fits() for phase in estimate(plan_for(model, f"{words} {suggestion}", gpu_memory=gib)))
+
+
+def test_the_length_that_a_refusal_names_is_about_the_longest_that_fits():
+    (problem,) = problems_of("Qwen3-8B", "data.max_length=1000000", gpu="RTX4090")
+    length = int(suggestions(problem)[-1].removeprefix("data.max_length="))
+    plans = [plan_for("Qwen3-8B", f"data.max_length={n}", gpu="RTX4090") for n in (length, length + 256)]
+    assert training_phase(plans[0]).left >= 0.05 * 23.5 > training_phase(plans[1]).left
+    assert "Longer rows are then cut" in problem
 
 
 def test_the_check_can_be_overridden_and_then_warns():

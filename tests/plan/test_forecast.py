@@ -65,7 +65,7 @@ def test_grpo_counts_sampling_unless_it_overlaps():
 @pytest.mark.parametrize(
     ("model", "words", "gpu", "expected"),
     [
-        ("Qwen3-30B-A3B", "--nproc 8", "H100", "parallel.expert=8"),
+        ("Qwen3-30B-A3B", "parallel.expert=1 --nproc 4", "H100", "parallel.expert=4"),
         ("Qwen3-8B", "parallel.tensor=8 --nproc 8", "H100", "parallel.tensor=1"),
         ("Qwen3-4B", "parallel.tensor=2 --nproc 2", "RTX4090", "parallel.tensor=1"),
         ("Qwen3-8B", "--nproc 8", "H100", None),
@@ -82,6 +82,6 @@ def test_a_clearly_faster_layout_is_named_and_is_as_fast_as_said(model, words, g
 
 
 def test_the_faster_layout_is_in_the_text_and_the_json():
-    words = ("Qwen3-30B-A3B", "--gpu", "H100", "--nproc", 8)
-    assert "With parallel.expert=8, the same GPUs" in validate(*words).stdout
+    words = ("Qwen3-30B-A3B", "parallel.expert=1", "--gpu", "H100", "--nproc", 4)
+    assert "With parallel.expert=4, the same GPUs" in validate(*words).stdout
     assert json.loads(validate(*words, "--json").stdout)["estimated_speed"]["faster_layout"]["speedup"] > 1.2

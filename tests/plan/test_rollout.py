@@ -9,7 +9,7 @@ import pytest
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
-from lorafit.plan import rollout
+from lorafit.plan import planner, rollout
 from lorafit.plan.planner import make_plan
 from tests.commands import invoke
 
@@ -53,6 +53,8 @@ def plan(recipe, words, ranks=1):
         ("rollout.vllm_args.enable-lora=true", "rollout.vllm_args.enable_lora: lorafit sets this"),
         ("rollout.engine=transformers rollout.colocate=false", "rollout.colocate: is for vLLM"),
         ("rollout.temperature=0", "rollout.temperature"),
+        ("data.max_length=40961", "data.max_length: vLLM samples only within the 40960 positions"),
+        (f"{OUTSIDE} model.quantize=nf4 rollout.merge_lora=false", "model.quantize: .*would sample the unquantised"),
         ("grpo.reward=null", "grpo.reward: is required"),
         ("grpo.reward=GSM8K", "did you mean gsm8k"),
         ("grpo.reward=mine.py", "file.py:function"),
@@ -70,7 +72,7 @@ def test_refusals(recipe, monkeypatch, words, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (OUTSIDE, "overwrites the base weights"),
+        (f"{OUTSIDE} rollout.merge_lora=true", "overwrites the base weights"),
         (f"{OUTSIDE} rollout.merge_lora=false rollout.sync_dir=/shared", "/shared must be shared storage"),
         ("rollout.colocate=false rollout.merge_lora=false", "sync_dir must be shared storage"),
         (f"{OUTSIDE} rollout.tensor=2", "rollout.tensor has no effect"),
@@ -93,8 +95,8 @@ def test_vllms_tensor_size_is_its_own(recipe):
 
 @pytest.mark.parametrize(("ranks", "theirs", "fits"), [(6, 2, True), (7, 2, False), (1, 8, False)])
 def test_a_split_must_leave_both_sides_their_gpus(recipe, ranks, theirs, fits):
-    config = load_config(recipe, ["rollout.colocate=false", f"rollout.gpus={theirs}"])
-    assert bool(rollout.check_rollout(config, ranks, read_config(str(MODEL)), gpus=8).problems) != fits
+    split = plan(recipe, f"rollout.colocate=false rollout.gpus={theirs}", ranks)
+    assert bool(rollout.check_rollout(split, read_config(str(MODEL)), gpus=8).problems) != fits
 
 
 @pytest.mark.parametrize(
@@ -109,11 +111,34 @@ def test_a_key_in_the_recipe_is_refused_and_not_shown(recipe, word):
 
 @pytest.mark.parametrize(
     ("installed", "words", "engine"),
-    [(None, [], "transformers"), ("vllm", [], "vllm"), (None, ["rollout.colocate=false"], "vllm")],
+    [
+        (None, [], "transformers"),
+        ("vllm", [], "vllm"),
+        (None, ["rollout.colocate=false"], "vllm"),
+        (None, ["rollout.tensor=1"], "transformers"),  # as every stored run of 0.1.0 has it
+        ("vllm", [f"model.path={SHAPES / 'Mixtral-8x7B'}"], "transformers"),  # whose experts it cannot update on a CPU
+    ],
 )
 def test_auto_takes_vllm_where_it_is_installed_or_needed(recipe, monkeypatch, installed, words, engine):
     monkeypatch.setattr(rollout, "vllm_executable", lambda _: installed)
-    assert rollout.engine(load_config(recipe, ["rollout.engine=auto", *words])) == engine
+    monkeypatch.setattr(planner, "find_gpus", list)
+    assert make_plan(load_config(recipe, ["rollout.engine=auto", *words]), 1).sampler == engine
+
+
+@pytest.mark.parametrize(
+    ("words", "merges"),
+    [("", True), (OUTSIDE, False), (f"{OUTSIDE} lora.dora=true", True), (f"{OUTSIDE} model.quantize=nf4", True)],
+)
+def test_auto_merges_into_an_outside_server_only_what_cannot_go_as_an_adapter(recipe, words, merges):
+    assert plan(recipe, words).merge_lora == merges
+
+
+@pytest.mark.parametrize("words", ["rollout.merge_lora=true", "model.quantize=nf4"])
+def test_vllm_cannot_be_given_other_weights_for_a_quantised_checkpoint(recipe, words):
+    settings = f"model.path={SHAPES / 'gpt-oss-20b'} {words}"
+    with pytest.raises(InputError, match=f"{words.partition('=')[0]}: vLLM"):
+        plan(recipe, settings)
+    assert plan(recipe, f"{settings} rollout.engine=transformers").merge_lora
 
 
 def test_it_needs_no_vllm_no_torch_and_no_server(recipe):

@@ -14,6 +14,7 @@ from tests.reference import random_adapter
 
 STUDENT, TEACHER = "Qwen3-0.6B", f"distill.teacher={SHAPES}/Qwen3-8B"
 SERVER = "distill.teacher=http://127.0.0.1:1"
+ON_THE_SAME_SERVER = "rollout.colocate=false rollout.server_url=http://127.0.0.1:1/v1"
 WEIGHTS = 2 * 8_190_735_360 / GIB  # Qwen3-8B's published count, in bf16
 
 
@@ -64,7 +65,8 @@ def test_the_teachers_pass_is_in_the_forecast():
         (f"{TEACHER} distill.teacher_name=big", "distill.teacher_name: has no effect"),
         (f"{SERVER} distill.teacher_quantize=nf4", "distill.teacher_quantize: has no effect"),
         (f"{SERVER} rollout.temperature=0.7", "rollout.temperature: a vLLM server scores"),
-        (f"{SERVER} rollout.colocate=false rollout.server_url=http://127.0.0.1:1/v1", "would overwrite the teacher"),
+        (f"{SERVER} {ON_THE_SAME_SERVER} rollout.merge_lora=true", "would overwrite the teacher"),
+        (f"distill.teacher={SHAPES / STUDENT}", "nothing to learn"),
     ],
 )
 def test_refusals_name_the_key(words, message):
@@ -73,5 +75,4 @@ def test_refusals_name_the_key(words, message):
 
 
 def test_what_teaches_nothing_is_warned_of():
-    assert "nothing to learn" in plan_for(STUDENT, f"distill.teacher={SHAPES / STUDENT}").warnings[-1]
     assert "only logged" in plan_for(STUDENT, f"{TEACHER} grpo.reward=gsm8k").warnings[-1]

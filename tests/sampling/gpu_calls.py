@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.distributed.weight_transfer import ipc_engine, nccl_common, nccl_engine, packed_tensor
 from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 sent = json.loads(Path(sys.argv[1]).read_text())
@@ -29,7 +31,14 @@ def unpack(update, chunk_bytes):
     return {name: tensor.tolist() for name, tensor in unpacker.unpack(data, chunk.pieces)}
 
 
+net = sent["delta_net"]
+convolution, state = MambaStateShapeCalculator.gated_delta_net_state_shape(
+    1, net["key_heads"], net["value_heads"], net["key_dim"], net["value_dim"], net["taps"]
+)
+state_bytes = 2 * math.prod(convolution) + 4 * math.prod(state)  # in bf16, and in the fp32 that config.json asks for
+hybrid = servers[3]
 read = {
+    "hybrid": [hybrid.language_model_only, hybrid.gpu_memory_utilization, hybrid.max_num_seqs, state_bytes],
     "servers": [[s.weight_transfer_config.backend, s.enable_sleep_mode, s.gpu_memory_utilization] for s in servers[:2]],
     "slots": [servers[2].max_lora_rank, servers[2].max_expert_lora_rank],
     "nccl_group": [group.rank_offset, group.world_size, group.packed],

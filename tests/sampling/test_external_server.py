@@ -3,15 +3,17 @@
 import logging
 import os
 import shutil
+import subprocess
 from contextlib import closing, contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
-from lorafit.sampling.vllm import external_server
+from lorafit.sampling.vllm import external_server, restore
 from lorafit.sampling.vllm.client import Server
 from lorafit.sampling.vllm.managed_server import CPU_VARIABLES
 from lorafit.sampling.vllm.process import VllmProcess, free_port
@@ -35,6 +37,7 @@ from tests.tokenizer import save_tiny_tokenizer
 pytestmark = pytest.mark.vllm
 
 KEY = "a-key-for-this-test"
+SOME_MODULES = "lora.target_modules=[layers.1.*.k_proj, layers.1.*.down_proj]"
 
 
 @contextmanager
@@ -81,10 +84,23 @@ def check_resumes(world, recipe, run, settings, whole, names):
         assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
 
 
-# The merged tests come last, since they overwrite the server's base.
+def as_others_see_it(server):
+    """Its base's answer, and all that a run may change."""
+    body = {"prompt": list(range(10, 90)) * 4, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    logprobs = server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
+    return (
+        [round(each, 3) for each in logprobs],
+        adapters_on(server),
+        server.get("/weight_info"),
+        server.get("/is_paused"),
+    )
+
+
 def test_adapters_go_through_the_folder_and_old_ones_are_removed(world, recipe, server, settings, tmp_path):
-    with open_policy(world, plan_for(recipe, tmp_path, *settings, "rollout.merge_lora=false")) as policy:
+    before = as_others_see_it(server)
+    with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy:  # with no merge_lora stated
         check_follows_updates(policy, VLLM_KL_LIMIT)
+        assert as_others_see_it(server)[0] == before[0]
         version = sample(policy)[0][0].version
         assert [path.name for path in tmp_path.glob("shared/*/*")] == adapters_on(server) == [version]
         assert all(path.stat().st_mode & 0o044 for path in tmp_path.glob("shared/**/*"))  # its user may be another
@@ -174,20 +190,63 @@ def test_overlapped_episodes_are_taught_and_resume_exactly(world, recipe, settin
     check_resumes(world, recipe, tmp_path / "broken", settings, whole, ("loss", "teacher_kl", "grad_norm"))
 
 
-def test_merged_weights_go_through_the_folder_and_replace_an_earlier_runs(world, recipe, server, settings, tmp_path):
-    server.post("/pause")  # as a run that was killed during a sync leaves it
-    for modules in ("all-linear", "[layers.1.*.k_proj, layers.1.*.down_proj]"):
-        with open_policy(world, plan_for(recipe, tmp_path, *settings, f"lora.target_modules={modules}")) as policy:
-            check_follows_updates(policy, VLLM_KL_LIMIT)
-            assert not list(tmp_path.glob("shared/*/*"))
+@pytest.mark.parametrize("words", [[], [SOME_MODULES, "model.quantize=nf4"]])
+def test_merged_weights_go_through_the_folder_and_the_base_is_put_back(
+    world, recipe, server, settings, tmp_path, words
+):
+    before = as_others_see_it(server)
+    server.post("/pause")  # as a run whose machine died during a sync leaves it
+    with open_policy(world, plan_for(recipe, tmp_path, *settings, "rollout.merge_lora=true", *words)) as policy:
+        check_follows_updates(policy, VLLM_KL_LIMIT)
+        assert not list(tmp_path.glob("shared/*/*"))
+        assert as_others_see_it(server)[0] != before[0]
+    assert as_others_see_it(server) == before
 
 
-def test_a_server_whose_base_was_overwritten_fails_the_trial(world, recipe, settings, tmp_path):
-    with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy:
+@pytest.mark.parametrize("merges", [True, False])
+def test_the_server_is_restored_when_the_rank_is_killed(world, recipe, server, settings, tmp_path, merges):
+    """A killed rank does nothing but close its files."""
+    before, started, start = as_others_see_it(server), [], subprocess.Popen
+    with (
+        mock.patch.object(restore.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1]),
+        open_policy(world, plan_for(recipe, tmp_path, *settings, f"rollout.merge_lora={merges}")) as policy,
+    ):
         policy.randomize()
         sample(policy)
+        assert as_others_see_it(server) != before
+        [restorer] = [process for process in started if restore.__name__ in process.args]
+        restorer.terminate()  # as a scheduler does to every process of the job
+        restorer.stdin.close()
+        assert restorer.wait() == 0
+        assert as_others_see_it(server) == before
+        restorer.stdin = None
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model.quantize=nf4", "for its quantised base, this run must overwrite"),
+        ("lora.dora=true", "DoRA.*Set it to true"),
+        ("data.max_length=513", "takes only 512 tokens.*Set it to 512"),
+    ],
+)
+def test_a_run_that_the_server_cannot_serve_unchanged_is_refused(world, recipe, settings, tmp_path, word, message):
+    with pytest.raises(InputError, match=message):
+        train_here(world, recipe, tmp_path / "run", *settings, word)
+
+
+def test_a_server_that_takes_no_adapter_is_sent_merged_weights(world, recipe, server, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(external_server, "_takes_adapters", lambda _: False)
+    with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy:
+        assert sample(policy)[0][0].version == server.get("/weight_info")["weight_version"]
+
+
+def test_a_server_whose_base_is_another_fails_the_trial(world, recipe, server, settings, tmp_path):
+    other = shutil.copytree(recipe.parent / "model", tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    save_file({name: each.roll(1, 0) for name, each in weights.items()}, other / "model.safetensors", {"format": "pt"})
     with pytest.raises(RunError, match="same base model, unmodified"):
-        train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
+        train_here(world, recipe, tmp_path / "run", *settings, f"model.path={other}")
 
 
 def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, world, recipe, tmp_path, monkeypatch):
@@ -197,6 +256,6 @@ def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, wo
             train_here(world, recipe, tmp_path / "run", *settings)
         with pytest.raises(InputError, match="--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
-        monkeypatch.setattr(external_server, "_require_lora_routes", lambda _: None)
+        monkeypatch.setattr(external_server, "_takes_adapters", lambda _: True)
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")

@@ -10,9 +10,20 @@ from lorafit.config.load import load_config
 from lorafit.models.families import read_shape
 from lorafit.models.files import read_config
 from lorafit.plan import rollout
+from lorafit.plan.gpus import find_card
+from lorafit.plan.layout import Layout
 from lorafit.plan.memory import sampling_phase, vllm_share
+from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
-from lorafit.plan.rollout import ServedAdapter, check_rollout, describe_sampler, served_adapter
+from lorafit.plan.recompute import NONE
+from lorafit.plan.rollout import (
+    ServedAdapter,
+    check_rollout,
+    describe_sampler,
+    merges_lora,
+    sampler_backend,
+    served_adapter,
+)
 
 SHAPES = Path(__file__).parent.parent / "shapes"
 
@@ -29,7 +40,10 @@ def config(tmp_path, monkeypatch):
 
 
 def findings(config, gpu_dtype="bfloat16"):
-    return check_rollout(config, 1, {}, None, gpu_dtype=gpu_dtype)
+    """On a CPU, where `gpu_dtype` is None. The plan has no shape, as for a family outside the table."""
+    plan = Plan(config, None, Layout(), gpu_dtype or "float32", NONE, 2048, False, gpu=gpu_dtype and find_card("H100"))
+    plan = replace(plan, sampler=sampler_backend(plan))
+    return check_rollout(replace(plan, merge_lora=merges_lora(plan, {})), {}, None)
 
 
 @pytest.mark.parametrize(
@@ -105,9 +119,9 @@ def test_the_plan_counts_adapter_slots_and_obeys_a_stated_share(config):
 def test_a_plan_says_which_sampler_it_is_for_when_vllm_is_missing(config, monkeypatch):
     monkeypatch.setattr(rollout, "vllm_executable", lambda _: None)
     auto = config("rollout.engine=auto")
-    assert "this plan is for the transformers sampler" in findings(auto).warnings[0]
-    assert describe_sampler(auto) == "transformers, as vLLM is not installed here"
-    assert "assumed to be installed" in describe_sampler(config())
+    assert "vLLM is not installed, so transformers samples" in findings(auto).warnings[0]
+    assert describe_sampler(make_plan(auto, 1)) == "transformers, as vLLM is not installed here"
+    assert "assumed to be installed" in describe_sampler(make_plan(auto, 1, gpu="H100"))  # another machine may have it
 
 
 def test_a_port_is_warned_of(config):

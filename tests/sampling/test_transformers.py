@@ -6,10 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lorafit.errors import RunError
 from lorafit.sampling import transformers_sampler
 from lorafit.sampling.protocol import Request
+from lorafit.sampling.weights import WeightSource
 from lorafit.tasks.grpo.rewards.built_in import exact_match
 from lorafit.tasks.grpo.text import completion_texts
+from tests.commands import read_metrics, train_here
 from tests.engines import plan_for
 from tests.grpo import (
     KL_LIMIT,
@@ -21,6 +24,7 @@ from tests.grpo import (
     rollout_kl,
     sample,
 )
+from tests.published import save_mxfp4
 from tests.sampling.checks import check_special_stop_string
 from tests.tokenizer import tiny_tokenizer
 
@@ -32,6 +36,10 @@ CASES = {
     "experts": ("qwen3_moe", []),
     "renamed_experts": ("mixtral", ["lora.target_modules=[w3, w2]"]),
     "fsdp2": ("phi3", ["backend=fsdp2", "rollout.merge_lora=false"]),
+    # The sampler must have the quantised base, even of the projections that have no adapter.
+    "nf4_merged": ("qwen3", ["model.quantize=nf4", "lora.target_modules=[q_proj, up_proj]"]),
+    "nf4_adapter": ("qwen3", ["model.quantize=nf4", "rollout.merge_lora=false", "backend=fsdp2"]),
+    "nf4_experts": ("qwen3_moe", ["model.quantize_experts=true", "rollout.merge_lora=false"]),
 }
 
 
@@ -42,6 +50,25 @@ def test_the_sampler_follows_large_updates_and_leaves_the_base_alone(world, tiny
     with open_policy(world, plan_for(recipe, tmp_path, "data.max_length=400", *settings)) as policy:
         check_follows_updates(policy)
     assert (tmp_path / "model/model.safetensors").read_bytes() == (tiny(family) / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("words", [[], ["model.quantize=nf4", "lora.target_modules=[v_proj, up_proj]"]])
+def test_merged_weights_go_into_the_expanded_experts_of_an_mxfp4_checkpoint(world, tmp_path, words):
+    recipe = make_project(tmp_path, save_mxfp4(tmp_path)[0])
+    with open_policy(world, plan_for(recipe, tmp_path, "data.max_length=400", *words)) as policy:
+        check_follows_updates(policy)
+
+
+def test_the_sync_check_is_as_tight_for_a_quantised_base(world, recipe, tmp_path, monkeypatch):
+    settings = ["model.quantize=nf4", "rollout.merge_lora=false", "train.steps=1"]
+    assert read_metrics(train_here(world, recipe, tmp_path / "sound", *settings))[0]["rollout_kl"] < KL_LIMIT
+
+    def half_of_it(_source, _trainer, adapter, _extent):
+        yield [(name, tensor / 2 if "lora_B" in name else tensor) for name, tensor in adapter.tensors()]
+
+    monkeypatch.setattr(WeightSource, "parts", half_of_it)
+    with pytest.raises(RunError, match="does not serve the policy being trained"):
+        train_here(world, recipe, tmp_path / "faulty", *settings)
 
 
 @pytest.fixture(scope="module")

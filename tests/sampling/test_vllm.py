@@ -36,10 +36,11 @@ pytestmark = pytest.mark.vllm
 STOP = "e"
 # vLLM fuses q, k and v, and gate and up. These adapt only a part of each, and leave one layer alone.
 SOME_MODULES = "lora.target_modules=[layers.0.*.q_proj, layers.2.*.up_proj, layers.2.*.o_proj]"
+NF4 = "model.quantize=nf4"  # so vLLM must be given the base too, in the layers that have no adapter as well
 CASES = {
     "colocated_merged": ["rollout.offload_base=true", "lora.dora=true"],
-    "colocated_adapter": ["rollout.merge_lora=false", "lora.rslora=true", "lora.type=fused"],
-    "apart_merged": ["rollout.colocate=false", SOME_MODULES],
+    "colocated_adapter": ["rollout.merge_lora=false", "lora.rslora=true", "lora.type=fused", NF4],
+    "apart_merged": ["rollout.colocate=false", SOME_MODULES, NF4],
     "apart_adapter": ["rollout.colocate=false", "rollout.merge_lora=false"],
 }
 

@@ -68,7 +68,8 @@ def read_shape(config_json: dict[str, Any], backend: str = "megatron") -> ModelS
     honoured = FSDP2_HONOURS if backend == "fsdp2" else ()
     if problems := [_refusal(name, value) for name, value in fields.unhonoured().items() if name not in honoured]:
         raise InputError(*problems)
-    return replace(fields.shape(), prefix=prefix)
+    block_fp8 = (fields.quantization_config or {}).get("quant_method") == "fp8"
+    return replace(fields.shape(), prefix=prefix, block_fp8=block_fp8)
 
 
 def needs_fsdp2(config_json: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """A rough shape for a model outside the table."""
 
+import re
 from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from lorafit.models.families.decoder import Decoder
 from lorafit.models.families.spec import Experts, Mlp, ModelShape
+
+RECURRENT = re.compile(r"mamba|ssm|state_size|linear_(attn|attention|key)|conv_")  # in the keys of config.json
 
 
 class Lookalike(Decoder):
@@ -38,6 +41,12 @@ def rough_shape(config_json: dict[str, Any]) -> ModelShape | None:
         return Lookalike.model_validate(config_json.get("text_config") or config_json).shape()
     except ValidationError:  # it names its sizes otherwise, which the plan reports
         return None
+
+
+def has_recurrent_layers(config_json: dict[str, Any]) -> bool:
+    """Whether some layers keep a state in place of keys and values, as Mamba's and linear attention's do."""
+    fields = config_json.get("text_config") or config_json
+    return any(RECURRENT.search(str(name)) for name in (*fields, *(fields.get("layer_types") or ())))
 
 
 def rough_excess(config_json: dict[str, Any]) -> float:

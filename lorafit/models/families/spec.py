@@ -4,6 +4,7 @@ A layer is a mixer and a feed-forward part. Each states its matrix products (`st
 and what the tensor ranks split (`split_sizes`). Names are the checkpoint's, within the layer.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -153,8 +154,9 @@ class DeltaNet:
     def split_sizes(self) -> dict[str, int]:
         return {"linear-attention key heads": self.key_heads}
 
-    def cache_values(self, tensor: int) -> float:
-        return 0  # its state does not grow with the sequence
+    def state_bytes(self, value_bytes: int) -> int:
+        """What a sampler keeps of a whole sequence: the rule's state in fp32, and the convolution's last inputs."""
+        return 4 * self.value_heads * self.key_dim * self.value_dim + value_bytes * (self.taps - 1) * sum(self.channels)
 
 
 @dataclass(frozen=True)
@@ -202,6 +204,10 @@ class Experts:
     def shared(self) -> Mlp | None:
         return Mlp(self.shared_width, module=f"{self.module}.{self.shared_name}") if self.shared_width else None
 
+    def chosen_share(self, tokens: float) -> float:
+        """The share of the experts that so many tokens are expected to be routed to."""
+        return 1 - (1 - self.per_token / self.count) ** tokens
+
     def stacks(self, hidden: int) -> dict[str, Stack]:
         expert = Mlp(self.width, self.bias, f"{self.module}.experts", self.names).stacks(hidden)
         routed = {f"expert_{name}": stack._replace(is_expert=True) for name, stack in expert.items()}
@@ -237,6 +243,14 @@ class LayerSpec:
         return norms | self.mixer.tensors(hidden) | self.feed_forward.tensors(hidden)
 
 
+class ParameterCounts(NamedTuple):
+    """Without norms, biases and routers."""
+
+    vocabulary: int  # the embedding and the head
+    dense: int
+    routed: int  # the routed experts
+
+
 @dataclass(frozen=True)
 class ModelShape:
     family: str  # model_type
@@ -248,6 +262,7 @@ class ModelShape:
     prefix: str = "model"  # of the decoder's names
     norm_offset: float = 0  # added to the weights of the norms, but for a delta net's
     capped: bool = False  # its logits go through a tanh; only fsdp2 runs such a head
+    block_fp8: bool = False  # the checkpoint stores its projections in FP8
 
     @property
     def layers(self) -> int:
@@ -258,20 +273,33 @@ class ModelShape:
         """The distinct halves of its layers."""
         return list(dict.fromkeys(half for spec in self.specs for half in (spec.mixer, spec.feed_forward)))
 
-    @property
+    @cached_property
+    def mixer_counts(self) -> Counter[Attention | Latent | DeltaNet]:
+        """How many layers have each mixer."""
+        return Counter(spec.mixer for spec in self.specs)
+
+    @cached_property
+    def parameter_counts(self) -> ParameterCounts:
+        stacks = [stack for spec in self.specs for stack in spec.stacks(self.hidden).values()]
+        dense = sum(stack.inputs * sum(stack.outputs.values()) for stack in stacks if not stack.is_expert)
+        one_expert = sum(stack.inputs * sum(stack.outputs.values()) for stack in stacks if stack.is_expert)
+        routed = one_expert * self.experts.count if self.experts else 0
+        return ParameterCounts((2 - self.tied) * self.vocab * self.hidden, dense, routed)
+
+    @cached_property
     def attention(self) -> Attention | Latent:
         """The first. A model with no such layer gets the smallest, which constrains nothing."""
         return next((each for each in self.kinds if isinstance(each, Attention | Latent)), Attention(1, 1, 8))
 
-    @property
+    @cached_property
     def delta_net(self) -> DeltaNet | None:
         return next((each for each in self.kinds if isinstance(each, DeltaNet)), None)
 
-    @property
+    @cached_property
     def mlp(self) -> Mlp | None:
         return next((each for each in self.kinds if isinstance(each, Mlp)), None)
 
-    @property
+    @cached_property
     def experts(self) -> Experts | None:
         return next((each for each in self.kinds if isinstance(each, Experts)), None)
 

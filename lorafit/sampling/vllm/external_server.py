@@ -15,61 +15,100 @@ from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
 from lorafit.sampling.vllm.client import Refused, Server, post_all
+from lorafit.sampling.vllm.restore import Undo, restored_afterwards
 from lorafit.sampling.vllm.sync import AdapterSync, MergedSync, Sync
 from lorafit.sampling.vllm.transports import Files, Nccl, Transport
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
 
+FOR_ADAPTERS = "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+
 
 def join_servers(plan: Plan, world: World, stack: ExitStack) -> tuple[list[Server], Sync]:
     config, rollout = plan.config, plan.config.rollout
     servers = [stack.enter_context(closing(Server(url, rollout.timeout))) for url in rollout.servers]
-    sync: Sync
-    if rollout.merge_lora:
-        sync = _merged_sync(plan, world, servers, stack)
-    else:
-        sync = _adapter_sync(config, world, servers, stack)
-    for server in servers:
-        _check_sampling(server, config)
-    return servers, sync
+    if _merges(plan, servers):
+        return servers, _merged_sync(plan, world, servers, stack)
+    return servers, _adapter_sync(config, world, servers, stack)
+
+
+def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
+    """Unless the recipe says so, no base is overwritten on a server that takes adapters, as others may be using it."""
+    config = plan.config
+    if config.rollout.merge_lora != "auto":
+        return plan.merge_lora
+    is_quantized = bool(read_config(config.model.path, config.model.revision).get("quantization_config"))
+    is_shared = config.distill.teacher in config.rollout.servers or any(map(_takes_adapters, servers))
+    if plan.merge_lora and is_shared:
+        reason = "its quantised base" if plan.quantizes_base else "its kind of adapter (DoRA, or a rank above 512)"
+        raise InputError(
+            f"rollout.merge_lora: for {reason}, this run must overwrite the base of the servers at rollout.server_url, "
+            "which serve others too. Set it to true to allow that; the base is put back at the end."
+        )
+    return not (is_shared or is_quantized)
 
 
 def _adapter_sync(config: Config, world: World, servers: Sequence[Server], stack: ExitStack) -> AdapterSync:
     for server in servers:
-        _require_lora_routes(server)
+        if not _takes_adapters(server):
+            raise InputError(f"rollout.server_url: to take an adapter, {server.url} must be started {FOR_ADAPTERS}.")
+        _check_sampling(server, config)
     folder = stack.enter_context(_sync_folder(config))
+    undos = [Undo(server.url, server.timeout, adapter_folder=str(folder)) for server in servers]
+    stack.enter_context(restored_afterwards(undos))
     log.info("Sampling with vLLM at %s; the adapter goes through %s.", ", ".join(config.rollout.servers), folder)
     form = Form.of(read_config(config.model.path, config.model.revision), "vllm")
-    sync = AdapterSync(servers, world, form, folder)
-    stack.callback(_unload, sync)
-    return sync
+    return AdapterSync(servers, world, form, folder)
 
 
 def _merged_sync(plan: Plan, world: World, servers: Sequence[Server], stack: ExitStack) -> MergedSync:
-    rollout, infos = plan.config.rollout, [_server_info(server) for server in servers]
-    post_all(servers, "/resume")  # a run that was killed during a sync left them paused
+    rollout, infos = plan.config.rollout, [_server_info(server, plan) for server in servers]
+    post_all(servers, "/resume")  # a run whose machine died during a sync left them paused
+    for server in servers:
+        _check_sampling(server, plan.config)
     backends = [(info["vllm_config"].get("weight_transfer_config") or {}).get("backend") for info in infos]
+    can_nccl = set(backends) == {"nccl"} and world.device.type == "cuda" and find_spec("vllm") is not None
+    by_nccl = can_nccl and not rollout.sync_dir
+    undos = [_base_undo(server, info, by_nccl) for server, info in zip(servers, infos, strict=True)]
+    stack.enter_context(restored_afterwards(undos))
     transport: Transport
-    if set(backends) == {"nccl"} and not rollout.sync_dir and world.device.type == "cuda" and find_spec("vllm"):
+    if by_nccl:
         transport, route = stack.enter_context(closing(Nccl(servers, world.device))), "by NCCL"
     else:
         folder = stack.enter_context(_sync_folder(plan.config))
         transport, route = Files(servers, folder), f"through {folder}"
-    log.info("Sampling with vLLM at %s; merged weights go %s.", ", ".join(rollout.servers), route)
+    log.info(
+        "Sampling with vLLM at %s; merged weights go %s, and replace the base there until the run ends.",
+        *(", ".join(rollout.servers), route),
+    )
     modes = [info["vllm_env"].get("VLLM_RELOAD_MODE") for info in infos]
     layerwise = all(m == "layerwise" or (m == "auto" and not b) for m, b in zip(modes, backends, strict=True))
-    # An earlier run may have left its own merged weights in any layer.
+    # Their base may not be ours, so the first sync sends every weight.
     return MergedSync(servers, transport, world, sleeps=False, layerwise=layerwise, has_base=False)
+
+
+def _base_undo(server: Server, info: dict[str, Any], by_nccl: bool) -> Undo:
+    """A server that is sent files forgets where its base came from, and can be told a path but not a revision."""
+    model = info["vllm_config"]["model_config"]
+    is_pinned = model.get("revision") not in (None, "main")
+    if is_pinned and not by_nccl:
+        raise InputError(
+            f"rollout.server_url: {server.url} was started with --revision, so after merged weights by files its base "
+            "could not be put back. Start it from that revision's folder, or set rollout.merge_lora=false."
+        )
+    path = None if is_pinned else model.get("model_weights") or model["model"]
+    return Undo(
+        server.url, server.timeout, weights_path=path, weight_version=server.get("/weight_info")["weight_version"]
+    )
 
 
 def _check_sampling(server: Server, config: Config) -> None:
     base = next(model for model in server.get("/v1/models")["data"] if not model.get("parent"))
-    if base["max_model_len"] < config.data.max_length:
-        log.warning(
-            "data.max_length: vLLM at %s takes only %d tokens, so a longer prompt and completion will stop the run.",
-            server.url,
-            base["max_model_len"],
+    if (length := base["max_model_len"]) < config.data.max_length:
+        raise InputError(
+            f"data.max_length: vLLM at {server.url} takes only {length} tokens, so a longer prompt and completion "
+            f"would stop the run. Set it to {length}, or raise the server's --max-model-len."
         )
     if config.rollout.temperature != 1:
         # With one token to choose from, its processed log-prob is 0.
@@ -82,26 +121,28 @@ def _check_sampling(server: Server, config: Config) -> None:
             )
 
 
-def _server_info(server: Server) -> dict[str, Any]:
+def _server_info(server: Server, plan: Plan) -> dict[str, Any]:
     try:
         return server.get("/server_info", config_format="json")
     except Refused as error:
+        if error.status == 500:
+            raise RunError(f"{error} To answer that, it needs pip in its environment, or uv on its PATH.") from None
         if error.status != 404:
             raise
-        raise InputError(
-            f"rollout.server_url: to take merged weights, {server.url} must be started with VLLM_SERVER_DEV_MODE=1."
-        ) from None
+    ways = "with VLLM_SERVER_DEV_MODE=1, to take merged weights"
+    if not plan.merge_lora:
+        ways = f"{FOR_ADAPTERS}, to take an adapter, or {ways}"
+    raise InputError(f"rollout.server_url: {server.url} must be started {ways}.")
 
 
-def _require_lora_routes(server: Server) -> None:
+def _takes_adapters(server: Server) -> bool:
     try:
         server.get("/v1/load_lora_adapter")
-    except Refused as error:  # 405 where the route is there, since it takes only POST
-        if error.status == 404:
-            raise InputError(
-                f"rollout.server_url: to take an adapter, {server.url} must be started with --enable-lora and "
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
-            ) from None
+    except Refused as error:
+        if error.status not in (404, 405):  # 405 where the route is there, since it takes only POST
+            raise
+        return error.status == 405
+    return True
 
 
 @contextmanager
@@ -118,10 +159,3 @@ def _sync_folder(config: Config) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _unload(sync: AdapterSync) -> None:
-    try:
-        sync.unload()
-    except RunError as error:  # it must not hide the error that ended the run, or fail one that is done
-        log.warning("The run's adapter could not be unloaded: %s", error)

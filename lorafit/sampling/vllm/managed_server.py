@@ -14,8 +14,8 @@ import torch
 
 from lorafit.adapters.form import Form
 from lorafit.errors import InputError
-from lorafit.models.files import read_config, read_json
-from lorafit.plan.memory import vllm_share
+from lorafit.models.files import context_length, read_config
+from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter, vllm_executable
 from lorafit.sampling.vllm.client import Server
@@ -45,54 +45,73 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
             f"rollout.executable: there is no program {rollout.executable or 'vllm'}. Install lorafit[vllm], or name "
             "the vllm of another environment; rollout.engine=transformers needs neither."
         )
-    if world.device.type == "cpu" and plan.sizes and plan.sizes.experts:
-        # Its CPU kernel packs the experts' weights only at the first load, and it has none for their adapters.
-        raise InputError("rollout.engine: on a CPU, vLLM cannot update a mixture of experts. Use transformers.")
+    _require_updatable(plan, world.device)
     backend = _backend(plan, world.device)
     log.info(
         "Sampling with vLLM, %s; %s. Starting it now.",
         "colocated" if rollout.colocate else "not colocated",
-        f"merged weights go by {ROUTES[backend]}" if rollout.merge_lora else "the adapter goes by shared memory",
+        f"merged weights go by {ROUTES[backend]}" if plan.merge_lora else "the adapter goes by shared memory",
     )
     servers: list[Server] = []
     for devices in _engine_devices(plan, world):
-        url, address = _address(rollout.vllm_args, devices[0] // rollout.tensor, stack)
-        options = serve_options(plan, model, world.device, backend) | address
+        url, address = _address(rollout.vllm_args, devices[0] // plan.rollout_tensor, stack)
+        options = serve_options(plan, world.device, backend) | address
         log_file = Path(plan.config.output_dir, "logs", f"vllm-{world.rank + len(servers)}.log")
         process = VllmProcess(executable, model, options, _variables(plan, world.device, backend, devices), log_file)
         stack.enter_context(closing(process))
         servers.append(stack.enter_context(closing(Server(url, rollout.timeout, process))))
     for server in servers:
         server.wait_until_ready()
-    if not rollout.merge_lora:
-        return servers, AdapterSync(servers, world, Form.of(read_config(str(model)), "vllm"), folder=None)
-    transport, sleeps = _transport(backend, servers, world, rollout.tensor, stack), rollout.colocate
-    return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=True)
+    transport, sleeps = _transport(backend, servers, world, plan.rollout_tensor, stack), rollout.colocate
+    if plan.merge_lora:
+        has_base = not plan.quantizes_base
+        return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=has_base)
+    form, base_transport = Form.of(read_config(str(model)), "vllm"), transport if plan.quantizes_base else None
+    return servers, AdapterSync(servers, world, form, folder=None, base_transport=base_transport)
 
 
-def serve_options(plan: Plan, model: Path, device: torch.device, backend: Backend) -> dict[str, Any]:
+def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[str, Any]:
     config, rollout = plan.config, plan.config.rollout
     options: dict[str, Any] = {
         "dtype": plan.dtype,
-        "max_model_len": min(config.data.max_length, _positions(model)),
-        "tensor_parallel_size": rollout.tensor,
+        "max_model_len": config.data.max_length,
+        "hf_overrides": _stretched_positions(plan),
+        "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
+        "language_model_only": True,  # a vision tower would take memory that the plan does not leave it
         "trust_remote_code": config.model.trust_remote_code or None,
         "disable_uvicorn_access_log": True,
     }
     if device.type == "cuda":
         options["gpu_memory_utilization"] = vllm_share(plan)
+        options["max_num_seqs"] = vllm_sequence_limit(plan)
         options["enable_sleep_mode"] = rollout.colocate or None
     else:
         options["enforce_eager"] = True
-    if rollout.merge_lora:
+    if plan.merge_lora or plan.quantizes_base:
         options["weight_transfer_config"] = {"backend": backend}
         options["worker_extension_cls"] = "lorafit_transfer.Extension" if backend == "lorafit_files" else None
-    else:
+    if not plan.merge_lora:
         adapter = served_adapter(config, plan.spec)
         options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank}
         options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
-    return options | rollout.vllm_args
+    return options | {name: value for name, value in rollout.vllm_args.items() if value is not None}
+
+
+def _stretched_positions(plan: Plan) -> dict[str, Any] | None:
+    """vLLM takes max_position_embeddings to include YaRN's stretch, though users add YaRN and leave that as it was."""
+    config_json = read_config(plan.config.model.path, plan.config.model.revision)
+    stated = (config_json.get("text_config") or config_json).get("max_position_embeddings")
+    if not (stated and stated < plan.config.data.max_length <= (context := context_length(config_json))):
+        return None
+    override = {"max_position_embeddings": context}
+    return {"text_config": override} if config_json.get("text_config") else override
+
+
+def _require_updatable(plan: Plan, device: torch.device) -> None:
+    """vLLM's CPU kernel packs the experts' weights only at the first load, and it has none for their adapters."""
+    if device.type == "cpu" and plan.sizes and plan.sizes.experts:
+        raise InputError("rollout.engine: on a CPU, vLLM cannot update a mixture of experts. Use transformers.")
 
 
 def _address(vllm_args: dict[str, Any], number: int, stack: ExitStack) -> tuple[str, dict[str, Any]]:
@@ -111,9 +130,12 @@ def _address(vllm_args: dict[str, Any], number: int, stack: ExitStack) -> tuple[
 
 
 def _backend(plan: Plan, device: torch.device) -> Backend:
-    if device.type == "cuda" and plan.config.rollout.colocate:
+    """Beside an adapter, weights go at most once, so they take the route that needs no set-up."""
+    if device.type != "cuda" or not plan.merge_lora:
+        return "lorafit_files"
+    if plan.config.rollout.colocate:
         return "ipc"
-    return "nccl" if device.type == "cuda" and find_spec("vllm") else "lorafit_files"
+    return "nccl" if find_spec("vllm") else "lorafit_files"
 
 
 def _transport(backend: Backend, servers: Sequence[Server], world: World, tensor: int, stack: ExitStack) -> Transport:
@@ -124,7 +146,7 @@ def _transport(backend: Backend, servers: Sequence[Server], world: World, tensor
 
 def _engine_devices(plan: Plan, world: World) -> list[range]:
     """The node's GPUs for each engine that this rank starts. Those of vLLM's own come after the trainer's."""
-    rollout, tensor = plan.config.rollout, plan.config.rollout.tensor
+    rollout, tensor = plan.config.rollout, plan.rollout_tensor
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if rollout.colocate:
         if local_ranks % tensor:
@@ -147,17 +169,10 @@ def _variables(plan: Plan, device: torch.device, backend: Backend, devices: rang
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in devices)
     else:
         defaults |= CPU_VARIABLES
-    if not rollout.merge_lora:
+    if not plan.merge_lora:
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     elif not rollout.colocate:
         variables["VLLM_RELOAD_MODE"] = "layerwise"
     elif backend == "ipc":
         variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # IPC handles go as a pickle
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | variables
-
-
-def _positions(model: Path) -> float:
-    """vLLM refuses a length beyond these."""
-    config = read_json(model / "config.json")
-    stretch = (config.get("rope_scaling") or config.get("rope_parameters") or {}).get("factor", 1)
-    return int(config["max_position_embeddings"] * stretch) if "max_position_embeddings" in config else float("inf")

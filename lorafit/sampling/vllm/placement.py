@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.plan.plan import Plan
 from lorafit.sampling.buckets import Part
 from lorafit.sampling.protocol import LocalSampler, Request
@@ -23,6 +23,10 @@ class Follower:
 
     engines = 0
     needs: Extent = "adapter"
+    base_needs = None
+
+    def load_base(self, projections: Sequence[Projection], weights: Iterable[Part]) -> None:
+        deque(weights, maxlen=0)
 
     def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         deque(weights, maxlen=0)

@@ -27,6 +27,7 @@ class VllmProcess:
             environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
         environment["PYTHONSAFEPATH"] = "1"  # or its children would import a random.py of the working folder
         log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch(0o600)  # it may quote prompts
         with log.open("ab") as output:
             self._log_start = output.tell()  # an earlier start of this run wrote what is before
             self.supervisor = subprocess.Popen(

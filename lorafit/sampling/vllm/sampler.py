@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.config.rollout import RolloutConfig
 from lorafit.errors import RunError
-from lorafit.sampling.buckets import Part
+from lorafit.sampling.buckets import Part, broadcast_buckets
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.vllm.client import IN_FLIGHT, Server, post_all
 from lorafit.sampling.vllm.sync import Sync
@@ -28,7 +28,7 @@ PLAIN_SAMPLING = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class VllmSampler:
     servers: Sequence[Server]  # those that this rank drives
     weights: Sync
@@ -36,6 +36,7 @@ class VllmSampler:
     rollout: RolloutConfig
     stop_ids: list[int]
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(IN_FLIGHT))
+    has_loaded_base: bool = False
 
     @property
     def engines(self) -> int:
@@ -44,6 +45,18 @@ class VllmSampler:
     @property
     def needs(self) -> Extent:
         return self.weights.needs
+
+    @property
+    def base_needs(self) -> Extent | None:
+        return "blocks" if self.weights.base_transport and not self.has_loaded_base else None
+
+    def load_base(self, projections: Sequence[Projection], weights: Iterable[Part]) -> None:
+        assert self.weights.base_transport is not None
+        self._wake("weights")
+        self.weights.base_transport.send(broadcast_buckets(self.world, weights))
+        self.has_loaded_base = True
+        self._wake("kv_cache")  # as after a sync
+        self.rest()
 
     def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         self._wake("weights")  # the cache comes after, which leaves room for the buckets

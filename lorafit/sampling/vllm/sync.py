@@ -30,6 +30,10 @@ class Sync(Protocol):
     @property
     def needs(self) -> Extent: ...
 
+    @property
+    def base_transport(self) -> Transport | None:
+        """Set if the trainer's quantised base must go to the servers before the first `push`."""
+
     def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None: ...
 
     def request_fields(self) -> dict[str, Any]:
@@ -48,6 +52,7 @@ class MergedSync:
     layerwise: bool  # the servers' way of reloading; the other way refuses an update that leaves anything out
     has_base: bool  # what they hold outside the adapted layers is known to be the base
     sleep_level: int = 2  # discards the weights, most of which the next sync would replace anyway
+    base_transport: None = None  # merged weights hold the base
 
     @property
     def needs(self) -> Extent:
@@ -79,6 +84,7 @@ class AdapterSync:
     world: World
     form: Form
     folder: Path | None  # for outside servers, which may evict the adapter and read it again; otherwise, memory
+    base_transport: Transport | None = None
     sleep_level: int = 1  # the base must survive
     needs: Extent = "adapter"
     loaded: str | None = None
@@ -89,10 +95,10 @@ class AdapterSync:
         if self.servers:
             with self._published(spec, tensors, version) as path:
                 self._load(version, path)
-        self.unload()
+        self._unload()
         self.loaded = version
 
-    def unload(self) -> None:
+    def _unload(self) -> None:
         if self.loaded:
             post_all(self.servers, "/v1/unload_lora_adapter", {"lora_name": self.loaded})
             if self.folder:
@@ -124,4 +130,7 @@ class AdapterSync:
         except Refused as error:
             if self.folder and error.status == 404:
                 raise RunError(f"rollout.sync_dir: a server cannot read {path}; use shared storage. {error}") from None
+            if self.folder:
+                fix = "Start it with --enable-lora and a --max-lora-rank that holds it, or set rollout.merge_lora=true."
+                raise RunError(f"rollout.server_url: a server did not take the adapter. {fix} {error}") from None
             raise

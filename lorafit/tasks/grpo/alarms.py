@@ -36,10 +36,10 @@ class Alarms:
 
     def _likely_cause(self) -> str:
         config, causes = self.plan.config, []
-        if config.rollout.merge_lora and (self.plan.dtype == "bfloat16" or config.rollout.servers):
+        if self.plan.merge_lora and (self.plan.dtype == "bfloat16" or config.rollout.servers):
             causes.append("Merging into 16-bit weights adds rounding noise: try rollout.merge_lora=false.")
-        if config.model.quantize:
-            causes.append("The sampler's base is not quantised, as the trainer's is.")
+        if config.model.quantize == "fp8":
+            causes.append("With model.quantize=fp8 the trainer also rounds activations, and the sampler does not.")
         if config.rollout.overlap:
             causes.append("With rollout.overlap, samples are a step old: try a lower optimizer.lr.")
         return " ".join(causes) or "Check that the sampler holds the same model, at the same precision."

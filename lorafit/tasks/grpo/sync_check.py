@@ -22,7 +22,6 @@ PROMPTS, PROMPT_TOKENS, COMPLETIONS, NEW_TOKENS = 4, 48, 3, 12  # for each engin
 # anyway, but within these bounds. The sampler may then miss by TOLERANCE of that move.
 NOISE_MULTIPLE, LEAST_MOVE, MOST_MOVE, DOUBLINGS = 20, 0.1, 3.0, 9
 TOLERANCE = 1 / 3
-QUANTISED_TOLERANCE = 3 / 4  # the sampler has another base than the trainer; a skipped sync still misses by the whole
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,11 @@ class _Probe:
 
 def check_sync(policy: Adapter, prompts: Sequence[Prompt], config: Config) -> None:
     """Sync a large update, then undo it; every engine must follow both times."""
-    tolerance = QUANTISED_TOLERANCE if config.model.quantize else TOLERANCE
 
     def require_followed(what: str, previous: Adapter, current: Adapter) -> None:
         probe = _Probe.of(current, prompts, config)
         for miss, moved in zip(probe.miss(), probe.move(previous), strict=True):
-            if not miss < tolerance * moved:
+            if not miss < TOLERANCE * moved:
                 raise RunError(
                     f"{what} moved the trainer's log-probs by {moved:.2g} a token, and after a sync the sampler's were "
                     f"{miss:.2g} away from them, so it does not serve the policy being trained. Check that it holds "

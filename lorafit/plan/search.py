@@ -1,0 +1,272 @@
+"""Choosing the layout, `rollout.tensor` and `rollout.offload_base` where the recipe leaves them to the plan.
+
+Each has a usual setting: data parallelism, 1 and false. It stands if it fits, unless another makes a step much faster.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from lorafit.config.data import NO_DATA
+from lorafit.plan.fit import HEADROOM, leanest, resolve_autos
+from lorafit.plan.gpus import GIB
+from lorafit.plan.host import host_phase
+from lorafit.plan.layout import Layout
+from lorafit.plan.memory import Phase, estimate, sampling_phase, training_phase
+from lorafit.plan.parallel import layout_overrides, layout_problems, workable_layouts
+from lorafit.plan.plan import Plan
+from lorafit.plan.recompute import NONE, recompute_problems
+from lorafit.plan.rollout import vllm_tensor_sizes
+from lorafit.plan.speed import Workload
+from lorafit.plan.timing import (
+    decoding_seconds,
+    sampling_seconds,
+    sequences_at_once,
+    step_seconds,
+    step_time,
+    training_seconds,
+)
+
+WORTH_A_CHANGE = 1.5  # the least estimated speed-up for which a setting that fits is given up
+RESTART_MARGIN = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
+
+type Seconds = Callable[[Plan], float]
+
+
+def choose(plan: Plan, limit: float | None = None) -> Plan:
+    """Decide every `auto`, for training within `limit` GiB. If nothing fits, give the plan that needs least."""
+    if plan.gpu_memory is None or plan.sizes is None:
+        return resolve_autos(replace(plan, offload_base=plan.config.rollout.offload_base is True))
+    usual = fitted(plan if plan.config.parallel.is_stated else replace(plan, layout=Layout(plan.layout.ranks)), limit)
+    has_room = fits(usual, limit)
+    if plan.config.parallel.is_stated or (has_room and _result_follows_layout(plan)):
+        return usual
+    workload, layouts = Workload.full_length(plan), other_layouts(usual)
+    to_beat = seconds_a_step(usual, workload) / WORTH_A_CHANGE if has_room else math.inf
+    roomy = min(limit or math.inf, (1 - HEADROOM) * plan.gpu_memory)
+    if found := fastest(plan, layouts, workload, to_beat, roomy):
+        return found
+    if has_room:
+        return usual
+    smallest = min([usual.layout, *layouts], key=lambda layout: _least_training(replace(plan, layout=layout)))
+    is_trainers_fault = training_phase(usual).total > (limit or plan.gpu_memory)
+    return fitted(replace(plan, layout=smallest), limit) if is_trainers_fault else usual
+
+
+def fitted(plan: Plan, limit: float | None = None) -> Plan:
+    """The plan at its own layout, with the other `auto`s decided."""
+    found = _with_sampler(resolve_autos(plan, limit))
+    if found.recompute.offload and plan.config.recompute.offload is None and not _all_fit([host_phase(found)]):
+        on_gpu = _with_sampler(resolve_autos(plan.changed(recompute={"offload": False}), limit))
+        return replace(on_gpu, config=plan.config) if fits(on_gpu, limit) else found
+    return found
+
+
+def fits(plan: Plan, limit: float | None = None) -> bool:
+    """On the GPUs and on the host, and with training within `limit` GiB."""
+    phases = estimate(plan)
+    return _all_fit([*phases, host_phase(plan)]) and not (limit and phases and phases[0].total > limit)
+
+
+def other_layouts(plan: Plan) -> list[Layout]:
+    """Those of the same GPUs that this run is known to work at. Tensor ranks stay within a node."""
+    config, shape = plan.config, plan.shape
+    if shape is None:  # whether a family outside our table can be split is known only once it is built
+        return []
+    if config.backend == "fsdp2" and (shape.delta_net or shape.family == "gpt_oss"):
+        return []  # transformers has no plan that splits their mixers
+
+    def works(layout: Layout) -> bool:
+        if layout == plan.layout or plan.node_ranks % layout.tensor:
+            return False
+        teacher = plan.teacher if config.distill.teacher_backend == "megatron" else None
+        if teacher and layout_problems(teacher.config, layout, teacher.sizes):
+            return False
+        return not any(recompute_problems(config.recompute, max(layout.stage_layers(shape.layers))))
+
+    return list(filter(works, workable_layouts(shape, plan.layout.ranks, config.backend)))
+
+
+def fastest(
+    plan: Plan,
+    layouts: Iterable[Layout],
+    workload: Workload,
+    to_beat: float,
+    limit: float | None = None,
+    fit: Callable[[Plan, float | None], Plan] = fitted,
+) -> Plan | None:
+    """The plan at the fastest of these layouts that fits, if that takes under `to_beat` seconds a step."""
+    sampling, best = _least_sampling_seconds(plan, workload), None
+    room = limit or plan.gpu_memory or math.inf
+    if sampling >= to_beat or _least_base(plan) > room:
+        return None
+    # Fitting a layout to memory is slow, so first bound each by its time with all the memory that it could use.
+    others = [replace(plan, layout=layout) for layout in layouts]
+    bounds = [step_seconds(plan.config, _least_training_seconds(other, workload), sampling) for other in others]
+    for bound, other in sorted(zip(bounds, others, strict=True), key=lambda pair: pair[0]):
+        if bound >= to_beat:
+            break
+        if _least_training(other) > room:
+            continue
+        other = fit(other, limit)
+        if (seconds := seconds_a_step(other, workload)) < to_beat and fits(other, limit):
+            best, to_beat = other, seconds
+    return best
+
+
+def seconds_a_step(plan: Plan, workload: Workload) -> float:
+    step = step_time(plan, workload)
+    return step_seconds(plan.config, training_seconds(step), sampling_seconds(plan, step))
+
+
+def sampler_settings(plan: Plan) -> Iterator[Plan]:
+    """The plan with each `rollout.tensor` and `rollout.offload_base` that its GPUs allow, whether stated or not."""
+    for tensor in _tensor_sizes(plan):
+        for offload in (False, True) if plan.samples_beside else (False,):
+            yield replace(plan, rollout_tensor=tensor, offload_base=offload)
+
+
+def leaner_plan(plan: Plan) -> Plan | None:
+    """The plan to restart with after running out of memory; None if no `auto` is left to give way."""
+    if plan.gpu_memory is None or plan.sizes is None:
+        offload_base = plan.samples_beside and plan.config.rollout.offload_base is not False
+        leaner = replace(leanest(plan), offload_base=offload_base)
+    else:
+        limit = training_phase(plan).total - RESTART_MARGIN * plan.gpu_memory
+        leaner = fitted(plan, limit)
+        if not (fits(leaner, limit) or plan.config.parallel.is_stated):
+            leaner = fastest(plan, other_layouts(plan), Workload.full_length(plan), math.inf, limit) or leaner
+    return None if (leaner.layout, leaner.choices()) == (plan.layout, plan.choices()) else leaner
+
+
+def reasons(plan: Plan) -> Iterator[str]:
+    """A line for each setting that `choose` took in place of the usual one, in the words that would state it."""
+    if plan.gpu is None or plan.sizes is None or not fits(plan):
+        return
+    rollout, data_parallel = plan.config.rollout, Layout(plan.layout.ranks)
+    if not plan.config.parallel.is_stated and plan.layout != data_parallel:
+        words = " ".join(layout_overrides(data_parallel, plan.layout))
+        yield f"{words}: {_reason(plan, fitted(replace(plan, layout=data_parallel)), 'data parallelism alone')}."
+    if rollout.tensor == "auto" and plan.rollout_tensor > 1:
+        usual = _with_offload(replace(plan, rollout_tensor=1), _sampler_timer(plan))
+        reason = _reason(plan, usual, "an engine on each GPU")
+        yield f"rollout.tensor={plan.rollout_tensor}: {reason}{_demand(plan, usual)}."
+    if rollout.offload_base == "auto" and plan.offload_base:
+        usual = replace(plan, offload_base=False)
+        yield f"rollout.offload_base=true: {_reason(plan, usual, 'the base on the GPU')}{_demand(plan, usual)}."
+
+
+def _with_sampler(plan: Plan) -> Plan:
+    rollout = plan.config.rollout
+    if not plan.config.samples or rollout.servers:
+        return plan
+    seconds = _sampler_timer(plan)
+    sizes = _tensor_sizes(plan) if rollout.tensor == "auto" else [rollout.tensor]
+    return _preferred([_with_offload(replace(plan, rollout_tensor=size), seconds) for size in sizes], seconds)
+
+
+def _with_offload(plan: Plan, seconds: Seconds) -> Plan:
+    stated = plan.config.rollout.offload_base
+    if stated != "auto" or not plan.samples_beside:
+        return replace(plan, offload_base=stated is True)
+    resident = replace(plan, offload_base=False)
+    # An Engine's step is not known, and its caller may score while it serves, which an offloaded base forbids.
+    is_engine = plan.config.data.train == NO_DATA
+    if is_engine and _sampler_fits(resident) and _held_sequences(resident) >= plan.config.grpo.group_size:
+        return resident
+    return _preferred([resident, replace(plan, offload_base=True)], seconds)
+
+
+def _preferred(settings: list[Plan], seconds: Seconds) -> Plan:
+    """Of settings of the sampler. The first is the usual one, and the last leaves the GPU most room."""
+    fitting = list(filter(_sampler_fits, settings))
+    if not fitting:
+        return settings[-1]
+    best = min(fitting, key=seconds)
+    is_usual_enough = fitting[0] is settings[0] and seconds(settings[0]) < WORTH_A_CHANGE * seconds(best)
+    return settings[0] if is_usual_enough else best
+
+
+def _sampler_timer(plan: Plan) -> Seconds:
+    """Gives the seconds of a step for plans that differ from this one only in their sampler."""
+    step = step_time(plan, Workload.full_length(plan))
+    training = training_seconds(step)
+    return lambda other: step_seconds(plan.config, training, sampling_seconds(other, step))
+
+
+def _tensor_sizes(plan: Plan) -> list[int]:
+    assert plan.sizes is not None
+    gpus = plan.config.rollout.own_gpus or plan.node_ranks
+    return [size for size in vllm_tensor_sizes(plan.sizes) if gpus % size == 0] if plan.sampler == "vllm" else [1]
+
+
+def _sampler_fits(plan: Plan) -> bool:
+    return _all_fit([sampling_phase(plan), host_phase(plan)])
+
+
+def _all_fit(phases: Iterable[Phase | None]) -> bool:
+    return all(phase is None or phase.fits() for phase in phases)
+
+
+def _result_follows_layout(plan: Plan) -> bool:
+    """Dropout's masks, FP8's scales and Megatron's token dropping all depend on what a rank holds."""
+    config = plan.config
+    return bool(config.lora.dropout or config.model.quantize == "fp8" or config.megatron.overrides)
+
+
+def _least_training(plan: Plan) -> float:
+    return training_phase(leanest(plan)).total
+
+
+def _least_base(plan: Plan) -> float:
+    """The GiB of each GPU, were the base shared out evenly."""
+    return training_phase(leanest(replace(plan, layout=Layout()))).rows["base_weights"] / plan.layout.ranks
+
+
+def _least_training_seconds(plan: Plan, workload: Workload) -> float:
+    """With no recompute and one micro-batch's overhead, and a pipeline that idles as little as it can."""
+    step = step_time(replace(plan, recompute=NONE, micro_batch_tokens=math.ceil(2 * workload.tokens)), workload)
+    sequences = math.ceil(workload.sequences / plan.layout.data)
+    idling = (sequences + plan.layout.pipeline - 1) / sequences
+    return step.micro_batches * max(step.device, step.host) * idling + step.update
+
+
+def _least_sampling_seconds(plan: Plan, workload: Workload) -> float:
+    """At any layout, as it takes the idle trainer to hold nothing. Infinite if even then the sampler does not fit."""
+    if sampling_phase(plan) is None:
+        return 0
+    step, least = step_time(plan, workload), math.inf
+    for other in sampler_settings(plan):
+        phase = sampling_phase(other)
+        assert phase and phase.capacity and phase.left is not None
+        held = sum(phase.rows.get(row, 0) for row in ("base_weights", "adapter_and_optimizer", "teacher"))
+        spare = held + phase.capacity / 100  # vLLM's share is a whole percent
+        if spare >= max(phase.sampler_shortfall, -phase.left):
+            least = min(least, decoding_seconds(other, step, (phase.rows["kv_cache"] + spare) * GIB))
+    return least
+
+
+def _reason(plan: Plan, usual: Plan, name: str) -> str:
+    for phase in (*estimate(usual), host_phase(usual)):
+        if phase and not phase.fits():
+            lacking = max(phase.sampler_shortfall, -(phase.left or 0))
+            short = "the host" if phase.name == "host" else phase.name
+            return f"with {name}, {short} is {lacking:.1f} GiB short of memory, and this is the fastest that fits"
+    workload = Workload.full_length(plan)
+    gain = seconds_a_step(usual, workload) / seconds_a_step(plan, workload)
+    return f"a step is estimated to be {gain:.1f} times as fast as with {name}"
+
+
+def _demand(plan: Plan, usual: Plan) -> str:
+    if not _sampler_fits(usual):
+        return ""
+    now, before = (min(_held_sequences(each) * each.engines, plan.step_sequences) for each in (plan, usual))
+    held = f"; the KV cache holds {now:,} of a step's {plan.step_sequences:,} sequences, in place of {before:,}"
+    return held if now > before else ""
+
+
+def _held_sequences(plan: Plan) -> int:
+    """By each engine, at full length."""
+    phase = sampling_phase(plan)
+    assert phase is not None
+    return sequences_at_once(plan, phase.rows["kv_cache"] * GIB, plan.config.data.max_length)
