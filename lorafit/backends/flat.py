@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import NamedTensors
-from lorafit.backends.sharding import Index, Shard, gather_whole, is_first, layer_of
+from lorafit.backends.sharding import ALL, Index, Shard, gather_whole, is_first, layer_of
 from lorafit.errors import InputError
 from lorafit.world import World
 
@@ -108,8 +108,9 @@ class FlatBuffer:
     def add_gradients(self) -> None:
         """Call this after backward, for factors that still wait for others like them."""
         for run in self._runs:
-            if any(factor.working.grad is not None for factor in run.factors):
-                self._add_gradients(run)
+            for number, factor in enumerate(run.factors):
+                if factor.working.grad is not None:
+                    self._add_gradients(run, slice(number, number + 1))
 
     def sum_gradients(self) -> Tensor:
         """Sum each bucket over its holders, and return this rank's share of the squared norm."""
@@ -175,17 +176,17 @@ class FlatBuffer:
 
     def _on_gradient(self, number: int) -> None:
         if all(factor.working.grad is not None for factor in self._runs[number].factors):
-            self._add_gradients(self._runs[number])
+            self._add_gradients(self._runs[number], ALL)
 
     @torch.no_grad()
-    def _add_gradients(self, run: _Run) -> None:
+    def _add_gradients(self, run: _Run, which: slice) -> None:
         assert self.gradients is not None
-        parameters, first = [factor.working for factor in run.factors], run.factors[0]
-        self.reached.update(id(parameter) for parameter in parameters if parameter.grad is not None)
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        parameters, first = [factor.working for factor in run.factors[which]], run.factors[0]
+        self.reached.update(map(id, parameters))
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         stacked = torch.stack(gradients) if len(gradients) > 1 else gradients[0][None]
         for source, target, scale in first.blocks:
-            run.part_of(self.gradients)[source].add_(stacked[target], alpha=scale / first.repeats)
+            run.part_of(self.gradients)[which][source].add_(stacked[target], alpha=scale / first.repeats)
         for parameter in parameters:
             parameter.grad = None
 

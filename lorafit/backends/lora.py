@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.backends.dropout import dropout, row_numbers
 from lorafit.backends.flat import Block, Factor, Place
 from lorafit.backends.frozen import FrozenWeight, PlainWeight
 from lorafit.backends.sharding import ALL, Side, Split, length
@@ -89,13 +90,17 @@ class Lora(nn.Module):
             for n in sites:
                 self.is_adapted[spans[n]] = True
 
+    @property
+    def drops(self) -> bool:
+        return self.dropout > 0 and self.training
+
     def share_a(self, owner: "Lora") -> None:
         """For a backend that calls q, k and v apart: in the fused form they are three products with one A."""
         self.down, self.factors = owner.down, self.factors[1:]
 
     def forward(self, x: Tensor, base: FrozenWeight) -> Tensor:
         """The whole layer but its bias, on [tokens, in]."""
-        if isinstance(base, PlainWeight) and not (self.dropout and self.training):
+        if isinstance(base, PlainWeight) and not self.drops:
             y = lora_linear(x, self._weight(base), self.down, self.up)
         else:
             y = base(x) + lora_term(self._dropped(x), self.down, self.up)
@@ -109,9 +114,9 @@ class Lora(nn.Module):
             return Adapted(self._weight(base), self.down, self.up, self.stacked_rank)
         return None
 
-    def grouped(self, x: Tensor, ends: Tensor) -> Tensor:
-        """What the experts' adapters add."""
-        low = grouped_linear(self._dropped(x), self.down, ends, self.grouped_kernel)
+    def grouped(self, x: Tensor, ends: Tensor, rows: Tensor | None = None) -> Tensor:
+        """What the experts' adapters add. `rows` numbers the rows for dropout."""
+        low = grouped_linear(self._dropped(x, rows), self.down, ends, self.grouped_kernel)
         return grouped_linear(low, self.up, ends, self.grouped_kernel)
 
     @torch.no_grad()
@@ -125,9 +130,8 @@ class Lora(nn.Module):
     def _weight(self, base: PlainWeight) -> Tensor:
         return widened(base.stored, self.down, self.up) if self.widens else base.dense()
 
-    def _dropped(self, x: Tensor) -> Tensor:
-        if not (self.dropout and self.training):
+    def _dropped(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        if not self.drops:
             return x
-        # Drawn for the whole input, so that tensor ranks, which share a seed, cut one mask between them.
-        kept = torch.rand(x.shape[0], self.in_features, device=x.device)[:, self.columns] >= self.dropout
-        return x * kept / (1 - self.dropout)
+        rows = row_numbers(x.shape[0], x.device) if rows is None else rows
+        return dropout(x, self.dropout, rows, self.columns, self.in_features)

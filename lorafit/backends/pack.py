@@ -24,15 +24,16 @@ class DevicePack:
     index: Tensor
     runs: Tensor  # on the CPU, where attention reads it
     host: Pack
+    tiles: int = 1  # into how many it is cut, in a run with tiles
 
     @classmethod
-    def send(cls, pack: Pack, device: torch.device) -> "DevicePack":
+    def send(cls, pack: Pack, device: torch.device, tiles: int = 1) -> "DevicePack":
         arrays = [getattr(pack, name) for name in ON_DEVICE]
         joined = torch.from_numpy(np.concatenate(arrays))
         # One copy from pinned memory, which does not wait for the work already queued.
         joined = (joined.pin_memory() if device.type == "cuda" else joined).to(device, non_blocking=True)
         tensors = dict(zip(ON_DEVICE, joined.split([len(array) for array in arrays]), strict=True))
-        return cls(**tensors, runs=torch.from_numpy(pack.runs), host=pack)
+        return cls(**tensors, runs=torch.from_numpy(pack.runs), host=pack, tiles=tiles)
 
     def predicted_by(self, rows: slice) -> slice:
         """The part of `predictors` and `labels` whose predictors are among these rows."""

@@ -75,6 +75,6 @@ class GroupedProduct(Product):
     def frozen(self, x: Tensor, ends: Tensor) -> Tensor:
         return grouped_linear(x, self.stored, ends, self.kernel)
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Tensor, rows: Tensor | None = None) -> Tensor:
         y = self.frozen(x, ends)
-        return y if self.lora is None else y + self.lora.grouped(x, ends)
+        return y if self.lora is None else y + self.lora.grouped(x, ends, rows)

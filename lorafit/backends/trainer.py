@@ -83,7 +83,7 @@ class Trainer(ABC):
 
     def padded_size(self, tokens: int) -> int:
         multiple = self.plan.layout.token_multiple
-        return max(math.ceil(tokens / multiple), 2) * multiple  # one token on a rank would be compiled apart
+        return math.ceil(tokens / multiple) * multiple
 
     @property
     def active(self) -> AdapterState | None:
@@ -263,8 +263,20 @@ class Trainer(ABC):
         shares = plan_packs(
             batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.config.train.share_prefixes
         )
-        packs = (make_pack(batch, tree, offsets, self.padded_size(tree.size)) for tree in shares[self.rank.data_rank])
-        return [DevicePack.send(pack, self.world.device) for pack in packs], computed_tokens(shares)
+        packs = []
+        for trees in zip(*shares, strict=True):
+            tree = trees[self.rank.data_rank]
+            # Expert ranks exchange tokens in each tile, so they cut their packs into as many as the largest needs.
+            tiles = self._tile_count(max(each.size for each in trees) if plan.layout.expert > 1 else tree.size)
+            fewest = 2 * tiles * plan.layout.token_multiple  # one token on a rank would be compiled apart
+            size = self.padded_size(max(tree.size, fewest))
+            packs.append(DevicePack.send(make_pack(batch, tree, offsets, size), self.world.device, tiles))
+        return packs, computed_tokens(shares)
+
+    def _tile_count(self, tokens: int) -> int:
+        if not (most := self.plan.recompute.tile_tokens):
+            return 1
+        return max(math.ceil(tokens / self.plan.layout.context / most), 1)
 
     def _checked_result(self, adapter: AdapterState) -> StepResult:
         """The step's one wait for the device."""

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import get_args
 
 from lorafit.config.recompute import RecomputeConfig, RecomputeModule
-from lorafit.models.families.spec import ModelShape
+from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
+from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
 
 NONE = RecomputeConfig(granularity="none", offload=False, tile_tokens=0)
 EVERY_LAYER = NONE.model_copy(update={"granularity": "full", "method": "uniform", "num_layers": 1})
 TILE_TOKENS = (4096, 1024)  # that `auto` tries. Smaller tiles would leave the device waiting for the host
+MOST_HEAD_GROUPS = 8
 # With these of Megatron's settings, a token's routing or its gradient depends on the tokens that go with it.
 WHOLE_PACK_OVERRIDES = re.compile(r"moe_.*(capacity|jitter|loss_coeff|force)")
 
@@ -75,6 +77,14 @@ def recompute_choices(
         return [every_layer.model_copy(update={"method": stated.method or "uniform", "num_layers": layers})]
     blocks = [every_layer.model_copy(update={"method": "block", "num_layers": n}) for n in range(1, stage_layers or 1)]
     return ([] if stated.offload else [NONE, _selective(None, shape)]) + [*blocks, every_layer]
+
+
+def head_groups(mixer: Attention | Latent | DeltaNet, layout: Layout) -> int:
+    """In a run with tiles, a rank's heads attend in so many groups, one after the other. Each has whole key heads."""
+    key_heads = (mixer.key_heads if isinstance(mixer, DeltaNet) else mixer.kv_heads) // layout.tensor
+    if not key_heads or key_heads % layout.context:
+        return 1
+    return max(count for count in range(1, MOST_HEAD_GROUPS + 1) if key_heads // layout.context % count == 0)
 
 
 def _selective(modules: list[RecomputeModule] | None, shape: ModelShape | None) -> RecomputeConfig:

@@ -45,21 +45,22 @@ class Core(nn.Module):
         self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
         self.recompute = parts.recomputes("core_attn")
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        attend = self._attend if self.ranks == 1 else self._attend_across_ranks
-        out = checkpoint(attend, *inputs, use_reentrant=False) if self.recompute else attend(*inputs)
-        return out.flatten(1)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, group: int = 0, groups: int = 1) -> Tensor:
+        """For one of so many groups of this rank's heads."""
+        sinks = self.sinks if self.sinks is None or groups == 1 else self.sinks.chunk(groups)[group]
+        attend, inputs = self._attend if self.ranks == 1 else self._attend_across_ranks, (q, k, v, runs, sinks)
+        return checkpoint(attend, *inputs, use_reentrant=False) if self.recompute else attend(*inputs)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
-        if self.sinks is not None:
-            return sink_attention(q, k, v, runs, self.sinks, self.scale, self.window)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, sinks: Tensor | None) -> Tensor:
+        if sinks is not None:
+            return sink_attention(q, k, v, runs, sinks, self.scale, self.window)
         return attention(q, k, v, runs, self.scale, self.window)
 
-    def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> Tensor:
+    def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, sinks: Tensor | None) -> Tensor:
         copies = self.ranks // math.gcd(self.ranks, k.shape[1])  # so that each rank gets whole key heads
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
         q, k, v = (by_heads(x, self.group, self.ranks) for x in (q, k, v))
-        return by_tokens(self._attend(q, k, v, runs), self.group, self.ranks)
+        return by_tokens(self._attend(q, k, v, runs, sinks), self.group, self.ranks)
 
     def slots(self) -> Iterator[Slot]:
         if self.sinks is not None:
@@ -67,7 +68,29 @@ class Core(nn.Module):
             yield Slot(f"{self.module}.sinks", (self.heads,), (mine,), self.sinks.copy_)
 
 
-class GroupedQuery(nn.Module):
+class AttentionBody(nn.Module):
+    """`project` and `finish` work token by token. All that passes between the three is [tokens, heads, size]."""
+
+    core: Core
+    linear_proj: Linear
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
+        return self.finish(*self.across(*self.project(x, cos, sin), runs=runs))
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys, values, and the output's gate if there is one."""
+        raise NotImplementedError
+
+    def across(
+        self, q: Tensor, k: Tensor, v: Tensor, *gate: Tensor, runs: Tensor, group: int = 0, groups: int = 1
+    ) -> tuple[Tensor, ...]:
+        return self.core(q, k, v, runs, group, groups), *gate
+
+    def finish(self, out: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.linear_proj(out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid().flatten(1))
+
+
+class GroupedQuery(AttentionBody):
     def __init__(self, parts: Parts, layer: int, spec: specs.Attention, scale: float) -> None:
         super().__init__()
         module, self.spec = f"{parts.shape.layer_name(layer)}.{spec.module}", spec
@@ -81,24 +104,22 @@ class GroupedQuery(nn.Module):
         self.sharing = max(self.ranks // spec.kv_heads, 1)  # tensor ranks that each make a part of one key head
         self.first_sharing = parts.groups.tp.rank() // self.sharing * self.sharing
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         qkv, heads = self.linear_qkv(x), (-1, self.spec.head_dim)
         if self.sharing == 1:  # split by heads: the compiler then writes the three gradients in place
             q, k, v = qkv.unflatten(1, heads).split([width // self.spec.head_dim for width in self.widths], dim=1)
         else:
             q, k, v = qkv.split(self.widths, dim=1)
             q, k, v = (each.unflatten(1, heads) for each in (q, self._whole_head(k), self._whole_head(v)))
-        if self.spec.gated:
-            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
-        out = self.core(rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v, runs)
-        return self.linear_proj(out * gate.sigmoid().flatten(1) if self.spec.gated else out)
+        q, *gate = q.unflatten(1, (-1, 2)).unbind(2) if self.spec.gated else (q,)
+        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v, *gate
 
     def _whole_head(self, part: Tensor) -> Tensor:
         parts = all_to_all(part.expand(self.ranks, -1, -1), self.group)
         return parts[self.first_sharing : self.first_sharing + self.sharing].transpose(0, 1).flatten(1)
 
 
-class Latent(nn.Module):
+class Latent(AttentionBody):
     """The narrow projections are whole on every tensor rank; the heads are split."""
 
     def __init__(self, parts: Parts, layer: int, latent: specs.Latent, scale: float) -> None:
@@ -120,7 +141,7 @@ class Latent(nn.Module):
         self.core = Core(parts, module, latent, scale)
         self.linear_proj = Linear(parts, layer, "out")
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         latent, heads = self.latent, (self.heads, -1)
         q, q_rope = self.queries(x).unflatten(1, heads).split([latent.plain_dim, latent.rope_dim], dim=2)
         compressed, k_rope = self.kv_down(x).split([latent.kv_rank, latent.rope_dim], dim=1)
@@ -128,7 +149,7 @@ class Latent(nn.Module):
         k, v = kv.split([latent.plain_dim, latent.value_dim], dim=2)
         q = torch.cat([q, self._rotate(q_rope, cos, sin)], dim=2)
         k = torch.cat([k, self._rotate(k_rope[:, None], cos, sin).expand(-1, self.heads, -1)], dim=2)
-        return self.linear_proj(self.core(q, k, v, runs))
+        return q, k, v
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if self.latent.interleaved_rope:

@@ -23,7 +23,10 @@ UNIT_EPS = 1e-6  # added to the squared length of a query or a key
 
 
 class GatedDeltaNet(nn.Module):
-    """The rule's calls depend on what a pack holds, so it runs between two compiled graphs."""
+    """The rule's calls depend on what a pack holds, so it runs between two compiled graphs.
+
+    For tiles it also comes as `project`, `across` and `finish`, as attention does.
+    """
 
     compiles_itself = True
 
@@ -43,27 +46,13 @@ class GatedDeltaNet(nn.Module):
         self.scales = nn.Buffer(torch.tensor([[spec.key_dim**-1], [spec.key_dim**-0.5]]).to(parts.device))
         self._before = compiled(self._inputs, parts.plan.compile)
         self._after = compiled(self._output, parts.plan.compile)
+        self._before_in_group = compiled(self._convolved, parts.plan.compile and bool(parts.plan.recompute.tile_tokens))
 
     def forward(self, x: Tensor, _cos: Tensor, _sin: Tensor, runs: Tensor) -> Tensor:
-        earlier = earlier_rows(runs.numpy().tobytes(), self.spec.taps - 1, x.device)
-        q, k, v, g, beta, gate = self._before(x, earlier)
+        q, k, v, g, beta, gate = self._before(x, self._earlier(runs, x.device))
         return self._after(delta_rule(q, k, v, g, beta, runs), gate)
 
-    def _inputs(self, x: Tensor, earlier: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, gate, b, a = self._projected(x)
-        if self.ranks > 1:
-            q, k, v, b, a = (by_heads(each, self.group, self.ranks) for each in (q, k, v, b, a))
-        taps = self.taps.split(self.widths, dim=1)
-        q, k, v = (F.silu(convolve(y.flatten(1), w, earlier)) for y, w in zip((q, k, v), taps, strict=True))
-        size = self.spec.key_dim
-        q, k = (
-            rms_norm(y.unflatten(1, (-1, size)), scale, UNIT_EPS / size).to(x.dtype)
-            for y, scale in zip((q, k), self.scales, strict=True)
-        )
-        g = -self.log_rate.exp() * F.softplus(a.flatten(1).float() + self.dt_bias)
-        return q, k, v.unflatten(1, (-1, self.spec.value_dim)), g, b.flatten(1).sigmoid(), gate.flatten(1).contiguous()
-
-    def _projected(self, x: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor, *_rope: Tensor) -> list[Tensor]:
         """Queries, keys, values, the gate, the write's strength and the decay, as [tokens, key heads, size]."""
         spec, heads, y = self.spec, self.key_heads, self.linear_in(x)
         each = spec.value_heads // spec.key_heads
@@ -75,10 +64,48 @@ class GatedDeltaNet(nn.Module):
         )
         return [*wide.split(sizes[:4], dim=2), *narrow.split(sizes[4:], dim=2)]
 
+    def across(self, *projected: Tensor, runs: Tensor, group: int, groups: int) -> tuple[Tensor, Tensor]:
+        """For one of so many groups of this rank's heads."""
+        q, k, v, gate, b, a = projected
+        weights = [weight.chunk(groups, dim=-1)[group].contiguous() for weight in self._weights()]
+        inputs = self._before_in_group(q, k, v, b, a, self._earlier(runs, q.device), weights)
+        return self._by_tokens(delta_rule(*inputs, runs)), gate
+
+    def finish(self, out: Tensor, gate: Tensor) -> Tensor:
+        return self.linear_out(self.norm(out).flatten(1) * F.silu(gate.flatten(1)))
+
+    def _inputs(self, x: Tensor, earlier: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, gate, b, a = self.project(x)
+        return *self._convolved(q, k, v, b, a, earlier, self._weights()), gate.flatten(1).contiguous()
+
     def _output(self, out: Tensor, gate: Tensor) -> Tensor:
+        return self.finish(self._by_tokens(out), gate)
+
+    def _convolved(
+        self, q: Tensor, k: Tensor, v: Tensor, b: Tensor, a: Tensor, earlier: Tensor, weights: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """What the rule takes, for all the pack's tokens."""
         if self.ranks > 1:
-            out = by_tokens(out, self.group, self.ranks)
-        return self.linear_out(self.norm(out).flatten(1) * F.silu(gate))
+            q, k, v, b, a = (by_heads(each, self.group, self.ranks) for each in (q, k, v, b, a))
+        *taps, log_rate, dt_bias = weights
+        q, k, v = (F.silu(convolve(y.flatten(1), w, earlier)) for y, w in zip((q, k, v), taps, strict=True))
+        size = self.spec.key_dim
+        q, k = (
+            rms_norm(y.unflatten(1, (-1, size)), scale, UNIT_EPS / size).to(v.dtype)
+            for y, scale in zip((q, k), self.scales, strict=True)
+        )
+        g = -log_rate.exp() * F.softplus(a.flatten(1).float() + dt_bias)
+        return q, k, v.unflatten(1, (-1, self.spec.value_dim)), g, b.flatten(1).sigmoid()
+
+    def _weights(self) -> list[Tensor]:
+        """Those of the convolution and the decay. The last dimension of each goes head by head."""
+        return [*self.taps.split(self.widths, dim=1), self.log_rate, self.dt_bias]
+
+    def _earlier(self, runs: Tensor, device: torch.device) -> Tensor:
+        return earlier_rows(runs.numpy().tobytes(), self.spec.taps - 1, device)
+
+    def _by_tokens(self, out: Tensor) -> Tensor:
+        return by_tokens(out, self.group, self.ranks) if self.ranks > 1 else out
 
     def _mine(self, size: int, start: int = 0) -> slice:
         """This rank's part of something that goes head by head, after the context ranks' exchange."""

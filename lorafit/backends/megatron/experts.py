@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from lorafit.backends.compile import compiled
+from lorafit.backends.dropout import row_numbers
 from lorafit.backends.megatron.layers import Branch, GatedMlp, StreamNorm, remade_if
 from lorafit.backends.megatron.linear import ExpertLinear
 from lorafit.backends.megatron.parts import Parts, Slot
@@ -45,6 +46,8 @@ class FrozenRouter(TopKRouter):
 
 
 class Experts(nn.Module):
+    tokens: Tensor | None = None  # under dropout, the number of each row's token: Megatron has no argument for it
+
     def __init__(self, parts: Parts, layer: int, *_: Any, **__: Any) -> None:
         super().__init__()
         assert parts.shape.experts is not None
@@ -59,13 +62,17 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         ends = counts.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
-        activate = partial(self._activate, self._expand(x, ends), probs)
+        activate = partial(self._activate, self._expand(x, ends, self.tokens), probs)
         active = activate()
         with remade_if(self.recompute, active, activate):
-            return self._reduce(active, ends, probs), None
+            return self._reduce(active, ends, self.tokens, probs), None
 
-    def whole(self, x: Tensor, ends: Tensor, probs: Tensor) -> Tensor:
-        return self.linear_fc2(self._units(self.linear_fc1(x, ends), probs), ends, probs)
+    @property
+    def drops(self) -> bool:
+        return any(linear.lora is not None and linear.lora.drops for linear in (self.linear_fc1, self.linear_fc2))
+
+    def whole(self, x: Tensor, ends: Tensor, tokens: Tensor | None, probs: Tensor) -> Tensor:
+        return self.linear_fc2(self._units(self.linear_fc1(x, ends, tokens), probs), ends, tokens, probs)
 
     def _units(self, gate_up: Tensor, probs: Tensor) -> Tensor:
         units = clamped_swiglu(gate_up, *self.clamp) if self.clamp else swiglu(gate_up)
@@ -106,6 +113,7 @@ class Mixture(MoELayer):
             shared_experts=partial(SharedExperts, parts, layer, gate),
         )
         super().__init__(config, submodules, name=name, **kwargs)
+        self.parts = parts
         self.norm = StreamNorm(parts, f"{parts.shape.layer_name(layer)}.post_attention_layernorm")
         self.recompute_norm = parts.recomputes("layernorm")
         keeps_all = config.moe_token_dispatcher_type == "allgather" and config.moe_expert_capacity_factor is None
@@ -117,13 +125,32 @@ class Mixture(MoELayer):
         with remade_if(self.recompute_norm, x, partial(self.norm, hidden)):
             return hidden + super().forward(x)[0], None
 
+    def preprocess(self, x: Tensor, probs: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.routes_locally:
+            self.experts.tokens = self._dispatched_tokens(probs, chosen) if self.experts.drops else None
+        return super().preprocess(x, probs, chosen, *args, **kwargs)
+
     def routed_experts_compute(self, x: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         if not self.routes_locally:
             return super().routed_experts_compute(x, probs)
-        return self._through_experts(x, probs, self.token_dispatcher.routing_map), None
+        tokens = self._token_numbers(len(x)) if self.experts.drops else None
+        return self._through_experts(x, probs, self.token_dispatcher.routing_map, tokens), None
 
-    def _route(self, x: Tensor, probs: Tensor, chosen: Tensor) -> Tensor:
+    def _route(self, x: Tensor, probs: Tensor, chosen: Tensor, tokens: Tensor | None) -> Tensor:
         """The rows' number is known here, so unlike Megatron's sort this one does not wait for the device."""
         routes = sort_by_expert(chosen, self.config.moe_router_topk)
-        weights = probs[routes.tokens, routes.experts]
-        return collect(self.experts.whole(spread(x, routes), routes.ends, weights), routes)
+        weights, tokens = probs[routes.tokens, routes.experts], None if tokens is None else tokens[routes.tokens]
+        return collect(self.experts.whole(spread(x, routes), routes.ends, tokens, weights), routes)
+
+    def _token_numbers(self, count: int) -> Tensor:
+        """Of this rank's tokens. Those of other ranks, which may meet them at an expert, have other numbers."""
+        tensor = self.parts.groups.tp
+        own = row_numbers(count * tensor.size(), self.parts.device).view(tensor.size(), count)[tensor.rank()]
+        return own * self.parts.plan.layout.ranks + torch.distributed.get_rank()
+
+    @torch.no_grad()
+    def _dispatched_tokens(self, probs: Tensor, chosen: Tensor) -> Tensor:
+        """The tokens' numbers are sent as the tokens will be, so that each lands in its token's row."""
+        dispatcher, numbers = self.token_dispatcher, self._token_numbers(len(probs))
+        sent = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(numbers[:, None, None], chosen, probs))
+        return dispatcher.dispatch_postprocess(*sent)[0][:, 0]

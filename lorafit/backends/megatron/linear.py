@@ -80,9 +80,13 @@ class ExpertLinear(GroupedProduct):
             return super().frozen(x, ends)
         return quantized_grouped_linear(base.padded(x), base.packed, base.scales, ends, base.form, self.kernel, False)
 
-    def forward(self, x: Tensor, ends: Tensor, weights: Tensor | None = None) -> Tensor:
-        """`weights` are what each row of `x` has been multiplied by, and so must its bias be."""
-        y = super().forward(x, ends)
+    def forward(self, x: Tensor, ends: Tensor, tokens: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """`tokens` has the number of each row's token, for dropout.
+
+        `weights` are what each row of `x` has been multiplied by, and so must its bias be.
+        """
+        rows = None if tokens is None else tokens * self.count + self.mine.start + row_experts(ends, x.shape[0])
+        y = super().forward(x, ends, rows)
         if self.bias is None:
             return y
         bias = self.bias[row_experts(ends, y.shape[0])]

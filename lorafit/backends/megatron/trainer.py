@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import batched
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lorafit.backends.megatron.layers import enter_tensor_region
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows
 from lorafit.backends.megatron.parts import Parts
 from lorafit.backends.megatron.rope import Rope
+from lorafit.backends.megatron.tiles import Scores, TiledLayer, TiledPack, cut_into_tiles, tiled_embedding, tiled_scores
 from lorafit.backends.pack import DevicePack
 from lorafit.backends.products import Product
 from lorafit.backends.sharding import layer_of, length, share
@@ -46,6 +48,7 @@ class MegatronTrainer(Trainer):
             weights = base_tensors(model_folder(plan.config.model.path, plan.config.model.revision))
         load_base(model, self.parts, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
+        self._tiled = self._tiled_layers(model) if plan.recompute.tile_tokens else []
         self._graph_plan = plan_graphs(plan)
         self._graphs: Graphs | None = None
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
@@ -61,7 +64,8 @@ class MegatronTrainer(Trainer):
 
         def forward(remaining: Iterator[DevicePack], _model: nn.Module) -> tuple[Tensor, Any]:
             pack = next(remaining)
-            return self._replayed(partial(self._hidden, frozen=frozen), pack), partial(loss, pack)
+            layers = partial(self._hidden_in_tiles if self._tiled else self._hidden, frozen=frozen)
+            return self._replayed(layers, pack), partial(loss, pack)
 
         if not packs:
             return
@@ -92,19 +96,25 @@ class MegatronTrainer(Trainer):
 
     def layers(self) -> dict[str, nn.Module]:
         shape = self.parts.shape
+        embedding = {f"{shape.prefix}.embed_tokens": self.model.embedding} if self.model.pre_process else {}
+        if self._tiled:
+            return embedding | dict(zip(map(shape.layer_name, self.parts.layers), self._tiled, strict=True))
         halves = {layer: (shape.specs[layer].mixer.module, "mlp") for layer in self.parts.layers}
         names = [f"{shape.layer_name(layer)}.{half}" for layer in halves for half in halves[layer]]
-        embedding = {f"{shape.prefix}.embed_tokens": self.model.embedding} if self.model.pre_process else {}
         return embedding | dict(zip(names, self.model.decoder.layers, strict=True))
 
+    def _tiled_layers(self, model: Any) -> list[nn.Module]:
+        halves = zip(self.parts.layers, batched(model.decoder.layers, 2), strict=True)
+        return [TiledLayer(self.parts, layer, first.self_attention, second.mlp) for layer, (first, second) in halves]
+
     def _layers_below_adapter(self) -> list[nn.Module]:
-        """Of this stage's half layers."""
+        """Of this stage's half layers, or its whole ones in a run with tiles."""
         if self.active is None or not torch.is_grad_enabled():
             return []
         lowest = next(iter(self.active.spec.sites))
         mixer = self.parts.shape.specs[layer_of(lowest)].mixer.module
-        below = 2 * (layer_of(lowest) - self.parts.layers.start) + (f".{mixer}." not in lowest)
-        return list(self.model.decoder.layers)[: max(below, 0)]
+        below = max(2 * (layer_of(lowest) - self.parts.layers.start) + (f".{mixer}." not in lowest), 0)
+        return self._tiled[: below // 2] if self._tiled else list(self.model.decoder.layers)[:below]
 
     def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
         """From CUDA graphs, where the pack is small enough to gain by them."""
@@ -128,30 +138,53 @@ class MegatronTrainer(Trainer):
         decoder.set_input_tensor(None)
         return hidden
 
+    def _hidden_in_tiles(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
+        """As `_hidden`, but without the last norm, which goes with the head."""
+        mine, tiles = share(len(pack.tokens), self.parts.groups.cp), cut_into_tiles(pack, self.parts)
+        add_gradients = self.active.flat.add_gradients if self.active else lambda: None
+        tiled = TiledPack(tiles, *self.rope.tables(pack.positions[mine]), pack.runs, add_gradients)
+        if self.model.pre_process:
+            hidden = tiled_embedding(self.model.embedding, pack.tokens[mine], tiles)
+        else:
+            hidden = self.model.decoder.input_tensor
+            self.model.decoder.set_input_tensor(None)
+        if frozen:
+            hidden = run_frozen(frozen, hidden, pack=tiled)
+        with self._parking():
+            for layer in self._tiled:
+                hidden, _ = layer(hidden, pack=tiled)
+        return hidden
+
     def _parking(self) -> AbstractContextManager[None]:
         if self.offload is None:
             return nullcontext()
         # What a recomputed layer keeps is its input, in the residual stream's shape.
         return self.offload.parking(lambda saved: saved.shape[1:] == (1, self.parts.shape.hidden))
 
-    def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Any]:
+    def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> Scores:
         """Of all the pack's targets, on every tensor and context rank."""
         groups, rows = self.parts.groups, vocabulary_rows(self.parts)
-        hidden = enter_tensor_region(hidden, self.parts).squeeze(1)
-        predictors, labels = pack.predictors, pack.labels - rows.start
-        if self.plan.layout.context > 1:
-            mine = share(len(pack.tokens), groups.cp)
-            held = pack.predicted_by(mine)
-            predictors, labels = predictors[held] - mine.start, labels[held]
-        results = token_logprobs(
-            hidden.index_select(0, predictors),
-            head_weight(self.model)[: length(rows)],
-            labels,
-            temperature=temperature,
-            entropy=entropy,
-            group=groups.tp,
-            softmax=self.softmax,
-        )
+        mine = share(len(pack.tokens), groups.cp)
+        held = pack.predicted_by(mine)
+
+        def score(hidden: Tensor, predictors: Tensor, labels: Tensor) -> Scores:
+            normed = self.model.decoder.final_norm(hidden) if self._tiled else hidden
+            whole = enter_tensor_region(normed, self.parts).squeeze(1)
+            return token_logprobs(
+                whole.index_select(0, predictors),
+                head_weight(self.model)[: length(rows)],
+                labels - rows.start,
+                temperature=temperature,
+                entropy=entropy,
+                group=groups.tp,
+                softmax=self.softmax,
+            )
+
+        if self._tiled:
+            results = tiled_scores(score, hidden, pack, self.parts)
+        else:
+            predictors = pack.predictors[held]
+            results = score(hidden, predictors - mine.start if mine.start else predictors, pack.labels[held])
         if self.plan.layout.context == 1:
             return pack.for_each_target(*results)
 
