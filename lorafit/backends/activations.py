@@ -1,13 +1,16 @@
 """Keeping less of what backward needs on the device: by making a tensor again, or by parking it on the host."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+
+from lorafit.plan.activations import HOST_BLOCK
 
 
 def remade(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[None]:
@@ -28,20 +31,31 @@ def remade(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager
     return saved_tensors_hooks(pack, unpack)
 
 
-@dataclass
+def _in_blocks(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.view(-1).view(torch.uint8).split(HOST_BLOCK)
+
+
+@dataclass(eq=False)
 class _Parked:
-    host: Tensor
+    blocks: list[Tensor]
+    shape: torch.Size
+    dtype: torch.dtype
     before: "_Parked | None"  # backward needs that one next
     fetched: Tensor | None = None
 
 
 class HostOffload:
-    """Parks saved tensors in pinned host memory. Copies run on a side stream, a layer ahead of backward."""
+    """Parks saved tensors in pinned host memory. Copies run on a side stream, a layer ahead of backward.
+
+    Torch would round each tensor up to a power of two, and keep memory for each size. So a tensor lies in blocks of
+    one size, which are used again. All copies are on one stream, so a block is free as soon as backward lets go of it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.bytes_out = self.bytes_in = 0
+        self.bytes_out = self.bytes_in = self.host_bytes = 0
+        self._free: list[Tensor] = []
 
     def parking(self, wanted: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
         last: _Parked | None = None
@@ -50,9 +64,11 @@ class HostOffload:
             nonlocal last
             if not wanted(saved):
                 return saved.detach()
-            host = torch.empty(saved.shape, dtype=saved.dtype, pin_memory=self.stream is not None)
-            last = _Parked(self._copy(host, saved.detach()), last)
-            self.bytes_out += host.nbytes
+            parts = _in_blocks(saved.detach().contiguous())
+            last = _Parked([self._block()[: len(part)] for part in parts], saved.shape, saved.dtype, last)
+            weakref.finalize(last, self._free.extend, [block._base for block in last.blocks])
+            self._copy(last.blocks, parts)
+            self.bytes_out += saved.nbytes
             return last
 
         return saved_tensors_hooks(pack, self._unpack)
@@ -68,20 +84,25 @@ class HostOffload:
 
     def _fetch(self, parked: _Parked) -> Tensor:
         if parked.fetched is None:
-            parked.fetched = self._copy(torch.empty_like(parked.host, device=self.device), parked.host)
-            self.bytes_in += parked.host.nbytes
+            parked.fetched = torch.empty(parked.shape, dtype=parked.dtype, device=self.device)
+            self._copy(_in_blocks(parked.fetched), parked.blocks)
+            self.bytes_in += parked.fetched.nbytes
         return parked.fetched
 
-    def _copy(self, target: Tensor, source: Tensor) -> Tensor:
-        if self.stream is None:
-            return target.copy_(source)
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            target.copy_(source, non_blocking=True)
-        (source if source.is_cuda else target).record_stream(
-            self.stream
-        )  # its memory is not reused before the copy ends
-        return target
+    def _block(self) -> Tensor:
+        if self._free:
+            return self._free.pop()
+        self.host_bytes += HOST_BLOCK
+        return torch.empty(HOST_BLOCK, dtype=torch.uint8, pin_memory=self.stream is not None)
+
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream())
+            # The device's memory is then not reused before the copy ends.
+            (sources if sources[0].is_cuda else targets)[0].record_stream(self.stream)
+        with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
 
     def _join(self) -> None:
         if self.stream is not None:

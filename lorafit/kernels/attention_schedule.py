@@ -14,13 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.kernels.choice import PLAIN
+from lorafit.kernels.choice import PLAIN, most_call_keys
 
 CUDNN_FROM = 1024  # cuDNN is about twice as fast as flash on long sequences, but takes them one at a time
 MASK_ROWS = 256  # a kernel that needs a mask gets this many queries at a time
 FLASH_RUNS = 256  # in one call, as backward's workspace has 128 spare rows for each
-COPIED_KEYS = 2  # in one call, for each token of the pack
-SMALLEST_PACK = 4096  # smaller ones may copy as many keys as this one
 
 
 class Bounds(NamedTuple):
@@ -113,7 +111,7 @@ def _cudnn_call(run: _Run, tokens: int, device: torch.device) -> Call:
 
 def _flash_batches(runs: Iterator[_Run], tokens: int) -> Iterator[list[_Run]]:
     batch: list[_Run] = []
-    keys, most_keys = 0, COPIED_KEYS * max(tokens, SMALLEST_PACK)
+    keys, most_keys = 0, most_call_keys(tokens)
     for run in runs:
         if len(batch) == FLASH_RUNS or keys + run.key_count > most_keys:
             yield batch

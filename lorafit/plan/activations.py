@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, dropwhile, groupby
 
-from lorafit.kernels.choice import CHUNK_TOKENS, DELTA_CHUNK, PLAIN
+from lorafit.kernels.choice import CHUNK_TOKENS, DELTA_CHUNK, PLAIN, most_call_keys
 from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
 from lorafit.plan.plan import Plan
+from lorafit.plan.recompute import head_groups
 from lorafit.plan.weights import Layer, Product, working_rank
 
 FP32 = 4
+PACK_BYTES = 128  # for each token: the pack's indices, and a few numbers for each target
 # Under expert parallelism, the busiest rank's tokens over an even share: in an average layer, and in the worst one.
 UNEVEN_MEAN, UNEVEN_WORST = 1.15, 1.4
-COPIED_KEYS, SMALLEST_PACK = 2, 4096  # as in kernels/attention_schedule.py: the bound on keys copied from prefixes
 HOST_BLOCK = 2**24  # bytes: offloaded tensors lie in pinned blocks of this size, a power of two, so none is rounded up
 
 
@@ -54,11 +55,12 @@ def chain(costs: Iterable[Cost]) -> Cost:
 
 
 class Activations:
-    def __init__(self, plan: Plan, shape: ModelShape) -> None:
+    def __init__(self, plan: Plan, shape: ModelShape, tokens: float | None = None) -> None:
+        """`tokens` are a context rank's: by default those of the largest pack."""
         self.plan, self.shape, self.layout = plan, shape, plan.layout
         self.modules = plan.recompute.modules or []
         self.is_megatron = plan.config.backend == "megatron"  # fsdp2 has transformers' norms and activation
-        self.tokens = plan.largest_pack / self.layout.context
+        self.tokens = tokens or plan.largest_pack / self.layout.context
         self.residual_tokens = self.tokens / (self.layout.tensor if self.layout.sequence else 1)
         self.bytes_per_feature = self.tokens * plan.value_bytes  # one value for each token
         self.residual = self.residual_tokens * shape.hidden * plan.value_bytes  # the hidden states between layers
@@ -67,6 +69,8 @@ class Activations:
     def peak(self, layers: Sequence[Layer], stage: int) -> float:
         """A pipeline stage starts one micro-batch for each later stage before its own first backward."""
         waiting = self.layout.pipeline - 1 - stage
+        if self.plan.recompute.tile_tokens:
+            return self._peak_in_tiles(layers, waiting)
         if stage == 0 and self.plan.recompute.granularity == "none":  # backward ends at the lowest adapter
             layers = list(dropwhile(lambda layer: not any(product.rank for product in layer.products.values()), layers))
         ending = Cost(0, self.residual) if waiting else self._head()
@@ -77,11 +81,60 @@ class Activations:
 
     def chunk(self) -> float:
         """The logits of one chunk of tokens. Uncompiled, the softmax works in fp32, and GRPO's entropy takes a copy."""
-        tokens = min(self.tokens, CHUNK_TOKENS["cpu" if self.plan.gpu_memory is None else "cuda"])
+        tokens = min(self._tile_tokens(), CHUNK_TOKENS["cpu" if self.plan.gpu_memory is None else "cuda"])
         size = self.plan.value_bytes
         eager = FP32 * (1 + self.plan.config.samples) + 2 * size * (size < FP32)
         eager += 2 * FP32 * self.shape.capped  # a cap's slope, as it is made
         return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else eager)
+
+    def _tile_tokens(self) -> float:
+        return min(self.tokens, self.plan.recompute.tile_tokens or math.inf)
+
+    def _peak_in_tiles(self, layers: Sequence[Layer], waiting: int) -> float:
+        tile, is_split = Activations(self.plan, self.shape, self._tile_tokens()), self.layout.pipeline > 1
+        inputs = min(len(layers), 2) if self.plan.recompute.offload else len(layers)  # the next is on its way back
+        rope = self.bytes_per_feature * self.shape.attention.head_dim
+        held = inputs * self.residual + rope + self.tokens * PACK_BYTES
+        # A layer holds the gradient that passes through it; a pipeline's stage also its output, and what it received.
+        working = self.residual * (1 + 2 * is_split) + max(self._layer_in_tiles(each, tile) for each, _ in groupby(layers))
+        if not waiting:  # the last layer's output, and the tiles' gradients, which are then joined
+            head = 2 * self.residual + max(self.residual, tile._head().peak)
+            working = max(working, head - inputs * self.residual * bool(self.plan.recompute.offload))
+        each_waiting = rope + self.residual * (1 if self.plan.recompute.offload else 1 + len(layers))
+        return waiting * each_waiting + held + working
+
+    def _layer_in_tiles(self, layer: Layer, tile: "Activations") -> float:
+        """All the heads' inputs and outputs are held while a tile is finished, and while a group of heads works."""
+        spec = layer.spec.mixer
+        across = self._across_delta_net(spec) if isinstance(spec, DeltaNet) else self._across_attention(spec, layer)
+        out = tile.bytes_per_feature * layer.products["out"].columns
+        gating = 4 * out * (isinstance(spec, DeltaNet) or (isinstance(spec, Attention) and spec.gated))
+        finishing = tile._feed_forward(layer).peak + 2 * tile.residual + out + gating
+        finishing += max(tile._input(layer.products["out"]) - out * (not self.plan.config.lora.dropout), 0)
+        return across.kept + max(finishing, (across.peak - across.kept) / head_groups(spec, self.layout))
+
+    def _across_attention(self, spec: Attention | Latent, layer: Layer) -> Cost:
+        """It keeps the kernel's inputs and output, and the gradient of that output and of any gate."""
+        context, tensor = self.layout.context, self.layout.tensor
+        queries = self.bytes_per_feature * spec.heads * spec.head_dim / tensor
+        keys = queries * max(spec.kv_heads, tensor) / spec.heads
+        out = self.bytes_per_feature * layer.products["out"].columns
+        values, gate = (out, 0) if isinstance(spec, Latent) else (keys, queries * spec.gated)
+        copies = context // math.gcd(context, spec.kv_heads // tensor or 1)
+        kept = 2 * queries + keys + values + out + 2 * gate + self.tokens * spec.heads / tensor * FP32
+        if context > 1:  # the kernel has exchanged copies
+            kept += queries + 2 * copies * keys + out
+        elif values != keys:  # narrower values are padded
+            kept += keys
+        working = queries + 2 * copies * keys + self._attention_workspace(queries, copies * keys)
+        return Cost(kept, kept + working + queries * (context > 1 or out != queries))
+
+    def _across_delta_net(self, spec: DeltaNet) -> Cost:
+        """The projections' results, the convolution's, the rule's inputs and output, and two gradients."""
+        keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
+        mixed, rule = 2 * keys + values, self._delta_rule(spec)
+        kept = (2 + (not self.plan.compile) + (self.layout.context > 1)) * mixed + 4 * values + rule.kept
+        return Cost(kept, kept + rule.peak - rule.kept)
 
     def _head(self) -> Cost:
         whole = self.bytes_per_feature * self.shape.hidden
@@ -139,19 +192,24 @@ class Activations:
         # Around the rule: the convolution's input or activation, and its result; the gate, and the output's factors.
         gating = values * (4 if is_ours else 1 + 3 * self.norm_factor)
         kept = 2 * mixed + gating + self._input(products["qkv"], normed=True) + self._input(products["out"])
-        # What the rule makes for each token of a head: vectors, rows of a chunk's matrices, and its share of a state.
+        rule = self._delta_rule(spec)
+        freed = gating * (is_ours and not self.plan.runs_fla)  # by the time that the plain rule is run again
+        return Cost(kept + rule.kept, kept + rule.peak - freed + self.residual)
+
+    def _delta_rule(self, spec: DeltaNet) -> Cost:
+        """It makes for each token of a head: vectors, rows of a chunk's matrices, and its share of a state."""
+        keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
         state = spec.key_dim * spec.value_dim / DELTA_CHUNK
         heads = self.tokens * spec.value_heads / self.layout.tensor
         if self.plan.runs_fla:
-            kept += (2 * keys if is_ours else mixed) + heads * DELTA_CHUNK * self.plan.value_bytes
-            working = heads * (8 * (spec.key_dim + spec.value_dim) + 2 * state) * self.plan.value_bytes
-            return Cost(kept, kept + working + self.residual)
-        if not is_ours:  # transformers' plain rule keeps what it makes, where ours makes it again
+            kept = 2 * keys + values * (not self.is_megatron) + heads * DELTA_CHUNK * self.plan.value_bytes
+            return Cost(kept, kept + heads * (8 * (spec.key_dim + spec.value_dim) + 2 * state) * self.plan.value_bytes)
+        if not self.is_megatron:  # transformers' plain rule keeps what it makes, where ours makes it again
             vectors = 12 if self.plan.dtype == "float32" else 8  # with no cast to lay them out, products copy them
-            kept += heads * (vectors * spec.key_dim + 3 * spec.value_dim + 5 * DELTA_CHUNK + state) * FP32
-            return Cost(kept, kept + 4 * values * self.norm_factor + self.residual)
+            kept = heads * (vectors * spec.key_dim + 3 * spec.value_dim + 5 * DELTA_CHUNK + state) * FP32
+            return Cost(kept, kept + 4 * values * self.norm_factor)
         made = heads * (6 * spec.key_dim + 9 * spec.value_dim + 9 * DELTA_CHUNK + state) * FP32
-        return Cost(kept + 2 * keys, kept + 2 * keys - gating + made + self.residual)
+        return Cost(2 * keys, 2 * keys + made)
 
     def _attention(self, spec: Attention | Latent, layer: dict[str, Product]) -> Cost:
         queries = self.bytes_per_feature * spec.heads * spec.head_dim / self.layout.tensor
@@ -174,7 +232,7 @@ class Activations:
             return 0
         if not (config.data.packing and config.train.share_prefixes):
             return (widen + 2) * queries
-        copies = COPIED_KEYS * max(1, SMALLEST_PACK / self.plan.largest_pack)
+        copies = most_call_keys(self.plan.largest_pack) / self.plan.largest_pack
         return (widen + 1 + 2 * copies) * queries + (2 * widen + (4 + widen) * copies) * keys
 
     def _grouped_query(self, spec: Attention, queries: float, keys: float) -> float:

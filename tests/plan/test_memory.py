@@ -9,8 +9,6 @@ from torch._subclasses import FakeTensorMode
 
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
-from lorafit.kernels import attention_schedule
-from lorafit.plan import activations
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
@@ -28,6 +26,7 @@ EXPERTS = {"qwen3_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 48}}
 QWEN3_5, HYBRID = ("qwen3_5", "qwen3_5_moe"), {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 NONE, SELECTIVE, FULL = (f"recompute.granularity={name}" for name in ("none", "selective", "full"))
 BLOCK = f"{FULL} recompute.method=block recompute.num_layers"
+TILES = "recompute.tile_tokens=256 data.max_length=2048"
 ONE_RANK = [
     f"qwen3 {NONE}",
     f"qwen3 {NONE} model.dtype=bfloat16 data.max_length=512",
@@ -41,6 +40,11 @@ ONE_RANK = [
     f"llama3 {FULL} data.max_length=512 train.micro_batch_tokens=2048",
     f"llama3 {FULL} recompute.num_layers=2",
     f"llama3 {BLOCK}=3",
+    f"llama3 {TILES}",
+    f"llama3 {TILES} lora.dropout=0.1 model.quantize=nf4",
+    f"qwen3_moe {TILES}",
+    f"deepseek_v3 {TILES}",
+    f"qwen3_5 {TILES}",
     f"qwen3_moe {NONE}",
     f"qwen3_moe {SELECTIVE}",
     f"qwen3_moe {SELECTIVE} recompute.modules=[moe_act]",
@@ -76,6 +80,9 @@ TWO_RANKS = [
     f"qwen3_moe {FULL} parallel.tensor=2",
     f"qwen3_moe {FULL} parallel.pipeline=2",
     f"mixtral {NONE} parallel.tensor=2",
+    f"llama3 {TILES} parallel.tensor=2",
+    f"llama3 {TILES} parallel.context=2",
+    f"llama3 {TILES} parallel.pipeline=2",
     f"llama3 {FULL} backend=fsdp2",
     f"llama3 {NONE} backend=fsdp2 parallel.tensor=2",
 ]
@@ -145,9 +152,3 @@ def test_estimate_of_the_fullest_rank(two_ranks, case):
 def test_estimate_of_a_full_size_model(on_cpu, case):
     name, *overrides = case.split()
     assert_close_and_not_too_low([compare(on_cpu, SHAPES / name, [*overrides, "model.dtype=bfloat16"], fake=True)])
-
-
-def test_the_plan_has_the_kernels_constants():
-    """It cannot import them, as that would import torch."""
-    for name in ("COPIED_KEYS", "SMALLEST_PACK"):
-        assert getattr(activations, name) == getattr(attention_schedule, name)

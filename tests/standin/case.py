@@ -16,6 +16,7 @@ class Card(NamedTuple):
 CARDS = {
     "T4": Card("Tesla T4", (7, 5), 40, 15, 65536),
     "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 79, 166912),
+    "RTX4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 23, 101376),
     "L40S": Card("NVIDIA L40S", (8, 9), 142, 44, 101376),
     "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 79, 232448),
     "B200": Card("NVIDIA B200", (10, 0), 148, 178, 232448),
