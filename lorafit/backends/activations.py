@@ -65,8 +65,10 @@ class HostOffload:
             if not wanted(saved):
                 return saved.detach()
             parts = _in_blocks(saved.detach().contiguous())
-            last = _Parked([self._block()[: len(part)] for part in parts], saved.shape, saved.dtype, last)
-            weakref.finalize(last, self._free.extend, [block._base for block in last.blocks])
+            blocks = [self._block() for _ in parts]
+            used = [block[: len(part)] for block, part in zip(blocks, parts, strict=True)]
+            last = _Parked(used, saved.shape, saved.dtype, last)
+            weakref.finalize(last, self._free.extend, blocks)
             self._copy(last.blocks, parts)
             self.bytes_out += saved.nbytes
             return last

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,21 +13,29 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
 from lorafit import __version__
+from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.errors import RunError
 from lorafit.kernels import choice
-from lorafit.kernels.check import Check, Finding, Sizes
+from lorafit.kernels.check import ADAPTER_OPERATIONS, Check, Finding, Heads, Linear, Sizes
 from lorafit.kernels.logprobs import softmax_parts
-from lorafit.models.families.spec import Attention, Latent
+from lorafit.models.families.spec import Attention, DeltaNet, Latent
 from lorafit.plan.plan import Plan
+from lorafit.plan.recompute import head_groups
+from lorafit.plan.weights import Product, spare_rank, stage_products
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(plan: Plan, world: World) -> dict[str, str]:
-    """Reject the kernels that fail on any rank's card, and say for each operation what will run."""
-    by_rank = world.share(_remembered_findings(plan, world.device))
+def choose_kernels(plan: Plan, world: World, spec: AdapterSpec | None = None) -> dict[str, str]:
+    """Reject the kernels that fail on any rank's card, and say for each operation what will run.
+
+    With a `spec`, only what differs for an adapter that has other ranks than the plan's.
+    """
+    if spec and _sizes(plan, spec) == _sizes(plan):
+        return {}
+    by_rank = world.share(_remembered_findings(plan, world.device, spec))
     failed = {(each.operation, each.kernel): each for findings in by_rank for each in findings if each.problem}
     for operation, kernel, _, problem in failed.values():
         if kernel == choice.PLAIN:
@@ -40,55 +49,90 @@ def choose_kernels(plan: Plan, world: World) -> dict[str, str]:
     return {operation: ", ".join(words) for operation, words in lines.items()}
 
 
-def check_kernels(plan: Plan, device: torch.device) -> list[Finding]:
+def check_kernels(plan: Plan, device: torch.device, spec: AdapterSpec | None = None) -> list[Finding]:
     softmax = compiled(softmax_parts) if plan.compile else None
+    check = Check(_sizes(plan, spec), device, getattr(torch, plan.dtype), softmax)
     with compiler_settings(), torch.enable_grad():
-        findings = list(Check(_sizes(plan), device, getattr(torch, plan.dtype), softmax).findings())
+        findings = list(check.findings(ADAPTER_OPERATIONS if spec else None))
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     return findings
 
 
-def _remembered_findings(plan: Plan, device: torch.device) -> list[Finding]:
+def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | None) -> list[Finding]:
     """A failure is not remembered, since its cause may be mended."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     versions = __version__, torch.__version__, torch.version.cuda, torch.backends.cudnn.version()
     packages = [choice.installed_version(name) for name in ("triton", "fla-core", "tilelang")]
-    key = hashlib.sha256(repr((card, versions, packages, plan.dtype, plan.compile, _sizes(plan))).encode()).hexdigest()
+    run = plan.dtype, plan.compile, _sizes(plan, spec), spec is None, sorted(choice.rejected)
+    key = hashlib.sha256(repr((card, versions, packages, run)).encode()).hexdigest()
     file = Path(cached_assets_path("lorafit", "kernels"), f"{key[:32]}.json")
     with FileLock(file.with_suffix(".lock")):  # a node's first rank checks, and its others read the result
         if file.exists():
             return [Finding(*each) for each in json.loads(file.read_text())]
-        findings = check_kernels(plan, device)
+        findings = check_kernels(plan, device, spec)
         if not any(each.problem for each in findings):
             file.with_suffix(".part").write_text(json.dumps(findings))
             file.with_suffix(".part").replace(file)
         return findings
 
 
-def _sizes(plan: Plan) -> Sizes:
-    """Of one rank's part of the model."""
-    shape, tensor, is_fp8 = plan.sizes, plan.layout.tensor, plan.config.model.quantize == "fp8"
-    rank = plan.spec.rank if plan.spec else plan.config.lora.rank
-    rank += -rank % choice.RANK_MULTIPLE
+def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
+    """Of one rank's part of the model, on any stage. The weights' spare parts are the plan's, whatever the `spec`."""
+    config, shape = plan.config, plan.sizes
+    temperature, is_fp8 = config.rollout.temperature if config.samples else 1.0, config.model.quantize == "fp8"
     if shape is None:  # config.json does not say, so those of a common model
-        return Sizes(16, 8, 128, 4096, 1024, 32000, 3072, 768, rank, is_fp8)
-    attention, delta, experts = shape.attention, shape.delta_net, shape.experts
-    kv_heads = math.ceil(attention.kv_heads / tensor)
+        rank = (spec or config.lora).rank
+        wide, expert = Linear(3072, 1024, rank), Linear(1536, 1024, rank)
+        return Sizes(1024, 32000, (Heads(16, 8, 128, True),), (wide,), experts=(expert,), fp8=is_fp8)
+
+    def products(plan: Plan) -> list[dict[str, Product]]:
+        return [layer.products for stage in stage_products(plan, shape) for layer in stage]
+
+    dense: list[Linear] = []
+    experts: list[Linear] = []
+    mlps = []
+    for stored, adapted in zip(
+        products(plan), products(replace(plan, spec=spec if plan.shape and spec else plan.spec)), strict=True
+    ):
+        layer = {
+            name: Linear(each.rows, each.columns, each.stacked_rank, spare_rank(plan, stored[name]))
+            for name, each in adapted.items()
+        }
+        for name, linear in layer.items():
+            (experts if adapted[name].experts else dense).append(linear)
+        may_fuse = config.backend == "megatron" and not config.model.quantize and "down" in layer
+        if may_fuse and layer["gate_up"].rank and layer["down"].rank:
+            mlps.append((layer["gate_up"], layer["down"]))
     return Sizes(
-        heads=kv_heads * (attention.heads // attention.kv_heads),
-        kv_heads=kv_heads,
-        head_size=max(attention.head_dim, attention.value_dim if isinstance(attention, Latent) else 0),
-        window=next((each.window for each in shape.kinds if isinstance(each, Attention) and each.window), None),
         hidden=shape.hidden,
-        vocab=math.ceil(shape.vocab / tensor),
-        width=shape.mlp_width // tensor,
-        expert_width=experts.width // plan.layout.expert_tensor if experts else None,
-        rank=rank,
+        vocab=math.ceil(shape.vocab / plan.layout.tensor),
+        attention=tuple(_heads(plan, each) for each in shape.kinds if isinstance(each, Attention | Latent)),
+        dense=tuple(dict.fromkeys(dense)),
+        mlps=tuple(dict.fromkeys(mlps)),
+        experts=tuple(dict.fromkeys(experts)),
+        expert_count=shape.experts.count // plan.layout.expert if shape.experts else 0,
         fp8=is_fp8,
-        delta_net=None
-        if delta is None
-        else (delta.key_heads // tensor, delta.value_heads // tensor, delta.key_dim, delta.value_dim),
+        delta_net=_delta_heads(plan, shape.delta_net) if shape.delta_net else None,
         mxfp4=plan.expert_form == "mxfp4",
+        temperature=temperature,
+        entropy=config.samples,
     )
+
+
+def _head_parts(plan: Plan, mixer: Attention | Latent | DeltaNet) -> int:
+    """A call gets one of so many parts of the heads."""
+    groups = head_groups(mixer, plan.layout) if plan.recompute.tile_tokens else 1
+    return plan.layout.tensor * plan.layout.context * groups
+
+
+def _heads(plan: Plan, mixer: Attention | Latent) -> Heads:
+    parts = _head_parts(plan, mixer)
+    size = max(mixer.head_dim, mixer.value_dim if isinstance(mixer, Latent) else 0)
+    return Heads(mixer.heads // parts, math.lcm(mixer.kv_heads, parts) // parts, size, mixer.window is not None)
+
+
+def _delta_heads(plan: Plan, mixer: DeltaNet) -> tuple[int, int, int, int]:
+    parts = _head_parts(plan, mixer)
+    return mixer.key_heads // parts, mixer.value_heads // parts, mixer.key_dim, mixer.value_dim

@@ -61,9 +61,7 @@ class Lora(nn.Module):
         self.widens = total <= spare and "widened" in choice.usable("lora", device, dtype)
         self.stacked_rank, self.fuses = total, "triton" in choice.usable("mlp", device, dtype, total)
         self.grouped_kernel = best_kernel("grouped_lora", device, dtype)
-        padded = total + -total % (
-            choice.SPARE_MULTIPLE if self.widens and device.type == "cuda" else choice.RANK_MULTIPLE
-        )
+        padded = choice.padded_rank(total, self.widens and device.type == "cuda")
 
         def factor(shape: tuple[int, ...], working: tuple[int, ...], cut_by: Side, *blocks: Block) -> Factor:
             experts = (len(stacks),) if first[0].is_expert else ()

@@ -22,6 +22,7 @@ from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.backends.guard import describe, first_bad_output
+from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.merging import merged_shards
 from lorafit.backends.pack import DevicePack
 from lorafit.backends.products import DenseProduct, Product
@@ -95,6 +96,8 @@ class Trainer(ABC):
         known = set(self.projections)
         if foreign := [module for module, site in spec.sites.items() if site.projection not in known]:
             raise InputError(f"The adapter does not fit this model, at {describe(foreign)}.")
+        if optimizer and self.kernels:  # another rank makes other binaries
+            self.kernels |= choose_kernels(self.plan, self.world, spec)
         return AdapterState(spec, optimizer, seed, self.products, self.dtype, self.world)
 
     def load_adapter(self, adapter: AdapterState, tensors: NamedTensors) -> None:

@@ -15,6 +15,7 @@ from lorafit.plan.planner import make_plan
 from lorafit.world import World
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 128}
+DENSE_FIRST = {"mlp_only_layers": [0]}
 # A GPU's libraries choose their code by size, so it gets Qwen3-30B-A3B's widths.
 REAL_WIDTHS = {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "vocab_size": 151936}
 REAL_WIDTHS |= {"num_attention_heads": 32, "head_dim": 128}
@@ -22,18 +23,21 @@ REAL_WIDTHS |= {"num_attention_heads": 32, "head_dim": 128}
 
 def kernel_rows(folder: Path, world: World) -> list[Row]:
     """Every rank calls it. `folder` is for a config.json, of which only the sizes are used."""
-    shape = EXPERTS | WINDOWED | (REAL_WIDTHS if world.device.type == "cuda" else {})
+    shape = EXPERTS | WINDOWED | DENSE_FIRST | (REAL_WIDTHS if world.device.type == "cuda" else {})
     world.on_leader(lambda: (folder / "config.json").write_text(json.dumps(shape)))
-    model = {"path": str(folder), "quantize": "fp8" if capability_of(world.device) >= ADA else None}
-    plan = make_plan(Config.model_validate({"model": model, "data": {"train": __file__}}), 1, check_memory=False)
-    by_kernel: dict[str, dict[int, Finding]] = defaultdict(dict)
-    for rank, findings in enumerate(world.share(check_kernels(plan, world.device))):
-        for finding in findings:
-            by_kernel[f"kernel {finding.operation} {finding.kernel} {plan.dtype}"][rank] = finding
+    by_kernel: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
+    for quantize in (None, "fp8") if capability_of(world.device) >= ADA else (None,):
+        config = Config.model_validate(
+            {"model": {"path": str(folder), "quantize": quantize}, "data": {"train": __file__}}
+        )
+        plan = make_plan(config, 1, check_memory=False)
+        for rank, findings in enumerate(world.share(check_kernels(plan, world.device))):
+            for finding in findings:
+                by_kernel[f"kernel {finding.operation} {finding.kernel} {plan.dtype}"].append((rank, finding))
     return [_row(name, findings, TOLERANCE[getattr(torch, plan.dtype)]) for name, findings in by_kernel.items()]
 
 
-def _row(name: str, by_rank: dict[int, Finding], limit: float) -> Row:
-    if problems := {rank: finding.problem for rank, finding in by_rank.items() if finding.problem}:
+def _row(name: str, findings: list[tuple[int, Finding]], limit: float) -> Row:
+    if problems := {rank: finding.problem for rank, finding in findings if finding.problem}:
         return Row(name, "FAILED", f"rank {', '.join(map(str, problems))}: {problems[min(problems)]}")
-    return Row(name, "ok", f"{max(finding.error or 0 for finding in by_rank.values()):.1e} ({limit:.1e})")
+    return Row(name, "ok", f"{max(finding.error or 0 for _, finding in findings):.1e} ({limit:.1e})")

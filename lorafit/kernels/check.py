@@ -1,9 +1,14 @@
-"""Each kernel against its formula in fp32, in value and gradient, on this device and at a model's own sizes."""
+"""Each kernel against its formula in fp32, in value and gradient, on this device and at a model's own sizes.
+
+Triton compiles a binary for each set of sizes, and the libraries choose their code by them, so only the number of
+tokens differs from the step's.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -22,23 +27,47 @@ from lorafit.kernels.pointwise import swiglu
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # of the error's norm, as a share of the result's
 TOKENS = 200
 LONG = (1100, -1, 60, -1)  # a pack for the kernels that only long sequences get
-EXPERT_TOKENS = (70, 0, 1, 129)  # one expert is idle
+EXPERT_TOKENS = (70, 0, 1, 129)  # in turn, so some experts are idle
+MXFP4_BLOCKS = 208  # Triton has one binary for counts that 16 divides, as any real model's does
+ADAPTER_OPERATIONS = ("lora", "mlp", "grouped_lora")  # whose kernels depend on the adapter's rank
+
+type Errors = Callable[[str], Iterator[float]]  # of the named kernel
+
+
+class Heads(NamedTuple):
+    """Of one call of attention."""
+
+    queries: int
+    keys: int
+    size: int
+    has_window: bool = False
+
+
+class Linear(NamedTuple):
+    """A rank's part of a product."""
+
+    rows: int
+    columns: int
+    rank: int  # of its stacked A's; 0 without an adapter
+    spare: int = 0  # rows or columns that the weight has for them
 
 
 @dataclass(frozen=True)
 class Sizes:
-    heads: int
-    kv_heads: int
-    head_size: int
-    window: int | None
+    """Each distinct one that a rank's step has."""
+
     hidden: int
     vocab: int
-    width: int  # of a dense MLP
-    expert_width: int | None
-    rank: int
-    fp8: bool
+    attention: tuple[Heads, ...] = ()
+    dense: tuple[Linear, ...] = ()
+    mlps: tuple[tuple[Linear, Linear], ...] = ()  # gate_up and down, of those that the fused kernel could take
+    experts: tuple[Linear, ...] = ()
+    expert_count: int = len(EXPERT_TOKENS)
+    fp8: bool = False
     delta_net: tuple[int, int, int, int] | None = None  # key heads, value heads, and the size of each
     mxfp4: bool = False
+    temperature: float = 1.0
+    entropy: bool = False
 
 
 class Finding(NamedTuple):
@@ -54,30 +83,45 @@ class Check:
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype, softmax: Softmax | None) -> None:
         self.sizes, self.device, self.dtype, self.softmax = sizes, device, dtype, softmax
         self.random = torch.Generator(device).manual_seed(0)
+        self._failed: set[tuple[str, str]] = set()
 
-    def findings(self) -> Iterator[Finding]:
-        """For each operation, its kernels in the table's order until one passes."""
-        sizes, expert = self.sizes, self.sizes.expert_width
-        operations: dict[str, tuple[Callable[[str], Iterator[float]], int] | None] = {
-            "attention": (self._attention, sizes.head_size),
-            "delta_rule": (self._delta_rule, sizes.delta_net[2]) if sizes.delta_net else None,
-            "mxfp4": (self._mxfp4, 0) if sizes.mxfp4 else None,
-            "lora": (self._lora, 0),
-            "mlp": (self._mlp, sizes.rank) if self.dtype == torch.bfloat16 and self.device.type == "cuda" else None,
-            "grouped": (self._grouped, math.gcd(sizes.hidden, expert)) if expert else None,
-            "grouped_lora": (self._grouped_lora, 0) if expert else None,
-            "fp8": (self._fp8, math.gcd(sizes.hidden, sizes.width)) if sizes.fp8 else None,
-            "logprobs": (self._logprobs, 0),
-        }
-        for operation, (errors, size) in ((name, each) for name, each in operations.items() if each):
+    def findings(self, only: Container[str] | None = None) -> Iterator[Finding]:
+        """For each use of an operation, its kernels in the table's order until one passes."""
+        for operation, errors, size in self._uses():
+            if only is not None and operation not in only:
+                continue
             for kernel in choice.usable(operation, self.device, self.dtype, size):
-                if kernel == "compiled" and self.softmax is None:
+                if (operation, kernel) in self._failed or (kernel == "compiled" and self.softmax is None):
                     continue
                 yield (finding := self._judge(operation, kernel, errors))
-                if finding.problem is None and kernel != "cudnn":  # it leaves short sequences to the next
+                if finding.problem:
+                    self._failed.add((operation, kernel))
+                elif kernel != "cudnn":  # it leaves short sequences to the next
                     break
 
-    def _judge(self, operation: str, kernel: str, errors: Callable[[str], Iterator[float]]) -> Finding:
+    def _uses(self) -> Iterator[tuple[str, Errors, int]]:
+        """With the size by which the table chooses."""
+        sizes = self.sizes
+        for heads in sizes.attention:
+            yield "attention", partial(self._attention, heads), heads.size
+        if sizes.delta_net:
+            yield "delta_rule", self._delta_rule, sizes.delta_net[2]
+        if sizes.mxfp4:
+            yield "mxfp4", self._mxfp4, 0
+        for linear in sizes.dense:
+            if linear.rank:
+                yield "lora", partial(self._lora, linear), 0
+            if sizes.fp8:
+                yield "fp8", partial(self._fp8, linear), math.gcd(linear.rows, linear.columns)
+        for gate_up, out in sizes.mlps if self.dtype == torch.bfloat16 and self.device.type == "cuda" else ():
+            yield "mlp", partial(self._mlp, gate_up, out), max(gate_up.rank, out.rank)
+        for linear in sizes.experts:
+            yield "grouped", partial(self._grouped, linear), math.gcd(linear.rows, linear.columns)
+            if linear.rank:
+                yield "grouped_lora", partial(self._grouped_lora, linear), 0
+        yield "logprobs", self._logprobs, 0
+
+    def _judge(self, operation: str, kernel: str, errors: Errors) -> Finding:
         try:
             error = max(math.inf if math.isnan(error) else error for error in errors(kernel))
         except torch.OutOfMemoryError:
@@ -102,13 +146,12 @@ class Check:
         wanted = expected, *torch.autograd.grad(expected, exact, grad.float())
         yield from (_error(*pair) for pair in zip(found, wanted, strict=True))
 
-    def _attention(self, kernel: str) -> Iterator[float]:
-        sizes = self.sizes
-        windows = [None, 50] if sizes.window and kernel != "cudnn" else [None]
+    def _attention(self, heads: Heads, kernel: str) -> Iterator[float]:
+        windows = [None, 50] if heads.has_window and kernel != "cudnn" else [None]
         for pack, window in ((pack, window) for pack in (FLAT, TREE, LONG) for window in windows):
-            settings = {"runs": torch.tensor(pack), "scale": sizes.head_size**-0.5, "window": window}
-            heads = sizes.heads, sizes.kv_heads, sizes.kv_heads
-            inputs = (self._normal(sum(pack[::2]), count, sizes.head_size) for count in heads)
+            settings = {"runs": torch.tensor(pack), "scale": heads.size**-0.5, "window": window}
+            counts = heads.queries, heads.keys, heads.keys
+            inputs = (self._normal(sum(pack[::2]), count, heads.size) for count in counts)
             fused = partial(attention, kernel=kernel, **settings)
             yield from self._compare(fused, partial(dense_attention, **settings), *inputs)
 
@@ -131,75 +174,76 @@ class Check:
 
     def _mxfp4(self, kernel: str) -> Iterator[float]:
         draw = partial(torch.randint, dtype=torch.uint8, device=self.device, generator=self.random)
-        blocks, scales = draw(256, (TOKENS, mxfp4.BLOCK // 2)), draw(125, 130, (TOKENS,))
+        blocks, scales = draw(256, (MXFP4_BLOCKS, mxfp4.BLOCK // 2)), draw(125, 130, (MXFP4_BLOCKS,))
         codes = torch.stack([blocks & 15, blocks >> 4], dim=2).flatten(1).float()
         sign, exponent, mantissa = 1 - 2 * (codes // 8), codes % 8 // 2, codes % 2
         values = sign * torch.where(exponent > 0, (2 + mantissa) * 2**exponent / 4, mantissa / 2)
         yield _error(mxfp4.expand(blocks, scales, self.dtype, kernel), values * 2 ** (scales[:, None] - 127.0))
 
-    def _lora(self, kernel: str) -> Iterator[float]:
-        hidden, width, rank = self.sizes.hidden, self.sizes.width, self.sizes.rank
-        for outputs, inputs in ((width, hidden), (hidden, width)):
-            stored = self._normal(*with_spare(outputs, inputs, rank), std=inputs**-0.5)
-            weight, down, up = stored[:outputs, :inputs], self._normal(rank, inputs), self._normal(outputs, rank)
-            down *= (rank * inputs) ** -0.5  # so that the adapter adds as much as the weight gives
-            used = weight
-            if kernel == "widened" and outputs != inputs:
-                spare_copy(stored, down, up)()
-                used = widened(stored, down, up)
-            yield from self._compare(
-                lambda x, down, up, used=used: lora_linear(x, used, down, up),
-                lambda x, down, up, weight=weight: x @ weight.float().T + x @ down.T @ up.T,
-                *(self._normal(TOKENS, inputs), down, up),
-            )
+    def _adapted(self, linear: Linear, may_widen: bool) -> tuple[Tensor, Adapted]:
+        """A random weight, and the same with an adapter, laid out as the step has them."""
+        rows, columns, rank, spare = linear
+        widens = may_widen and rank <= spare
+        padded = choice.padded_rank(rank, widens and self.device.type == "cuda")
+        stored = self._normal(*with_spare(rows, columns, spare), std=columns**-0.5)
+        # So that the adapter adds as much as the weight gives.
+        down, up = self._normal(padded, columns, std=columns**-0.5), self._normal(rows, padded, std=rank**-0.5)
+        down[rank:], up[:, rank:] = 0, 0
+        if widens:
+            spare_copy(stored, down, up)()
+        weight = stored[:rows, :columns]
+        return weight, Adapted(widened(stored, down, up) if widens else weight, down, up, rank)
 
-    def _mlp(self, kernel: str) -> Iterator[float]:
-        hidden, width, rank = self.sizes.hidden, self.sizes.width, self.sizes.rank
-        first, second = self._normal(2 * width, hidden, std=hidden**-0.5), self._normal(hidden, width, std=width**-0.5)
-        shapes = (rank, hidden), (2 * width, rank), (rank, width), (hidden, rank)
-
-        def unfused(x: Tensor, *factors: Tensor) -> Tensor:
-            inner = swiglu(lora_linear(x, first.to(x.dtype), *factors[:2]))
-            return lora_linear(inner, second.to(x.dtype), *factors[2:])
-
-        def fused(x: Tensor, down1: Tensor, up1: Tensor, down2: Tensor, up2: Tensor) -> Tensor:
-            return gated_mlp(x, Adapted(first, down1, up1, rank), Adapted(second, down2, up2, rank))
-
-        factors = (self._normal(*shape, std=shape[1] ** -0.5) for shape in shapes)
+    def _lora(self, linear: Linear, kernel: str) -> Iterator[float]:
+        weight, adapted = self._adapted(linear, kernel == "widened")
         return self._compare(
-            unfused if kernel == choice.PLAIN else fused, unfused, self._normal(TOKENS, hidden), *factors
+            lambda x, down, up: lora_linear(x, adapted.weight, down, up),
+            lambda x, down, up: x @ weight.float().T + x @ down.T @ up.T,
+            *(self._normal(TOKENS, linear.columns), adapted.down, adapted.up),
         )
 
+    def _mlp(self, gate_up: Linear, out: Linear, kernel: str) -> Iterator[float]:
+        widens = ("lora", "widened") not in self._failed | choice.rejected
+        (weight1, first), (weight2, second) = self._adapted(gate_up, widens), self._adapted(out, widens)
+
+        def unfused(x: Tensor, *factors: Tensor) -> Tensor:
+            inner = swiglu(lora_linear(x, weight1.to(x.dtype), *factors[:2]))
+            return lora_linear(inner, weight2.to(x.dtype), *factors[2:])
+
+        def fused(x: Tensor, down1: Tensor, up1: Tensor, down2: Tensor, up2: Tensor) -> Tensor:
+            return gated_mlp(x, first._replace(down=down1, up=up1), second._replace(down=down2, up=up2))
+
+        inputs = self._normal(TOKENS, gate_up.columns), first.down, first.up, second.down, second.up
+        return self._compare(unfused if kernel == choice.PLAIN else fused, unfused, *inputs)
+
     def _experts(self, kernel: str, outputs: int, inputs: int, is_trained: bool) -> Iterator[float]:
-        ends = torch.tensor(EXPERT_TOKENS, device=self.device).cumsum(0, dtype=torch.int32)
-        x, frozen = self._normal(sum(EXPERT_TOKENS), inputs), self._normal(len(ends), outputs, inputs)
+        counts = list(islice(cycle(EXPERT_TOKENS), self.sizes.expert_count))
+        ends = torch.tensor(counts, device=self.device).cumsum(0, dtype=torch.int32)
+        x, frozen = self._normal(sum(counts), inputs), self._normal(len(counts), outputs, inputs)
 
         def formula(x: Tensor, weights: Tensor = frozen) -> Tensor:
-            return torch.cat(
-                [rows @ each.float().T for rows, each in zip(x.split(EXPERT_TOKENS), weights, strict=True)]
-            )
+            return torch.cat([rows @ each.float().T for rows, each in zip(x.split(counts), weights, strict=True)])
 
         def grouped(x: Tensor, weights: Tensor = frozen) -> Tensor:
             return grouped_linear(x, weights, ends, kernel)
 
         return self._compare(grouped, formula, x, *[frozen] * is_trained)
 
-    def _grouped(self, kernel: str) -> Iterator[float]:
-        assert self.sizes.expert_width
-        yield from self._experts(kernel, 2 * self.sizes.expert_width, self.sizes.hidden, is_trained=False)
+    def _grouped(self, linear: Linear, kernel: str) -> Iterator[float]:
+        return self._experts(kernel, linear.rows, linear.columns, is_trained=False)
 
-    def _grouped_lora(self, kernel: str) -> Iterator[float]:
-        assert self.sizes.expert_width
-        yield from self._experts(kernel, self.sizes.rank, self.sizes.hidden, is_trained=True)
-        yield from self._experts(kernel, 2 * self.sizes.expert_width, self.sizes.rank, is_trained=True)
+    def _grouped_lora(self, linear: Linear, kernel: str) -> Iterator[float]:
+        rank = choice.padded_rank(linear.rank, in_spare=False)
+        yield from self._experts(kernel, rank, linear.columns, is_trained=True)
+        yield from self._experts(kernel, linear.rows, rank, is_trained=True)
 
-    def _fp8(self, kernel: str) -> Iterator[float]:
+    def _fp8(self, linear: Linear, kernel: str) -> Iterator[float]:
         def rounded(x: Tensor) -> Tensor:
             values, scales = fp8.quantize_rows(x)
             return values.float() * scales
 
-        x, grad = self._normal(TOKENS, self.sizes.hidden).requires_grad_(), self._normal(TOKENS, self.sizes.width)
-        values, scales = fp8.quantize_rows(self._normal(self.sizes.width, self.sizes.hidden))
+        x, grad = self._normal(TOKENS, linear.columns).requires_grad_(), self._normal(TOKENS, linear.rows)
+        values, scales = fp8.quantize_rows(self._normal(linear.rows, linear.columns))
         y = fp8.fp8_linear(x, values, values.T.contiguous(), scales[:, 0], kernel)
         yield _error(y, rounded(x.detach()) @ (values.float() * scales).T)
         yield _error(torch.autograd.grad(y, x, grad)[0], rounded(grad * scales.T) @ values.float())
@@ -209,11 +253,24 @@ class Check:
         head = self._normal(sizes.vocab, sizes.hidden, std=sizes.hidden**-0.5)
         labels = torch.randint(sizes.vocab, (tokens,), device=self.device, generator=self.random)
         softmax = self.softmax if self.softmax and kernel == "compiled" else softmax_parts
-        yield from self._compare(
-            lambda hidden: token_logprobs(hidden, head, labels, softmax=softmax)[0],
-            lambda hidden: -torch.nn.functional.cross_entropy(hidden @ head.float().T, labels, reduction="none"),
-            self._normal(tokens, sizes.hidden),
-        )
+        entropies: list[Tensor] = []
+
+        def ours(hidden: Tensor) -> Tensor:
+            logprobs, entropy = token_logprobs(
+                hidden, head, labels, temperature=sizes.temperature, entropy=sizes.entropy, softmax=softmax
+            )
+            if entropy is not None:
+                entropies.append(entropy)
+            return logprobs
+
+        def formula(hidden: Tensor) -> Tensor:
+            logprobs = (hidden @ head.float().T / sizes.temperature).log_softmax(dim=1)
+            entropies.append(torch.special.entr(logprobs.detach().exp()).sum(dim=1))
+            return logprobs.gather(1, labels[:, None])[:, 0]
+
+        yield from self._compare(ours, formula, self._normal(tokens, sizes.hidden))
+        if sizes.entropy:
+            yield _error(*entropies)
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:

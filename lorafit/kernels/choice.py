@@ -24,6 +24,11 @@ DELTA_CHUNK = 64  # tokens that the delta rule takes at once
 CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # whose logits exist at once
 
 
+def padded_rank(rank: int, in_spare: bool) -> int:
+    """Of stacked A's as the kernels read them. `in_spare` is for a factor that lies in a GPU weight's spare part."""
+    return rank + -rank % (SPARE_MULTIPLE if in_spare else RANK_MULTIPLE)
+
+
 def most_call_keys(tokens: int) -> int:
     """In one call of flash attention on a pack, with the copies of shared prefixes. A long pack cannot spare two."""
     return max(tokens, min(max(2 * tokens, 8192), 65536))

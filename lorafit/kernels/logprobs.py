@@ -70,7 +70,7 @@ def token_logprobs(
         step = CHUNK_TOKENS[hidden.device.type]
         for start in range(0, len(hidden), step):
             chunk = slice(start, start + step)
-            rows, wanted = hidden[chunk], labels[chunk]
+            rows, wanted = hidden[chunk], labels[chunk].detach()  # a view would be compiled apart from a copy
             count = len(rows)
             if count == 1:  # a size of 1 would be compiled apart
                 rows, wanted = rows.repeat(2, 1), wanted.repeat(2)

@@ -96,7 +96,9 @@ class Activations:
         rope = self.bytes_per_feature * self.shape.attention.head_dim
         held = inputs * self.residual + rope + self.tokens * PACK_BYTES
         # A layer holds the gradient that passes through it; a pipeline's stage also its output, and what it received.
-        working = self.residual * (1 + 2 * is_split) + max(self._layer_in_tiles(each, tile) for each, _ in groupby(layers))
+        working = self.residual * (1 + 2 * is_split) + max(
+            self._layer_in_tiles(each, tile) for each, _ in groupby(layers)
+        )
         if not waiting:  # the last layer's output, and the tiles' gradients, which are then joined
             head = 2 * self.residual + max(self.residual, tile._head().peak)
             working = max(working, head - inputs * self.residual * bool(self.plan.recompute.offload))

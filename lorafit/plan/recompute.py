@@ -48,7 +48,7 @@ def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backen
 def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
     """The settings that the recipe allows, each spelt out in full. Each is slower and leaner than the one before."""
     stated = plan.config.recompute
-    ladder = recompute_choices(stated, plan.sizes, plan.stage_layers)
+    ladder = _stated_choices(stated, plan.sizes, plan.stage_layers)
     if stated.granularity != "auto" or plan.gpu is None or plan.sizes is None:
         return ladder
     if stated.offload is None:
@@ -59,7 +59,7 @@ def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
     return ladder
 
 
-def recompute_choices(
+def _stated_choices(
     stated: RecomputeConfig, shape: ModelShape | None, stage_layers: int | None
 ) -> list[RecomputeConfig]:
     """With no more offload or tiles than are stated."""

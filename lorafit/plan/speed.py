@@ -27,10 +27,12 @@ MEMORY_PASSES = {("megatron", True): 7, ("megatron", False): 16, ("fsdp2", True)
 HOST_SECONDS = {("megatron", True): 2.5e-3, ("megatron", False): 3.5e-3, ("fsdp2", True): 5e-3, ("fsdp2", False): 6e-3}
 HOST_ROUTING_SECONDS = 1.0e-3  # more for a layer of experts
 HOST_EXPERT_SECONDS = 160e-6  # more for each expert, where grouped products are a loop
+HOST_TILE_FACTOR = 2  # a tile of a layer has more parts than a layer; not yet calibrated
 HOST_STEP_SECONDS = 3e-3  # packing and the optimizer, while the device waits
 LAUNCH_SECONDS = 120e-6  # of the device, between the kernels of one layer
 COLLECTIVE_SECONDS = 20e-6
 NETWORK = 25e9  # bytes a second between nodes, for each GPU
+HOST_LINK = 20e9  # bytes a second between a GPU and pinned memory
 ATTENTION_PASSES = 12  # over the queries
 DELTA_PASSES = {"fla": 100, PLAIN: 500}  # over a delta net's values; not yet calibrated
 FP8_PASSES = 2  # to quantise inputs and gradients
@@ -79,6 +81,7 @@ class StepTime:
         in_a_pack = max(plan.micro_batch_tokens // computed, 1) if plan.config.data.packing else 1
         self.micro_batches = math.ceil(sequences / in_a_pack)
         self.tokens = sequences * computed / self.micro_batches / self.layout.context
+        self.tiles = math.ceil(self.tokens / plan.recompute.tile_tokens) if plan.recompute.tile_tokens else 1
 
         stages = list(stage_products(plan, shape))
         self.device = max(self._device(layers, is_last=layers is stages[-1]) for layers in stages)
@@ -100,9 +103,11 @@ class StepTime:
         total = 0.0
         for (layer, repeats), alike in groupby(zip(layers, self._repeats(len(layers)), strict=True)):
             attention, feed_forward = self._attention(layer), self._feed_forward(layer)
-            compute = LAUNCH_SECONDS + attention * repeats[0] + feed_forward * repeats[1]
-            total += len(list(alike)) * max(compute, self._weight_gathers(layer))
-        return total + self._head() * is_last
+            compute = self.tiles * LAUNCH_SECONDS + attention * repeats[0] + feed_forward * repeats[1]
+            total += len(list(alike)) * max(compute, self._weight_gathers(layer), self._offload_copies())
+        return (
+            total + self._head() * (1.5 if self.plan.recompute.tile_tokens else 1) * is_last
+        )  # tiles make logits twice
 
     def _host(self, layers: Sequence[Layer]) -> float:
         total = 0.0
@@ -111,7 +116,7 @@ class StepTime:
             if experts := layer.products.get("expert_down"):
                 looped = experts.experts if self.plan.kernel("grouped", experts.columns) == PLAIN else 0
                 total += (HOST_ROUTING_SECONDS + looped * HOST_EXPERT_SECONDS) * repeats[1]
-        return total
+        return total * self.tiles * (HOST_TILE_FACTOR if self.plan.recompute.tile_tokens else 1)
 
     def _repeats(self, layers: int) -> list[tuple[float, float]]:
         """For each layer, the factors by which recompute lengthens its attention and its feed-forward part."""
@@ -158,7 +163,7 @@ class StepTime:
         traffic = {"fp8": 1, "nf4": NF4_TRAFFIC, None: self.plan.value_bytes}[quantize]
         if product.experts and self.plan.expert_form:
             traffic = NF4_TRAFFIC
-        weights = 2 * product.copies * values * traffic / self.bandwidth
+        weights = 2 * self.tiles * product.copies * values * traffic / self.bandwidth
         passes = 2 + MEMORY_PASSES[self.code] + FP8_PASSES * (quantize == "fp8")
         return arithmetic + weights + self._passes(passes * tokens * (product.rows + product.columns))
 
@@ -177,6 +182,13 @@ class StepTime:
     def _tensor_sums(self) -> float:
         """An all-reduce of the hidden states in forward, and one in backward. Each is a scatter and a gather."""
         return 4 * self.collective(self.tokens * self.shape.hidden * self.plan.value_bytes, self.layout.tensor)
+
+    def _offload_copies(self) -> float:
+        """A layer's input goes out during a forward pass, the shorter of the two, and that must hide the copy."""
+        if not self.plan.recompute.offload:
+            return 0
+        tokens = self.tokens * self.layout.context / self.layout.token_multiple
+        return tokens * self.shape.hidden * self.plan.value_bytes / HOST_LINK * (1 + FORWARD_SHARE) / FORWARD_SHARE
 
     def _weight_gathers(self, layer: Layer) -> float:
         """fsdp2 gathers a layer for forward and for backward, while the layer before it runs."""

@@ -121,6 +121,11 @@ def _has_spare(plan: Plan, product: Product) -> bool:
     return is_plain and plan.config.backend == "megatron" and product.rows != product.columns
 
 
+def spare_rank(plan: Plan, product: Product) -> int:
+    """How many spare rows or columns the weight has."""
+    return math.ceil(product.stacked_rank / SPARE_MULTIPLE) * SPARE_MULTIPLE if _has_spare(plan, product) else 0
+
+
 def adapter_parameters(products: Iterable[Product]) -> int:
     return sum(p.copies * (p.stacked_rank * p.columns + p.rows * p.rank) for p in products)
 
@@ -166,7 +171,4 @@ def _product_bytes(plan: Plan, product: Product) -> float:
         return values * (EXPERT_BYTES[plan.expert_form] if plan.expert_form else plan.value_bytes)
     if quantize:
         return values * QUANTIZED_BYTES[quantize]
-    if _has_spare(plan, product):
-        spare = math.ceil(product.stacked_rank / SPARE_MULTIPLE) * SPARE_MULTIPLE
-        values += spare * max(product.rows, product.columns)
-    return values * plan.value_bytes
+    return (values + spare_rank(plan, product) * max(product.rows, product.columns)) * plan.value_bytes

@@ -211,6 +211,6 @@ def test_short_common_prefixes_take_one_call_of_the_delta_rule():
 
 
 def test_the_check_before_step_1_covers_the_delta_rule_and_mxfp4(world):
-    sizes = Sizes(2, 1, 8, None, 16, 32, 16, None, 8, False, delta_net=(1, 2, 8, 8), mxfp4=True)
+    sizes = Sizes(16, 32, delta_net=(1, 2, 8, 8), mxfp4=True)
     findings = {each.operation: each.problem for each in Check(sizes, world.device, torch.float32, None).findings()}
     assert (findings["delta_rule"], findings["mxfp4"]) == (None, None)

@@ -8,9 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from lorafit.backends.dropout import dropout
 from lorafit.backends.megatron.layers import GatedMlp
-from lorafit.errors import RunError
+from lorafit.config.load import load_config
+from lorafit.errors import InputError, RunError
 from lorafit.models.families import FAMILIES as NATIVE
+from lorafit.plan.planner import make_plan
 from tests.models import FAMILIES, save_tiny_model
+from tests.plan.shapes import SHAPES
 from tests.published import PUBLISHED, save_mxfp4, save_published
 from tests.ranks import run_on_ranks
 from tests.reference import LR, make_trainer, mean_loss, random_adapter, random_batch
@@ -164,3 +167,42 @@ def test_dropout_keeps_its_share_with_no_pattern_in_rows_or_columns():
         assert correlations.std() == pytest.approx(size**-0.5, rel=0.02)
         assert correlations.abs().max() < 6 * size**-0.5
         assert lines.mean(dim=1).abs().max() < 5 * size**-0.5
+
+
+def llama_plan(card, tokens, *words):
+    keys = [f"model.path={SHAPES / 'Llama-3.1-8B'}", f"data.train={__file__}", "model.quantize=nf4", "lora.rank=32"]
+    return make_plan(load_config(None, [*keys, f"data.max_length={tokens}", *words]), 1, gpu=card)
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "words", "offload", "tile"),
+    [
+        ("RTX4090", 16_384, "", False, 0),
+        ("RTX4090", 49_152, "", True, 0),
+        ("RTX4090", 131_072, "", True, 4096),
+        ("H100", 500_000, "", True, 4096),
+        ("RTX4090", 40_960, "recompute.offload=false", False, 4096),
+        ("H100", 8192, "recompute.tile_tokens=512", False, 512),
+    ],
+)
+def test_auto_goes_on_to_offload_and_tiles_only_when_nothing_less_fits(card, tokens, words, offload, tile):
+    recompute = llama_plan(card, tokens, *words.split()).recompute
+    assert (recompute.offload, recompute.tile_tokens) == (offload, tile)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("recompute.offload=false", "Memory: training needs"),
+        ("recompute.tile_tokens=0", "Memory: training needs"),
+        ("megatron.overrides.moe_expert_capacity_factor=1.0", "Memory: training needs"),
+        ("recompute.tile_tokens=4096 megatron.overrides.moe_expert_capacity_factor=1.0", "would change the result"),
+        ("recompute.tile_tokens=4096 backend=fsdp2", "fsdp2 cannot run in tiles"),
+        ("recompute.tile_tokens=4096 recompute.granularity=none", "recompute.tile_tokens: has no effect"),
+        ("recompute.tile_tokens=4096 recompute.granularity=full recompute.method=block", "every layer by itself"),
+        ("recompute.tile_tokens=1", "is a number of tokens"),
+    ],
+)
+def test_what_rules_out_offload_or_tiles_is_obeyed(words, said):
+    with pytest.raises(InputError, match=said):
+        llama_plan("RTX4090", 131_072, *words.split())

@@ -12,6 +12,7 @@ from lorafit.backends.megatron.linear import Linear
 from lorafit.backends.megatron.model import let_gradients_reach_adapters
 from lorafit.data.example import Example
 from lorafit.errors import InputError, RunError
+from lorafit.plan.activations import offloaded_bytes
 from tests.models import save_tiny_model
 from tests.reference import (
     LR,
@@ -147,6 +148,17 @@ def test_offload_moves_each_layer_input_out_and_back(started):
     tokens, shape = sum(len(example) for batch in BATCHES for example in batch), trainer.plan.shape
     inputs = shape.layers + 1  # the last is the final norm's
     assert trainer.offload.bytes_out == trainer.offload.bytes_in == inputs * tokens * shape.hidden * 4
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"num_layers": 2}, {"method": "block", "num_layers": 1}, {"tile_tokens": 16}], ids=str
+)
+def test_offload_takes_the_host_memory_that_the_plan_counts(started, monkeypatch, more):
+    for module in ("backends", "plan"):
+        monkeypatch.setattr(f"lorafit.{module}.activations.HOST_BLOCK", 5000)
+    trainer, batches = started(recompute=FULL | {"offload": True} | more), [*BATCHES, random_batch(lengths=[48, 48])]
+    assert train(trainer, batches) == pytest.approx(train(started(), batches), rel=1e-5)
+    assert trainer.offload.host_bytes == offloaded_bytes(trainer.plan, 0)
 
 
 def test_only_adapters_have_gradients(started):

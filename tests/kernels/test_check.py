@@ -3,9 +3,13 @@
 import pytest
 import torch
 
+from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends import kernel_check
+from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels, choose_kernels
 from lorafit.config.load import load_config
+from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import OptimizerConfig
 from lorafit.errors import RunError
 from lorafit.kernels import check, choice, grouped
 from lorafit.kernels.attention_kernels import KERNELS
@@ -80,6 +84,15 @@ def test_a_pass_is_remembered_for_the_same_sizes_only(world, plan, monkeypatch):
     assert choose_kernels(plan(), world) == first
     with pytest.raises(NameError):
         choose_kernels(plan("mistral"), world)
+
+
+def test_an_adapter_of_another_rank_has_its_own_kernels_checked(world, plan, monkeypatch):
+    trainer, ranks = load_base(plan("qwen3_moe", "lora.rank=4"), world, None), set()
+    trainer.kernels = choose_kernels(trainer.plan, world)
+    monkeypatch.setattr(check.Check, "_grouped_lora", lambda _, linear, kernel: [ranks.add(linear.rank) or 0])
+    for rank, checked in ((4, set()), (24, {24, 48})):
+        trainer.add_adapter(adapter_spec(LoraConfig(rank=rank), trainer.projections), OptimizerConfig())
+        assert ranks == checked
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ class Case:
     waits: int = 1  # allowed in a step
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
     compiles_fla: bool = False  # which is slow; otherwise its kernels are only launched
+    checks_kernels: bool = False  # run the check before step 1 too, for its launches alone
     plants: tuple[str, ...] = ()  # functions of planted.py
 
 
@@ -54,6 +55,8 @@ class Step:
     collectives: list[str] = field(default_factory=list)
     waits: list[str] = field(default_factory=list)
     peak: int = 0  # bytes of live tensors, at the most
+    offloaded: int = 0  # bytes copied to the host
+    variants: set[tuple] = field(default_factory=set)  # of the hand-written Triton kernels that were launched
     graphs: int = 0  # compiled in this step
     failed_guards: list[str] = field(default_factory=list)  # why earlier graphs did not serve
 
@@ -65,6 +68,7 @@ class Outcome:
     case: Case
     steps: list[Step] = field(default_factory=list)
     deeper: Step | None = None
+    check: Step | None = None
     held: int = 0  # bytes between steps
     estimate: tuple[float, float] = (0, 0)  # the plan's, of those and of what a step adds
     triton_kernels: set[str] = field(default_factory=set)  # hashes of those compiled
@@ -86,6 +90,8 @@ class Outcome:
                 faults.append(f"extra wait: {self.case.waits} allowed, and batch {step.batch} has {places}")
             if step.graphs:
                 faults.append(f"new graph: batch {step.batch} compiled {step.graphs}. {'; '.join(step.failed_guards)}")
+        for step in self.steps if self.check else ():
+            faults += [f"unchecked kernel: {variant}" for variant in step.variants - self.check.variants]
         if self.deeper and self.deeper.graphs:
             faults.append(f"new graph: one more layer compiled {self.deeper.graphs}")
         if self.deeper and (count := self.layer_launches().total()) > self.case.layer_launches:

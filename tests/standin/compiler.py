@@ -42,10 +42,11 @@ def replace_launchers(device):
             kernel = compile_it()
         except Exception as error:
             device.refuse("Triton", f"{name} does not compile for sm_{target.arch}: {str(error)[-600:]}")
-            return
+            return None
         device.outcome.triton_kernels.add(kernel.hash)
         if kernel.metadata.shared > device.card.shared_memory:
             device.refuse("broken limit", f"{name} needs {kernel.metadata.shared} bytes of shared memory")
+        return kernel.hash
 
     def record(name, arguments, moved=None):
         given = tensors(arguments)
@@ -62,9 +63,13 @@ def replace_launchers(device):
         record(self.inductor_meta["kernel_name"], args, int(self.inductor_meta.get("kernel_num_gb", 0) * 1e9))
 
     def run_ours(self, *args, grid, warmup, **kwargs):
+        named, binary = dict(zip(self.arg_names, args, strict=False)) | kwargs, None
         if device.outcome.case.compiles_fla or not self.__module__.startswith("fla."):
-            build(self.__name__, lambda: real_run(self, *args, grid=grid, warmup=True, **kwargs))
+            binary = build(self.__name__, lambda: real_run(self, *args, grid=grid, warmup=True, **kwargs))
         if not warmup:
+            constants = tuple((each.name, str(named.get(each.name))) for each in self.params if each.is_constexpr)
+            device.step.variants.add((self.__name__, constants, binary))
+            device.check_offsets(f"{self.__module__}.{self.__name__}", tensors(named))
             record(self.__name__, (args, kwargs))
 
     real_run = JITFunction.run

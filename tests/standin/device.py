@@ -16,7 +16,7 @@ from torch.utils._pytree import arg_tree_leaves, tree_leaves
 
 from tests.plan.live_bytes import Ledger
 from tests.standin.case import Launch, Step
-from tests.standin.limits import LIMITS, is_fused_grouped_product
+from tests.standin.limits import LIMITS, is_fused_grouped_product, offsets
 
 aten, CUDA = torch.ops.aten, torch.device("cuda", 0)
 
@@ -45,6 +45,10 @@ class Device(TorchDispatchMode):
 
     def refuse(self, kind, why):
         self.outcome.errors.append(f"{kind}: {why}, at {caller()}")
+
+    def check_offsets(self, name, given):
+        for rule in offsets(name, given):
+            self.refuse("broken limit", f"{name}: {rule}")
 
     def read(self, tensor):
         with _disable_current_modes():
@@ -121,6 +125,9 @@ class Device(TorchDispatchMode):
             is_fill = is_on_device(args[0]) and args[1].ndim == 0  # as `x[i] = 1` makes
             if not (is_fill or any(args[2:]) or kwargs.get("non_blocking")):
                 self.wait("blocking copy")
+            if is_on_device(args[1]) and args[0].dtype == torch.uint8:  # offloaded bytes, which the host never reads
+                self.step.offloaded += args[0].nbytes
+                return args[0]
             if is_on_device(args[1]):
                 return args[0].copy_(self.read(args[1]))
         if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
@@ -143,6 +150,7 @@ class Device(TorchDispatchMode):
     def _launch(self, name, inputs, outputs):
         if outputs and not any(x.numel() for x in outputs):
             return
+        self.check_offsets(name, inputs + outputs)
         read = inputs[1:] if name in OVERWRITES_FIRST else outputs if name in LOOKUPS else inputs
         flops = 0
         if name in PRODUCTS:

@@ -60,6 +60,14 @@ def is_fused_grouped_product(capability, x):
     return capability[0] in (9, 10) and x.dtype == torch.bfloat16
 
 
+def offsets(name, given):
+    """Torch's own operators and Inductor's kernels change to 64 bits by themselves. Ours are tested by value."""
+    if "attention" in name or "4bit" in name or name.startswith("fla."):
+        for x in given:
+            if sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) >= 2**31:
+                yield f"its offsets may be of 32 bits, and a tensor of {list(x.shape)} needs more"
+
+
 LIMITS = {
     "_flash_attention_forward": flash,
     "_flash_attention_backward": flash,

@@ -23,6 +23,11 @@ def wide_heads(x, layers):
     torch.ops.aten._flash_attention_forward(x, x, x, bounds, bounds, len(x), len(x), 0.0, True, False)
 
 
+def far_offsets(x, layers):
+    x, bounds = x.new_empty(2**19 + 1, 32, 128, dtype=torch.bfloat16), x.new_empty(2, dtype=torch.int32)
+    torch.ops.aten._flash_attention_forward(x, x, x, bounds, bounds, len(x), len(x), 0.0, True, False)
+
+
 def fp8_product(x, layers):
     values, one = x[:, 0].to(torch.float8_e4m3fn), x.new_ones(())
     torch._scaled_mm(values, values[:16].T, one, one, out_dtype=torch.bfloat16)

@@ -1,6 +1,7 @@
 """All that the stand-in knows of lorafit."""
 
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -8,12 +9,14 @@ import lorafit.backends.fsdp2.trainer
 import lorafit.backends.megatron.trainer  # noqa: F401  (both are imported before a case is forked)
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import load_base
+from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.example import Example
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
+from tests.standin.case import Step
 from tests.standin.device import CUDA
 
 OPERATORS = "lorafit"  # the namespace of our custom operators
@@ -35,6 +38,12 @@ def build_step(case, device, folder, weights):
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
+    if case.checks_kernels:
+        device.outcome.check = device.step = Step()
+        with patch("torch.Generator") as generator, patch("lorafit.kernels.check._error", return_value=0):
+            generator.return_value.manual_seed.return_value = None  # there are no values to draw, or to compare
+            check_kernels(plan, CUDA)
+        device.step = Step()
     trainer = load_base(plan, AmongPeers(case.rank, case.ranks, CUDA, device.host_group), weights)
     adapter = trainer.add_adapter(adapter_spec(config.lora, trainer.projections), config.optimizer)
 

@@ -12,6 +12,7 @@ from tests.standin.models import model_config
 
 OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
+TILES = "recompute.granularity=full recompute.tile_tokens=1024"
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
 NO_EXPERTS = "lora.exclude_modules=[experts]"  # which cannot take DoRA
 # Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
@@ -31,6 +32,12 @@ def compiled(model, *settings, batches=SIZES, **options):
     return Case(model, " ".join(settings), batches=batches, **options)
 
 
+def long(card, tokens, tile, settings="", before="2100"):
+    sizes = f"data.max_length={tokens} train.micro_batch_tokens=auto recompute.tile_tokens={tile} lora.rank=32"
+    batches = (before, f"{tokens}:{2 * tile}")
+    return compiled("Llama-3.1-8B", NF4, OFFLOAD, sizes, settings, card=card, batches=batches)
+
+
 # The slowest first. A step waits once, for its loss. Megatron adds waits of its own: four for each pack that crosses
 # a pipeline's boundary, and one for each layer whose tokens go to experts on other ranks.
 REAL = {
@@ -40,48 +47,70 @@ REAL = {
     "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID, batches=FULLEST),
     "gpt-oss-20b": eager("gpt-oss-20b", batches=FULLEST),
 }
-CASES = REAL | {
-    "tuned": compiled("Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=55),
-    "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
-    "compiled latent, nf4, dora, sm_80": compiled("deepseek_v3", NF4, DORA, NO_EXPERTS, card="A100"),
-    "compiled tensor, context, sm_80": compiled(
-        "mistral", "parallel.tensor=2 parallel.context=2", ranks=4, card="A100"
-    ),
-    "compiled fsdp2, data, sm_80": compiled("qwen3", FSDP2, ranks=2, card="A100"),
-    "llama2, first stage": eager("llama2", "parallel.pipeline=2", DORA, ranks=2, waits=5),
-    "llama2, last stage, sm_80": eager("llama2", "parallel.pipeline=2", OFFLOAD, ranks=4, rank=3, card="A100", waits=5),
-    "llama3, tensor, fp8": eager("llama3", "parallel.tensor=2 parallel.sequence=false", FP8, ranks=2, rank=1),
-    "mistral, context, nf4": eager("mistral", "parallel.context=2", NF4, ranks=2, rank=1),
-    "qwen2, data, sm_80": eager("qwen2", f"{SELECTIVE}[core_attn,layernorm,mlp]", ranks=2, card="A100"),
-    "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false", batches=("30", "1100,2")),
-    "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
-    "qwen3, sm_75": eager("qwen3", card="T4"),
-    "qwen3_5, context, sm_80": eager("qwen3_5_text", "parallel.context=2", ranks=2, card="A100", changes=HYBRID),
-    "qwen3_5_moe, nf4, sm_80": eager("qwen3_5_moe_text", "model.quantize_experts=true", card="A100", changes=FEW),
-    "qwen3_next, expert": eager("qwen3_next", "parallel.expert=2", ranks=2, waits=3, changes=FEW),
-    "qwen3_next, sm_80": eager("qwen3_next", card="A100", changes=FEW),
-    "gpt-oss-20b, tensor, sm_80": eager("gpt-oss-20b", "parallel.tensor=4", ranks=4, card="A100", waits=3),
-    "qwen3_moe": eager("qwen3_moe", OFFLOAD),
-    "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
-    "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
-    "mixtral, tensor": eager("mixtral", "parallel.tensor=2 lora.type=fused", ranks=2, waits=3),
-    "mixtral, expert, sm_80": eager(
-        "mixtral", "parallel.expert=2", f"{SELECTIVE}[moe_act]", ranks=2, card="A100", waits=3
-    ),
-    "deepseek_v3": eager("deepseek_v3"),
-    "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
-    "glm4_moe_lite, sm_80": eager("glm4_moe_lite", NF4, card="A100"),
-    "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
-    "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
-    "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
-    "fsdp2, sinks": eager("gpt_oss", FSDP2, changes={"num_local_experts": 4}),
-    "fsdp2, delta net": eager("qwen3_5_text", FSDP2, changes=HYBRID, batches=("30", "1100,2")),
+# Two layers take what 32 do, as the others' inputs are on the host. Larger tiles and few targets spare launches.
+LONG = {
+    "500,000 tokens": long("H100", 500_000, tile=16_384, before="600000:2"),  # whose hidden states pass 2^31 values
+    "131,072 tokens": long("RTX4090", 131_072, tile=4096, settings="train.compile=false"),
 }
+CASES = (
+    LONG
+    | REAL
+    | {
+        "tiles, delta net, experts": eager(
+            "qwen3_5_moe_text", TILES, "lora.dropout=0.1", changes=FEW, checks_kernels=True
+        ),
+        "tiles, tensor, expert": eager("qwen3_moe", TILES, "parallel.tensor=2 parallel.expert=2", ranks=2, waits=13),
+        "tuned": compiled(
+            "Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=55, checks_kernels=True
+        ),
+        "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
+        "compiled latent, nf4, dora, sm_80": compiled("deepseek_v3", NF4, DORA, NO_EXPERTS, card="A100"),
+        "compiled tensor, context, sm_80": compiled(
+            "mistral", "parallel.tensor=2 parallel.context=2", ranks=4, card="A100"
+        ),
+        "compiled fsdp2, data, sm_80": compiled("qwen3", FSDP2, ranks=2, card="A100"),
+        "llama2, first stage": eager("llama2", "parallel.pipeline=2", DORA, ranks=2, waits=5),
+        "llama2, last stage, sm_80": eager(
+            "llama2", "parallel.pipeline=2", OFFLOAD, ranks=4, rank=3, card="A100", waits=5
+        ),
+        "llama3, tensor, fp8": eager("llama3", "parallel.tensor=2 parallel.sequence=false", FP8, ranks=2, rank=1),
+        "mistral, context, nf4": eager("mistral", "parallel.context=2", NF4, ranks=2, rank=1),
+        "qwen2, data, sm_80": eager("qwen2", f"{SELECTIVE}[core_attn,layernorm,mlp]", ranks=2, card="A100"),
+        "qwen3, unpacked, float32": eager("qwen3", "model.dtype=float32 data.packing=false", batches=("30", "1100,2")),
+        "qwen3, sm_80": eager("qwen3", "lora.target_modules=[layers.1]", card="A100"),
+        "qwen3, sm_75": eager("qwen3", card="T4"),
+        "qwen3_5, context, sm_80": eager(
+            "qwen3_5_text", "parallel.context=2", ranks=2, card="A100", changes=HYBRID, checks_kernels=True
+        ),
+        "qwen3_5_moe, nf4, sm_80": eager("qwen3_5_moe_text", "model.quantize_experts=true", card="A100", changes=FEW),
+        "qwen3_next, expert": eager("qwen3_next", "parallel.expert=2", ranks=2, waits=3, changes=FEW),
+        "qwen3_next, sm_80": eager("qwen3_next", card="A100", changes=FEW),
+        "gpt-oss-20b, tensor, sm_80": eager(
+            "gpt-oss-20b", "parallel.tensor=4", ranks=4, card="A100", waits=3, checks_kernels=True
+        ),
+        "qwen3_moe": eager("qwen3_moe", OFFLOAD),
+        "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
+        "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
+        "mixtral, tensor": eager("mixtral", "parallel.tensor=2 lora.type=fused", ranks=2, waits=3),
+        "mixtral, expert, sm_80": eager(
+            "mixtral", "parallel.expert=2", f"{SELECTIVE}[moe_act]", ranks=2, card="A100", waits=3
+        ),
+        "deepseek_v3": eager("deepseek_v3"),
+        "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
+        "glm4_moe_lite, sm_80": eager("glm4_moe_lite", NF4, card="A100"),
+        "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
+        "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
+        "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
+        "fsdp2, sinks": eager("gpt_oss", FSDP2, changes={"num_local_experts": 4}),
+        "fsdp2, delta net": eager("qwen3_5_text", FSDP2, changes=HYBRID, batches=("30", "1100,2")),
+    }
+)
 
 PLAIN = eager("qwen3", batches=("30", "50"), ranks=2, card="A100", layer_launches=10**6)
 CRASHES = {"mixed_devices": "crash: Traceback", "killed": "crash: the process died"}
 PLANTED = {
     "wide_heads": "broken limit: _flash_attention_forward: heads must be a multiple of 8 up to 256, not 512",
+    "far_offsets": "broken limit: _flash_attention_forward: its offsets may be of 32 bits",
     "fp8_product": "broken limit: _scaled_mm: FP8 needs sm_89",
     "broken_promise": "broken limit: lorafit.planted.default returns",
     "seven_waits": "extra wait: 7 allowed",
@@ -144,6 +173,15 @@ def test_the_tuned_step_is_compiled_and_near_the_floor_by_the_model(outcome):
 def test_the_memory_estimate_of_a_real_shape_is_close(outcome, name):
     for part, (estimate, measured) in outcome(name).memory().items():
         assert estimate == pytest.approx(measured, rel=MEMORY_ERROR), part
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_the_memory_estimate_of_a_long_sequence_is_close_and_never_under(outcome, name):
+    found = outcome(name)
+    held, added = found.memory().values()
+    assert held[0] == pytest.approx(held[1], rel=1e-3)
+    assert 1 <= added[0] / added[1] <= 1 + MEMORY_ERROR
+    assert found.steps[-1].offloaded == 2 * found.steps[-1].tokens * 4096 * 2  # layers, width and bytes
 
 
 @pytest.mark.parametrize("name", CRASHES)

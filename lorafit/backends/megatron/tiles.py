@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lorafit.backends.compile import compiled
 from lorafit.backends.dropout import in_tile
-from lorafit.backends.megatron.attention import Mixer
+from lorafit.backends.megatron.attention import AttentionBody, Mixer
+from lorafit.backends.megatron.delta_net import GatedDeltaNet
 from lorafit.backends.megatron.layers import enter_tensor_region, leave_tensor_region
 from lorafit.backends.megatron.parts import Parts
 from lorafit.backends.pack import DevicePack
@@ -68,7 +69,8 @@ def tiled_scores(
 ) -> Scores:
     """For this context rank's labels. `score` takes a tile's hidden states, its predictors' rows and their labels."""
     tiles, first = cut_into_tiles(pack, parts), share(len(pack.tokens), parts.groups.cp).start
-    logprobs, entropies = {}, {}  # by the first token of each part of a tile
+    logprobs: dict[int, Tensor] = {}  # by the first token of each part of a tile
+    entropies: dict[int, Tensor] = {}
     for tile, stream in zip(tiles, hidden.split([length(tile.own) for tile in tiles]), strict=True):
         held = {part.start: pack.predicted_by(slice(first + part.start, first + part.stop)) for part in tile.parts}
         predictors = [pack.predictors[held[start]] - (first + start - n * len(stream)) for n, start in enumerate(held)]
@@ -122,9 +124,10 @@ class TiledLayer(nn.Module):
         super().__init__()
         self.parts, self.mixer, self.feed_forward = parts, mixer, feed_forward
         self.groups = head_groups(parts.shape.specs[layer].mixer, parts.plan.layout)
-        self._body: Any = mixer.body
-        self._body_project = compiled(self._body.project, parts.plan.compile)
-        self._body_finish = compiled(self._body.finish, parts.plan.compile)
+        assert isinstance(mixer.body, AttentionBody | GatedDeltaNet)
+        self._body_project: Callable[..., Sequence[Tensor]] = compiled(mixer.body.project, parts.plan.compile)
+        self._body_across: Callable[..., Sequence[Tensor]] = mixer.body.across
+        self._body_finish: Callable[..., Tensor] = compiled(mixer.body.finish, parts.plan.compile)
 
     def forward(self, hidden: Tensor, pack: TiledPack) -> tuple[Tensor, None]:
         return _Recomputed.apply(hidden, self, pack), None
@@ -178,7 +181,7 @@ class TiledLayer(nn.Module):
         return self._body_project(x, pack.cos.index_select(0, tile.rows), pack.sin.index_select(0, tile.rows))
 
     def _across(self, inputs: Sequence[Tensor], group: int, pack: TiledPack) -> Sequence[Tensor]:
-        return self._body.across(*inputs, runs=pack.runs, group=group, groups=self.groups)
+        return self._body_across(*inputs, runs=pack.runs, group=group, groups=self.groups)
 
     def _finish(self, stream: Tensor, mixed: Sequence[Tensor]) -> Tensor:
         added = leave_tensor_region(self._body_finish(*mixed), self.parts)
