@@ -7,6 +7,7 @@ suits them, which is made once a step. Factors of one shape lie together, so tha
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import batched, groupby
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -131,6 +132,25 @@ class FlatBuffer:
         self.reached.clear()
         for factor in self._factors():
             factor.working.grad = None  # left by a backward that failed
+
+    @contextmanager
+    def gradients_set_aside(self) -> Iterator[None]:
+        """Meanwhile the gradient starts from zero. Afterwards it is what it was."""
+        assert self.gradients is not None
+        self.add_gradients()
+        kept, reached = self.gradients.clone(), set(self.reached)
+        self.clear_gradients()
+        try:
+            yield
+        finally:
+            self.clear_gradients()
+            self.gradients.copy_(kept)
+            self.reached |= reached
+
+    def gradient_norms(self) -> Tensor:
+        """Of this rank's own gradient, for each kind of factor: one that is small as a whole is not drowned out."""
+        assert self.gradients is not None
+        return torch.stack([self.gradients[run.span].norm() for run in self._runs])
 
     def unreached(self) -> list[str]:
         return [place.name for f in self._factors() if id(f.working) not in self.reached for place in f.places]

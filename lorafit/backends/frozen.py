@@ -51,7 +51,7 @@ class Fp8Weight(nn.Module):
         return fp8.fp8_linear(x, self.values, self.transposed, self.scales, self.kernel)
 
 
-def _whole_blocks(columns: slice, whole: int, block: int) -> slice:
+def whole_blocks(columns: slice, whole: int, block: int) -> slice:
     block = whole if whole % block else block  # blocks that run on into the next row need whole rows
     return slice(columns.start - columns.start % block, columns.stop + -columns.stop % block)
 
@@ -61,7 +61,7 @@ class Nf4Weight(nn.Module):
 
     def __init__(self, rows: int, columns: slice, whole: int, dtype: torch.dtype, device: torch.device):
         super().__init__()
-        self.columns = _whole_blocks(columns, whole, nf4.BLOCK)
+        self.columns = whole_blocks(columns, whole, nf4.BLOCK)
         self.in_features, self.dtype = length(self.columns), dtype
         self.used = slice(columns.start - self.columns.start, columns.stop - self.columns.start)
         self.packed = nn.Buffer(torch.empty(rows * self.in_features // 2, dtype=torch.uint8, device=device))
@@ -93,7 +93,7 @@ class QuantizedExperts(nn.Module):
     ) -> None:
         super().__init__()
         block = quantized_experts.BLOCKS[form]
-        self.form, self.dtype, self.columns = form, dtype, _whole_blocks(columns, whole, block)
+        self.form, self.dtype, self.columns = form, dtype, whole_blocks(columns, whole, block)
         self.margins, width = (
             (columns.start - self.columns.start, self.columns.stop - columns.stop),
             length(self.columns),

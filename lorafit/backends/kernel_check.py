@@ -15,10 +15,13 @@ from huggingface_hub import cached_assets_path
 from lorafit import __version__
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.compile import compiled, compiler_settings
+from lorafit.backends.frozen import whole_blocks
+from lorafit.backends.sharding import length
 from lorafit.errors import RunError
 from lorafit.kernels import choice
 from lorafit.kernels.check import ADAPTER_OPERATIONS, Check, Finding, Heads, Linear, Sizes
 from lorafit.kernels.logprobs import softmax_parts
+from lorafit.kernels.quantized_experts import BLOCKS
 from lorafit.models.families.spec import Attention, DeltaNet, Latent
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import head_groups
@@ -102,6 +105,8 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
         }
         for name, linear in layer.items():
             (experts if adapted[name].experts else dense).append(linear)
+        if plan.expert_form and (down := layer.get("expert_down")):
+            experts += _in_whole_blocks(down, plan.layout.expert_tensor, BLOCKS[plan.expert_form])
         may_fuse = config.backend == "megatron" and not config.model.quantize and "down" in layer
         if may_fuse and layer["gate_up"].rank and layer["down"].rank:
             mlps.append((layer["gate_up"], layer["down"]))
@@ -119,6 +124,13 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
         temperature=temperature,
         entropy=config.samples,
     )
+
+
+def _in_whole_blocks(linear: Linear, ranks: int, block: int) -> list[Linear]:
+    """Each rank's frozen part of quantised experts that are split by columns."""
+    parts = (slice(rank * linear.columns, (rank + 1) * linear.columns) for rank in range(ranks))
+    widths = (length(whole_blocks(part, ranks * linear.columns, block)) for part in parts)
+    return [Linear(linear.rows, width, 0) for width in widths if width != linear.columns]
 
 
 def _head_parts(plan: Plan, mixer: Attention | Latent | DeltaNet) -> int:

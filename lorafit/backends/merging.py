@@ -23,7 +23,7 @@ def merged_shards(products: Iterable[Product], adapter: AdapterState, everything
         for projection, weight in product.weights():
             site = adapter.spec.sites.get(projection.module)
             for here, there in split.row_pieces(projection) if site or everything else ():
-                part, index = weight[here].to(adapter.flat.values.device), (there, product.columns)  # from the host too
+                part, index = weight[here], (there, product.columns)
                 merged = _merged(site, part, adapter, split, here, index) if site else part
                 yield Shard(f"{projection.module}.weight", index, merged)
 

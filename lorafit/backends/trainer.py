@@ -22,6 +22,7 @@ from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.backends.guard import describe, first_bad_output
+from lorafit.backends.host_copy import Holders, HostCopy
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.merging import merged_shards
 from lorafit.backends.pack import DevicePack
@@ -68,6 +69,7 @@ class Trainer(ABC):
         fuses = plan.compile and "compiled" in choice.usable("logprobs", world.device, self.dtype)
         self.softmax = compiled(softmax_parts, fuses)
         self._active: Callable[[], AdapterState | None] = lambda: None
+        self._host_copy: HostCopy | None = None
         self._spare_copies: list[Callable[[], object]] = []
 
     @abstractmethod
@@ -78,9 +80,13 @@ class Trainer(ABC):
     def layers(self) -> dict[str, nn.Module]:
         """This rank's layers in order, under names that a user knows."""
 
-    def unsharded(self, product: Product) -> AbstractContextManager[None]:
-        """Meanwhile the frozen weights of this product's layer can be read."""
-        return nullcontext()
+    def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
+        """All of this rank's part of the base, by the ranks that hold the same."""
+        return {(self.world.rank,): tensors_of([self.model])}
+
+    def readable(self, products: Sequence[Product]) -> AbstractContextManager[None]:
+        """Meanwhile the frozen weights of these products, which are of one layer, can be read on the device."""
+        return self._resident(products)
 
     def padded_size(self, tokens: int) -> int:
         multiple = self.plan.layout.token_multiple
@@ -197,13 +203,13 @@ class Trainer(ABC):
     def merged_tensors(self, adapter: AdapterState, everything: bool = False) -> Iterator[dict[str, Tensor]]:
         """The adapted projections' merged weights, or all projections', on rank 0's device, a layer at a time.
 
-        Every rank must exhaust it, and gets as many items; off rank 0 they are empty. The base must not be quantised.
+        Every rank must exhaust it, and gets as many items; off rank 0 they are empty.
         """
         mine = dict(_by_layer(self.products))
         wanted = (each for each in self.projections if everything or each.module in adapter.spec.sites)
         for layer, projections in groupby(wanted, key=lambda projection: layer_of(projection.module)):
             shapes = {f"{each.module}.weight": (each.out_features, each.in_features) for each in projections}
-            with self.unsharded(mine[layer][0]) if layer in mine else nullcontext():
+            with self.readable(mine[layer]) if layer in mine else nullcontext():
                 shards = list(merged_shards(mine.get(layer, ()), adapter, everything))
                 whole = gather_whole(shards, shapes, self.world, self.world.device)
             del shards
@@ -211,22 +217,25 @@ class Trainer(ABC):
 
     @contextmanager
     def base_offloaded(self) -> Iterator[None]:
-        """Keep the frozen base on the host meanwhile."""
-        self._activate(None)  # or its views of the weights would keep them on the device
-        frozen = [t for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda and not t.requires_grad]
-        for tensor in frozen:
-            tensor.data = tensor.data.to("cpu", non_blocking=True)  # into pinned memory, which torch keeps for reuse
-        if frozen:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        """Free the frozen base's memory meanwhile. The first call copies it to the host."""
+        self._activate(None)
+        self._host_copy = self._host_copy or HostCopy(self.frozen_tensors(), self.world)
+        self._host_copy.release()
+        torch.cuda.empty_cache()
         try:
             yield
         finally:
-            for tensor in frozen:
-                tensor.data = tensor.data.to(self.world.device, non_blocking=True)
+            self._host_copy.restore()
+
+    def _resident(self, modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+        if self._host_copy is None or not self._host_copy.is_released:
+            return nullcontext()
+        return self._host_copy.resident(tensors_of(modules))
 
     @contextmanager
     def _running(self, adapter: AdapterState | None, training: bool) -> Iterator[None]:
+        if self._host_copy and self._host_copy.is_released:
+            raise RunError("The base is on the host while the sampler has the GPUs. Leave `serving()` first.")
         self._activate(adapter)
         for lora in adapter.loras.values() if adapter and adapter.spec.dropout else ():
             lora.training = training
@@ -252,7 +261,7 @@ class Trainer(ABC):
         flat = adapter.flat
         flat.lay_out()
         for _, products in _by_layer(adapter.loras):
-            with self.unsharded(products[0]):
+            with self.readable(products):
                 for product in products:
                     assert isinstance(product, DenseProduct)
                     lora = adapter.loras[product]
@@ -314,6 +323,12 @@ class Trainer(ABC):
         if self.world.device.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**30
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Of a tensor that fsdp2 shards, this rank's shard."""
+    tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def _add_up(sums: dict[str, Tensor], more: dict[str, Tensor]) -> None:

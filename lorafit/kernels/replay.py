@@ -35,7 +35,7 @@ class Recording:
 
     def leave_out(self, function: Callable[..., Outputs], args: tuple[Any, ...], outputs: Outputs) -> None:
         self._end_graph()
-        at = next(n for n, argument in enumerate(args) if argument.is_cpu)
+        at = next(n for n, argument in enumerate(args) if argument.dtype == torch.int64)  # `runs`
         before, after, targets = [unowned(x) for x in args[:at]], args[at + 1 :], [unowned(x) for x in outputs]
 
         def call(runs: Tensor) -> None:
@@ -56,7 +56,7 @@ class Recording:
 
 
 def between_graphs[F: Callable[..., Outputs]](allocate: Callable[..., Outputs]) -> Callable[[F], F]:
-    """For a function of device tensors, then `runs`, then settings. `allocate` makes its outputs, unfilled."""
+    """For a function of floating tensors, then `runs`, then settings. `allocate` makes its outputs, unfilled."""
 
     def decorate(function: Any) -> Any:
         @wraps(function)

@@ -80,6 +80,13 @@ def test_compiled_recompute_draws_the_same_dropout(world, tiny):
     assert_close(found, steps(world, tiny("qwen3"), "float32", lora=lora), BF16)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_compiled_tiles_with_offload_and_dropout(world, tiny, family):
+    lora, tiles = {"dropout": 0.3}, {"tile_tokens": 16, "offload": True}
+    found = steps(world, tiny(family), "float32", compile=True, recompute=tiles, lora=lora)
+    assert_close(found, steps(world, tiny(family), "float32", lora=lora), (1e-4, 1e-4))
+
+
 def test_cuda_graphs_replay_other_packs_trees_and_adapters(world, tiny):
     """Every pack here is padded to one size, so all but each adapter's first two are replays."""
     batches = [random_batch(seed, lengths) for seed, lengths in enumerate([(90, 30), (200,), (7, 9, 150), (120, 60)])]
@@ -93,9 +100,8 @@ def test_cuda_graphs_replay_other_packs_trees_and_adapters(world, tiny):
             trainer.base.forward_backward(adapter, batch, mean_loss)
             gradient = adapter.flat.gradients.clone()
             found[graphs].append((trainer.base.step(adapter, 1e-4, clip=1.0).loss, gradient))
-        assert (
-            bool(trainer.base._graphs and all(trainer.base._graphs._passes[each][256] for each in adapters)) == graphs
-        )
+        replayed = trainer.base._graphs  # None if its own check has dropped them
+        assert bool(replayed and all(replayed._recordings[each].passes[256] for each in adapters)) == graphs
     assert_close(found[True], found[False], BF16)
 
 

@@ -134,11 +134,9 @@ def test_state_continues_a_run_with_dropout(started, world, tiny):
     assert train(resumed, BATCHES) == pytest.approx(expected, rel=1e-6)
 
 
-def test_rehearsing_and_offloading_the_base_change_nothing(started):
+def test_rehearsing_changes_nothing(started):
     trainer = started()
     trainer.rehearse(20)
-    with trainer.base_offloaded():
-        assert all(buffer.is_cpu for buffer in trainer.model.buffers())
     assert train(trainer, BATCHES) == pytest.approx(train(started(), BATCHES), rel=1e-6)
 
 

@@ -135,7 +135,7 @@ def test_an_outside_server_takes_no_memory_of_ours():
         ("Qwen2.5-32B", "backend=fsdp2", 40, ["--nproc", "model.quantize=nf4"]),
         ("Qwen3-30B-A3B", "parallel.expert=1 --nproc 8", 40, ["parallel.expert=", "model.quantize_experts=true"]),
         ("DeepSeek-V3", "", 80, ["--nproc 8 --nnodes 4"]),
-        ("Qwen3-8B", "train.micro_batch_tokens=262144", 40, ["train.micro_batch_tokens=auto"]),
+        ("Qwen3-8B", "train.micro_batch_tokens=2097152", 40, ["train.micro_batch_tokens=auto"]),
         ("Qwen3-8B", "recompute.granularity=selective recompute.modules=[core_attn]", 24, ["modules=null", "length="]),
         ("Qwen3-8B", "data.max_length=1000000", 24, ["--nproc", "data.max_length="]),
         ("Qwen3-8B", f"{GRPO} data.max_length=40960 rollout.max_new_tokens=40000", 23, ["--nproc", "max_new_tokens="]),

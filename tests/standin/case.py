@@ -37,6 +37,7 @@ class Case:
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
     compiles_fla: bool = False  # which is slow; otherwise its kernels are only launched
     checks_kernels: bool = False  # run the check before step 1 too, for its launches alone
+    offloads_base: bool = False  # before each step, and merges meanwhile, as for a sampler on the same GPU
     plants: tuple[str, ...] = ()  # functions of planted.py
 
 

@@ -71,6 +71,7 @@ def replace_driver(device):
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "current_stream": Stream(),
         "stream": nullcontext(),
+        "cudart": SimpleNamespace(cudaHostRegister=returning(0), cudaHostUnregister=returning(0)),
     } | dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "set_rng_state", "reset_peak_memory_stats"])
     for name, value in answers.items():
         setattr(torch.cuda, name, returning(value))

@@ -54,6 +54,9 @@ def build_step(case, device, folder, weights):
         return run_packs(packs, *args, **kwargs)
 
     def step(rows):
+        if case.offloads_base:
+            with trainer.base_offloaded():
+                list(trainer.merged_tensors(adapter))
         batch = [Example(tokens, is_target) for tokens, is_target in rows]
         trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
         trainer.step(adapter, 1e-5, clip=1.0)

@@ -89,7 +89,7 @@ CASES = (
             "gpt-oss-20b", "parallel.tensor=4", ranks=4, card="A100", waits=3, checks_kernels=True
         ),
         "qwen3_moe": eager("qwen3_moe", OFFLOAD),
-        "qwen3_moe, sm_80": eager("qwen3_moe", card="A100"),
+        "qwen3_moe, sm_80": eager("qwen3_moe", card="A100", offloads_base=True),
         "qwen3_moe, expert": eager("qwen3_moe", "parallel.expert=2", ranks=2, waits=3),
         "mixtral, tensor": eager("mixtral", "parallel.tensor=2 lora.type=fused", ranks=2, waits=3),
         "mixtral, expert, sm_80": eager(
@@ -98,7 +98,7 @@ CASES = (
         "deepseek_v3": eager("deepseek_v3"),
         "glm4_moe_lite, context": eager("glm4_moe_lite", "parallel.context=2", ranks=2),
         "glm4_moe_lite, sm_80": eager("glm4_moe_lite", NF4, card="A100"),
-        "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD),
+        "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD, offloads_base=True),
         "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
         "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
         "fsdp2, sinks": eager("gpt_oss", FSDP2, changes={"num_local_experts": 4}),
@@ -182,6 +182,12 @@ def test_the_memory_estimate_of_a_long_sequence_is_close_and_never_under(outcome
     assert held[0] == pytest.approx(held[1], rel=1e-3)
     assert 1 <= added[0] / added[1] <= 1 + MEMORY_ERROR
     assert found.steps[-1].offloaded == 2 * found.steps[-1].tokens * 4096 * 2  # layers, width and bytes
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe, sm_80"])
+def test_an_offloaded_base_is_copied_to_the_host_only_once(outcome, name):
+    first, second = outcome(name).steps
+    assert first.offloaded and not second.offloaded
 
 
 @pytest.mark.parametrize("name", CRASHES)

@@ -6,7 +6,7 @@ every backend has, so they are made after the base is loaded and are the same at
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -23,6 +23,7 @@ from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_pa
 from lorafit.backends.fsdp2.recompute import Recompute, parts
 from lorafit.backends.fsdp2.scorer import Scorer
 from lorafit.backends.fsdp2.shards import fill
+from lorafit.backends.host_copy import Holders
 from lorafit.backends.pack import DevicePack
 from lorafit.backends.products import Product
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
@@ -71,30 +72,34 @@ class FSDP2Trainer(Trainer):
                 loss.backward()
 
     @contextmanager
-    def unsharded(self, product: Product) -> Iterator[None]:
-        layer = next(layer for layer in self._layers.values() if product in layer.modules())
-        if not isinstance(layer, FSDPModule):
-            yield
-            return
-        home = next(layer.parameters()).device  # the base may be on the host
-        layer.to(self.world.device).unshard()
-        try:
-            yield
-        finally:
-            layer.reshard()
-            layer.to(home)
+    def readable(self, products: Sequence[Product]) -> Iterator[None]:
+        layer = next(layer for layer in self._layers.values() if products[0] in layer.modules())
+        with self._resident([layer]):
+            if not isinstance(layer, FSDPModule):
+                yield
+                return
+            layer.unshard()
+            try:
+                yield
+            finally:
+                layer.reshard()
+
+    def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
+        for module in (*self._layers.values(), self.scorer):
+            if isinstance(module, FSDPModule):  # its first gathering moves each uneven shard into a padded one
+                module.unshard()
+                module.reshard()
+        return super().frozen_tensors()
 
     def layers(self) -> dict[str, nn.Module]:
         return self._layers
 
     @contextmanager
     def base_offloaded(self) -> Iterator[None]:
-        self.scorer.to("cpu")  # through the module, so that fully_shard follows its shards
-        torch.cuda.empty_cache()
-        try:
+        if isinstance(self.scorer, FSDPModule):
+            self.scorer.reshard()  # the embedding and the head stay gathered after a pass with no backward
+        with super().base_offloaded():
             yield
-        finally:
-            self.scorer.to(self.world.device)
 
 
 def _meshes(layout: Layout, device: torch.device) -> Meshes:

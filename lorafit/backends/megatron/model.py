@@ -56,7 +56,7 @@ def build_model(parts: Parts, softmax_scale: float) -> HybridModel:
         share_embeddings_and_output_weights=shape.tied and layout.pipeline == 1,
         pg_collection=parts.groups,
     )
-    for weight, _ in _vocabulary_weights(model, parts):
+    for weight, _ in vocabulary_weights(model, parts):
         weight.requires_grad_(False).zero_()
     if model.pre_process:
         let_gradients_reach_adapters(model.embedding)
@@ -122,7 +122,7 @@ def _padded_vocab(parts: Parts) -> int:
     return math.ceil(parts.shape.vocab / parts.plan.layout.tensor) * parts.plan.layout.tensor
 
 
-def _vocabulary_weights(model: HybridModel, parts: Parts) -> Iterator[tuple[torch.Tensor, str]]:
+def vocabulary_weights(model: HybridModel, parts: Parts) -> Iterator[tuple[torch.Tensor, str]]:
     embedding = f"{parts.shape.prefix}.embed_tokens.weight"
     if model.pre_process:
         yield model.embedding.word_embeddings.weight, embedding
@@ -132,7 +132,7 @@ def _vocabulary_weights(model: HybridModel, parts: Parts) -> Iterator[tuple[torc
 
 def _slots(model: HybridModel, parts: Parts) -> Iterator[Slot]:
     rows = vocabulary_rows(parts)
-    for weight, name in _vocabulary_weights(model, parts):
+    for weight, name in vocabulary_weights(model, parts):
         yield Slot(name, (parts.shape.vocab, parts.shape.hidden), (rows, ALL), weight[: length(rows)].copy_)
     for module in model.modules():
         if hasattr(module, "slots"):

@@ -1,5 +1,7 @@
 """Packs through Megatron's model and pipeline schedule."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -7,31 +9,35 @@ from itertools import batched
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.mappings import reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
 from lorafit.backends.activations import HostOffload
-from lorafit.backends.graphs import Graphs, Layers
+from lorafit.backends.graphs import GraphError, Graphs, Layers
+from lorafit.backends.host_copy import Holders
 from lorafit.backends.megatron.attention import PackParams
 from lorafit.backends.megatron.below import bypassed, run_frozen
 from lorafit.backends.megatron.config import process_groups
 from lorafit.backends.megatron.cpu import without_cuda
 from lorafit.backends.megatron.layers import enter_tensor_region
-from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows
+from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows, vocabulary_weights
 from lorafit.backends.megatron.parts import Parts
 from lorafit.backends.megatron.rope import Rope
 from lorafit.backends.megatron.tiles import Scores, TiledLayer, TiledPack, cut_into_tiles, tiled_embedding, tiled_scores
 from lorafit.backends.pack import DevicePack
 from lorafit.backends.products import Product
 from lorafit.backends.sharding import layer_of, length, share
-from lorafit.backends.trainer import Finish, RankInfo, Trainer
+from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
 from lorafit.kernels.logprobs import token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Sliceable, base_tensors
 from lorafit.plan.graphs import GRAPH_MULTIPLE, plan_graphs
 from lorafit.plan.plan import Plan
 from lorafit.world import World
+
+log = logging.getLogger(__name__)
 
 
 class MegatronTrainer(Trainer):
@@ -49,7 +55,7 @@ class MegatronTrainer(Trainer):
         load_base(model, self.parts, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
         self._tiled = self._tiled_layers(model) if plan.recompute.tile_tokens else []
-        self._graph_plan = plan_graphs(plan)
+        self.graph_plan = plan_graphs(plan)
         self._graphs: Graphs | None = None
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
         rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
@@ -81,7 +87,7 @@ class MegatronTrainer(Trainer):
             )
 
     def padded_size(self, tokens: int) -> int:
-        is_replayed = self._graph_plan is not None and tokens <= self._graph_plan.tokens
+        is_replayed = self.graph_plan is not None and tokens <= self.graph_plan.tokens
         return super().padded_size(tokens + -tokens % GRAPH_MULTIPLE * is_replayed)
 
     def peak_gib(self) -> float:
@@ -93,6 +99,19 @@ class MegatronTrainer(Trainer):
         self._graphs = None  # the weights will come back to other addresses
         with super().base_offloaded():
             yield
+
+    def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
+        """The products and the vocabulary are shared. The rest is small, and some differs between context ranks."""
+        by_group: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
+        by_group[self.parts.groups.dp_cp] += [weight for weight, _ in vocabulary_weights(self.model, self.parts)]
+        for product in self.products:
+            by_group[product.split.replicas[0]] += tensors_of([product])
+        shared = {id(tensor) for tensors in by_group.values() for tensor in tensors}
+        found: dict[Holders, list[Tensor]] = defaultdict(list)
+        found[(self.world.rank,)] += [tensor for tensor in tensors_of([self.model]) if id(tensor) not in shared]
+        for group, tensors in by_group.items():
+            found[tuple(dist.get_process_group_ranks(group))] += tensors
+        return found
 
     def layers(self) -> dict[str, nn.Module]:
         shape = self.parts.shape
@@ -118,11 +137,17 @@ class MegatronTrainer(Trainer):
 
     def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
         """From CUDA graphs, where the pack is small enough to gain by them."""
-        plan, adapter = self._graph_plan, self.active
+        plan, adapter = self.graph_plan, self.active
         if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens or adapter.spec.dropout:
             return layers(pack)
         self._graphs = self._graphs or Graphs(plan.pool_bytes, self.world.device)
-        return self._graphs.run(layers, pack, adapter)
+        try:
+            return self._graphs.run(layers, pack, adapter)
+        except GraphError as error:
+            log.warning("CUDA graphs are off for the rest of this run, as %s. It goes on without them.", error)
+        self.graph_plan = self._graphs = None
+        torch.cuda.empty_cache()
+        return layers(pack)
 
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
