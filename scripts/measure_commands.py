@@ -17,12 +17,12 @@ from typing import Any
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.prepare import checked_plan
+from lorafit.engine.launch.signals import StopSignals
 from lorafit.engine.rank import Rank
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.cluster import Cluster
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.prepare import checked_plan
-from lorafit.launch.signals import StopSignals
 from lorafit.tasks import sft
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import Job

@@ -113,7 +113,9 @@ class Launched:
 
     def rank(self, number):
         ranks = (process for process in self.descendants if process.is_running())
-        return next(p for p in ranks if "lorafit.launch.worker" in p.cmdline() and p.environ()["RANK"] == str(number))
+        return next(
+            p for p in ranks if "lorafit.engine.launch.worker" in p.cmdline() and p.environ()["RANK"] == str(number)
+        )
 
     def finish(self, status=0):
         """Wait for this exit status, and for every process that the command started to be gone."""

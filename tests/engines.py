@@ -7,11 +7,11 @@ from pathlib import Path
 
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
+from lorafit.engine.launch.commands import Refused
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.rank import Rank
 from lorafit.errors import RunError
-from lorafit.launch.commands import Refused
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.prepare import checked_plan
 from lorafit.runs.folder import RunFolder
 from lorafit.tasks.rows import RowReader
 from lorafit.tasks.task import Job, find_task

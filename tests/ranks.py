@@ -15,11 +15,11 @@ import pytest
 from torch.distributed import device_mesh
 
 from lorafit.config.schema import Config
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.cluster import Cluster
-from lorafit.launch.nodes import Nodes
 from lorafit.plan.planner import make_plan
 
 ROOT = Path(__file__).parent.parent

@@ -17,8 +17,8 @@ from lorafit.cli.console import show_log_records
 from lorafit.cli.sweep import failures
 from lorafit.cli.train import Options, run_sweep, run_training
 from lorafit.config.keywords import as_settings
+from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
-from lorafit.launch.signals import Interrupted
 
 type Place = str | PathLike[str]
 

@@ -38,7 +38,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
     """Compare an adapter with its base model on held-out rows: by loss, reward or teacher_kl, as it was trained."""
-    from lorafit.launch.signals import Interrupted
+    from lorafit.engine.launch.signals import Interrupted
     from lorafit.runs.history import find_checkpoint
     from lorafit.tasks.evaluate import evaluation_plan, run_evaluation, scratch_folder
 

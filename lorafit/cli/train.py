@@ -21,10 +21,10 @@ from lorafit.cli.sweep import SweepDisplay, failures, plan_points, show_points, 
 from lorafit.config.grid import Axis, Point, make_grid
 from lorafit.config.load import Draft, load_draft
 from lorafit.config.schema import Config
+from lorafit.engine.launch.nodes import Nodes, find_nodes
+from lorafit.engine.launch.prepare import checked_plan, ranks_here
+from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
-from lorafit.launch.nodes import Nodes, find_nodes
-from lorafit.launch.prepare import checked_plan, ranks_here
-from lorafit.launch.signals import Interrupted, StopSignals
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder

@@ -12,8 +12,8 @@ from lorafit.cli.console import console, printable, show_error
 from lorafit.cli.data_flag import gather_data
 from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import Draft, load_draft
+from lorafit.engine.launch.prepare import checked_plan, ranks_here
 from lorafit.errors import InputError
-from lorafit.launch.prepare import checked_plan, ranks_here
 from lorafit.plan.assumptions import assumptions
 from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import stated_gpu

@@ -14,15 +14,15 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
 from lorafit.data.renderer import Renderer
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.commands import Ranks
+from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.restart import restarting_for_memory
 from lorafit.engine.session import Session
 from lorafit.engine.settings import adapter_config, engine_plan
 from lorafit.errors import InputError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.cluster import Cluster
-from lorafit.launch.commands import Ranks
-from lorafit.launch.failure import Failure
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.restart import restarting_for_memory
 from lorafit.models.files import model_folder
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer

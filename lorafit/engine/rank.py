@@ -21,10 +21,10 @@ from lorafit.config.distill import about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.engine.datum import Batch, Floats
+from lorafit.engine.launch.commands import Refused
 from lorafit.engine.losses import Loss, bind
 from lorafit.engine.relay import RelayServer
 from lorafit.errors import InputError, RunError
-from lorafit.launch.commands import Refused
 from lorafit.models.prompting import Prompting
 from lorafit.plan.plan import Plan
 from lorafit.plan.teacher import placed_teacher

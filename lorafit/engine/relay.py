@@ -10,9 +10,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from lorafit.engine.launch.commands import Pending, Ranks, Reply
+from lorafit.engine.launch.failure import Failure
 from lorafit.errors import InputError, RunError
-from lorafit.launch.commands import Pending, Ranks, Reply
-from lorafit.launch.failure import Failure
 from lorafit.sampling.protocol import Completion, LocalSampler, Request
 
 TOKEN_BYTES = 32

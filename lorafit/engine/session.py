@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 
 from lorafit.data.renderer import Renderer
 from lorafit.engine.datum import Batch, Datum
+from lorafit.engine.launch.commands import Ranks
 from lorafit.engine.relay import Relay
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
-from lorafit.launch.commands import Ranks
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 

@@ -10,8 +10,8 @@ from lorafit.config.load import load_config, load_draft
 from lorafit.config.rollout import RolloutConfig
 from lorafit.config.schema import Config
 from lorafit.engine.arguments import check_count
+from lorafit.engine.launch.prepare import checked_plan, ranks_here
 from lorafit.errors import InputError
-from lorafit.launch.prepare import checked_plan, ranks_here
 from lorafit.plan.plan import Plan
 
 # Of the sections that an engine takes only in part, or not at all, the keys that concern it.

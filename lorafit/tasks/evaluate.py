@@ -12,11 +12,11 @@ from lorafit.config.load import load_draft
 from lorafit.config.lora import LoraConfig
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.engine.engine import Engine
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.prepare import checked_plan, ranks_here
+from lorafit.engine.launch.signals import StopSignals
 from lorafit.errors import RunError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.prepare import checked_plan, ranks_here
-from lorafit.launch.signals import StopSignals
 from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import save_template
 from lorafit.plan.plan import Plan

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorafit.config.distill import about_teacher
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.cluster import Cluster
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.restart import restarting_for_memory
-from lorafit.launch.signals import StopSignals
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.restart import restarting_for_memory
+from lorafit.engine.launch.signals import StopSignals
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event

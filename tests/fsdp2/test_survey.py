@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from lorafit.backends.build import model_projections
 from lorafit.config.load import load_draft
+from lorafit.engine.launch.prepare import checked_plan
 from lorafit.errors import InputError
-from lorafit.launch.prepare import checked_plan
 from lorafit.plan.weights import parameter_count
 from tests.plan.shapes import SHAPES
 from tests.plan.test_memory import assert_close_and_not_too_low, compare, on_cpu  # noqa: F401

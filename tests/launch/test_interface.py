@@ -17,9 +17,9 @@ NODE = """
 import sys
 from pathlib import Path
 from lorafit.config.load import load_config
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.cluster import Cluster
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.nodes import Nodes
 from lorafit.plan.planner import make_plan
 
 model, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from lorafit.config.load import load_draft
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.nodes import Nodes, find_nodes
+from lorafit.engine.launch.prepare import checked_plan
+from lorafit.engine.launch.signals import Interrupted, StopSignals
+from lorafit.engine.launch.variables import rank_variables
 from lorafit.errors import InputError, RunError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.nodes import Nodes, find_nodes
-from lorafit.launch.prepare import checked_plan
-from lorafit.launch.signals import Interrupted, StopSignals
-from lorafit.launch.variables import rank_variables
 from lorafit.plan.advice import memory_advice
 from lorafit.plan.search import leaner_plan
 from lorafit.runs.events import Started, Stepped
@@ -100,7 +100,7 @@ def test_only_a_second_ctrl_c_insists_and_not_an_echo_of_the_first(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         assert signals.received == signal.SIGINT
-        monkeypatch.setattr("lorafit.launch.signals.ECHO_SECONDS", -1)
+        monkeypatch.setattr("lorafit.engine.launch.signals.ECHO_SECONDS", -1)
         signal.raise_signal(signal.SIGTERM)
         with pytest.raises(Interrupted) as interrupted:
             signal.raise_signal(signal.SIGINT)

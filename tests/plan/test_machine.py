@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from lorafit.engine.launch.worker import _require_gpu
 from lorafit.errors import InputError
-from lorafit.launch.worker import _require_gpu
 from lorafit.plan import gpus, machine
 from lorafit.tasks import launcher
 from tests.commands import invoke

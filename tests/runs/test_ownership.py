@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lorafit.config.load import load_draft
+from lorafit.engine.launch.prepare import checked_plan
 from lorafit.errors import InputError, RunError
-from lorafit.launch.prepare import checked_plan
 from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint

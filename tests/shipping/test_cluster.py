@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from lorafit.launch.signals import stop_signals
+from lorafit.engine.launch.signals import stop_signals
 from lorafit.sampling.vllm.process import VllmProcess
 
 SBATCH = Path(__file__).parents[2] / "scripts" / "slurm.sbatch"

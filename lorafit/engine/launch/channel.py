@@ -12,8 +12,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from lorafit.launch.failure import Failure
-from lorafit.launch.signals import stop_signals
+from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.signals import stop_signals
 
 STOP = "stop"
 

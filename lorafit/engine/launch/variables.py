@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import lorafit
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.nodes import Nodes
 from lorafit.plan.plan import Plan
 
 log = logging.getLogger(__name__)

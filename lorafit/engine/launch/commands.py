@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lorafit.launch.failure import Failure
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.nodes import Nodes
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
-"""torchrun, tied to the launcher's life: `python -m lorafit.launch.agent CHANNEL COUNT RANK HOST PORT NPROC`."""
+"""torchrun, tied to the launcher's life: `python -m lorafit.engine.launch.agent CHANNEL COUNT RANK HOST PORT NPROC`."""
 
 import os
 import socket
 import sys
 from datetime import timedelta
 
-from lorafit.launch.channel import Channel, ExitCodes
-from lorafit.launch.collector import collect_rarely
-from lorafit.launch.failure import Failure
-from lorafit.launch.interface import interface_to_peers
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.channel import Channel, ExitCodes
+from lorafit.engine.launch.collector import collect_rarely
+from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.interface import interface_to_peers
+from lorafit.engine.launch.nodes import Nodes
 
 RENDEZVOUS_SECONDS = 1800
 
@@ -39,7 +39,14 @@ def run_torchrun(address: str, nodes: Nodes, nproc: int) -> None:
         "signals-to-handle": "SIGQUIT",  # on SIGTERM it would kill ranks that are finishing their step
     }
     words = [f"--{name}={value}" for name, value in options.items()]
-    worker = [sys.executable, "-P", "-u", "-m", "lorafit.launch.worker", address]  # torchrun's own command lacks -P
+    worker = [
+        sys.executable,
+        "-P",
+        "-u",
+        "-m",
+        "lorafit.engine.launch.worker",
+        address,
+    ]  # torchrun's own command lacks -P
     run.run(run.parse_args([*words, "--no-python", *worker]))
 
 

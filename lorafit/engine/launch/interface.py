@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.nodes import Nodes
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from lorafit.launch.failure import OutOfMemory
-from lorafit.launch.nodes import Nodes
+from lorafit.engine.launch.failure import OutOfMemory
+from lorafit.engine.launch.nodes import Nodes
 from lorafit.plan.parallel import layout_overrides
 from lorafit.plan.plan import Plan
 from lorafit.plan.search import leaner_plan

@@ -20,14 +20,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.channel import STOP, Done, ExitCodes, Hello, Joined, Logged
+from lorafit.engine.launch.commands import Command, Pending, Reply
+from lorafit.engine.launch.failure import Failure, OutOfMemory, death_of, publish, published
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.signals import StopSignals
+from lorafit.engine.launch.variables import rank_variables
 from lorafit.errors import InputError, RunError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.channel import STOP, Done, ExitCodes, Hello, Joined, Logged
-from lorafit.launch.commands import Command, Pending, Reply
-from lorafit.launch.failure import Failure, OutOfMemory, death_of, publish, published
-from lorafit.launch.nodes import Nodes
-from lorafit.launch.signals import StopSignals
-from lorafit.launch.variables import rank_variables
 from lorafit.plan.advice import memory_advice
 from lorafit.runs.events import Event, Started
 from lorafit.runs.files import open_private, writing
@@ -146,7 +146,7 @@ class Cluster:
         with output:
             return subprocess.Popen(
                 # -P: a user's random.py in the working folder must not replace the standard library's.
-                [sys.executable, "-P", "-m", "lorafit.launch.agent", *arguments],
+                [sys.executable, "-P", "-m", "lorafit.engine.launch.agent", *arguments],
                 env=rank_variables(self.assignment.plan, nodes),
                 stdin=subprocess.DEVNULL,
                 stdout=output,

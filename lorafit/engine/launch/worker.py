@@ -1,4 +1,4 @@
-"""One rank. torchrun starts it as `python -m lorafit.launch.worker CHANNEL`, and it obeys commands until the last.
+"""One rank. torchrun starts it as `python -m lorafit.engine.launch.worker CHANNEL`, and it obeys commands until the last.
 
 torch is imported only once the line to the launcher is open, so that a rank cannot be orphaned while it imports.
 """
@@ -15,12 +15,12 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.channel import Channel, Done, Joined, Logged
+from lorafit.engine.launch.collector import skip_collection_at_exit
+from lorafit.engine.launch.commands import Command, Refused, Reply
+from lorafit.engine.launch.failure import Failure
 from lorafit.errors import InputError
-from lorafit.launch.assignment import Assignment
-from lorafit.launch.channel import Channel, Done, Joined, Logged
-from lorafit.launch.collector import skip_collection_at_exit
-from lorafit.launch.commands import Command, Refused, Reply
-from lorafit.launch.failure import Failure
 from lorafit.plan.machine import ON_THE_CPU
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event, Started
