@@ -1,4 +1,4 @@
-"""One rank. torchrun starts it as `python -m lorafit.engine.launch.worker CHANNEL`, and it obeys commands until the last.
+"""One rank, which obeys commands until the last: `python -m lorafit.engine.launch.worker CHANNEL`.
 
 torch is imported only once the line to the launcher is open, so that a rank cannot be orphaned while it imports.
 """
