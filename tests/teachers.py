@@ -9,8 +9,8 @@ from peft import PeftModel
 
 from lorafit.adapters.peft import write_adapter
 from lorafit.data.example import Example
+from lorafit.rl.episode import Trace
 from lorafit.tasks.grpo import loop
-from lorafit.tasks.grpo.samples import Trace
 from tests.commands import read_metrics, train_here
 from tests.engines import plan_for
 from tests.reference import base_model, random_adapter, reference_logprobs

@@ -26,11 +26,11 @@ from lorafit.engine.launch.prepare import checked_plan, ranks_here
 from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
 from lorafit.plan.plan import Plan
+from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.loggers import logger_problems
 from lorafit.runs.sweep import point_begun_with, read_sweep
-from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.launcher import train, train_sweep
 from lorafit.tasks.rows import RowReader, Rows
 from lorafit.tasks.sweep import Sweep

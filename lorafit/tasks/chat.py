@@ -10,11 +10,11 @@ from lorafit.data.messages import Message
 from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate
 from lorafit.errors import InputError, RunError
+from lorafit.rl.dialogue import completion_texts
 from lorafit.runs.trained import Trained
 from lorafit.sampling.decoding import Decoder
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.standalone import load_standalone
-from lorafit.tasks.grpo.text import completion_texts
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 LONGEST_TOKEN = 128  # characters; a prompt with more for each token of the context is refused without tokenising it

@@ -20,12 +20,12 @@ from lorafit.errors import RunError
 from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import save_template
 from lorafit.plan.plan import Plan
+from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import reference_problems, require_base_of
 from lorafit.runs.trained import stored_model, stored_prompting
-from lorafit.tasks.distill.vocabulary import check_vocabulary
 from lorafit.tasks.launcher import run_on_engine
 from lorafit.tasks.task import find_task
 

@@ -10,8 +10,8 @@ from lorafit.config.schema import Config
 from lorafit.data.renderer import Renderer
 from lorafit.models.files import model_folder, read_json, settings_folder
 from lorafit.models.tokenizer import load_tokenizer
+from lorafit.rl.teacher_tokens import with_teacher_stops
 from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
-from lorafit.tasks.distill.stops import with_teacher_stops
 
 if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint

@@ -21,7 +21,7 @@ from lorafit.data.pairs import load_pairs
 from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, read_config
-from lorafit.tasks.grpo.data import load_data
+from lorafit.rl.environments import load_data
 from lorafit.tasks.prompting import run_renderer
 
 MOST_LOST = 0.05  # of the rows, to a length that the user did not choose

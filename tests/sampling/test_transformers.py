@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from lorafit.errors import RunError
+from lorafit.rl.built_in import exact_match
+from lorafit.rl.dialogue import completion_texts
 from lorafit.sampling import transformers_sampler
 from lorafit.sampling.protocol import Request
 from lorafit.sampling.weights import WeightSource
-from lorafit.tasks.grpo.rewards.built_in import exact_match
-from lorafit.tasks.grpo.text import completion_texts
 from tests.commands import read_metrics, train_here
 from tests.engines import plan_for
 from tests.grpo import (

@@ -10,12 +10,11 @@ from lorafit.backends.protocol import Targets
 from lorafit.config.grpo import GrpoConfig
 from lorafit.engine import datum
 from lorafit.engine.losses import bind, named_loss
+from lorafit.rl.episode import Group, Sample, Score, Turn
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch
-from lorafit.tasks.grpo.rewards.score import Score
-from lorafit.tasks.grpo.samples import Group, Sample, Turn
 from tests.models import VOCAB
 from tests.ranks import run_on_ranks
 from tests.reference import base_model, make_trainer, peft_model, random_adapter, reference_logprobs

@@ -15,8 +15,8 @@ from lorafit.data.ends import LAST, QUESTION, REPLY
 from lorafit.engine.datum import Datum
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import Tokenizer
+from lorafit.rl.teacher_tokens import Stops
 from lorafit.sampling.vllm.client import Refused, Server, concurrently
-from lorafit.tasks.distill.stops import Stops
 
 DECODED_TOGETHER = 16384  # tokens
 

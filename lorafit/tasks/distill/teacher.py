@@ -16,11 +16,11 @@ from lorafit.config.schema import Config
 from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.errors import RunError
+from lorafit.rl.episode import Group, Sample, Trace
+from lorafit.rl.teacher_tokens import teacher_stops
 from lorafit.sampling.vllm.client import Server
 from lorafit.tasks.distill.server import ServerTeacher
-from lorafit.tasks.distill.stops import teacher_stops
 from lorafit.tasks.grpo.loop import Teach
-from lorafit.tasks.grpo.samples import Group, Sample, Trace
 
 
 class Teacher(Protocol):

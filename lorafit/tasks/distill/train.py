@@ -10,12 +10,12 @@ from lorafit.config.schema import Config
 from lorafit.data.mixture import Dataset, Splits
 from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
+from lorafit.rl.environments import load_data
+from lorafit.rl.episode import Sample
 from lorafit.runs.comparison import Comparison, compare
 from lorafit.tasks.distill.teacher import teaching
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.data import load_data
 from lorafit.tasks.grpo.loop import held_out_pairs, train_on_policy
-from lorafit.tasks.grpo.samples import Sample
 from lorafit.tasks.grpo.train import compare_rewards
 from lorafit.tasks.run import Run
 from lorafit.tasks.task import Job

@@ -2,8 +2,8 @@
 
 import statistics
 
+from lorafit.rl.episode import Group
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.samples import Group
 
 EPSILON = 1e-6
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lorafit.config.grpo import GrpoConfig
-from lorafit.tasks.grpo.samples import Sample
+from lorafit.rl.episode import Sample
 
 LOSS_KEYS = ("clip_low", "clip_high", "dual_clip", "kl_coef", "kl_cap", "tis_cap")
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from lorafit.engine.datum import Datum
 from lorafit.errors import RunError
+from lorafit.rl.episode import Group, Sample, Trace
 from lorafit.sampling.protocol import Completion
 from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.samples import Group, Sample, Trace
 
 
 @dataclass

@@ -18,14 +18,13 @@ from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
+from lorafit.rl.dialogue import Codec
+from lorafit.rl.environments import Environments
+from lorafit.rl.episode import Group, Sample, Score, with_failures_at_worst
+from lorafit.rl.reward_styles import TrainerState
+from lorafit.rl.rewards import TRAINED, Scorer
+from lorafit.rl.runner import DIVERGED, Episode, Player, derived_seed
 from lorafit.runs.folder import RunFolder
-from lorafit.tasks.grpo.episodes.dialogue import Codec
-from lorafit.tasks.grpo.episodes.environments import Environments
-from lorafit.tasks.grpo.episodes.play import DIVERGED, Episode, Player, derived_seed
-from lorafit.tasks.grpo.rewards.score import Score, with_failures_at_worst
-from lorafit.tasks.grpo.rewards.scorer import TRAINED, Scorer
-from lorafit.tasks.grpo.rewards.styles import TrainerState
-from lorafit.tasks.grpo.samples import Group, Sample
 from lorafit.tasks.grpo.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)

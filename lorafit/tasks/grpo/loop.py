@@ -16,12 +16,12 @@ from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
+from lorafit.rl.episode import Group, Sample
+from lorafit.rl.reward_styles import TrainerState
 from lorafit.tasks.grpo.alarms import Alarms
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
 from lorafit.tasks.grpo.collect import Collector
-from lorafit.tasks.grpo.rewards.styles import TrainerState
-from lorafit.tasks.grpo.samples import Group, Sample
 from lorafit.tasks.grpo.sync_check import check_sync
 from lorafit.tasks.grpo.transcripts import rollout_rows
 from lorafit.tasks.run import Run

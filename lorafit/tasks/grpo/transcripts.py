@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from lorafit.rl.episode import Group
 from lorafit.tasks.grpo.advantages import group_advantages
 from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.samples import Group
 
 
 def rollout_rows(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[dict[str, Any]]:

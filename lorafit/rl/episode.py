@@ -1,11 +1,37 @@
 """Sampled episodes and their rewards, as plain data: they go into checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorafit.data.messages import Message
+from lorafit.rl.failures import Failure
 from lorafit.sampling.protocol import Completion
-from lorafit.tasks.grpo.rewards.score import Score
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None  # the weighted sum, or None if the attempt is left out
+    parts: dict[str, float]  # what is logged beside it; the names may differ from one attempt to the next
+    failure: str | None = None
+
+    @classmethod
+    def of_failure(cls, failure: Failure, parts: dict[str, float], leave_out: bool) -> "Score":
+        """A failure that the completion may have caused scores 0, or a model could learn to fail instead of err."""
+        return cls(0.0 if failure.cause == "completion" and not leave_out else None, parts, failure.reason)
+
+
+def with_failures_at_worst(scores: Sequence[Score]) -> list[Score]:
+    """A round's scores, where each failure that scored 0 has the round's worst if that is lower. So has each part."""
+    sound = [score for score in scores if not score.failure]
+    worst = min([0.0, *(score.reward or 0.0 for score in sound)])
+    worst_parts: dict[str, float] = {}
+    for score in sound:
+        worst_parts |= {name: min(value, worst_parts.get(name, 0.0)) for name, value in score.parts.items()}
+    return [
+        Score(worst, worst_parts | score.parts, score.failure) if score.failure and score.reward is not None else score
+        for score in scores
+    ]
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,10 @@ import pytest
 import requests
 
 from lorafit.config.grpo import GrpoConfig
-from lorafit.tasks.grpo.rewards.score import Score, with_failures_at_worst
-from lorafit.tasks.grpo.rewards.scorer import Scorer
-from lorafit.tasks.grpo.workers.failure import Failure, failure_from
-from lorafit.tasks.grpo.workers.retries import Retries
-from tests.tasks.test_rewards import attempt
+from lorafit.rl.episode import Score, with_failures_at_worst
+from lorafit.rl.failures import Failure, Retries, failure_from
+from lorafit.rl.rewards import Scorer
+from tests.rl.test_rewards import attempt
 
 REWARDS = """\
 import asyncio, os, time, urllib.request
@@ -201,7 +200,7 @@ def test_a_service_that_stays_down_leaves_its_samples_out(file, judge):
 
 
 def test_a_function_that_takes_only_whole_groups_waits_out_an_outage(file, judge, monkeypatch):
-    monkeypatch.setattr("lorafit.tasks.grpo.rewards.calls.BRIEFLY", 0)
+    monkeypatch.setattr("lorafit.rl.rewards.BRIEFLY", 0)
     assert rewards(score(f"{file}:judged_in_pairs", [[f"{judge.url}/down/4"] * 2] * 2, reward_workers=1)) == [1] * 4
 
 
@@ -217,7 +216,7 @@ def test_a_function_that_takes_only_whole_groups_waits_out_an_outage(file, judge
 def test_a_bad_minute_is_waited_out_with_backoff(monkeypatch, failure, answered, seconds):
     waits = []
     clock = type("Clock", (), {"sleep": waits.append, "monotonic": lambda: 1 + sum(waits)})
-    monkeypatch.setattr("lorafit.tasks.grpo.workers.retries.time", clock)
+    monkeypatch.setattr("lorafit.rl.failures.time", clock)
     results = [*answered, failure]
     assert Retries(GrpoConfig().retry_timeout).settle(lambda calls: calls, results, results) == results
     assert seconds <= sum(waits) < seconds + 9 and len(waits) < 25

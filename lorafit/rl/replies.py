@@ -14,7 +14,8 @@ from lorafit.data.messages import Message, with_reasoning
 from lorafit.data.row import BadRow
 from lorafit.data.template import ChatTemplate, Tools
 from lorafit.errors import InputError
-from lorafit.tasks.grpo.episodes.calls import (
+from lorafit.rl.failures import encodable
+from lorafit.rl.tool_calls import (
     Call,
     checked,
     read_glm,
@@ -23,7 +24,6 @@ from lorafit.tasks.grpo.episodes.calls import (
     read_mistral,
     read_qwen_xml,
 )
-from lorafit.tasks.grpo.workers.user_code import encodable
 
 type ResponseTemplate = dict[str, Any]
 type Reader = Callable[[str, bool], Iterator[Call]]  # of a call's body, and of whether its closing tag followed

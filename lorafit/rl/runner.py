@@ -14,13 +14,12 @@ from lorafit.data.prompts import Prompt
 from lorafit.data.row import BadRow
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
+from lorafit.rl.dialogue import Codec, Dialogue
+from lorafit.rl.environments import Environment, Environments, EpisodeFailed
+from lorafit.rl.failures import Failure, Retries
+from lorafit.rl.replies import Reply
+from lorafit.rl.reward_styles import Attempt
 from lorafit.sampling.protocol import Completion, Request
-from lorafit.tasks.grpo.episodes.dialogue import Codec, Dialogue
-from lorafit.tasks.grpo.episodes.environments import Environment, Environments, EpisodeFailed
-from lorafit.tasks.grpo.episodes.replies import Reply
-from lorafit.tasks.grpo.rewards.attempt import Attempt
-from lorafit.tasks.grpo.workers.failure import Failure
-from lorafit.tasks.grpo.workers.retries import Retries
 
 type Submit = Callable[[Request], Future[list[Completion]]]
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lorafit.errors import InputError
-from lorafit.tasks.grpo.episodes.replies import ReplyParser
+from lorafit.rl.replies import ReplyParser
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
 from tests.tokenizer import byte_tokenizer, template_of
 

@@ -9,9 +9,9 @@ import pytest
 from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
-from lorafit.tasks.grpo.rewards.scorer import Scorer
-from lorafit.tasks.grpo.rewards.styles import TrainerState
-from tests.tasks.test_rewards import attempt
+from lorafit.rl.reward_styles import TrainerState
+from lorafit.rl.rewards import Scorer
+from tests.rl.test_rewards import attempt
 
 WHY, HI = {"role": "user", "content": "why"}, {"role": "assistant", "content": "hi"}
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "answer": "3 + 4 = 7", "score": 99}

@@ -1,22 +1,27 @@
 """A process for the user's code, which gets its main thread, so `signal.alarm` works. A hang or crash ends it alone."""
 
+import asyncio
+import ctypes
+import importlib.util
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import cache
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
+from lorafit.rl.failures import encodable
 from lorafit.runs.files import open_private
-from lorafit.tasks.grpo.workers.supervisor import supervise
-from lorafit.tasks.grpo.workers.user_code import encodable
 
 GRACE = 0.5  # seconds in which async calls that timed out can still say so themselves
 IMPORT_SECONDS = 600.0  # the user's file may load a model
@@ -198,6 +203,82 @@ def _on_stop_signals(handler: Any) -> None:
 def main(connection: Connection, lifeline: Connection) -> None:
     _outlive_stop_signals()
     supervise(lambda: _serve(connection), lifeline, closing=connection)
+
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def supervise(work: Callable[[], NoReturn], lifeline: Connection, closing: Connection) -> None:
+    """Ends the work when `lifeline` speaks or closes, and sends its exit code there. `closing` is the work's alone."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # orphans become our children
+    worker = os.fork()
+    if not worker:
+        lifeline.close()
+        os.setpgid(0, 0)
+        work()
+    closing.close()
+    threading.Thread(target=_kill_when_told, args=(worker, lifeline), daemon=True).start()
+    while (ended := os.wait())[0] != worker:
+        pass
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker, signal.SIGKILL)  # all at once, so that none can start another
+    while _has_children() and (killed := list(filter(_kill, _children()))):
+        for child in killed:
+            os.waitpid(child, 0)
+    with suppress(OSError):  # the run may be gone
+        lifeline.send(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _kill_when_told(worker: int, lifeline: Connection) -> None:
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    _kill(worker)
+
+
+def _kill(pid: int) -> bool:
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):  # one started by sudo is not ours to end
+        return False
+    return True
+
+
+def _has_children() -> bool:
+    """Spares a search of all processes, which is slow when hundreds of episodes end."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _children() -> Iterator[int]:
+    for process in filter(lambda path: path.name.isdecimal(), Path("/proc").iterdir()):
+        with suppress(OSError):  # it has just ended
+            if f"\nPPid:\t{os.getpid()}\n".encode() in (process / "status").read_bytes():
+                yield int(process.name)
+
+
+def load(name: str) -> Any:
+    """What `file.py:name` names."""
+    file, _, attribute = name.rpartition(":")
+    return getattr(_module(Path(file)), attribute)
+
+
+@cache
+def event_loop() -> asyncio.Runner:
+    """One loop for all calls, since a client that is kept between calls is tied to it."""
+    return asyncio.Runner()
+
+
+@cache
+def _module(file: Path) -> ModuleType:
+    sys.path.append(str(file.parent))  # it may import its neighbours, but a `math.py` there hides nothing
+    spec = importlib.util.spec_from_file_location(f"reward_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 if __name__ == "__main__":

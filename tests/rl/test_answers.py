@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.tasks.grpo.rewards import built_in
-from lorafit.tasks.grpo.rewards.numbers import final_number
-from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
+from lorafit.rl import built_in
+from lorafit.rl.answers import final_number, opens_reasoning
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
 

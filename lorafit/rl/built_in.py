@@ -11,15 +11,15 @@ from decimal import Decimal
 from math import isclose
 from typing import Any
 
-from lorafit.tasks.grpo.rewards.numbers import (
+from lorafit.rl.answers import (
     after_hashes,
+    after_reasoning,
     final_number,
     finished_answer,
     in_answer_tags,
     last_box,
     marked_number,
 )
-from lorafit.tasks.grpo.rewards.reasoning import after_reasoning
 
 E_NOTATION = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)e[-+]?\d{1,3}", re.I)
 # Math-Verify rounds to six decimals, which leaves a smaller number than this under four digits.

@@ -10,14 +10,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from lorafit.config.grpo import GrpoConfig
+from lorafit.config.schema import Config
+from lorafit.data.mixture import Splits
+from lorafit.data.prompts import Prompt, column_names, load_prompts
+from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError, RunError
-from lorafit.tasks.grpo.episodes.hosted import Interface, Output, create, invoke, preload
-from lorafit.tasks.grpo.workers.failure import Failure
-from lorafit.tasks.grpo.workers.process import (
+from lorafit.rl.failures import Failure, Retries
+from lorafit.rl.hosted import Interface, Output, create, invoke, preload
+from lorafit.rl.replies import ReplyParser
+from lorafit.rl.sandbox import (
     IMPORT_SECONDS,
     NO_ROOM,
     NeverBegan,
@@ -26,7 +32,6 @@ from lorafit.tasks.grpo.workers.process import (
     Worker,
     loading_failure,
 )
-from lorafit.tasks.grpo.workers.retries import Retries
 
 SPARE_DESCRIPTORS = 32  # are left for the rest of the run
 STARTS, PAUSE = 5, 1.0  # tries at a process while no other episode has one, and the seconds between them
@@ -213,3 +218,21 @@ def _before_any_reply() -> Iterator[None]:
 
 def _free_descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(list(Path("/proc/self/fd").iterdir()))
+
+
+def load_data(config: Config, renderer: Renderer) -> Splits[Prompt]:
+    """Also imports any tools and environment, and checks them against the template and the rows."""
+    if not config.grpo.is_interactive:
+        return load_prompts(config, renderer)
+    interface, name = describe(config.grpo), config.grpo.environment
+    if config.task == "grpo" and not (config.grpo.reward or interface.has_reward):
+        raise InputError(f"grpo.reward: is required, as {name} has neither `step` nor `get_reward`")
+    ReplyParser(renderer.template, interface.tools)
+    data = load_prompts(config, renderer, interface.tools)
+    columns = {"prompt", *column_names(chain(data.train, data.eval or ()))}
+    if missing := sorted(interface.columns - columns):
+        raise InputError(
+            f"grpo.environment: `reset` of {name} needs `{missing[0]}`, but it is called with the keywords "
+            f"{', '.join(sorted(columns))}. Give every row that column."
+        )
+    return data

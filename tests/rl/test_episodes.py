@@ -19,15 +19,14 @@ from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
+from lorafit.rl import environments as grpo_data
+from lorafit.rl.dialogue import Codec
+from lorafit.rl.environments import Environments, describe
+from lorafit.rl.episode import Trace
+from lorafit.rl.hosted import Instance
+from lorafit.rl.runner import Player
+from lorafit.rl.sandbox import GRACE, TimedOut, Worker, load
 from lorafit.sampling.protocol import Completion
-from lorafit.tasks.grpo import data as grpo_data
-from lorafit.tasks.grpo.episodes.dialogue import Codec
-from lorafit.tasks.grpo.episodes.environments import Environments, describe
-from lorafit.tasks.grpo.episodes.hosted import Instance
-from lorafit.tasks.grpo.episodes.play import Player
-from lorafit.tasks.grpo.samples import Trace
-from lorafit.tasks.grpo.workers.process import GRACE, TimedOut, Worker
-from lorafit.tasks.grpo.workers.user_code import load
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
 from tests.tokenizer import byte_tokenizer, renderer_for
 
@@ -432,7 +431,7 @@ def test_episodes_wait_for_descriptors(play, code, monkeypatch):
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (used + 60, limits[1]))
         assert reasons(play(script)[0]) == [None] * 40
-        monkeypatch.setattr("lorafit.tasks.grpo.episodes.environments.PAUSE", 0)
+        monkeypatch.setattr("lorafit.rl.environments.PAUSE", 0)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         with pytest.raises(RunError, match=r"grpo.tools: no process can be started.*ulimit -n"):
             Environments(GrpoConfig(tools=f"{code}:add")).start()

@@ -5,6 +5,7 @@ has already read and written, only the new end is tokenised, so the sampled ids 
 """
 
 from bisect import bisect_left
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from lorafit.config.schema import Config
@@ -13,11 +14,11 @@ from lorafit.data.messages import Message, map_strings
 from lorafit.data.prompts import Prompt
 from lorafit.data.renderer import Renderer
 from lorafit.data.template import Tools
+from lorafit.models.tokenizer import Tokenizer
+from lorafit.rl.answers import opens_reasoning
+from lorafit.rl.episode import Turn
+from lorafit.rl.replies import Reply, ReplyParser
 from lorafit.sampling.protocol import Completion
-from lorafit.tasks.grpo.episodes.replies import Reply, ReplyParser
-from lorafit.tasks.grpo.rewards.reasoning import opens_reasoning
-from lorafit.tasks.grpo.samples import Turn
-from lorafit.tasks.grpo.text import completion_texts
 
 CUT = " [cut]"
 PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
@@ -170,3 +171,13 @@ def _extended(messages: list[Message], addition: str) -> list[Message]:
 def _shortened(message: Message, characters: int) -> Message:
     content = message["content"]
     return message if len(content) <= characters + len(CUT) else message | {"content": content[:characters] + CUT}
+
+
+def completion_texts(
+    tokenizer: Tokenizer, completions: Sequence[list[int]], stop_ids: Collection[int], stop_strings: Sequence[str]
+) -> list[str]:
+    """Tags such as `</think>` stay even if they are special tokens. The end-of-turn token and padding do not."""
+    filler = [token for token in (tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token) if token]
+    unasked = [token for token in filler if not any(token in stop for stop in stop_strings)]
+    hidden = {*stop_ids, *tokenizer.convert_tokens_to_ids(unasked)}
+    return [tokenizer.decode([token for token in tokens if token not in hidden]) for tokens in completions]

@@ -9,9 +9,9 @@ import pytest
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
-from lorafit.tasks.grpo.rewards import built_in
-from lorafit.tasks.grpo.rewards.attempt import Attempt
-from lorafit.tasks.grpo.rewards.scorer import Scorer
+from lorafit.rl import built_in
+from lorafit.rl.reward_styles import Attempt
+from lorafit.rl.rewards import Scorer
 
 REWARDS = '''\
 from __future__ import annotations
@@ -204,7 +204,7 @@ def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
 
 
 def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
-    script = "import os; from lorafit.tasks.grpo.workers.process import Worker; "
+    script = "import os; from lorafit.rl.sandbox import Worker; "
     script += f"Worker.start().run(99, os.system, 'setsid sleep {seconds}')"
     with subprocess.Popen([sys.executable, "-c", script]) as run:
         while not (found := sleeping(seconds)):

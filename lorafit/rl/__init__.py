@@ -1,0 +1,1 @@
+"""Episodes, environments and rewards."""

@@ -1,0 +1,284 @@
+"""Scores attempts with the recipe's rewards."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import batched, chain, groupby
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from queue import LifoQueue
+
+from lorafit.config.grpo import GrpoConfig
+from lorafit.config.reward import Reward
+from lorafit.errors import InputError, RunError
+from lorafit.rl.episode import Score
+from lorafit.rl.failures import Failure, Retries, is_unavailable
+from lorafit.rl.reward_function import Keywords, Outcome, Signature, Verdict, call, describe, timed_out
+from lorafit.rl.reward_styles import Attempt, Style, TrainerState, style_of
+from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, NeverBegan, ProcessEnded, TimedOut, Worker, loading_failure
+
+
+class RewardPool:
+    def __init__(self, names: Sequence[str], size: int, log_file: Path | None) -> None:
+        self.size = size
+        self._signatures: dict[str, Signature] = {}
+        self._names, self._log_file = names, log_file
+        self._workers: list[Worker] = []
+        self._is_closed = False
+        self._idle: LifoQueue[Worker | None] = LifoQueue()
+        for _ in range(size):
+            self._idle.put(None)  # a place for a process, which starts when it is needed
+
+    def signatures(self) -> dict[str, Signature]:
+        """Starts a process, if none has started. Raises InputError for a reward that cannot be loaded."""
+        with self.worker():
+            return self._signatures
+
+    @contextmanager
+    def worker(self) -> Iterator[Worker]:
+        """Waits for one that is idle."""
+        while True:
+            worker = self._idle.get()
+            try:
+                worker = worker if worker and worker.alive else self._replace(worker)
+                break
+            except OSError as error:
+                if self._workers:
+                    continue  # the machine has room for no more, so this place is given up
+                self._idle.put(None)
+                raise RunError(NO_ROOM.format(key="grpo.reward", error=error)) from error
+            except BaseException:
+                self._idle.put(None)
+                raise
+        try:
+            yield worker
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for worker in list(self._workers):
+            worker.close()
+
+    def _replace(self, ended: Worker | None) -> Worker:
+        if self._is_closed:
+            raise RunError("The run has ended.")
+        if ended:
+            ended.close()
+            self._workers.remove(ended)
+        worker = Worker.start(self._log_file)
+        self._workers.append(worker)
+        for name in self._names:
+            try:
+                signature = worker.run(IMPORT_SECONDS, describe, name)
+            except ProcessEnded as error:
+                signature = loading_failure(error)
+            if isinstance(signature, str):
+                raise InputError(f"grpo.reward: {name} {signature}")
+            self._signatures[name] = signature
+        return worker
+
+
+log = logging.getLogger(__name__)
+
+type Result = Outcome | list[Outcome]  # a batch function has a list
+type Part = tuple[int, ...]  # the places of some attempts
+
+ASYNC_CALLS = 32  # in flight in each process
+WAITING_JOBS = 256  # each has a thread while it waits to be tried again
+BRIEFLY = 0.05  # of grpo.retry_timeout: a batch that its service refuses for longer is called in parts
+WRONG_COUNT = Failure("did not return one reward for each completion")
+
+
+class Caller:
+    def __init__(self, style: Style, pool: RewardPool, grpo: GrpoConfig) -> None:
+        self.style, self._pool, self._grpo = style, pool, grpo
+        self._has_warned = False
+
+    def outcomes(self, attempts: Sequence[Attempt], state: TrainerState) -> list[Outcome]:
+        style, retries = self.style, Retries(self._grpo.retry_timeout)
+        rows = style.rows(attempts)
+        if not style.is_batch:
+            results = self._run_all(self._send, list(map(style.keywords, rows)), retries)
+            return [Failure("returned a list, not a number") if isinstance(each, list) else each for each in results]
+
+        def send(parts: Sequence[Part]) -> list[Result]:
+            results = self._send([style.batch_keywords([rows[n] for n in part], state) for part in parts])
+            return list(map(_counted, results, parts))
+
+        whole = tuple(range(len(attempts)))
+        outcomes = self._in_parts([whole], attempts, partial(self._run_all, send, retries=retries))
+        return [outcomes[place] for place in whole]
+
+    def _in_parts(
+        self, parts: list[Part], attempts: Sequence[Attempt], run: Callable[..., list[Result]]
+    ) -> dict[int, Outcome]:
+        """A batch that fails is called again by groups, and a group that fails by single attempts.
+
+        Those that pass are then called together once more, since a batch function may compare them.
+        """
+        results = run(parts, share=1.0 if max(map(len, parts)) == 1 else BRIEFLY)
+        outcomes = _by_place(parts, results)
+        failed = {part: each for part, each in zip(parts, results, strict=True) if isinstance(each, Failure)}
+        if not (smaller := [each for part in failed if len(part) > 1 for each in _split(part, attempts)]):
+            return outcomes
+        outcomes |= self._in_parts(smaller, attempts, run)
+
+        together: list[Part] = []
+        indivisible: list[Part] = []
+        for part, failure in failed.items():
+            passed = tuple(place for place in part if isinstance(outcomes[place], Verdict))
+            if passed == part and failure == WRONG_COUNT:  # no attempt is to blame, so the function is wrong
+                outcomes |= dict.fromkeys(part, failure)
+            elif passed == part and failure == timed_out(self._grpo.reward_timeout):
+                self._warn_of_parts(failure)
+            elif len(passed) > 1:
+                together.append(passed)
+            elif is_unavailable(failure) and not passed and not any(is_unavailable(outcomes[n]) for n in part):
+                indivisible.append(part)  # the function takes only whole groups, so this one waits for the service
+        for part, result in zip(together, run(together, share=BRIEFLY), strict=True):
+            if isinstance(result, Failure):
+                self._warn_of_parts(result)
+            else:
+                outcomes |= _by_place([part], [result])
+        return outcomes | _by_place(indivisible, run(indivisible))
+
+    def _run_all[T](
+        self, send: Callable[[Sequence[T]], list[Result]], calls: list[T], retries: Retries, share: float = 1.0
+    ) -> list[Result]:
+        """Every call has its first try before any has a second."""
+        if not calls:
+            return []
+        jobs = list(batched(calls, ASYNC_CALLS if self.style.signature.is_async and not self.style.is_batch else 1))
+        with ThreadPool(min(len(jobs), self._pool.size)) as threads:
+            results = list(threads.imap(send, jobs))
+        waiting = sum(any(map(is_unavailable, each)) for each in results)
+        with ThreadPool(min(waiting + 1, WAITING_JOBS)) as threads:
+            settled = threads.imap(lambda job: retries.settle(send, *job, share), zip(jobs, results, strict=True))
+            return list(chain.from_iterable(settled))
+
+    def _send(self, calls: Sequence[Keywords]) -> list[Result]:
+        """Runs the calls together, in one process."""
+        timeout = self._grpo.reward_timeout
+        try:
+            with self._pool.worker() as worker:
+                results = worker.run(timeout, call, self.style.reward.name, calls, timeout, self.style.may_abstain)
+                if timed_out(timeout) in results:  # an async call was cancelled, but what it started still runs
+                    worker.close()
+                return results
+        except NeverBegan as ended:
+            return [Failure(f"was never called: it {ended}", "elsewhere")] * len(calls)
+        except ProcessEnded as ended:
+            if len(calls) == 1:
+                return [timed_out(timeout) if isinstance(ended, TimedOut) else Failure(str(ended))]
+        # One of the calls crashed the process or blocked its event loop. Only a call by itself shows which.
+        with ThreadPool(self._pool.size) as threads:
+            return list(chain.from_iterable(threads.imap(self._send, batched(calls, 1))))
+
+    def _warn_of_parts(self, failure: Failure) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            name = self.style.reward.name
+            log.warning("grpo.reward: %s is called on parts of the batch, as on more it %s", name, failure.reason)
+
+
+def _counted(result: Result, part: Part) -> Result:
+    is_whole = isinstance(result, list) and len(result) == len(part)
+    return result if is_whole or isinstance(result, Failure) else WRONG_COUNT
+
+
+def _by_place(parts: Sequence[Part], results: Sequence[Result]) -> dict[int, Outcome]:
+    outcomes: dict[int, Outcome] = {}
+    for part, result in zip(parts, results, strict=True):
+        outcomes.update(zip(part, result if isinstance(result, list) else [result] * len(part), strict=True))
+    return outcomes
+
+
+def _split(part: Part, attempts: Sequence[Attempt]) -> list[Part]:
+    groups = [tuple(places) for _, places in groupby(part, lambda place: attempts[place].group)]
+    return groups if len(groups) > 1 else [(place,) for place in part]
+
+
+TRAINED = TrainerState(global_step=1, max_steps=1)
+
+
+class Scorer:
+    def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
+        """Imports the rewards, and checks that rows with these columns give them what they need."""
+        self._grpo = grpo
+        self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file)
+        try:
+            signatures = self._pool.signatures() if grpo.reward else {}
+            styles = [style_of(reward, signatures[reward.name], columns) for reward in grpo.reward]
+            _check(styles, columns, bool(grpo.environment))
+        except BaseException:
+            self.close()
+            raise
+        callers = [Caller(style, self._pool, grpo) for style in styles]
+        self._callers = dict(zip(_labels(grpo.reward), callers, strict=True))
+        self.reads_environments = any(style.reads_environments for style in styles)
+
+    def score(self, attempts: Sequence[Attempt], state: TrainerState = TRAINED) -> list[Score]:
+        """Once the round is whole, pass its scores through `with_failures_at_worst`."""
+        if not attempts:
+            return []
+        outcomes = {label: caller.outcomes(attempts, state) for label, caller in self._callers.items()}
+        return [
+            self._combine({label: outcomes[label][place] for label in outcomes}, attempt.environment_reward)
+            for place, attempt in enumerate(attempts)
+        ]
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _combine(self, outcomes: dict[str, Outcome], of_environment: float | None) -> Score:
+        verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
+        values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
+        parts = values | {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
+        if of_environment is not None:
+            parts["environment"] = of_environment
+        if failures := [self._explained(label, each) for label, each in outcomes.items() if isinstance(each, Failure)]:
+            # Another reward's outage does not excuse a failure that the completion may have caused.
+            failure = min(failures, key=lambda each: each.cause != "completion")
+            return Score.of_failure(failure, parts, self._grpo.leave_out_failures)
+        if outcomes and not values and of_environment is None:
+            return Score(None, parts, f"no reward applies: {', '.join(outcomes)} returned None")
+        weighted = sum(self._callers[label].style.reward.weight * value for label, value in values.items())
+        return Score(weighted + (of_environment or 0.0), parts)
+
+    def _explained(self, label: str, failure: Failure) -> Failure:
+        advice = self._callers[label].style.advice(failure.reason)
+        return replace(failure, reason=f"{label} {failure.reason}" + (f". {advice}" if advice else ""))
+
+
+def _labels(rewards: Sequence[Reward]) -> list[str]:
+    """The functions' names, numbered where they repeat."""
+    names = [reward.name.rpartition(":")[2] for reward in rewards]
+    return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+
+
+def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool) -> None:
+    problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
+    for style in styles:
+        if style.reads_environments and "environments" in style.signature.required and not has_environment:
+            problems.append(f"{style.reward.name} needs `environments`. Set grpo.environment to their class.")
+    if problems:
+        raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
+    for style in styles:
+        for name in style.shadowed(columns):
+            log.warning(
+                "grpo.reward: %s gets the data's column `%s`. For what was sampled, add it to data.ignore_columns.",
+                style.reward.name,
+                name,
+            )
+
+
+def _pattern_problems(reward: Reward) -> Iterator[str]:
+    if reward.name == "regex" and "pattern" in reward.args:
+        try:
+            re.compile(reward.args["pattern"])
+        except (re.error, TypeError) as error:
+            yield f"the pattern of regex is not a regular expression: {error}"

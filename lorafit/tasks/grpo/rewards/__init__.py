@@ -1,1 +1,0 @@
-"""Rewards: the built-in ones, and the processes in which any reward runs."""

@@ -1,1 +1,0 @@
-"""Processes that run the user's rewards, tools and environments."""
