@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from lorafit import Datum, Engine
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
-from lorafit.data.dataset import load_sft
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.example import Example
-from lorafit.data.renderer import Renderer
+from lorafit.data.sft import load_sft
 from lorafit.world import World
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -52,8 +52,8 @@ def cpu_seconds() -> float:
 
 def measure(model: str, path: Path, count: int) -> None:
     from lorafit.config.load import load_config
-    from lorafit.data.dataset import load_sft
-    from lorafit.data.renderer import Renderer
+    from lorafit.data.chat.renderer import Renderer
+    from lorafit.data.sft import load_sft
 
     write_rows(path, count)
     config = load_config(flags={"model.path": model, "data.train": str(path)})

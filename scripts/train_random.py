@@ -19,7 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.config.load import load_config
-from lorafit.data.dataset import load_sft
+from lorafit.data.sft import load_sft
 
 QUICKSTART_ROWS = Path(__file__).parent.parent / "recipes/data/quickstart-train.jsonl"
 HELD_OUT, AGREEMENT = 16, 5e-3

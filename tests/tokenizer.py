@@ -5,9 +5,9 @@ import string
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from lorafit.data.new_prompting import new_prompting
-from lorafit.data.renderer import Renderer
-from lorafit.data.template import ChatTemplate
+from lorafit.data.chat.prompting import new_prompting
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import ChatTemplate
 from lorafit.models.prompting import Prompting
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<turn>"]  # BOS is 1 and EOS is 2, as in the tiny models

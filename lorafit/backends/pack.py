@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.data.packing import Pack
+from lorafit.data.packing.packs import Pack
 
 ON_DEVICE = ("tokens", "positions", "predictors", "labels", "sources", "sequence", "index")
 

@@ -31,7 +31,7 @@ from lorafit.backends.protocol import LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
 from lorafit.config.schema import OptimizerConfig
 from lorafit.data.example import Example
-from lorafit.data.packing import Indices, computed_tokens, make_pack, plan_packs, target_offsets
+from lorafit.data.packing.packs import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
 from lorafit.kernels.logprobs import softmax_parts

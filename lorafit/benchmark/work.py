@@ -70,7 +70,7 @@ def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
 
 def real_rows(config: Config, batches: int) -> Work:
     """The first rows of `data.train`, in steps of `train.batch_size`."""
-    from lorafit.data.dataset import load_sft
+    from lorafit.data.sft import load_sft
     from lorafit.models.tokenizer import load_tokenizer
 
     rows, size = load_sft(config, load_tokenizer(config.model)).train, config.train.batch_size

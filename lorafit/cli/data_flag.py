@@ -8,7 +8,7 @@ from pathlib import Path
 from lorafit.config.paths import DATA_KINDS, DOCUMENT
 from lorafit.config.schema import Config
 from lorafit.config.yaml_text import MAX_BYTES
-from lorafit.data.listing import is_readme, of_one_split
+from lorafit.data.readers.listing import is_readme, of_one_split
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from lorafit.plan.speed import Workload
 from lorafit.tasks.rows import Rows
 
 if TYPE_CHECKING:
-    from lorafit.data.mixture import Dataset
+    from lorafit.data.dataset import Dataset
 
 SAMPLED_EXAMPLES = 1000
 
@@ -42,7 +42,7 @@ def _workload(plan: Plan, rows: "Dataset[Any]", steps: int) -> Workload:
 
 def _sample_batches(plan: Plan, rows: "Dataset[Any]") -> tuple[float, float]:
     """Of the run's first batches: the share of their tokens that are targets, and the tokens for each one computed."""
-    from lorafit.data.packing import computed_tokens, plan_packs
+    from lorafit.data.packing.packs import computed_tokens, plan_packs
     from lorafit.data.pairs import as_examples
 
     config, size = plan.config, plan.config.train.batch_size

@@ -16,8 +16,8 @@ def import_config(
     output: Annotated[Path | None, typer.Option(metavar="RECIPE", help="Write here. [default: print it]")] = None,
 ) -> None:
     """Turn a verl, SkyRL or NeMo-RL config, or a launch script, into a recipe. A script is read and never run."""
-    from lorafit.config.foreign.convert import convert
-    from lorafit.config.foreign.settings import read_settings
+    from lorafit.importers.convert import convert
+    from lorafit.importers.settings import read_settings
 
     imported = convert(read_settings(*recipes_and_overrides(words)))
     text = f"# Imported from {imported.tool}.\n{dump_yaml(imported.recipe)}"

@@ -15,7 +15,7 @@ from lorafit.config.schema import Config
 from lorafit.errors import InputError
 
 if TYPE_CHECKING:
-    from lorafit.data.mixture import Dataset
+    from lorafit.data.dataset import Dataset
 
 BAR_WIDTH = 40
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from lorafit.config.foreign.refusals import replacement
+from lorafit.config.foreign_keys import replacement
 from lorafit.config.schema import Config
 from lorafit.config.section import Section
 

@@ -1,4 +1,4 @@
-"""The token cache: an entry for each job's key, checked before use, and the least recently used removed."""
+"""The token cache."""
 
 import errno
 import fcntl
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorafit.data.job import Job
+from lorafit.data.encoding import Job
 from lorafit.data.store import Store
 from lorafit.errors import InputError
 

@@ -17,8 +17,8 @@ from lorafit.data.row import (
     kind_of,
     measure,
     with_nulls,
+    words_in,
 )
-from lorafit.data.split_names import words_in
 
 # Our name for a column, then the names that it goes by.
 NAMES = {

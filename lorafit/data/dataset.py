@@ -1,23 +1,273 @@
-"""The examples of an SFT run."""
+"""The training and held-out sets: sources joined, weighted and split."""
 
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorafit.config.data import DataConfig
 from lorafit.config.schema import Config
-from lorafit.data.example import Example
-from lorafit.data.mixture import Splits, load_splits
-from lorafit.data.renderer import Renderer
-from lorafit.data.sft import SftEncoder
-from lorafit.models.tokenizer import Tokenizer
+from lorafit.data.cache import cached_store
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.encoding import Job
+from lorafit.data.readers.listing import MAX_NAMED, listed
+from lorafit.data.readers.sources import Key, open_tables
+from lorafit.data.row import fold
+from lorafit.data.store import Encoder, Record, Store
+from lorafit.data.unused import HELD_OUT_ROW
+from lorafit.errors import InputError
 
 
-def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Example]:
-    """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
-    renderer = renderer if isinstance(renderer, Renderer) else Renderer.new(config)  # the benchmark gives a tokenizer
-    encoder = SftEncoder(renderer, config.data)
-    settings = ["sft", *encoder.identity()]
-    return load_splits(
-        config.data,
-        encoder,
-        renderer,
-        settings,
-        lambda record: Example(record.tokens, record.is_target),
-        is_sft=True,
-    )
+@dataclass(frozen=True, eq=False)
+class Order:
+    size: int
+    seed: int
+    shuffle: bool = True
+    groups: NDArray[np.integer] | None = None  # numbered from 0; the examples of a group are shuffled as one
+
+    def indices(self, position: int, count: int) -> list[int]:
+        """The `count` examples that follow the first `position`, running on into later epochs."""
+        places = [divmod(place, self.size) for place in range(position, position + count)]
+        if not self.shuffle:
+            return [offset for _, offset in places]
+        return [int(_shuffled(self, epoch)[offset]) for epoch, offset in places]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(order: Order, epoch: int) -> NDArray[np.integer]:
+    if order.groups is None:
+        return permutation(order.size, order.seed, epoch)
+    return np.argsort(permutation(int(order.groups.max()) + 1, order.seed, epoch)[order.groups], kind="stable")
+
+
+@lru_cache(maxsize=2)
+def permutation(size: int, seed: int, epoch: int) -> NDArray[np.integer]:
+    # RandomState's stream is frozen. Generator's may change with numpy, which would reorder a resumed run.
+    return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+type Indices = NDArray[np.integer]
+
+MAX_MIXTURE = 50_000_000
+
+
+class Dataset[T](Sequence[T]):
+    """Examples by index, read from disk as they are asked for."""
+
+    def __init__(self, stores: list[Store], picks: Indices, decode: Callable[[Record], T], notes: list[str]) -> None:
+        self.stores = stores
+        self.notes = notes  # sentences on what was cut, dropped or left out
+        self._picks = picks  # into the stores laid end to end
+        self._starts = _starts(stores)
+        self._decode = decode
+        content = "".join(store.fingerprint for store in stores).encode() + picks.astype("<i8").tobytes()
+        self.fingerprint = hashlib.sha256(content).hexdigest()  # of the tokens, so a moved file keeps it
+        sources = "".join(store.source_fingerprint for store in stores)
+        self.source_fingerprint = hashlib.sha256(sources.encode()).hexdigest()  # of the files, however they are read
+
+    def __len__(self) -> int:
+        return len(self._picks)
+
+    @property
+    def records(self) -> Indices:
+        """A number for each example, which its repeats in a weighted mixture share."""
+        return self._picks
+
+    @property
+    def lengths(self) -> Indices:
+        """Each example's tokens, without reading it."""
+        return np.concatenate([store.lengths for store in self.stores])[self._picks]
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    def order(self, config: Config) -> Order:
+        """A conversation's examples follow one another, so that a batch computes their common start once."""
+        order = Order(len(self), config.train.seed, config.data.shuffle)
+        if config.data.split_turns or all(len(store.identities) == len(store) for store in self.stores):
+            return order
+        firsts = np.cumsum([0, *(len(store.identities) for store in self.stores)])
+        rows = np.concatenate([first + store.row_numbers() for first, store in zip(firsts, self.stores, strict=False)])
+        # A weighted mixture repeats rows, and each repeat is shuffled by itself.
+        by_record = np.argsort(self._picks, kind="stable")
+        repeats = np.empty_like(by_record)
+        repeats[by_record] = np.arange(len(self)) - self._picks[by_record].searchsorted(self._picks[by_record])
+        return replace(order, groups=np.unique(rows[self._picks] + repeats * firsts[-1], return_inverse=True)[1])
+
+    def sample(self, count: int | None) -> "Dataset[T]":
+        """At most `count` of the examples, and the same ones every time."""
+        kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
+        return Dataset(self.stores, self._picks[kept], self._decode, self.notes)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        store = int(np.searchsorted(self._starts, self._picks[index], side="right")) - 1
+        return self._decode(self.stores[store][self._picks[index] - self._starts[store]])
+
+
+@dataclass(frozen=True)
+class Splits[T]:
+    train: Dataset[T]
+    eval: Dataset[T] | None
+    renderer: Renderer  # which made the tokens
+
+
+def load_splits[T](
+    data: DataConfig,
+    encoder: Encoder,
+    renderer: Renderer,
+    settings: list[Any],
+    decode: Callable[[Record], T],
+    is_sft: bool = False,
+) -> Splits[T]:
+    jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
+    for key in () if is_sft else jobs:
+        if documents := [job.table.name for job in jobs[key] if job.table.is_documents]:
+            raise InputError(
+                f"data.{key}: {documents[0]} is plain text, which only `lorafit sft` trains on. "
+                "Give rows with named columns, as in a .csv or .jsonl file."
+            )
+    stores, notes = _load("train", jobs["train"])
+    picks = [start + np.arange(len(store)) for start, store in zip(_starts(stores), stores, strict=True)]
+    held_out = None
+    if data.eval_fraction:
+        chosen = _held_out(stores, data.eval_fraction, data.deduplicate_eval)
+        held_out, picks = Dataset(stores, chosen, decode, []), [np.setdiff1d(each, chosen, True) for each in picks]
+    elif data.eval:
+        eval_stores, eval_notes = _load("eval", jobs["eval"])
+        held_out = Dataset(eval_stores, np.arange(sum(map(len, eval_stores))), decode, eval_notes)
+    if held_out:
+        picks = _apart_from(held_out, stores, picks, data, notes)
+    notes += idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
+    sources = data.sources("train")
+    if not sources[0].weight:
+        return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out, renderer)
+    if emptied := [source.path for source, indices in zip(sources, picks, strict=True) if not len(indices)]:
+        raise InputError(f"data.train: every row of {emptied[0]} is held out, so it cannot have a weight; remove it")
+    counts = _weighted_counts([len(indices) for indices in picks], [source.weight or 0 for source in sources])
+    for source, indices, count in zip(sources, picks, counts, strict=True):
+        if count > len(indices):
+            notes.append(f"data.train: its weight repeats {source.path} {count / len(indices):.3g} times an epoch")
+    return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out, renderer)
+
+
+def _load(key: Key, jobs: list[Job]) -> tuple[list[Store], list[str]]:
+    stores, notes = [], []
+    for job in jobs:
+        store = cached_store(job)
+        described = describe(store, job.table.name, trained=key == "train")
+        found = [f"data.{key}: {note}" for note in (*job.table.notes, *described)]
+        if not len(store):
+            rest = " left to use" if store.row_count else ""
+            raise InputError(f"data.{key}: {job.table.name} has no rows{rest}", *found)
+        stores.append(store)
+        notes += found
+    return stores, notes
+
+
+def _starts(stores: list[Store]) -> Indices:
+    return np.cumsum([0, *map(len, stores[:-1])])
+
+
+def _identities(stores: list[Store]) -> Indices:
+    """For each record, a number that the copies of its row share."""
+    return np.concatenate([store.identities[store.row_numbers()] for store in stores])
+
+
+def _held_out(stores: list[Store], fraction: float, distinct: bool) -> Indices:
+    """The records of that share of each source's rows. Whole rows go, so no turn of a held-out chat is trained on."""
+    chosen, taken = [], np.empty(0, np.int64)
+    for start, store in zip(_starts(stores), stores, strict=True):
+        rows = np.arange(len(store.identities))
+        if distinct:
+            rows = np.sort(np.unique(store.identities, return_index=True)[1])
+        count = max(1, round(len(rows) * fraction))
+        if count >= len(rows):
+            raise InputError(f"data.eval_fraction: {fraction} of {len(rows)} different rows leaves none to train on")
+        rows = rows[permutation(len(rows), seed=0, epoch=2**32 - 1) < count]
+        if distinct:
+            rows = rows[~np.isin(store.identities[rows], taken)]
+            taken = np.append(taken, store.identities[rows])
+        chosen.append(start + np.flatnonzero(np.isin(store.row_numbers(), rows)))
+    return np.concatenate(chosen)
+
+
+def _apart_from(
+    held_out: Dataset[Any], stores: list[Store], picks: list[Indices], data: DataConfig, notes: list[str]
+) -> list[Indices]:
+    """Each source's picks, less the copies of held-out rows."""
+    is_copy = np.isin(_identities(stores), _identities(held_out.stores)[held_out.records])
+    copies, total = sum(np.count_nonzero(is_copy[indices]) for indices in picks), sum(map(len, picks))
+    if not copies:
+        return picks
+    if copies == total:
+        notes.append("data.eval has every training row, so its scores, such as eval_loss, are not held out")
+    elif not data.deduplicate_eval:
+        notes.append(f"data.train: {copies:,} examples are copies of held-out rows, so the scores are too good")
+    else:
+        notes.append(f"data.train: {copies:,} of {total:,} examples are copies of held-out rows, and are left out")
+        return [indices[~is_copy[indices]] for indices in picks]
+    return picks
+
+
+def _weighted_counts(sizes: list[int], weights: list[float]) -> list[int]:
+    """The shortest epoch with these shares in which every example appears."""
+    scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
+    if not math.isfinite(scale) or scale * sum(weights) > max(MAX_MIXTURE, 2 * sum(sizes)):
+        raise InputError(f"data.train: these weights make an epoch of over {MAX_MIXTURE:,} examples; even them out")
+    return [round(scale * weight) for weight in weights]
+
+
+def _interleaved(picks: list[Indices], counts: list[int]) -> Indices:
+    """Each source is spread evenly over the epoch, so that the shares hold without shuffling too."""
+    repeated = np.concatenate([np.resize(indices, count) for indices, count in zip(picks, counts, strict=True)])
+    times = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    return repeated[np.argsort(times, kind="stable")]
+
+
+def describe(store: Store, name: str, trained: bool) -> Iterator[str]:
+    yield from store.notes[:MAX_NAMED]
+    if len(store.notes) > MAX_NAMED:
+        yield f"and {len(store.notes) - MAX_NAMED:,} more warnings about its files"
+    for event, (count, first) in store.events.items():
+        if trained or event != HELD_OUT_ROW:
+            yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
+    yield from (f"{name}: {loss}" for loss in _tokens_lost(store))
+    yield from _unused_columns(store)
+
+
+def idle_settings(data: DataConfig, stores: list[Store]) -> Iterator[str]:
+    present = {name for store in stores for name in store.ignored}
+    if absent := [name for name in data.ignore_columns if fold(name) not in present]:
+        yield f"data.ignore_columns: no row has {listed(absent)}"
+    if data.split_text and not any(store.split_pieces for store in stores):
+        yield "data.split_text has no effect, as no row of text is longer than data.max_length"
+
+
+def _tokens_lost(store: Store) -> Iterator[str]:
+    whole = int(store.uncut_lengths.sum())
+    if lost := whole - int(store.lengths.sum()):
+        targets = store.targets + store.lost_targets
+        of_targets = f", and {_share(store.lost_targets, targets, 'tokens to train on')}" if store.lost_targets else ""
+        yield f"cutting and dropping rows loses {_share(lost, whole, 'tokens')}{of_targets}"
+
+
+def _share(part: int, whole: int, what: str) -> str:
+    return f"{part:,} of {whole:,} {what} ({'under 1%' if part < whole / 100 else format(part / whole, '.0%')})"
+
+
+def _unused_columns(store: Store) -> Iterator[str]:
+    if names := list(store.unused):
+        subject = "the column {} is" if len(names) == 1 else "the columns {} are"
+        yield (
+            f"{subject.format(listed([name[:50] for name in names]))} not used in the example "
+            f"(first: {store.unused[names[0]][1]}); data.columns.input adds one to the prompt, and "
+            "data.ignore_columns silences this"
+        )

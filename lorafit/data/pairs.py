@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.columns import SIDES, Columns
+from lorafit.data.chat.conversation import Conversation, filled_text, read_conversation, read_transcript, with_settings
+from lorafit.data.chat.messages import Message, is_reply, read_messages
+from lorafit.data.chat.omissions import accepted_omissions
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import UnfitTemplate
+from lorafit.data.columns import SIDES, Columns, spells_messages
+from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.example import Example
-from lorafit.data.mixture import Splits, load_splits
-from lorafit.data.omissions import accepted_omissions
-from lorafit.data.pair_rows import are_transcripts, read_sides
-from lorafit.data.record import Encoded, Record
-from lorafit.data.renderer import Renderer
-from lorafit.data.row import BadRow
+from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.sft import SftEncoder
-from lorafit.data.template import UnfitTemplate
+from lorafit.data.store import Encoded, Record
+from lorafit.data.unused import unused_columns
 
 SAME = "dropped, as chosen and rejected are the same"
 
@@ -102,3 +105,117 @@ def _past_common_start(chosen: Record, rejected: Record) -> np.ndarray:
     length = min(len(chosen.tokens), len(rejected.tokens)) - 1
     common = np.append(chosen.tokens[:length] != rejected.tokens[:length], True).argmax()
     return np.concatenate([np.arange(len(side.tokens)) >= common for side in (chosen, rejected)])
+
+
+HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
+
+
+def read_sides(row: Columns) -> list[dict[str, Any]]:
+    """The chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
+    columns = [_chosen_column(row) or "", row.name("rejected") or ""]
+    if not all(columns):
+        raise BadRow(f"a pair needs the columns chosen and rejected, but the row has {row.listed()}. {HOW_TO_MAP}")
+    shape = _prompt_shape(row) if columns[0] != row.name("messages") else None
+    values = [_side_value(row, column, shape) for column in columns]
+    if shape is None and all(isinstance(value, str) for value in values):
+        return _texts(row, values)
+    sides = [
+        [{"role": "assistant", "content": value}] if isinstance(value, str) else read_messages(value, column)
+        for value, column in zip(values, columns, strict=True)
+    ]
+    conversation, replies = _prompt_and_replies(row, shape, sides)
+    shared = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
+    prompt = conversation.written or conversation.messages
+    return [{"prompt": prompt, "completion": reply, **shared} for reply in replies]
+
+
+def are_transcripts(row: Columns) -> bool:
+    """Whether each side is a whole conversation in one text, as in HH-RLHF."""
+    sides = [row.values.get(fold(row.name(side) or side)) for side in SIDES]
+    return not _prompt_shape(row) and all(isinstance(side, str) and read_transcript(side) for side in sides)
+
+
+def _chosen_column(row: Columns) -> str | None:
+    """ms-swift writes a row of SFT, with its reply as the chosen one, and adds the rejected side."""
+    return row.name("chosen") or row.name("completion") or row.name("messages")
+
+
+def _prompt_shape(row: Columns) -> str | None:
+    shapes = ("prompt", "messages") if "prompt" in row.values else ("messages", "prompt")
+    return row.shape(shapes) if any(map(row.name, shapes)) else None
+
+
+def _side_value(row: Columns, column: str, shape: str | None) -> str | list[Any]:
+    value = row.at(column)
+    if is_blank(value):
+        raise EmptyReply(f"{column} is empty")
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):  # ms-swift's list of replies
+        value = value[0]
+    if isinstance(value, list | dict):
+        return value if isinstance(value, list) else [value]
+    text = filled_text(value, column)
+    if shape == "messages" and spells_messages(f"[{text}]"):  # ShareGPT's one message, in a table's cell
+        return [as_structure(text, dict, column)]
+    return (shape is None and read_transcript(text)) or text
+
+
+def _texts(row: Columns, texts: list[Any]) -> list[dict[str, Any]]:
+    """Two texts with a common start. Any other column may be the prompt, under a name that we do not know."""
+    if unused_columns(row) or len({text.split(maxsplit=1)[0] for text in texts}) > 1:
+        raise BadRow(f"the pair has no prompt; the row has {row.listed()}. {HOW_TO_MAP}")
+    return [{"text": text} for text in texts]
+
+
+def _prompt_and_replies(
+    row: Columns, shape: str | None, sides: list[list[Message]]
+) -> tuple[Conversation, list[list[Message]]]:
+    stated = row.values.get(fold(row.name(shape) or "")) if shape else None
+    start = read_messages(stated, "prompt") if isinstance(stated, list) and stated else None
+    are_whole = [not is_reply(side[0]) or (shape is None and len(side) > 1) or _starts(side, start) for side in sides]
+    if not any(are_whole):
+        if shape is None:
+            raise BadRow(f"the pair has no prompt; the row has {row.listed()}. {HOW_TO_MAP}")
+        conversation = read_conversation(row, shape)
+        if shape == "messages" and conversation.messages[-1:] in sides:  # the column is one side's whole conversation
+            conversation = replace(conversation, messages=conversation.messages[:-1])
+        return conversation, sides
+    if not all(are_whole):
+        whole = sides[are_whole.index(True)]
+        sides = [side if is_whole else whole[:-1] + side for side, is_whole in zip(sides, are_whole, strict=True)]
+    count = _prompt_length(*sides)
+    _use_repeats(row, sides[0][:count], sides)
+    return with_settings(row, sides[0][:count]), [side[count:] for side in sides]
+
+
+def _starts(side: list[Message], start: list[Message] | None) -> bool:
+    return start is not None and side[: len(start)] == start
+
+
+def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
+    """How many messages two conversations share. If one is the start of the other, its last reply is not counted."""
+    count = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen, rejected, strict=False))))
+    if count == min(len(chosen), len(rejected)):
+        count = max((index for index in range(count) if is_reply(chosen[index])), default=count)
+    for name, side in zip(SIDES, (chosen, rejected), strict=True):
+        if count == len(side):
+            raise BadRow(f"{name} has no reply of the assistant's")
+        if not count or not is_reply(side[count]):
+            raise BadRow(
+                f"chosen and rejected differ at message {count + 1}, the {side[count]['role']}'s; "
+                "they must share a prompt, and first differ in a reply to it"
+            )
+    return count
+
+
+def _use_repeats(row: Columns, prompt: list[Message], sides: list[list[Message]]) -> None:
+    """Whole conversations often come with columns that repeat part of them. One that does not is named in a warning."""
+    asked = {message["content"].strip() for message in prompt}
+    for name in filter(None, map(row.name, ("prompt", "messages"))):
+        value = row.values.get(fold(name))
+        if isinstance(value, list):
+            messages = read_messages(value, name)
+            is_repeat = any(_starts(side, messages) for side in sides)
+        else:
+            is_repeat = isinstance(value, str) and value.strip() in asked
+        if is_repeat:
+            row.at(name)

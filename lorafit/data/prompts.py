@@ -8,15 +8,15 @@ from typing import Any
 
 from lorafit.config.data import DataConfig
 from lorafit.config.schema import Config
+from lorafit.data.chat.conversation import Conversation, read_conversation, with_settings
+from lorafit.data.chat.messages import Message, is_reply
+from lorafit.data.chat.omissions import accepted_omissions, unread_settings
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import Tools
 from lorafit.data.columns import NAMES, Columns
-from lorafit.data.conversation import Conversation, read_conversation, with_settings
-from lorafit.data.messages import Message, is_reply
-from lorafit.data.mixture import Splits, load_splits
-from lorafit.data.omissions import accepted_omissions, unread_settings
-from lorafit.data.record import Encoded, Record
-from lorafit.data.renderer import Renderer
+from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.row import BadRow, fold, with_nulls
-from lorafit.data.template import Tools
+from lorafit.data.store import Encoded, Record
 from lorafit.errors import InputError
 
 REFERENCES = ("answer", "ground_truth", "reward_model.ground_truth", *NAMES["completion"])

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -160,3 +161,10 @@ def kind_of(value: Any) -> str:
         return "missing"
     kind = dict if isinstance(value, Struct) else type(value)
     return KINDS.get(kind, "a number" if isinstance(value, float) else f"a value of type {type(value).__name__}")
+
+
+WORD = re.compile(r"(?i:h[eo]ld[-_ ]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+def words_in(name: str) -> list[str]:
+    return [re.sub(r"[-_ ]", "", word).lower() for word in WORD.findall(name)]

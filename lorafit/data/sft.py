@@ -10,17 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.config.data import DataConfig
-from lorafit.data.boundaries import split_tokens
+from lorafit.config.schema import Config
+from lorafit.data.chat.conversation import Conversation, add_reasoning, filled_text, read_conversation, with_reply
+from lorafit.data.chat.messages import Message, is_reply
+from lorafit.data.chat.omissions import accepted_omissions, unread_settings
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns
-from lorafit.data.conversation import Conversation, add_reasoning, filled_text, read_conversation, with_reply
-from lorafit.data.documents import Passage
-from lorafit.data.messages import Message, is_reply
-from lorafit.data.omissions import accepted_omissions, unread_settings
-from lorafit.data.record import Encoded, Record
-from lorafit.data.renderer import Renderer
+from lorafit.data.dataset import Splits, load_splits
+from lorafit.data.example import Example
+from lorafit.data.readers.documents import Passage, split_tokens
 from lorafit.data.row import BadRow, EmptyReply, as_structure
-from lorafit.data.template import UnfitTemplate
+from lorafit.data.store import Encoded, Record
 from lorafit.data.unused import refuse_labelled_text
+from lorafit.models.tokenizer import Tokenizer
 
 ENCODING_KEYS = {"max_length", "split_turns", "split_text", "special_tokens_as_text", "allow_omissions"}
 NO_LOSS = -100
@@ -190,3 +193,18 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
         if not (messages[index]["content"].strip() or messages[index].keys() & {"tool_calls", "reasoning_content"}):
             raise EmptyReply(f"message {index + 1}, the assistant's, is empty")
     return trained
+
+
+def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Example]:
+    """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
+    renderer = renderer if isinstance(renderer, Renderer) else Renderer.new(config)  # the benchmark gives a tokenizer
+    encoder = SftEncoder(renderer, config.data)
+    settings = ["sft", *encoder.identity()]
+    return load_splits(
+        config.data,
+        encoder,
+        renderer,
+        settings,
+        lambda record: Example(record.tokens, record.is_target),
+        is_sft=True,
+    )

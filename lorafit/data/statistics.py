@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Dataset
-from lorafit.data.packing import plan_packs
+from lorafit.data.dataset import Dataset
+from lorafit.data.packing.packs import plan_packs
 from lorafit.data.pairs import as_examples
 
 SAMPLED_BATCHES = 50

@@ -17,7 +17,7 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.engine.arguments import check_count, check_number
 from lorafit.engine.datum import Batch, Datum, token_ids
 from lorafit.engine.losses import checked_options, linearized, named_loss

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import Cluster

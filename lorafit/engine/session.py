@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.engine.datum import Batch, Datum
 from lorafit.engine.launch.commands import Ranks
 from lorafit.engine.relay import Relay

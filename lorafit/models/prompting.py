@@ -1,6 +1,6 @@
 """How a model is prompted, as plain data. Imports no torch.
 
-Training makes it once (`data/new_prompting.py`). Checkpoints and exported folders hold it, and whatever uses the
+Training makes it once (`data/chat/prompting.py`). Checkpoints and exported folders hold it, and whatever uses the
 adapter afterwards reads it from there.
 """
 

@@ -9,11 +9,10 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from lorafit.config.schema import Config
-from lorafit.data.ends import LAST, REPLY
-from lorafit.data.messages import Message, map_strings
+from lorafit.data.chat.messages import Message, map_strings
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import LAST, REPLY, Tools
 from lorafit.data.prompts import Prompt
-from lorafit.data.renderer import Renderer
-from lorafit.data.template import Tools
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.answers import opens_reasoning
 from lorafit.rl.episode import Turn

@@ -16,9 +16,9 @@ from typing import Any
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Splits
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.dataset import Splits
 from lorafit.data.prompts import Prompt, column_names, load_prompts
-from lorafit.data.renderer import Renderer
 from lorafit.errors import InputError, RunError
 from lorafit.rl.failures import Failure, Retries
 from lorafit.rl.hosted import Interface, Output, create, invoke, preload

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lorafit.data.messages import Message
+from lorafit.data.chat.messages import Message
 from lorafit.rl.failures import Failure
 from lorafit.sampling.protocol import Completion
 

@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lorafit.data.ends import CALL, CALLING, QUESTION, REPLY, TOOL
-from lorafit.data.messages import Message, with_reasoning
+from lorafit.data.chat.messages import Message, with_reasoning
+from lorafit.data.chat.template import CALL, CALLING, QUESTION, REPLY, TOOL, ChatTemplate, Tools
 from lorafit.data.row import BadRow
-from lorafit.data.template import ChatTemplate, Tools
 from lorafit.errors import InputError
 from lorafit.rl.failures import encodable
 from lorafit.rl.tool_calls import (

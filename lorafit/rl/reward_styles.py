@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lorafit.config.reward import Reward
-from lorafit.data.messages import Message, is_reply
+from lorafit.data.chat.messages import Message, is_reply
 from lorafit.rl.reward_function import Keywords, MetricLog, Signature, log_extra
 
 

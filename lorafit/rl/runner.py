@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lorafit.data.messages import Message
+from lorafit.data.chat.messages import Message
 from lorafit.data.prompts import Prompt
 from lorafit.data.row import BadRow
 from lorafit.engine.sampler import Sampler

@@ -7,7 +7,7 @@ from lorafit.config.distill import SAME_FAMILY, about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lorafit.data.template import ChatTemplate
+from lorafit.data.chat.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from lorafit import __version__
 from lorafit.config.changes import changed_keys
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Splits
+from lorafit.data.dataset import Splits
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder
 from lorafit.runs.checkpoint import Checkpoint, Manifest

@@ -19,7 +19,7 @@ from lorafit.config.data import NO_DATA
 from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_config, read_json
 from lorafit.models.prompting import Prompting

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.dataset import load_sft
-from lorafit.data.ends import NEXT, QUESTION
+from lorafit.data.chat.template import NEXT, QUESTION, ChatTemplate
 from lorafit.data.example import Example
-from lorafit.data.template import ChatTemplate
+from lorafit.data.sft import load_sft
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Request
 from lorafit.tasks.chat import Speaker

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lorafit.data.conversation import Conversation
-from lorafit.data.messages import Message
+from lorafit.data.chat.conversation import Conversation
+from lorafit.data.chat.messages import Message
+from lorafit.data.chat.template import ChatTemplate
 from lorafit.data.row import BadRow
-from lorafit.data.template import ChatTemplate
 from lorafit.errors import InputError, RunError
 from lorafit.rl.dialogue import completion_texts
 from lorafit.runs.trained import Trained

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lorafit.data.order import Order
+from lorafit.data.dataset import Order
 from lorafit.engine.adapter import Adapter
 from lorafit.engine.datum import Datum
 from lorafit.tasks.run import Metrics, Run

@@ -21,7 +21,7 @@ from lorafit.tasks.sweep import Sweep
 from lorafit.tasks.task import Job, find_task
 
 if TYPE_CHECKING:
-    from lorafit.data.mixture import Splits
+    from lorafit.data.dataset import Splits
     from lorafit.engine.engine import Engine
 
 log = logging.getLogger(__name__)

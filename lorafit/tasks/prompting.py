@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.models.files import model_folder, read_json, settings_folder
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.rl.teacher_tokens import with_teacher_stops

@@ -15,10 +15,10 @@ from lorafit.config.defaults import (
     choose_length,
 )
 from lorafit.config.schema import Config
-from lorafit.data.dataset import load_sft
-from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.pairs import load_pairs
-from lorafit.data.renderer import Renderer
+from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, read_config
 from lorafit.rl.environments import load_data

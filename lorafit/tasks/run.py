@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from lorafit.backends.protocol import StepResult
-from lorafit.data.mixture import Splits
+from lorafit.data.dataset import Splits
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.engine import Engine
 from lorafit.errors import RunError

@@ -6,9 +6,9 @@ from itertools import batched
 
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.data.dataset import load_sft
+from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.example import Example
-from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.sft import load_sft
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine

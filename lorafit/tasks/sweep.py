@@ -22,7 +22,7 @@ from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
 from lorafit.tasks.task import Job, find_task
 
 if TYPE_CHECKING:
-    from lorafit.data.mixture import Splits
+    from lorafit.data.dataset import Splits
     from lorafit.engine.engine import Engine
 
 log = logging.getLogger(__name__)

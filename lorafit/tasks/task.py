@@ -10,8 +10,8 @@ from lorafit.config.schema import Config
 from lorafit.runs.events import Event
 
 if TYPE_CHECKING:
-    from lorafit.data.mixture import Dataset, Splits
-    from lorafit.data.renderer import Renderer
+    from lorafit.data.chat.renderer import Renderer
+    from lorafit.data.dataset import Dataset, Splits
     from lorafit.engine.engine import Engine
     from lorafit.runs.comparison import Comparison
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from lorafit.config.load import load_config
-from lorafit.data.conversation import Conversation
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.conversation import Conversation
+from lorafit.data.chat.renderer import Renderer
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import write_checkpoint
 from lorafit.runs.history import find_checkpoint
@@ -36,7 +36,7 @@ END, THINK, SPARE = 101, 102, 103
 
 
 def on_the_day(patch, day):
-    patch.setattr("lorafit.data.new_prompting.datetime", SimpleNamespace(date=SimpleNamespace(today=lambda: day)))
+    patch.setattr("lorafit.data.chat.prompting.datetime", SimpleNamespace(date=SimpleNamespace(today=lambda: day)))
 
 
 def save_base(folder, template, changes=lambda head: None):

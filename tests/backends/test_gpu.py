@@ -8,8 +8,8 @@ import torch
 from peft import PeftModel
 
 from lorafit.config.load import load_config
-from lorafit.data.dataset import load_sft
 from lorafit.data.example import Example
+from lorafit.data.sft import load_sft
 from lorafit.models.tokenizer import load_tokenizer
 from tests.backends.test_adapters import add
 from tests.commands import make_project, read_metrics, run_to_end

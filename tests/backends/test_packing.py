@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from lorafit.data.balance import share_out
 from lorafit.data.example import Example
-from lorafit.data.packing import computed_tokens, make_pack, plan_packs, target_offsets
+from lorafit.data.packing.balance import share_out
+from lorafit.data.packing.packs import computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError
 from tests.trees import distinct_tokens, random_forest
 

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from lorafit.cli import chat as command
 from lorafit.cli.main import app
-from lorafit.data.renderer import Renderer
-from lorafit.data.template import UnfitTemplate
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import UnfitTemplate
 from lorafit.models.prompting import Prompting
 from lorafit.runs.trained import open_trained
 from lorafit.sampling import standalone

@@ -10,8 +10,8 @@ import torch
 from peft import PeftModel
 
 from lorafit.config.load import load_config
-from lorafit.data.dataset import load_sft
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.sft import load_sft
 from lorafit.runs.comparison import compare, weighted_mean
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.trained import open_trained

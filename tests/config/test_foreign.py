@@ -4,13 +4,13 @@ import pytest
 import yaml
 
 from lorafit.config.explain import known_keys
-from lorafit.config.foreign.script import UNKNOWN
-from lorafit.config.foreign.settings import read_settings
-from lorafit.config.foreign.tools import TOOLS
-from lorafit.config.foreign.trainers import TRAINERS
+from lorafit.config.foreign_keys import TOOLS
 from lorafit.config.load import load_config
 from lorafit.config.yaml_text import dotted_items
 from lorafit.errors import InputError
+from lorafit.importers.script import UNKNOWN
+from lorafit.importers.settings import read_settings
+from lorafit.importers.trainers import TRAINERS
 from tests.commands import invoke
 
 TOKEN_MEAN = {"loss": "dapo", "clip_high": 0.2, "resample_rounds": 0, "overlong_tokens": 0}

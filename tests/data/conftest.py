@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lorafit.config.schema import Config
-from lorafit.data.dataset import load_sft
+from lorafit.data.sft import load_sft
 from tests.tokenizer import renderer_for, tiny_tokenizer
 
 

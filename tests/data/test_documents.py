@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from lorafit.data import documents
 from lorafit.data.pairs import load_pairs
 from lorafit.data.prompts import load_prompts
+from lorafit.data.readers import documents
 from lorafit.errors import InputError
 from tests.commands import invoke
 from tests.tokenizer import TEMPLATE, byte_tokenizer, save_tiny_tokenizer

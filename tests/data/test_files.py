@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lorafit.data import json_file, text_file
+from lorafit.data.readers import text as text_file
 from lorafit.data.row import MAX_CHARACTERS
 from lorafit.errors import InputError
 
@@ -66,7 +66,7 @@ def test_a_file_as_people_save_it(shown, load, name):
 def test_rows_and_characters_may_straddle_pieces(load, monkeypatch, name):
     expected = load(ROWS).train.fingerprint
     monkeypatch.setattr(text_file, "PIECE_BYTES", 3)
-    monkeypatch.setattr(json_file, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(text_file, "MAX_CHARACTERS", 100)
     assert load(SAVED[name], name=name).train.fingerprint == expected
 
 

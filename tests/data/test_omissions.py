@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from lorafit.data.chat.template import ChatTemplate
 from lorafit.data.prompts import load_prompts
-from lorafit.data.template import ChatTemplate
 from lorafit.errors import InputError
 from tests.data.test_turns import CALL, FORGETS, NO_CLOSING, SIMPLE, chat, targets
 from tests.tokenizer import CHARACTERS, TEMPLATE, renderer_for, tiny_tokenizer
@@ -242,7 +242,7 @@ def test_the_work_is_linear_in_the_turns(load, monkeypatch, exchange, split_turn
 
 
 def test_a_row_that_would_take_too_many_copies_is_refused(load, monkeypatch):
-    monkeypatch.setattr("lorafit.data.turns.MAX_CHARACTERS", 5000)
+    monkeypatch.setattr("lorafit.data.chat.turns.MAX_CHARACTERS", 5000)
     with pytest.raises(InputError, match="line 1: each turn is served after its own copy"):
         load(chat(*["a", "<think>why</think>b"] * 20), tiny_tokenizer(FORGETS))
 

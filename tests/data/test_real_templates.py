@@ -15,10 +15,10 @@ import jinja2
 import pytest
 
 from lorafit.config.schema import Config
+from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import Columns
 from lorafit.data.row import BadRow
 from lorafit.data.sft import SftEncoder
-from lorafit.data.template import UnfitTemplate
 from tests.tokenizer import byte_tokenizer, renderer_for
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))

@@ -11,9 +11,10 @@ import pytest
 from huggingface_hub import cached_assets_path
 
 from lorafit.config.data import DataConfig
-from lorafit.data import cache, job
-from lorafit.data.dataset import load_sft
-from lorafit.data.order import Order
+from lorafit.data import cache
+from lorafit.data import encoding as job
+from lorafit.data.dataset import Order
+from lorafit.data.sft import load_sft
 from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError
 from tests.tokenizer import TEMPLATE, renderer_for, tiny_tokenizer

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from lorafit.config.model import ModelConfig
-from lorafit.data.dataset import load_sft
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.prompts import load_prompts
-from lorafit.data.renderer import Renderer
+from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from lorafit.config.data import DataConfig
-from lorafit.data.table.rows import read_table_rows
+from lorafit.data.readers.table import read_table_rows
 from lorafit.errors import InputError
 
 PIECES = [

@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 
 from lorafit.config.model import ModelConfig
-from lorafit.data.renderer import Renderer
+from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 from tests.tokenizer import TEMPLATE, renderer_for, save_tiny_tokenizer, tiny_tokenizer

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lorafit.config.load import load_draft
-from lorafit.data.dataset import load_sft
+from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.history import find_checkpoint

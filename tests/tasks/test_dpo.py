@@ -13,8 +13,8 @@ from trl import DPOConfig, DPOTrainer
 
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.load import load_config
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.pairs import load_pairs
-from lorafit.data.renderer import Renderer
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum
 from lorafit.errors import InputError

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, get_scheduler
 
 from lorafit.config.load import load_config
 from lorafit.config.schema import OptimizerConfig
-from lorafit.data.dataset import load_sft
+from lorafit.data.sft import load_sft
 from lorafit.errors import InputError, RunError
 from lorafit.runs.events import Stepped
 from lorafit.tasks.schedule import learning_rate

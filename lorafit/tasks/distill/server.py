@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorafit.config.distill import SAME_FAMILY
 from lorafit.config.schema import Config
-from lorafit.data.ends import LAST, QUESTION, REPLY
+from lorafit.data.chat.template import LAST, QUESTION, REPLY
 from lorafit.engine.datum import Datum
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from statistics import fmean
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
 from lorafit.rl.environments import load_data

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.data.mixture import Dataset
-from lorafit.data.order import Order
+from lorafit.data.dataset import Dataset, Order
 from lorafit.data.pairs import Pair, as_examples
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum

@@ -11,8 +11,7 @@ from torch import Tensor
 from lorafit.config.dpo import DpoConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Dataset, Splits
-from lorafit.data.order import Order
+from lorafit.data.dataset import Dataset, Order, Splits
 from lorafit.data.pairs import Pair, as_examples, load_pairs
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.datum import Datum

@@ -11,7 +11,7 @@ from itertools import batched, chain
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.order import Order
+from lorafit.data.dataset import Order
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
 from lorafit.engine.datum import Datum

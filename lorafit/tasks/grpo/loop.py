@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from pydantic import BaseModel
 
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler

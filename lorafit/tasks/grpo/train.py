@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.data.mixture import Dataset, Splits
+from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.prompts import Prompt
 from lorafit.engine.engine import Engine
 from lorafit.rl.environments import load_data

@@ -1,1 +1,0 @@
-"""The configs of verl, SkyRL and NeMo-RL."""

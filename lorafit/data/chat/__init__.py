@@ -1,0 +1,1 @@
+"""Rows to conversations, and conversations to the tokens that a model is served."""

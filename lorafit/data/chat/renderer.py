@@ -1,0 +1,277 @@
+"""Conversations and text to token ids, as a model is prompted."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, pairwise
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from lorafit.config.model import ModelConfig
+from lorafit.config.schema import Config
+from lorafit.data.chat.conversation import Conversation
+from lorafit.data.chat.messages import Message, map_strings
+from lorafit.data.chat.prompting import completed, new_prompting
+from lorafit.data.chat.template import HELLO, ChatTemplate, any_of
+from lorafit.data.chat.turns import Rendered, Turn, render_turns, served_prompt
+from lorafit.data.row import BadRow
+from lorafit.errors import InputError
+from lorafit.models.files import read_config
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import Tokenizer, load_tokenizer
+
+type Ids = NDArray[np.integer]
+type AsText = bool | Literal["auto"]  # as `data.special_tokens_as_text`
+
+
+PRIVATE_USE = 0x100000  # the last plane of Unicode, which no text has a use for
+
+
+class SpecialTokenEscaper:
+    """Stand-ins for the first characters of some added tokens, and a tokenizer whose normalizer undoes them.
+
+    Added tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text. A stand-in
+    is one character, so escaping moves nothing.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, tokens: Collection[str]) -> None:
+        self._plain = tokenizer
+        self._tokens = {token for token in tokens if len(token) > 1}  # one character has no other spelling
+        firsts = sorted({token[0] for token in self._tokens})
+        self._stand_ins = {first: chr(PRIVATE_USE + number) for number, first in enumerate(firsts)}
+        self._all, self._any_stand_in = any_of(self._tokens), any_of(self._stand_ins.values())
+
+    def hide(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
+        """Escapes these tokens, or else all."""
+        return (tokens or self._all).sub(lambda token: self._stand_ins[token[0][0]] + token[0][1:], text)
+
+    def reveal(self, text: str) -> str:
+        for first, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, first)
+        return text
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
+        tokenizer = self.tokenizer if self._any_stand_in.search(text) else self._plain
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    @cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        spec = json.loads(self._plain.to_str())
+        for token in spec["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._tokens
+        steps = [
+            {"type": "Replace", "pattern": {"String": new}, "content": old} for old, new in self._stand_ins.items()
+        ]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+class ChatTokens(NamedTuple):
+    tokens: Ids
+    is_target: NDArray[np.bool_]
+    turns: int  # how many replies it trains on
+    omitted: list[str]  # what the template leaves out of the conversation
+
+
+class Renderer:
+    """A Prompting at work with the model's tokenizer. Without a tokenizer it can only check ids."""
+
+    def __init__(self, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
+        config = read_config(model.path, model.revision)
+        self.vocab_size: int | None = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
+        self.model, self.tokenizer, self.prompting = model, tokenizer, prompting
+
+    @classmethod
+    def new(cls, config: Config) -> "Renderer":
+        """For a run that begins now."""
+        tokenizer = load_tokenizer(config.model)
+        return cls(config.model, tokenizer, new_prompting(config, tokenizer))._with_template()
+
+    @classmethod
+    def of(cls, stored: Prompting, model: ModelConfig, tokenizer: Tokenizer | None) -> "Renderer":
+        """For an adapter that is trained already. A template or variables that `model` states come first."""
+        return cls(model, tokenizer, completed(stored, model, tokenizer))._with_template()
+
+    def prompt(self, conversation: Conversation, as_text: AsText = "auto") -> ChatTokens:
+        """What the model is served before it writes the conversation's next message."""
+        prompt = self._as_formatted(conversation)
+        turn = Turn(prompt) if prompt else served_prompt(self.template, self._escaped(conversation, as_text))
+        return self._encode_chat(Rendered.of(turn), as_text)
+
+    def examples(
+        self, conversation: Conversation, turns: Sequence[int], as_text: AsText = "auto", apart: bool = False
+    ) -> Iterator[ChatTokens]:
+        """The replies at these indices as targets, each after the prompt that it is served. See `render_turns`."""
+        messages = [*conversation.messages]
+        for turn in turns:
+            messages[turn] = self._ended_once(messages[turn])
+        escaped = self._escaped(replace(conversation, messages=messages), as_text)
+        reply, end = escaped.messages[-1], self.template.ends.reply
+        if end and reply.keys() == {"role", "content"} and (prompt := self._as_formatted(conversation)):
+            begun = prompt.rpartition(self.template.reply_header)[2].lstrip()
+            texts = iter([Rendered.of(Turn(prompt, reply["content"].removeprefix(begun) + end))])
+        else:
+            texts = render_turns(self.template, escaped, turns, apart)
+        return (self._encode_chat(rendered, as_text) for rendered in texts)
+
+    def text(self, text: str, as_text: AsText = False) -> tuple[Ids, Ids]:
+        """The ids from BOS on, and where each token starts and ends in the text. One that was added has no length."""
+        text = self.escaper.hide(self.escape(text, as_text) if as_text else text, self._spelt_out)
+        tokens, offsets = self._arrays(self.escaper.encode(text, add_special_tokens=not text.startswith(self._bos)))
+        if (bos := self.prompting.bos_id) is not None and tokens[:1].tolist() != [bos]:
+            tokens, offsets = np.insert(tokens, 0, bos), np.insert(offsets, 0, 0, axis=0)
+        for untrained, trained in self._replaced_ids.items():
+            tokens[tokens == untrained] = trained
+        return tokens, offsets
+
+    @cached_property
+    def eos_id(self) -> int | None:
+        """The token that ends a document."""
+        eos = self.template.tokenizer.eos_token_id
+        return self._replaced_ids.get(eos, eos)
+
+    def escape(self, text: str, as_text: AsText = "auto") -> str:
+        """A row's or a user's text, in which the tokens that open and close turns, or all special ones, stay text."""
+        return self.escaper.hide(text, self._special_tokens if as_text is True else self._turn_tokens)
+
+    def checked(self, ids: Sequence[int], source: str) -> Ids:
+        size = self.vocab_size or 2**31
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            outside = next(token for token in ids if not 0 <= token < size)
+            raise BadRow(f"{source} the id {outside}, outside the model's vocabulary of {size} tokens")
+        return np.array(ids, dtype=np.int32)
+
+    def identity(self) -> list[Any]:
+        """Everything here that decides a text's tokens."""
+        if self.tokenizer is None or not self.tokenizer.is_fast:
+            return [self.vocab_size]
+        unrelated = {"date", "stop", "plain_text", "quantize", "quantize_experts", "revision"}
+        prompting = self.prompting.model_dump(exclude=unrelated)
+        return [self.vocab_size, self._backend.to_str(), self.tokenizer.special_tokens_map, prompting]
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self.tokenizer is None or not self.tokenizer.is_fast:
+            raise InputError(
+                f"model.path: {self.model.path} has no tokenizer (tokenizer.json), so only rows of input_ids and "
+                "labels can be used, not text or messages. Copy the tokenizer's files into the model's folder."
+            )
+        return ChatTemplate(self.tokenizer, self.prompting)
+
+    @cached_property
+    def escaper(self) -> SpecialTokenEscaper:
+        """Of the special and the untrained tokens, and of others that the template writes, like `</tool_response>`."""
+        template, source = self.template, str(self.prompting.chat_template)
+        written = {token for token in template.is_special if token in source}
+        return SpecialTokenEscaper(
+            self._backend, {*written, *template.special_tokens, *self.prompting.untrained, *self.prompting.replaced}
+        )
+
+    def _with_template(self) -> "Renderer":
+        """Users call the tokenizer's own `apply_chat_template` too."""
+        if self.tokenizer is not None:
+            self.tokenizer.chat_template = self.prompting.chat_template
+        return self
+
+    def _escaped(self, conversation: Conversation, as_text: AsText) -> Conversation:
+        """Even where mentions become tokens in the end, none may pass for the end of a turn meanwhile."""
+        escape = partial(self.escape, as_text=as_text)
+        messages, tools = map_strings([conversation.messages, conversation.tools], escape)
+        return replace(conversation, messages=messages, tools=tools)
+
+    def _ended_once(self, reply: Message) -> Message:
+        """Many data sets append the end-of-turn token to each reply. After a space, it is a word of the sentence."""
+        content = reply["content"].rstrip()
+        ends = self.template.ends.stops | self.prompting.replaced.keys()
+        while end := next((token for token in ends if content.endswith(token)), None):
+            if (rest := content.removesuffix(end)).endswith(" ") or not rest.strip():
+                break
+            reply, content = reply | {"content": rest}, rest.rstrip()
+        return reply
+
+    def _as_formatted(self, conversation: Conversation) -> str | None:
+        """The prompt as the row wrote it, if that is in this template's own format already."""
+        text, header, bos = conversation.written, self.template.reply_header, self._bos
+        for untrained, trained in self.prompting.replaced.items():
+            text = text.replace(untrained, trained)
+        if not (text and header and self._turn_tokens.match(text)):
+            return None
+        _, found, begun = text.rpartition(header)
+        if not found or self._turn_tokens.search(begun):
+            return None
+        return bos + text if self.template.sample(HELLO).startswith(bos) and not text.startswith(bos) else text
+
+    def _encode_chat(self, rendered: Rendered, as_text: AsText) -> ChatTokens:
+        text = rendered.text if as_text else self.escaper.reveal(rendered.text)
+        if self.prompting.untrained:
+            text = self._with_targets_spelt_out(text, rendered)
+        tokens, offsets = self._encode_as_served(text, [start for start, _ in rendered.spans])
+        is_target = np.zeros(len(tokens), dtype=bool)
+        starts, ends = np.ascontiguousarray(offsets.T)
+        for start, end in rendered.spans:
+            is_target[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
+        return ChatTokens(tokens, is_target, len(rendered.spans), list(dict.fromkeys(rendered.omitted)))
+
+    def _with_targets_spelt_out(self, text: str, rendered: Rendered) -> str:
+        places = [0, *chain.from_iterable(rendered.spans), len(text)]
+        parts = [text[start:end] for start, end in pairwise(places)]
+        parts[1::2] = [self.escaper.hide(reply, self._spelt_out_in_replies) for reply in parts[1::2]]
+        return "".join(parts)
+
+    def _encode_as_served(self, text: str, reply_starts: list[int]) -> tuple[Ids, Ids]:
+        """A served prompt is tokenised by itself, so no token may hold both its end and the start of the reply."""
+        tokens, offsets = self._arrays(self.escaper.encode(text))
+        starts, ends = np.ascontiguousarray(offsets.T)
+        cuts = [start for start in reply_starts if starts[ends.searchsorted(start, side="right")] < start]
+        if not cuts:
+            return tokens, offsets
+        parts = [self._encode_part(text, start, end) for start, end in pairwise([0, *cuts, len(text)])]
+        return np.concatenate([tokens for tokens, _ in parts]), np.concatenate([offsets for _, offsets in parts])
+
+    def _encode_part(self, text: str, start: int, end: int) -> tuple[Ids, Ids]:
+        """A later part follows a token, since some tokenizers put a space before the first word of a text."""
+        lead = min(self.template.ends.stops, default="") if start else ""
+        tokens, offsets = self._arrays(self.escaper.encode(lead + text[start:end]))
+        return tokens[bool(lead) :], offsets[bool(lead) :] + start - len(lead)
+
+    def _arrays(self, encoding: tokenizers.Encoding) -> tuple[Ids, Ids]:
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), dtype=np.int64).reshape(-1, 2)
+        return self.checked(encoding.ids, "the tokenizer gives"), offsets
+
+    @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        """Called directly, since transformers' wrapper takes as long as a short row's tokenising."""
+        self.template.tokenizer("")  # transformers clears a saved truncation or padding on first use
+        return self.template.tokenizer.backend_tokenizer
+
+    @cached_property
+    def _bos(self) -> str:
+        return self.template.tokenizer.bos_token or "\0"
+
+    @cached_property
+    def _turn_tokens(self) -> re.Pattern[str]:
+        return any_of({*self.template.turn_tokens, *self.prompting.replaced})
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        """A reply's reasoning may stand between special tokens, which it needs as such."""
+        tags = "".join(self.template.thought_tags)
+        return any_of(token for token in self.template.special_tokens if token not in tags)
+
+    @cached_property
+    def _spelt_out(self) -> re.Pattern[str]:
+        return any_of({*self.prompting.untrained} - self.template.turn_tokens - self.prompting.replaced.keys())
+
+    @cached_property
+    def _spelt_out_in_replies(self) -> re.Pattern[str]:
+        return any_of({*self.prompting.untrained} - self.template.ends.stops)
+
+    @cached_property
+    def _replaced_ids(self) -> dict[int, int]:
+        number = self.template.tokenizer.convert_tokens_to_ids
+        return {number(untrained): number(trained) for untrained, trained in self.prompting.replaced.items()}

@@ -1,0 +1,269 @@
+"""A model's chat template: the text of a conversation, and what its markup is made of."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jinja2
+
+from lorafit.data.chat.messages import Message
+from lorafit.data.row import BadRow
+from lorafit.errors import InputError
+from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import Tokenizer
+
+type Render = Callable[[list[Message]], str]  # of what follows some prompt
+
+LAST, NEXT = "Zq7last", "Zq7next"  # the last words of a sample turn, and the first of the message after it
+QUESTION = {"role": "user", "content": NEXT}
+REPLY = {"role": "assistant", "content": LAST}
+CALL = {"id": "call00001", "type": "function", "function": {"name": "echo", "arguments": {"text": LAST}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT = {"role": "tool", "name": "echo", "tool_call_id": CALL["id"], "content": NEXT}
+PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any"}}, "required": ["text"]}
+TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"name": "echo", "description": "Repeats text", "parameters": PARAMETERS},
+}
+
+
+@dataclass
+class TurnEnds:
+    stops: set[str]  # generation ends at the first of these
+    reply: str | None = None  # ends a reply that the user answers. It is no stop if it also ends the reasoning
+    call: str | None = None  # ends a turn that calls a tool
+    separators: set[str] = field(default_factory=set)  # all the tokens between a reply and the user's next words
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return any_of(self.stops)
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class EndFinder:
+    """Reads a template's ends of turn from sample turns. The model's own stop tokens come before any other."""
+
+    def __init__(self, added: dict[str, bool], known: set[str]) -> None:
+        self.is_special = added
+        self.pattern = any_of(added)
+        self.known = known
+
+    def find(self, render: Render) -> TurnEnds | None:
+        """None if the template refuses the samples, which says nothing about any row."""
+        ends = TurnEnds(set(self.known))
+        if (at_end := self._closing(render, [REPLY])) is None:
+            return None
+        between = self._closing(render, [REPLY, QUESTION]) or []
+        ends.separators = set(between)
+        inner = self._within_a_turn(render)
+        # A token that also ends the reasoning is no stop, or the model would never answer.
+        last = self._best([token for token in at_end if token not in inner])
+        ends.reply = last if last in between else self._best(between)
+        if ends.reply in at_end or last is None:
+            last = ends.reply
+        ends.stops.update(token for token in (last, ends.reply) if token and token not in inner)
+        if (call := self._closing(render, [CALLING])) is not None:
+            answered = self._closing(render, [CALLING, RESULT]) or []
+            # Where a reply has no closing token, the next speaker's ends the turn.
+            unnamed = call[-1:] if at_end else answered[len(call) :]
+            named = [token for token in (*call, *answered) if token in ends.stops]
+            ends.call = next(iter(named or [token for token in unnamed if self.is_special[token]]), None)
+            ends.stops.update(filter(None, [ends.call]))
+        return ends
+
+    def _closing(self, render: Render, turns: list[Message]) -> list[str] | None:
+        """The added tokens from the sample turn's last words to the next message."""
+        try:
+            _, found, rest = render(turns).partition(LAST)
+        except BadRow:
+            return None
+        return self.pattern.findall(rest.partition(NEXT)[0]) if found else None
+
+    def _within_a_turn(self, render: Render) -> set[str]:
+        """The tokens between a turn's reasoning and its answer."""
+        reasoned = {"role": "assistant", "content": NEXT, "reasoning_content": LAST, "thinking": LAST}
+        return set(self._closing(render, [reasoned]) or [])
+
+    def _best(self, tokens: list[str]) -> str | None:
+        """The first that the model stops at, or else the first special one, or else the first."""
+        return min(tokens, key=lambda token: (token not in self.known, not self.is_special[token]), default=None)
+
+
+type Tools = list[dict[str, Any]]
+
+OUR_ARGUMENTS = {
+    "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt",
+    "continue_final_message", "return_assistant_tokens_mask",
+}  # fmt: skip
+HELLO, SYSTEM = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
+
+
+class ThoughtTags(NamedTuple):
+    opening: str
+    closing: str
+    gap: str = ""  # between the thought and the answer
+
+    def lead_of(self, prompt: str) -> str:
+        """The end of a prompt that opens a thought, or closes an empty one to turn thinking off."""
+        opening, closing = re.escape(self.opening), re.escape(self.closing)
+        lead = re.search(rf"({opening}\s*)?({closing}\s*)?\Z", prompt[-100:])
+        return lead[0] if lead else ""
+
+    def split(self, reply: str) -> tuple[str, str] | None:
+        """The thought and the answer, if the reply has a thought."""
+        thought, closing, answer = reply.partition(self.closing)
+        return (thought.strip().removeprefix(self.opening).strip(), answer) if closing else None
+
+
+# A template has the first of these that its source holds. The first also serves where it holds none.
+THOUGHT_TAGS = (
+    ThoughtTags("<think>", "</think>", "\n\n"),
+    ThoughtTags("<|channel>thought", "<channel|>"),
+    ThoughtTags("[THINK]", "[/THINK]"),
+    ThoughtTags("<seed:think>", "</seed:think>"),
+    ThoughtTags("<|START_THINKING|>", "<|END_THINKING|>"),
+)
+
+
+class UnfitTemplate(BadRow):
+    """The template cannot express a sound row. Skipping bad rows does not skip these."""
+
+    def __init__(self, fault: str, fix: str = "set model.chat_template to one that does not") -> None:
+        super().__init__(f"the chat template {fault}; {fix}")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
+        self.tokenizer, self.variables = tokenizer, prompting.chat_template_kwargs
+        if taken := OUR_ARGUMENTS & self.variables.keys():
+            raise InputError(f"model.chat_template_kwargs: lorafit sets {', '.join(sorted(taken))} itself; remove it")
+        self._sources = prompting.chat_template or ""
+        added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self.is_special = {token.content: token.special for token in added.values()}  # of every added token
+        self._known_stops = {added[number].content for number in added.keys() & prompting.stop_ids}
+
+    def source(self, tools: Tools) -> str:
+        if isinstance(sources := self._sources, str):
+            return sources
+        if (name := "tool_use" if tools and "tool_use" in sources else "default") not in sources:
+            raise InputError(f"model.chat_template: the model has {', '.join(sources)}, but no default; give one")
+        return sources[name]
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools,
+        as_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """With `as_prompt`, the text ends where the assistant begins to write. `variables` override the model's."""
+        if variables and (taken := OUR_ARGUMENTS & variables.keys()):
+            raise BadRow(f"chat_template_kwargs: lorafit sets {', '.join(sorted(taken))} itself; remove it")
+        settings = {**self.variables, **(variables or {}), "add_generation_prompt": as_prompt}
+        if self._wants_parts:
+            messages = [_with_parts(message) for message in messages]
+        try:
+            return self._apply(messages, tools, settings)
+        except BadRow as refusal:
+            # Most templates take a call's arguments as an object. Some join them to a string.
+            if not isinstance(refusal.__cause__, TypeError) or not any("tool_calls" in turn for turn in messages):
+                raise
+        return self._apply([_with_arguments_as_text(message) for message in messages], tools, settings)
+
+    def sample(self, *messages: Message, as_prompt: bool = False) -> str:
+        """The text of made-up messages, to learn the markup from. Empty if the template refuses them."""
+        with suppress(BadRow):
+            return self.render(messages, [], as_prompt)
+        return ""
+
+    @cached_property
+    def ends(self) -> TurnEnds:
+        """The model's own stop tokens alone, if the template takes none of the sample conversations."""
+        for prompt in ([HELLO], [SYSTEM, HELLO]):
+            plain, with_tools = (self._ends_after(prompt, tools) for tools in ([], [TOOL]))
+            if plain and with_tools:
+                plain.stops |= with_tools.stops
+                plain.call = with_tools.call or plain.call
+            if ends := plain or with_tools:
+                return ends
+        return TurnEnds(self._known_stops)
+
+    @cached_property
+    def thought_tags(self) -> ThoughtTags:
+        return next((tags for tags in THOUGHT_TAGS if tags.closing in str(self._sources)), THOUGHT_TAGS[0])
+
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """The tokens that open and close turns and documents. Those around reasoning belong to a turn's content."""
+        chats = self.sample(HELLO, REPLY, QUESTION, as_prompt=True) + self.sample(SYSTEM, HELLO)
+        written = {token for token in self.is_special if token in chats and token not in "".join(self.thought_tags)}
+        named = self.is_special.keys() & map(str, self.tokenizer.special_tokens_map.values())
+        return {token for token in written | named | self.ends.stops if len(token) > 1 and not token.isalnum()}
+
+    @cached_property
+    def special_tokens(self) -> set[str]:
+        return {token for token, special in self.is_special.items() if special and len(token) > 1} | self.turn_tokens
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        return any_of(self.special_tokens)
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What stands between the user's words and the assistant's in a prompt."""
+        after = self.sample(QUESTION, as_prompt=True).partition(NEXT)[2]
+        return after.removesuffix(self.thought_tags.lead_of(after)).strip()
+
+    def _ends_after(self, prompt: list[Message], tools: Tools) -> TurnEnds | None:
+        return EndFinder(self.is_special, self._known_stops).find(lambda turns: self.render([*prompt, *turns], tools))
+
+    def _apply(self, messages: Sequence[Message], tools: Tools, settings: Mapping[str, Any]) -> str:
+        source = self.source(tools)
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools or None, chat_template=source, tokenize=False, **settings
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"model.chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRow(f"the chat template (model.chat_template) refuses the row: {error}") from error
+        return with_stand_ins_restored(text)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision models' templates read content only as a list of parts."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return NEXT in self._apply([message], [], self.variables)
+            except BadRow:
+                return False
+
+        return not shows(QUESTION) and shows(_with_parts(QUESTION))
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
+
+
+IN_ASCII_JSON = re.compile(r"\\udbc0\\udc[0-9a-f]{2}")
+
+
+def with_stand_ins_restored(text: str) -> str:
+    """A template may write a value as ASCII-only JSON, which spells out the stand-ins in it."""
+    return IN_ASCII_JSON.sub(lambda spelt: json.loads(f'"{spelt[0]}"'), text)

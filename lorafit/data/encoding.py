@@ -1,0 +1,166 @@
+"""The work of tokenising one source: its rows in, blocks of records out."""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorafit.config.data import DataConfig
+from lorafit.data.chat.template import UnfitTemplate
+from lorafit.data.columns import SIDES, Columns
+from lorafit.data.readers.sources import Table
+from lorafit.data.row import BadRow, EmptyReply, Row, fold
+from lorafit.data.store import Block, Encoded, Encoder, write_store
+from lorafit.data.unused import doubts, rated_bad, unused_columns
+from lorafit.errors import InputError
+
+CODE = Path(__file__).parent
+READING_KEYS = {"ignore_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
+CHUNK_ROWS = 256
+CHUNK_CHARACTERS = 1 << 20
+MAX_PROBLEMS = 10
+EMPTY = "left out, with an empty reply"
+FEW_EMPTY = 0.05  # of the rows; more suggest the wrong column, or a damaged file
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    data: DataConfig
+    encoder: Encoder
+    settings: list[Any]  # whatever else the encoder's result depends on
+
+    def key(self) -> str:
+        """A hash of all that decides the result. That includes our own code, so a corrected reading takes effect."""
+        code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
+        table = [self.table.name, self.table.files, self.table.fingerprint]
+        reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]
+        return hashlib.sha256(json.dumps([code, table, reading, self.settings], default=str).encode()).hexdigest()[:32]
+
+    def write(self, folder: Path) -> None:
+        notes: list[str] = []
+        with closing(map_chunks(self._encode, _chunks(self.table.rows(self.data, notes)))) as blocks:
+            write_store(folder, blocks if self.data.skip_bad_rows else _sound(blocks), notes)
+
+    def _encode(self, rows: list[Row]) -> Block:
+        block = Block()
+        mapping = {} if self.table.is_documents else self.data.columns_of(self.table.source)
+        ignored = set(map(fold, self.data.ignore_columns))
+        for row in rows:
+            if ignored and isinstance(row.fields, dict):
+                block.ignored |= ignored.intersection(map(fold, row.fields))
+            try:
+                self._add(block, row, Columns(row.fields, mapping, ignored))
+            except UnfitTemplate as error:
+                raise InputError(f"{row.where}: {error}") from None
+            except EmptyReply as error:
+                block.add(f"{row.where}: {error}", Encoded(events=[EMPTY]))
+            except BadRow as error:
+                block.add(f"{row.where}: {error}", Encoded(events=["skipped by data.skip_bad_rows"]))
+                block.problems.append(f"{row.where}: {error}")
+        return block
+
+    def _add(self, block: Block, row: Row, columns: Columns) -> None:
+        encoded = self.encoder(columns)
+        if not columns.goes_to_rewards and not any(map(columns.name, SIDES)) and (name := rated_bad(columns)):
+            event = f"left out, as {name} marks the reply as bad; data.ignore_columns=[{name}] keeps them"
+            block.add(row.where, Encoded(events=[event]))
+            return
+        encoded.events += [warning for name, warning in (row.warnings or {}).items() if name in columns.used]
+        encoded.events += doubts(columns)
+        block.add(row.where, encoded, unused_columns(columns) if encoded.records else ())
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += row.size
+        if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Reads on after a bad row, so that several are reported at once."""
+    problems: list[str] = []
+    rows, empty, first_empty = 0, 0, ""
+    for block in blocks:
+        problems += block.problems
+        count, first = block.events.get(EMPTY, (0, ""))
+        rows, empty, first_empty = rows + block.row_count, empty + count, first_empty or first
+        if len(problems) > MAX_PROBLEMS:
+            raise InputError(*_first_of_each(problems), "and more; data.skip_bad_rows=true leaves bad rows out")
+        yield block
+    if empty > FEW_EMPTY * rows:
+        problems.append(
+            f"{first_empty} ({empty:,} of {rows:,} rows have an empty reply; data.skip_bad_rows=true leaves them out)"
+        )
+    if problems:
+        raise InputError(*problems)
+
+
+def _first_of_each(problems: list[str]) -> list[str]:
+    """A fault that every row has is said once."""
+    first: dict[str, str] = {}
+    for problem in problems:
+        first.setdefault(problem.partition(": ")[2], problem)
+    return list(first.values())[:MAX_PROBLEMS]
+
+
+type Work = Callable[[list[Row]], Block]
+
+MAX_WORKERS = 16
+CHUNKS_BEFORE_FORKING = 4  # a small file is done before a pool would start
+
+_work: Work  # in a worker
+
+
+def map_chunks(work: Work, chunks: Iterable[list[Row]]) -> Generator[Block]:
+    chunks = iter(chunks)
+    yield from map(work, itertools.islice(chunks, CHUNKS_BEFORE_FORKING))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, MAX_WORKERS)
+    # Forked workers share the tokenizer and the imports; started afresh, each would import torch.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+    pending: deque[Future[Block]] = deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(_run, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Work) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(chunk: list[Row]) -> Block:
+    return _work(chunk)

@@ -1,0 +1,1 @@
+"""A batch of token sequences, packed into micro-batches and dealt to the ranks."""

@@ -1,0 +1,340 @@
+"""A table's header: the first record that gives rows a shape. A title may stand above it."""
+
+import ast
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lorafit.config.data import DataConfig
+from lorafit.data.columns import HOW_TO_MAP, LEADING, NAMES, TEXT_OR_MESSAGES, names_for, spells_messages
+from lorafit.data.readers.text import format_of, read_lines
+from lorafit.data.row import JSON, MAX_CHARACTERS, Row, Unreadable, fold, to_object
+from lorafit.errors import InputError
+
+
+class Dialect(NamedTuple):
+    separator: str
+    quoted: bool  # whether quotes wrap a cell, or are part of its text
+    spaced: bool  # a space follows each separator
+
+
+class Record(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+    text: str  # as written
+    remarks: Mapping[int, str | Unreadable] | None = None  # on a workbook's cells: a warning, or a fault
+
+    @property
+    def width(self) -> int:
+        """Its cells, up to the last that holds something."""
+        width = len(self.cells)
+        while width and not self.cells[width - 1].strip():
+            width -= 1
+        return width
+
+    def fits(self, width: int) -> bool:
+        """Whether it could be a row, or a blank line, under a header of this width."""
+        return not self.width or self.width <= width <= len(self.cells)
+
+
+class BadRecord(Exception):
+    """Reads on from the file's name."""
+
+
+def parse_records(lines: Iterable[str], dialect: Dialect, first_line: int = 1, strict: bool = True) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    taken: list[str] = []
+
+    def take() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(
+        take(),
+        delimiter=dialect.separator,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.spaced,
+        strict=strict,
+    )
+    line = first_line
+    try:
+        for cells in reader:
+            yield Record(line, line + len(taken) - 1, cells, "".join(taken))
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        raise BadRecord(f"line {line}: {error}") from None
+
+
+HEADER_WITHIN = 20  # records
+
+
+@dataclass(frozen=True)
+class Header:
+    source: str  # the file, or its sheet
+    dialect: Dialect
+    record: Record
+    above: list[Record]
+    below: list[Record]  # the first few
+
+    unit = "line"
+
+    def at(self, record: Record) -> str:
+        return f"{self.source}, {self.unit} {record.line}"
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.record.cells[: self.record.width]]
+
+    def body(self, quoted: bool) -> Iterator[Record]:
+        lines = itertools.islice(read_lines(Path(self.source)), self.record.last_line, None)
+        return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
+
+    def rows_above(self) -> list[Record]:
+        """Records that are passed over, though they are as full as a row."""
+        full = max(self.record.width, 2)
+        return [record for record in self.above if sum(bool(cell.strip()) for cell in record.cells) >= full]
+
+
+def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
+    """None for a file with nothing in it."""
+    header = choose_header(_possible_headers(path, quoted), mapping, notes)
+    if header is None and (first_line := next(filter(str.strip, read_lines(path)), "")):
+        raise no_header(str(path), first_line)
+    return header
+
+
+def no_header(source: str, first_line: str) -> InputError:
+    return InputError(
+        f"{source}: no header with a column such as {', '.join(LEADING)}; it begins {first_line.strip()[:200]!r}. "
+        + HOW_TO_MAP
+    )
+
+
+def choose_header(possible: Iterable[Header], mapping: Mapping[str, str], notes: list[str]) -> Header | None:
+    known, leading = names_for(NAMES, mapping), names_for(LEADING, mapping)
+
+    def known_count(header: Header) -> int:
+        return len(known.intersection(map(fold, header.names)))
+
+    candidates = [
+        header
+        for header in possible
+        if leading.intersection(map(fold, header.names))
+        # One known word under a full record is more likely a cell, under a header that we do not know.
+        and (known_count(header) > 1 or not header.rows_above())
+    ]
+    if not candidates:
+        return None
+    first, *later = sorted(candidates, key=lambda header: (header.record.line, -known_count(header)))
+    header = next((other for other in later if _is_title(first, other)), first)
+    if header is not first or header.rows_above():
+        unit, line = header.unit, header.record.line
+        notes.append(f"{header.source}: the header is on {unit} {line}, and the {unit}s above it are not read")
+    for other in later:
+        is_next = other.record.line == header.record.last_line + 1 and other.dialect == header.dialect
+        if is_next and known_count(other) > 1 and other.names != header.names:
+            notes.append(f"{other.at(other.record)}: looks like a second header, but is read as a row")
+    if header.record.width == 1 and not _has_one_column(header):
+        # A lone name shows no separator. Where Excel separates with semicolons, it leaves commas unquoted.
+        same = (other for other in later if other.record == header.record)
+        if whole := next(filter(_has_one_column, same), None):
+            separator = header.dialect.separator
+            notes.append(f"{header.source}: the header names one column, so each {separator!r} is read as text")
+            return whole
+    return header
+
+
+def _has_one_column(header: Header) -> bool:
+    try:
+        return all(len(record.cells) <= len(header.record.cells) for record in header.body(header.dialect.quoted))
+    except BadRecord:
+        return False
+
+
+def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
+    """Each of the first records, under each separator."""
+    separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"  # the first wins where there is one column
+    for separator, lines in zip(separators, itertools.tee(read_lines(path), len(separators)), strict=True):
+        records = _first_records(lines, Dialect(separator, quoted, spaced=True))
+        for index, record in enumerate(records[:HEADER_WITHIN]):
+            dialect = Dialect(separator, quoted, spaced=separator + " " in record.text)
+            yield Header(str(path), dialect, record, records[:index], records[index + 1 :])
+
+
+def _first_records(lines: Iterable[str], dialect: Dialect) -> list[Record]:
+    records: list[Record] = []
+    with suppress(BadRecord):  # the separator may be the wrong one; reading the rows reports a real fault
+        records.extend(itertools.islice(parse_records(lines, dialect, strict=False), 2 * HEADER_WITHIN))
+    return records
+
+
+def _is_title(first: Header, later: Header) -> bool:
+    """Whether `first` is a title with a known word in it, such as "Text", above the real header."""
+    rows = [record for record in first.below if record.width and record.line <= later.record.line]
+    if first.record.width > 1 and (not rows or any(record.fits(first.record.width) for record in rows)):
+        return False
+    width = later.record.width
+    return width > 1 and bool(later.below) and all(record.fits(width) for record in later.below)
+
+
+AS_TEXT = "data.csv_quoting=none keeps quotes as text"
+AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
+
+
+class Quotes(Enum):
+    """How a cell has them, if the file is read as quoted."""
+
+    BROKEN = auto()  # it cannot be read that way
+    BARE = auto()  # in an unwrapped cell, which no program that quotes would leave
+    NEEDLESS = auto()  # around plain text
+    AROUND_SEPARATOR = auto()  # a tab, or a comma, which Excel wraps in TSV too
+    AROUND_LINES = auto()
+    DOUBLED = auto()  # inside a wrapped cell, which only a program that quotes would write
+
+
+def is_quoted(header: Header, notes: list[str]) -> bool:
+    """Tries both readings on the whole file. Where both give whole rows, says which was taken, or refuses."""
+    width = header.record.width
+    if '"' in header.record.text or not all(record.fits(width) for record in header.body(quoted=False)):
+        return True
+    found = _first_lines(header)
+    if found.keys() <= {Quotes.BARE} or (Quotes.DOUBLED in found and not found.keys() & {Quotes.BARE, Quotes.BROKEN}):
+        return True
+    is_tsv = header.dialect.separator == "\t"
+    where = f"{header.source}, line {min(line for quotes, line in found.items() if quotes is not Quotes.BARE)}"
+    if is_tsv and found.keys() & {Quotes.BROKEN, Quotes.BARE, Quotes.NEEDLESS}:
+        notes.append(f"{where}: the file does not seem to quote its cells, so quotes are kept as text; {AS_SYNTAX}")
+        return False
+    if Quotes.AROUND_LINES in found and width > 1:
+        doubt = f"{header.source}, line {found[Quotes.AROUND_LINES]}: a quote joins lines that could each be a row"
+        if is_tsv:
+            raise InputError(f"{doubt}; {AS_TEXT}, and {AS_SYNTAX}")
+        notes.append(f"{doubt}; {AS_TEXT}")
+    elif is_tsv:
+        notes.append(f"{where}: quotes are read as wrapping a cell, and removed; {AS_TEXT}")
+    return True
+
+
+def _first_lines(header: Header) -> dict[Quotes, int]:
+    """Each way that cells have quotes, and the first line where one does."""
+    found: dict[Quotes, int] = {}
+    width, last_line = header.record.width, header.record.last_line
+    try:
+        for record in header.body(quoted=True):
+            if not record.fits(width):
+                return found | {Quotes.BROKEN: record.line}
+            last_line = record.last_line
+            for cell in record.cells if '"' in record.text else ():
+                if quotes := _quotes_of(cell, record.text):
+                    found.setdefault(quotes, record.line)
+    except BadRecord:
+        return found | {Quotes.BROKEN: last_line + 1}
+    return found
+
+
+def _quotes_of(cell: str, record_text: str) -> Quotes | None:
+    if not cell or '"' + cell.replace('"', '""') + '"' not in record_text:
+        return Quotes.BARE if '"' in cell else None
+    if '"' in cell:
+        return Quotes.DOUBLED
+    if "\n" in cell or "\r" in cell:
+        return Quotes.AROUND_LINES
+    return Quotes.AROUND_SEPARATOR if "," in cell or "\t" in cell else Quotes.NEEDLESS
+
+
+TRIMMED = "spaces around a cell are removed; data.csv_verbatim=true keeps them"
+CARRIAGE_RETURN = re.compile(r"\r\n?")
+
+
+def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, notes: list[str]) -> Iterator[Row]:
+    """Warnings about the whole file are added to `notes`."""
+    header = find_header(path, mapping, data.csv_quoting != "none", notes)
+    if header is None:
+        return
+    quoted = is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
+    yield from rows_under(header, quoted, mapping, data, notes)
+
+
+def rows_under(
+    header: Header, quoted: bool, mapping: Mapping[str, str], data: DataConfig, notes: list[str]
+) -> Iterator[Row]:
+    names = _column_names(header, mapping)
+    structured = names_for([*TEXT_OR_MESSAGES, "messages"], mapping)
+    for record in _row_records(header, quoted, notes):
+        pairs, warnings = [], {}
+        for name, written in zip(names, record.cells, strict=False):
+            cell = written if data.csv_verbatim else _with_line_feeds(written, record)
+            # Spaces around one line of text are stray; in several lines they may be indentation.
+            if not data.csv_verbatim and "\n" not in cell and cell != (trimmed := cell.strip()):
+                cell, warnings[fold(name)] = trimmed, TRIMMED
+            is_list = spells_messages(cell) and fold(name) in structured
+            pairs.append((name, _parse_messages(cell, name) if is_list else cell))
+        for column, remark in (record.remarks or {}).items():
+            if isinstance(remark, Unreadable):
+                pairs[column] = names[column], remark
+            else:
+                warnings[fold(names[column])] = remark
+        yield Row(header.at(record), to_object(pairs), len(record.text), warnings)
+
+
+def _column_names(header: Header, mapping: Mapping[str, str]) -> list[str]:
+    known = [fold(name) for name in header.names if fold(name) in names_for(NAMES, mapping)]
+    if repeated := [name for name in known if known.count(name) > 1]:
+        raise InputError(f"{header.at(header.record)}: two columns are named {repeated[0]}; rename one")
+    # pandas leaves the first column, its index, without a name.
+    return [name or (f"column {number}" if number > 1 else "unnamed") for number, name in enumerate(header.names, 1)]
+
+
+def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[Record]:
+    names, repeats = header.names, []
+    fenced = any(record.text.startswith("```") for record in header.above)
+    try:
+        for record in header.body(quoted):
+            if fenced and record.text.strip() == "```":
+                raise BadRecord(f"line {record.line}: a Markdown code fence is not a row; remove the line")
+            if not record.fits(len(names)):
+                raise InputError(
+                    f"{header.at(record)}: the row has {len(record.cells)} cells and the header on line "
+                    f"{header.record.line} has {len(names)}; put quotes around a cell that holds "
+                    f"{header.dialect.separator!r} or a line break"
+                )
+            if _repeats_header(record, names):
+                repeats.append(record.line)
+            elif record.width or record.remarks:
+                yield record
+    except BadRecord as error:
+        how = f'; a cell with a quote in it is put in quotes, and the quote doubled: "say ""hi""". Or {AS_TEXT}'
+        raise InputError(f"{header.source}, {error}{'' if fenced else how}") from None
+    if repeats:
+        count = f"{len(repeats)}, from {header.unit} {repeats[0]}"
+        notes.append(f"{header.source}: {header.unit}s that repeat the header are left out ({count})")
+
+
+def _repeats_header(record: Record, names: list[str]) -> bool:
+    """As in files joined with `cat`, where a byte-order mark may stand before the first cell's quote."""
+    cells = [cell.strip('\ufeff"') if cell.startswith("\ufeff") else cell for cell in record.cells[: len(names)]]
+    return [cell.strip() for cell in cells] == names
+
+
+def _with_line_feeds(cell: str, record: Record) -> str:
+    """Saving a file with another system's line ends changes those inside its cells too."""
+    if "\r" not in cell:
+        return cell
+    return cell.replace("\r\n", "\n") if record.text.endswith("\n") else CARRIAGE_RETURN.sub("\n", cell)
+
+
+def _parse_messages(cell: str, name: str) -> Any:
+    """From JSON, or from Python's spelling, which pandas writes."""
+    try:
+        return ast.literal_eval(cell.strip()) if re.match(r"\s*\[\s*\{\s*'", cell) else JSON.decode(cell)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        return Unreadable(f"{name} looks like a list of messages, but is not valid JSON ({error!s:.100})")

@@ -1,1 +1,0 @@
-"""CSV, TSV and Excel files: records first, then the header among them, then rows."""

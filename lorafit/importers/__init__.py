@@ -1,0 +1,1 @@
+"""Converts the configs and launch scripts of other trainers into recipes."""
