@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lorafit.adapters.form import Form
+from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.schema import Config
 from lorafit.data.example import Example
@@ -69,7 +69,7 @@ def base_model(folder):
 
 def peft_model(base, spec, tensors, scratch):
     """PEFT's own model, loaded from our export."""
-    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny", form=Form.of(base.config.to_dict()))
+    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny", form=ExportLayout.of(base.config.to_dict()))
     return PeftModel.from_pretrained(base, scratch, is_trainable=True, torch_device="cpu")
 
 

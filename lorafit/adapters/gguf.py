@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorafit.adapters.form import decoder_name, expert_blocks
+from lorafit.adapters.export_layout import decoder_name, expert_blocks
 from lorafit.adapters.peft_config import exported_projections, has_two_as
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.adapters.stacking import stacked_factors

@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from hashlib import blake2b
 
 import torch
 from torch import Tensor
 
-from lorafit.adapters.rounding import round_stochastically
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
 from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.weights import Sliceable, is_quantized
 
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of fp32's mantissa
+MULTIPLIER = -0x61C8864F  # odd, and near 2**32 / the golden ratio; products wrap around in int32
+LARGEST_BITS = 0x7FFF0000  # a NaN with a larger pattern would carry into the sign bit and become zero
 ELEMENTS_AT_ONCE = 2**24  # 64 MiB of fp32 sums, and as much noise
 
 
@@ -83,3 +87,26 @@ def _merge_whole(weight: Tensor, site: Site, adapter: Mapping[str, Sliceable], d
         )
     magnitude = adapter[site.magnitude_name][:] if dora else None
     return merge_block(site, weight, adapter[site.a_name][:], adapter[site.b_name][:], magnitude)
+
+
+def round_stochastically(exact: Tensor, dtype: torch.dtype, name: str, row: int = 0, column: int = 0) -> Tensor:
+    """`exact` is the fp32 block of the matrix `name` that starts at (`row`, `column`). It is overwritten."""
+    if dtype not in DROPPED_BITS:
+        return exact.to(dtype)
+    dropped = DROPPED_BITS[dtype]
+    seed = int.from_bytes(blake2b(name.encode(), digest_size=4).digest(), signed=True)
+    rows = _index_hashes(row, exact.shape[0], 0, exact.device) ^ seed
+    columns = _index_hashes(column, exact.shape[1], 1, exact.device)
+    # Hashing rows and columns apart leaves one multiplication for each element, whose top bits are the noise.
+    noise = (rows[:, None] ^ columns).mul_(MULTIPLIER).bitwise_right_shift_(32 - dropped).bitwise_and_(2**dropped - 1)
+    exact.view(torch.int32).clamp_(max=LARGEST_BITS).add_(noise).bitwise_and_(-(2**dropped))
+    return exact.to(dtype)
+
+
+@lru_cache(maxsize=256)
+def _index_hashes(start: int, count: int, axis: int, device: torch.device) -> Tensor:
+    """An int32 for each index along an axis."""
+    state = 2 * torch.arange(start, start + count, device=device) + axis
+    for _ in range(3):
+        state = (state ^ (state >> 16)) * 0x45D9F3B & 0xFFFFFFFF
+    return (state - 2**31).int()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorafit.adapters.form import Form, decoder_name
+from lorafit.adapters.export_layout import ExportLayout, decoder_name
 from lorafit.adapters.peft_config import (
     CONFIG_FILE,
     FILLERS_KEY,
@@ -25,7 +25,7 @@ from lorafit.models.files import read_json
 from lorafit.models.weights import Sliceable, save_tensors, stored_tensors
 
 
-def peft_tensors(spec: AdapterSpec, form: Form, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
+def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
     """The adapter under PEFT's keys, in fp32. Each site that shares an A gets a copy of it."""
     ours = {name: tensor[:].float().contiguous() for name, tensor in tensors}
     shapes = spec.shapes()
@@ -51,10 +51,10 @@ def write_adapter(
     *,
     base_model: str,
     revision: str | None = None,
-    form: Form | None = None,
+    form: ExportLayout | None = None,
 ) -> None:
     """Write the two files that PEFT and vLLM load, if `form` is that of the base model's config."""
-    form = form or Form.native(spec)
+    form = form or ExportLayout.native(spec)
     exported = peft_tensors(spec, form, tensors)
     metadata = {"format": "pt", FILLERS_KEY: " ".join(filler.module for filler in fillers(spec))}
     folder.mkdir(parents=True, exist_ok=True)

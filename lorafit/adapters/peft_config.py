@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from lorafit.adapters.form import Form, decoder_name, expert_blocks, renamed_block
+from lorafit.adapters.export_layout import ExportLayout, decoder_name, expert_blocks, renamed_block
 from lorafit.adapters.spec import AdapterSpec, Projection
 
 CONFIG_FILE = "adapter_config.json"
@@ -23,10 +23,12 @@ STACKED_GATE_UP = r"experts\.gate_up_proj"
 STACKED_DOWN = r"experts\.down_proj"
 
 
-def peft_config(spec: AdapterSpec, form: Form, base_model: str, revision: str | None = None) -> dict[str, Any]:
+def peft_config(
+    spec: AdapterSpec, layout: ExportLayout, base_model: str, revision: str | None = None
+) -> dict[str, Any]:
     """The content of adapter_config.json."""
     # With a task, PEFT would load a multimodal model's decoder alone, whose modules have other names.
-    mapping = form.wrapper and {"base_model_class": form.wrapper, "parent_library": "transformers"}
+    mapping = layout.wrapper and {"base_model_class": layout.wrapper, "parent_library": "transformers"}
     return {
         "peft_type": "LORA",
         "task_type": None if mapping else "CAUSAL_LM",
@@ -36,9 +38,9 @@ def peft_config(spec: AdapterSpec, form: Form, base_model: str, revision: str | 
         "r": spec.rank,
         "lora_alpha": int(spec.alpha) if float(spec.alpha).is_integer() else spec.alpha,
         "lora_dropout": 0.0 if spec.expert_rank else spec.dropout,  # PEFT refuses dropout on stacked experts
-        "target_modules": _target_modules(spec, form),
-        "target_parameters": _target_parameters(spec, form) or None,
-        **expert_patterns(spec, form),
+        "target_modules": _target_modules(spec, layout),
+        "target_parameters": _target_parameters(spec, layout) or None,
+        **expert_patterns(spec, layout),
         "use_rslora": spec.rslora,
         "use_dora": spec.dora,
         "bias": "none",
@@ -46,9 +48,9 @@ def peft_config(spec: AdapterSpec, form: Form, base_model: str, revision: str | 
     }
 
 
-def serving_rank(spec: AdapterSpec, form: Form | None = None) -> int:
+def serving_rank(spec: AdapterSpec, layout: ExportLayout | None = None) -> int:
     """What vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
-    return max([spec.rank, *expert_patterns(spec, form or Form.native(spec))["rank_pattern"].values()])
+    return max([spec.rank, *expert_patterns(spec, layout or ExportLayout.native(spec))["rank_pattern"].values()])
 
 
 def has_two_as(spec: AdapterSpec) -> bool:
@@ -60,15 +62,15 @@ def has_two_as(spec: AdapterSpec) -> bool:
     )
 
 
-def expert_patterns(spec: AdapterSpec, form: Form) -> dict[str, dict[str, Any]]:
+def expert_patterns(spec: AdapterSpec, layout: ExportLayout) -> dict[str, dict[str, Any]]:
     """The experts' ranks and alphas, where a reader would otherwise take the wrong ones."""
     rank, ranks, alphas = spec.expert_rank, {}, {}
-    if rank and form.experts == "stacked":
+    if rank and layout.experts == "stacked":
         ranks = {STACKED_DOWN: rank, STACKED_GATE_UP: rank} if rank != spec.rank else {}
         if has_two_as(spec):
             ranks[STACKED_GATE_UP] = 2 * rank
             alphas[STACKED_GATE_UP] = (math.sqrt(2) if spec.rslora else 2) * spec.alpha
-    elif rank and form.experts == "each":  # PEFT's conversion assumes `r` for experts, and a scale of alpha / r
+    elif rank and layout.experts == "each":  # PEFT's conversion assumes `r` for experts, and a scale of alpha / r
         ranks = {EACH_EXPERT: rank, STACKED_DOWN: rank, STACKED_GATE_UP: 2 * rank} if rank != spec.rank else {}
         alphas = {STACKED_GATE_UP: math.sqrt(2) * spec.alpha} if spec.rslora else {}
     elif rank and rank != spec.rank:
@@ -105,10 +107,10 @@ def exported_projections(spec: AdapterSpec) -> list[Projection]:
     return [*(site.projection for site in spec.sites.values()), *fillers(spec)]
 
 
-def _target_modules(spec: AdapterSpec, form: Form) -> list[str] | str:
+def _target_modules(spec: AdapterSpec, layout: ExportLayout) -> list[str] | str:
     """Short names where they select exactly the exported modules, and full ones elsewhere."""
-    projections = [each for each in exported_projections(spec) if form.experts != "stacked" or not each.is_expert]
-    if form.wrapper and projections and all("language_model." in each.module for each in projections):
+    projections = [each for each in exported_projections(spec) if layout.experts != "stacked" or not each.is_expert]
+    if layout.wrapper and projections and all("language_model." in each.module for each in projections):
         return _decoder_regex([each for each in projections if not each.is_expert] or projections)
     return list(dict.fromkeys(_target_name(projection, spec.everywhere) for projection in projections))
 
@@ -135,10 +137,10 @@ def _target_name(projection: Projection, everywhere: tuple[str, ...]) -> str:
     return f"{block}.{projection.leaf}"  # the name that PEFT maps to this layer's stacked parameter
 
 
-def _target_parameters(spec: AdapterSpec, form: Form) -> list[str]:
-    blocks = expert_blocks(site.projection for site in spec.sites.values()) if form.experts == "stacked" else {}
+def _target_parameters(spec: AdapterSpec, layout: ExportLayout) -> list[str]:
+    blocks = expert_blocks(site.projection for site in spec.sites.values()) if layout.experts == "stacked" else {}
     # In full for a multimodal class, so that PEFT refuses the decoder alone rather than leave it untrained.
-    names = (renamed_block(block if form.wrapper else _from_layers(block)) for block in blocks)
+    names = (renamed_block(block if layout.wrapper else _from_layers(block)) for block in blocks)
     return [f"{name}.{stack}" for name in names for stack in ("gate_up_proj", "down_proj")]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from lorafit.adapters.form import Form, decoder_name, expert_blocks, stacked_modules
+from lorafit.adapters.export_layout import ExportLayout, decoder_name, expert_blocks, stacked_modules
 from lorafit.adapters.peft_config import (
     CONFIG_FILE,
     FILLERS_KEY,
@@ -148,7 +148,7 @@ def _settings(folder: Path, config: dict[str, Any], shapes: Shapes, adapted: lis
 
 
 def _unsupported_patterns(config: dict[str, Any], spec: AdapterSpec) -> Iterator[str]:
-    for key, ours in expert_patterns(spec, Form()).items():
+    for key, ours in expert_patterns(spec, ExportLayout()).items():
         # PEFT adds a pattern for stacked experts to the config of any such model; it matches none of our modules.
         foreign = {pattern for pattern, value in (config.get(key) or {}).items() if ours.get(pattern) != value}
         if any(pattern_matches(pattern, module) for pattern in foreign for module in spec.sites):

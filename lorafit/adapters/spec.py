@@ -8,7 +8,7 @@ stacks them. A shared A appears once, under its owner's name.
 
 from dataclasses import dataclass
 
-from lorafit.models.projection import Projection
+from lorafit.models.storage import Projection
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafit.adapters.form import decoder_name, expert_blocks, renamed_block, stacked_modules
+from lorafit.adapters.export_layout import decoder_name, expert_blocks, renamed_block, stacked_modules
 from lorafit.adapters.peft_config import exported_projections, has_two_as, stated_scale
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.models.experts import own_rows

@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from lorafit.plan.activations import HOST_BLOCK
 
 
-def remade(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[None]:
+def recompute_saved(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[None]:
     """Operations in this context do not keep `tensor`, or any view of it: backward calls `make` for it."""
     storage = tensor.untyped_storage()._cdata
 
@@ -36,11 +36,11 @@ def _in_blocks(tensor: Tensor) -> Sequence[Tensor]:
 
 
 @dataclass(eq=False)
-class _Parked:
+class _Offloaded:
     blocks: list[Tensor]
     shape: torch.Size
     dtype: torch.dtype
-    before: "_Parked | None"  # backward needs that one next
+    before: "_Offloaded | None"  # backward needs that one next
     fetched: Tensor | None = None
 
 
@@ -57,17 +57,17 @@ class HostOffload:
         self.bytes_out = self.bytes_in = self.host_bytes = 0
         self._free: list[Tensor] = []
 
-    def parking(self, wanted: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
-        last: _Parked | None = None
+    def offload_saved(self, wanted: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
+        last: _Offloaded | None = None
 
-        def pack(saved: Tensor) -> Tensor | _Parked:
+        def pack(saved: Tensor) -> Tensor | _Offloaded:
             nonlocal last
             if not wanted(saved):
                 return saved.detach()
             parts = _in_blocks(saved.detach().contiguous())
             blocks = [self._block() for _ in parts]
             used = [block[: len(part)] for block, part in zip(blocks, parts, strict=True)]
-            last = _Parked(used, saved.shape, saved.dtype, last)
+            last = _Offloaded(used, saved.shape, saved.dtype, last)
             weakref.finalize(last, self._free.extend, blocks)
             self._copy(last.blocks, parts)
             self.bytes_out += saved.nbytes
@@ -84,12 +84,12 @@ class HostOffload:
             self._fetch(packed.before)
         return tensor
 
-    def _fetch(self, parked: _Parked) -> Tensor:
-        if parked.fetched is None:
-            parked.fetched = torch.empty(parked.shape, dtype=parked.dtype, device=self.device)
-            self._copy(_in_blocks(parked.fetched), parked.blocks)
-            self.bytes_in += parked.fetched.nbytes
-        return parked.fetched
+    def _fetch(self, offloaded: _Offloaded) -> Tensor:
+        if offloaded.fetched is None:
+            offloaded.fetched = torch.empty(offloaded.shape, dtype=offloaded.dtype, device=self.device)
+            self._copy(_in_blocks(offloaded.fetched), offloaded.blocks)
+            self.bytes_in += offloaded.fetched.nbytes
+        return offloaded.fetched
 
     def _block(self) -> Tensor:
         if self._free:

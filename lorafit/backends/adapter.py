@@ -1,15 +1,17 @@
 """This rank's part of one adapter on a Trainer's base: its values, gradient and optimizer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.merge import merge_block, round_stochastically
+from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.backends.flat import FlatBuffer
+from lorafit.backends.linear import LoraLinear
 from lorafit.backends.lora import Lora, stacked_rank
-from lorafit.backends.products import Product
 from lorafit.backends.protocol import NamedTensors
+from lorafit.backends.sharding import Shard, Split, is_first
 from lorafit.config.schema import OptimizerConfig
 from lorafit.data.example import Example
 from lorafit.world import World
@@ -23,15 +25,15 @@ class AdapterState:
         spec: AdapterSpec,
         optimizer: OptimizerConfig | None,
         seed: int,
-        products: Sequence[Product],
+        linears: Sequence[LoraLinear],
         dtype: torch.dtype,
         world: World,
     ) -> None:
         self.spec, self.seed = spec, seed
-        self.loras: dict[Product, Lora] = {}
+        self.loras: dict[LoraLinear, Lora] = {}
         owners: dict[str, Lora] = {}
-        for product in (product for product in products if stacked_rank(spec, product.stacks[0])):
-            lora = self.loras[product] = Lora(spec, product.stacks, product.split, product.spare, dtype, world.device)
+        for linear in (linear for linear in linears if stacked_rank(spec, linear.stacks[0])):
+            lora = self.loras[linear] = Lora(spec, linear.stacks, linear.split, linear.spare, dtype, world.device)
             if (owner := owners.setdefault(lora.factors[0].places[0].name, lora)) is not lora:
                 lora.share_a(owner)
         factors = [factor for lora in self.loras.values() for factor in lora.factors]
@@ -88,3 +90,32 @@ class AdapterState:
 
     def _buffers(self, moments: bool) -> dict[str, Tensor]:
         return {"": self.flat.values} | {f".{name}": moment for name, moment in self._moments.items() if moments}
+
+
+@torch.no_grad()
+def merged_shards(linears: Iterable[LoraLinear], adapter: AdapterState, everything: bool) -> Iterator[Shard]:
+    """Of the adapted weights, or of all. Of the ranks that hold the same part of a weight, one gives it."""
+    for linear in linears:
+        split = linear.split
+        if not is_first(split.holders(split.along or "rows")):
+            continue
+        for projection, weight in linear.weights():
+            site = adapter.spec.sites.get(projection.module)
+            for local_index, global_index in split.row_pieces(projection) if site or everything else ():
+                part, index = weight[local_index], (global_index, linear.columns)
+                merged = _merged(site, part, adapter, split, local_index, index) if site else part
+                yield Shard(f"{projection.module}.weight", index, merged)
+
+
+def _merged(
+    site: Site, weight: Tensor, adapter: AdapterState, split: Split, local_index: slice, index: tuple[slice, slice]
+) -> Tensor:
+    flat, (row, column) = adapter.flat, (part.start for part in index)
+    a, b = flat.local(flat.values, site.a_name), flat.local(flat.values, site.b_name)[local_index]
+    magnitude = flat.local(flat.values, site.magnitude_name)[local_index] if adapter.spec.dora else None
+    if magnitude is None or weight.shape[1] == site.projection.in_features:
+        return merge_block(site, weight, a, b, magnitude, row=row, column=column)
+    # DoRA normalises whole rows, and other tensor ranks hold the rest of these.
+    exact = torch.addmm(weight.float(), b, a, alpha=site.scale)
+    exact *= (magnitude / split.sum_over_columns(exact.square().sum(dim=1)).sqrt())[:, None]
+    return round_stochastically(exact, weight.dtype, f"{site.projection.module}.weight", row, column)

@@ -55,6 +55,6 @@ def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
 
 def survey_model(model: ModelConfig) -> Survey:
     """Of a model of any family, found without its weights."""
-    from lorafit.backends.fsdp2.survey import survey
+    from lorafit.backends.fsdp2.adapt import survey
 
     return survey(model)

@@ -28,14 +28,14 @@ RUN_VALUES = 2**22  # bounds the gradients that wait to be added to the flat buf
 
 
 class Place(NamedTuple):
-    """`local[here]` is `whole[there]`, for the whole tensor of this name."""
+    """`local[local_index]` is `whole[global_index]`, for the whole tensor of this name."""
 
     name: str
-    there: Index
-    here: tuple[int | slice, ...]
+    global_index: Index
+    local_index: tuple[int | slice, ...]
 
 
-class Block(NamedTuple):
+class WorkingBlock(NamedTuple):
     """`working[target]` is `scale * local[source]`. The rest of a working copy is zero."""
 
     source: tuple[EllipsisType | slice, ...]  # each starts with `...`, so that it serves a stack of factors too
@@ -49,12 +49,12 @@ class Factor(NamedTuple):
     shape: tuple[int, ...]
     places: list[Place]
     working: nn.Parameter
-    blocks: tuple[Block, ...]
+    blocks: tuple[WorkingBlock, ...]
     holders: tuple[dist.ProcessGroup, ...]  # over which its gradient is summed
     repeats: int  # how many times that sum counts each token
 
 
-class _Run:
+class _FactorStack:
     """Factors that are alike, side by side in the flat buffer and in their working copy."""
 
     def __init__(self, factors: Sequence[Factor], start: int, device: torch.device) -> None:
@@ -75,13 +75,13 @@ class FlatBuffer:
     def __init__(self, factors: Sequence[Factor], spec: AdapterSpec, world: World, trainable: bool) -> None:
         self.shapes, self.world = spec.shapes(), world
         self.buckets: dict[tuple[dist.ProcessGroup, ...], slice] = {}
-        self._runs: list[_Run] = []
+        self._runs: list[_FactorStack] = []
         end = 0
         # By the groups' names, so that every rank meets its collectives in the same order.
         for holders in sorted({f.holders for f in factors}, key=lambda groups: [g.group_name for g in groups]):
             start = end
             for alike in _alike([factor for factor in factors if factor.holders == holders]):
-                self._runs.append(_Run(alike, end, world.device))
+                self._runs.append(_FactorStack(alike, end, world.device))
                 end = self._runs[-1].span.stop
             end += -end % ROW
             self.buckets[holders] = slice(start, end)
@@ -162,7 +162,7 @@ class FlatBuffer:
     def local(self, buffer: Tensor, name: str) -> Tensor:
         """This rank's shard of a named tensor, in a buffer laid out like `values`."""
         run, number, place = self._places[name]
-        return run.part_of(buffer)[number, *place.here]
+        return run.part_of(buffer)[number, *place.local_index]
 
     def gather(self, buffers: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors on rank 0's CPU, a layer at a time. The buffers' keys end the names."""
@@ -170,7 +170,7 @@ class FlatBuffer:
         for _, names in groupby(self.shapes, key=layer_of):
             wanted = [(name, suffix) for name in names for suffix in buffers]
             shards = [
-                Shard(name + suffix, mine[name].there, self.local(buffers[suffix], name))
+                Shard(name + suffix, mine[name].global_index, self.local(buffers[suffix], name))
                 for name, suffix in wanted
                 if name in mine
             ]
@@ -187,8 +187,10 @@ class FlatBuffer:
             if tuple(whole.shape) != self.shapes[name]:
                 raise InputError(f"{key} has shape {tuple(whole.shape)}, but this run needs {self.shapes[name]}.")
             if name in self._places:
-                there = self._places[name][2].there  # a tensor on disk takes only slices
-                self.local(buffer, name).copy_(whole[there] if isinstance(there[0], slice) else whole[:][there])
+                global_index = self._places[name][2].global_index  # a tensor on disk takes only slices
+                self.local(buffer, name).copy_(
+                    whole[global_index] if isinstance(global_index[0], slice) else whole[:][global_index]
+                )
         return set(wanted)
 
     def _factors(self) -> Iterator[Factor]:
@@ -199,7 +201,7 @@ class FlatBuffer:
             self._add_gradients(self._runs[number], ALL)
 
     @torch.no_grad()
-    def _add_gradients(self, run: _Run, which: slice) -> None:
+    def _add_gradients(self, run: _FactorStack, which: slice) -> None:
         assert self.gradients is not None
         parameters, first = [factor.working for factor in run.factors[which]], run.factors[0]
         self.reached.update(map(id, parameters))

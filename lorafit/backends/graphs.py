@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.flat import FlatBuffer
-from lorafit.backends.pack import DevicePack
+from lorafit.backends.protocol import DevicePack
 from lorafit.kernels.replay import Recording, unowned
 
 type Layers = Callable[[DevicePack], Tensor]

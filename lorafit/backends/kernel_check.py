@@ -19,7 +19,7 @@ from lorafit.backends.frozen import whole_blocks
 from lorafit.backends.sharding import length
 from lorafit.errors import RunError
 from lorafit.kernels import choice
-from lorafit.kernels.check import ADAPTER_OPERATIONS, Check, Finding, Heads, Linear, Sizes
+from lorafit.kernels.check import ADAPTER_OPERATIONS, Check, Heads, KernelFinding, LinearSize, Sizes
 from lorafit.kernels.logprobs import softmax_parts
 from lorafit.kernels.quantized_experts import BLOCKS
 from lorafit.models.families.spec import Attention, DeltaNet, Latent
@@ -52,7 +52,7 @@ def choose_kernels(plan: Plan, world: World, spec: AdapterSpec | None = None) ->
     return {operation: ", ".join(words) for operation, words in lines.items()}
 
 
-def check_kernels(plan: Plan, device: torch.device, spec: AdapterSpec | None = None) -> list[Finding]:
+def check_kernels(plan: Plan, device: torch.device, spec: AdapterSpec | None = None) -> list[KernelFinding]:
     softmax = compiled(softmax_parts) if plan.compile else None
     check = Check(_sizes(plan, spec), device, getattr(torch, plan.dtype), softmax)
     with compiler_settings(), torch.enable_grad():
@@ -63,7 +63,7 @@ def check_kernels(plan: Plan, device: torch.device, spec: AdapterSpec | None = N
     return findings
 
 
-def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | None) -> list[Finding]:
+def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | None) -> list[KernelFinding]:
     """A failure is not remembered, since its cause may be mended."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     versions = __version__, torch.__version__, torch.version.cuda, torch.backends.cudnn.version()
@@ -73,7 +73,7 @@ def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | N
     file = Path(cached_assets_path("lorafit", "kernels"), f"{key[:32]}.json")
     with FileLock(file.with_suffix(".lock")):  # a node's first rank checks, and its others read the result
         if file.exists():
-            return [Finding(*each) for each in json.loads(file.read_text())]
+            return [KernelFinding(*each) for each in json.loads(file.read_text())]
         findings = check_kernels(plan, device, spec)
         if not any(each.problem for each in findings):
             file.with_suffix(".part").write_text(json.dumps(findings))
@@ -87,20 +87,20 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
     temperature, is_fp8 = config.rollout.temperature if config.samples else 1.0, config.model.quantize == "fp8"
     if shape is None:  # config.json does not say, so those of a common model
         rank = (spec or config.lora).rank
-        wide, expert = Linear(3072, 1024, rank), Linear(1536, 1024, rank)
+        wide, expert = LinearSize(3072, 1024, rank), LinearSize(1536, 1024, rank)
         return Sizes(1024, 32000, (Heads(16, 8, 128, True),), (wide,), experts=(expert,), fp8=is_fp8)
 
     def products(plan: Plan) -> list[dict[str, Product]]:
         return [layer.products for stage in stage_products(plan, shape) for layer in stage]
 
-    dense: list[Linear] = []
-    experts: list[Linear] = []
+    dense: list[LinearSize] = []
+    experts: list[LinearSize] = []
     mlps = []
     for stored, adapted in zip(
         products(plan), products(replace(plan, spec=spec if plan.shape and spec else plan.spec)), strict=True
     ):
         layer = {
-            name: Linear(each.rows, each.columns, each.stacked_rank, spare_rank(plan, stored[name]))
+            name: LinearSize(each.rows, each.columns, each.stacked_rank, spare_rank(plan, stored[name]))
             for name, each in adapted.items()
         }
         for name, linear in layer.items():
@@ -126,11 +126,11 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
     )
 
 
-def _in_whole_blocks(linear: Linear, ranks: int, block: int) -> list[Linear]:
+def _in_whole_blocks(linear: LinearSize, ranks: int, block: int) -> list[LinearSize]:
     """Each rank's frozen part of quantised experts that are split by columns."""
     parts = (slice(rank * linear.columns, (rank + 1) * linear.columns) for rank in range(ranks))
     widths = (length(whole_blocks(part, ranks * linear.columns, block)) for part in parts)
-    return [Linear(linear.rows, width, 0) for width in widths if width != linear.columns]
+    return [LinearSize(linear.rows, width, 0) for width in widths if width != linear.columns]
 
 
 def _head_parts(plan: Plan, mixer: Attention | Latent | DeltaNet) -> int:

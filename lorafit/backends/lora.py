@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.dropout import dropout, row_numbers
-from lorafit.backends.flat import Block, Factor, Place
+from lorafit.backends.flat import Factor, Place, WorkingBlock
 from lorafit.backends.frozen import FrozenWeight, PlainWeight
 from lorafit.backends.sharding import ALL, Side, Split, length
 from lorafit.kernels import choice
@@ -63,26 +63,28 @@ class Lora(nn.Module):
         self.grouped_kernel = best_kernel("grouped_lora", device, dtype)
         padded = choice.padded_rank(total, self.widens and device.type == "cuda")
 
-        def factor(shape: tuple[int, ...], working: tuple[int, ...], cut_by: Side, *blocks: Block) -> Factor:
+        def factor(shape: tuple[int, ...], working: tuple[int, ...], cut_by: Side, *blocks: WorkingBlock) -> Factor:
             experts = (len(stacks),) if first[0].is_expert else ()
             unfilled = torch.empty((), dtype=dtype if len(shape) == 2 else torch.float32, device=device)
             parameter = nn.Parameter(unfilled.expand(*experts, *working))
             return Factor((*experts, *shape), [], parameter, blocks, split.holders(cut_by), split.repeats)
 
         rows, columns = spans[-1].stop, length(self.columns)
-        a = factor((total, columns), (padded, columns), "columns", Block((...,), (..., slice(total), ALL)))
-        diagonal = (Block((..., spans[n], ALL), (..., spans[n], ranks[n]), site.scale) for n, site in sites.items())
+        a = factor((total, columns), (padded, columns), "columns", WorkingBlock((...,), (..., slice(total), ALL)))
+        diagonal = (
+            WorkingBlock((..., spans[n], ALL), (..., spans[n], ranks[n]), site.scale) for n, site in sites.items()
+        )
         b = factor((rows, rank), (rows, padded), "rows", *diagonal)
-        magnitude = factor((rows,), (rows,), "rows", Block((...,), (...,)))
+        magnitude = factor((rows,), (rows,), "rows", WorkingBlock((...,), (...,)))
         for expert, stack in enumerate(stacks):
             at = (expert,) if stack[0].is_expert else ()
             for n in sites:
-                site, there = spec.sites[stack[n].module], split.row_index(stack[n])
+                site, global_index = spec.sites[stack[n].module], split.row_index(stack[n])
                 a.places.append(Place(site.a_name, (ALL, self.columns), (*at, ranks[n])))
-                b.places.append(Place(site.b_name, (there, ALL), (*at, spans[n])))
-                magnitude.places.append(Place(site.magnitude_name, (there,), (spans[n],)))
+                b.places.append(Place(site.b_name, (global_index, ALL), (*at, spans[n])))
+                magnitude.places.append(Place(site.magnitude_name, (global_index,), (spans[n],)))
         self.factors = [a, b, magnitude] if spec.dora else [a, b]
-        self.down, self.up, self.magnitude = a.working, b.working, magnitude.working if spec.dora else None
+        self.lora_A, self.lora_B, self.magnitude = a.working, b.working, magnitude.working if spec.dora else None
         if spec.dora:
             self.is_adapted = nn.Buffer(torch.zeros(rows, dtype=torch.bool, device=device))
             for n in sites:
@@ -94,14 +96,14 @@ class Lora(nn.Module):
 
     def share_a(self, owner: "Lora") -> None:
         """For a backend that calls q, k and v apart: in the fused form they are three products with one A."""
-        self.down, self.factors = owner.down, self.factors[1:]
+        self.lora_A, self.factors = owner.lora_A, self.factors[1:]
 
     def forward(self, x: Tensor, base: FrozenWeight) -> Tensor:
         """The whole layer but its bias, on [tokens, in]."""
         if isinstance(base, PlainWeight) and not self.drops:
-            y = lora_linear(x, self._weight(base), self.down, self.up)
+            y = lora_linear(x, self._weight(base), self.lora_A, self.lora_B)
         else:
-            y = base(x) + lora_term(self._dropped(x), self.down, self.up)
+            y = base(x) + lora_term(self._dropped(x), self.lora_A, self.lora_B)
         if self.magnitude is None:
             return y
         return (y * torch.where(self.is_adapted, self.magnitude / self.row_norms(base), 1)).to(y.dtype)
@@ -109,24 +111,24 @@ class Lora(nn.Module):
     def for_fusing(self, base: FrozenWeight) -> Adapted | None:
         """The layer as `gated_mlp` takes it, if that kernel can do it."""
         if self.fuses and isinstance(base, PlainWeight) and self.magnitude is None and not self.dropout:
-            return Adapted(self._weight(base), self.down, self.up, self.stacked_rank)
+            return Adapted(self._weight(base), self.lora_A, self.lora_B, self.stacked_rank)
         return None
 
     def grouped(self, x: Tensor, ends: Tensor, rows: Tensor | None = None) -> Tensor:
         """What the experts' adapters add. `rows` numbers the rows for dropout."""
-        low = grouped_linear(self._dropped(x, rows), self.down, ends, self.grouped_kernel)
-        return grouped_linear(low, self.up, ends, self.grouped_kernel)
+        low = grouped_linear(self._dropped(x, rows), self.lora_A, ends, self.grouped_kernel)
+        return grouped_linear(low, self.lora_B, ends, self.grouped_kernel)
 
     @torch.no_grad()
     def row_norms(self, base: FrozenWeight) -> Tensor:
         """Of `W + up down`, expanded so that the sum is never made. DoRA treats them as constants."""
-        weight, down, up = base.dense(), self.down, self.up
-        across = 2 * (weight @ down.T).float() + up.float() @ (down.float() @ down.float().T)
-        squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (across * up).sum(dim=1)
+        weight, lora_A, lora_B = base.dense(), self.lora_A, self.lora_B
+        across = 2 * (weight @ lora_A.T).float() + lora_B.float() @ (lora_A.float() @ lora_A.float().T)
+        squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (across * lora_B).sum(dim=1)
         return self.split.sum_over_columns(squares).sqrt()
 
     def _weight(self, base: PlainWeight) -> Tensor:
-        return widened(base.stored, self.down, self.up) if self.widens else base.dense()
+        return widened(base.stored, self.lora_A, self.lora_B) if self.widens else base.dense()
 
     def _dropped(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         if not self.drops:

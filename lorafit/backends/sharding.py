@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lorafit.models.projection import Projection
+from lorafit.models.storage import Projection
 from lorafit.world import World
 
 ALL = slice(None)
@@ -70,8 +70,12 @@ class Split:
 
     def row_index(self, projection: Projection) -> slice | list[int]:
         """This rank's rows of the whole weight."""
-        pieces = [there for _, there in self.row_pieces(projection)]
-        return pieces[0] if len(pieces) == 1 else [row for there in pieces for row in range(there.start, there.stop)]
+        pieces = [global_index for _, global_index in self.row_pieces(projection)]
+        return (
+            pieces[0]
+            if len(pieces) == 1
+            else [row for global_index in pieces for row in range(global_index.start, global_index.stop)]
+        )
 
     def columns(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "columns" else None)
@@ -89,10 +93,10 @@ class Split:
 
 
 class Shard(NamedTuple):
-    """The part `there` of the whole tensor of this name."""
+    """The part `global_index` of the whole tensor of this name."""
 
     name: str
-    there: Index
+    global_index: Index
     values: Tensor
 
 
@@ -101,7 +105,7 @@ def gather_whole(
 ) -> dict[str, Tensor]:
     """The whole tensors that the ranks' shards make up, on rank 0's `device`. Each rank sends one bucket."""
     bucket = torch.cat([shard.values.flatten() for shard in shards]).to(device) if shards else torch.empty(0)
-    contents = [(shard.name, shard.there, tuple(shard.values.shape)) for shard in shards]
+    contents = [(shard.name, shard.global_index, tuple(shard.values.shape)) for shard in shards]
     group = world.host_group if device.type == "cpu" else None
     listings = world.gather((contents, bucket.dtype))
     if shards and not world.is_leader:

@@ -10,24 +10,22 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.backends.adapter import AdapterState
+from lorafit.backends.adapter import AdapterState, merged_shards
 from lorafit.backends.compile import compiled, compiler_settings
-from lorafit.backends.guard import describe, first_bad_output
 from lorafit.backends.host_copy import Holders, HostCopy
 from lorafit.backends.kernel_check import choose_kernels
-from lorafit.backends.merging import merged_shards
-from lorafit.backends.pack import DevicePack
-from lorafit.backends.products import DenseProduct, Product
-from lorafit.backends.protocol import LossFn, NamedTensors, StepResult, Targets
+from lorafit.backends.linear import DenseLoraLinear, LoraLinear
+from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
 from lorafit.config.schema import OptimizerConfig
 from lorafit.data.example import Example
@@ -51,18 +49,18 @@ class RankInfo(NamedTuple):
 
 
 class Trainer(ABC):
-    """A backend supplies the model and this rank's Products in it, and runs packs through it."""
+    """A backend supplies the model and this rank's LoraLinears in it, and runs packs through it."""
 
     def __init__(
         self,
         plan: Plan,
         world: World,
         model: nn.Module,
-        products: Sequence[Product],
+        linears: Sequence[LoraLinear],
         projections: Sequence[Projection],
         rank: RankInfo,
     ) -> None:
-        self.plan, self.world, self.model, self.products, self.rank = plan, world, model, products, rank
+        self.plan, self.world, self.model, self.linears, self.rank = plan, world, model, linears, rank
         self.projections = projections  # of the whole model: all that can take an adapter
         self.packing, self.dtype = plan.config.data.packing, getattr(torch, plan.dtype)
         self.kernels: dict[str, str] = {}  # what the check before step 1 chose
@@ -84,9 +82,9 @@ class Trainer(ABC):
         """All of this rank's part of the base, by the ranks that hold the same."""
         return {(self.world.rank,): tensors_of([self.model])}
 
-    def readable(self, products: Sequence[Product]) -> AbstractContextManager[None]:
+    def readable(self, linears: Sequence[LoraLinear]) -> AbstractContextManager[None]:
         """Meanwhile the frozen weights of these products, which are of one layer, can be read on the device."""
-        return self._resident(products)
+        return self._resident(linears)
 
     def padded_size(self, tokens: int) -> int:
         multiple = self.plan.layout.token_multiple
@@ -104,7 +102,7 @@ class Trainer(ABC):
             raise InputError(f"The adapter does not fit this model, at {describe(foreign)}.")
         if optimizer and self.kernels:  # another rank makes other binaries
             self.kernels |= choose_kernels(self.plan, self.world, spec)
-        return AdapterState(spec, optimizer, seed, self.products, self.dtype, self.world)
+        return AdapterState(spec, optimizer, seed, self.linears, self.dtype, self.world)
 
     def load_adapter(self, adapter: AdapterState, tensors: NamedTensors) -> None:
         """From whole tensors, which every rank supplies. They may be safetensors slices."""
@@ -205,7 +203,7 @@ class Trainer(ABC):
 
         Every rank must exhaust it, and gets as many items; off rank 0 they are empty.
         """
-        mine = dict(_by_layer(self.products))
+        mine = dict(_by_layer(self.linears))
         wanted = (each for each in self.projections if everything or each.module in adapter.spec.sites)
         for layer, projections in groupby(wanted, key=lambda projection: layer_of(projection.module)):
             shapes = {f"{each.module}.weight": (each.out_features, each.in_features) for each in projections}
@@ -246,7 +244,7 @@ class Trainer(ABC):
         """The device is idle meanwhile, so a step that follows one of the same adapter only launches copies."""
         is_switch = adapter is None or adapter is not self.active
         if is_switch:
-            copies = [product.attach(adapter.loras.get(product) if adapter else None) for product in self.products]
+            copies = [linear.attach(adapter.loras.get(linear) if adapter else None) for linear in self.linears]
             self._spare_copies = [copy for copy in copies if copy]
             self._active = weakref.ref(adapter) if adapter else lambda: None
         if adapter is not None and (is_switch or not adapter.is_laid_out):
@@ -260,14 +258,14 @@ class Trainer(ABC):
         """Set DoRA's magnitudes to the rows' norms, so that they change nothing."""
         flat = adapter.flat
         flat.lay_out()
-        for _, products in _by_layer(adapter.loras):
-            with self.readable(products):
-                for product in products:
-                    assert isinstance(product, DenseProduct)
-                    lora = adapter.loras[product]
-                    norms = lora.row_norms(product.base)
+        for _, linears in _by_layer(adapter.loras):
+            with self.readable(linears):
+                for linear in linears:
+                    assert isinstance(linear, DenseLoraLinear)
+                    lora = adapter.loras[linear]
+                    norms = lora.row_norms(linear.base)
                     for place in lora.factors[-1].places:
-                        flat.local(flat.values, place.name).copy_(norms[place.here])
+                        flat.local(flat.values, place.name).copy_(norms[place.local_index])
 
     def _packs(self, batch: Sequence[Example], offsets: Indices) -> tuple[list[DevicePack], int]:
         """This rank's packs, and the tokens that all the ranks compute."""
@@ -325,6 +323,25 @@ class Trainer(ABC):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def describe(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more tensors, up to {names[-1]}"
+
+
+@contextmanager
+def first_bad_output(layers: dict[str, nn.Module]) -> Iterator[list[str]]:
+    """Yields a list that will hold the first layer to give an output that is not finite, if one does."""
+    found: list[str] = []
+
+    def look(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        if not found and not (output[0] if isinstance(output, tuple) else output).isfinite().all():
+            found.append(name)
+
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(look, name)))
+        yield found
+
+
 def tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Of a tensor that fsdp2 shards, this rank's shard."""
     tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
@@ -336,8 +353,8 @@ def _add_up(sums: dict[str, Tensor], more: dict[str, Tensor]) -> None:
         sums[name] = sums[name] + value if name in sums else value
 
 
-def _by_layer(products: Iterable[Product]) -> Iterator[tuple[int, list[Product]]]:
-    for layer, some in groupby(products, key=lambda product: layer_of(product.stacks[0][0].module)):
+def _by_layer(linears: Iterable[LoraLinear]) -> Iterator[tuple[int, list[LoraLinear]]]:
+    for layer, some in groupby(linears, key=lambda linear: layer_of(linear.stacks[0][0].module)):
         yield layer, list(some)
 
 

@@ -14,7 +14,7 @@ from lorafit.models.files import read_config
 from lorafit.runs.files import is_vacant
 
 if TYPE_CHECKING:
-    from lorafit.adapters.form import Reader
+    from lorafit.adapters.export_layout import Reader
     from lorafit.runs.trained import Trained
 
 SOURCE = f"{A_RUN} With --merge or --format gguf, an adapter's folder will do too."
@@ -84,7 +84,7 @@ def _write_gguf(trained: "Trained", output: Path) -> list[str]:
 
 def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> list[str]:
     """Returns what to do next."""
-    from lorafit.adapters.form import one_file_serves_both
+    from lorafit.adapters.export_layout import one_file_serves_both
     from lorafit.runs import export
     from lorafit.runs.card import ONE_READER
 

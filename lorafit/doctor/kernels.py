@@ -9,7 +9,7 @@ import torch
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.schema import Config
 from lorafit.doctor.checks import EXPERTS, Row
-from lorafit.kernels.check import TOLERANCE, Finding
+from lorafit.kernels.check import TOLERANCE, KernelFinding
 from lorafit.kernels.choice import ADA, capability_of
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
@@ -25,7 +25,7 @@ def kernel_rows(folder: Path, world: World) -> list[Row]:
     """Every rank calls it. `folder` is for a config.json, of which only the sizes are used."""
     shape = EXPERTS | WINDOWED | DENSE_FIRST | (REAL_WIDTHS if world.device.type == "cuda" else {})
     world.on_leader(lambda: (folder / "config.json").write_text(json.dumps(shape)))
-    by_kernel: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
+    by_kernel: dict[str, list[tuple[int, KernelFinding]]] = defaultdict(list)
     for quantize in (None, "fp8") if capability_of(world.device) >= ADA else (None,):
         config = Config.model_validate(
             {"model": {"path": str(folder), "quantize": quantize}, "data": {"train": __file__}}
@@ -37,7 +37,7 @@ def kernel_rows(folder: Path, world: World) -> list[Row]:
     return [_row(name, findings, TOLERANCE[getattr(torch, plan.dtype)]) for name, findings in by_kernel.items()]
 
 
-def _row(name: str, findings: list[tuple[int, Finding]], limit: float) -> Row:
+def _row(name: str, findings: list[tuple[int, KernelFinding]], limit: float) -> Row:
     if problems := {rank: finding.problem for rank, finding in findings if finding.problem}:
         return Row(name, "FAILED", f"rank {', '.join(map(str, problems))}: {problems[min(problems)]}")
     return Row(name, "ok", f"{max(finding.error or 0 for _, finding in findings):.1e} ({limit:.1e})")

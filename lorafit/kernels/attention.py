@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorafit.kernels import choice
 from lorafit.kernels.attention_kernels import KERNELS, Grads
-from lorafit.kernels.attention_schedule import Call, Schedule, schedule
+from lorafit.kernels.attention_schedule import AttentionCall, AttentionSchedule, schedule
 from lorafit.kernels.operators import operator
 from lorafit.kernels.replay import between_graphs
 
@@ -33,7 +33,7 @@ def attention(
     return _forward(q, k, v, runs, scale, window, kernel)[0][..., :value_size]
 
 
-def _schedule(q: Tensor, runs: Tensor, window: int | None, kernel: str | None) -> Schedule:
+def _schedule(q: Tensor, runs: Tensor, window: int | None, kernel: str | None) -> AttentionSchedule:
     kernels = (kernel, choice.PLAIN) if kernel else tuple(choice.usable("attention", q.device, q.dtype, q.shape[2]))
     return schedule(runs.numpy().tobytes(), window, kernels, q.device)
 
@@ -90,7 +90,7 @@ def _backward(
     calls, shares_keys = _schedule(q, runs, window, kernel)
     grad = grad.contiguous()
 
-    def differentiate(call: Call) -> Grads:
+    def differentiate(call: AttentionCall) -> Grads:
         at, keys, values = call.queries, _take(k, call.keys), _take(v, call.keys)
         return KERNELS[call.kernel].backward(
             grad[at], q[at], keys, values, out[at], lse[:, call.rows], call, scale, window
@@ -102,7 +102,7 @@ def _backward(
     # A key's gradient is summed in fp32, a call at a time, so that only one call's copies are held.
     sum_k, sum_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
 
-    def accumulate(call: Call) -> Tensor:
+    def accumulate(call: AttentionCall) -> Tensor:
         grad_q, grad_k, grad_v = differentiate(call)
         _add(sum_k, call.keys, grad_k)
         _add(sum_v, call.keys, grad_v)
@@ -126,3 +126,45 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | N
 
 
 torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+
+
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    runs: Tensor,
+    sinks: Tensor,
+    scale: float,
+    window: int | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """As `attention`. `sinks` is [heads] in fp32, and frozen."""
+    return _SinkAttention.apply(q, k, v, runs, sinks, scale, window, kernel)
+
+
+class _SinkAttention(torch.autograd.Function):
+    """A sink only enlarges the softmax's sum. Given that sum and the output, a kernel's own backward is exact."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        runs: Tensor,
+        sinks: Tensor,
+        scale: float,
+        window: int | None,
+        kernel: str | None,
+    ) -> Tensor:
+        out, lse = torch.ops.lorafit.attention(q, k, v, runs, scale, window, kernel)
+        total = torch.logaddexp(lse, sinks[:, None])
+        out = (out * (lse - total).exp().T[..., None]).to(q.dtype).contiguous()
+        ctx.save_for_backward(q, k, v, out, total, runs)
+        ctx.settings = scale, window, kernel
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_q, grad_k, grad_v = torch.ops.lorafit.attention_backward(grad, *ctx.saved_tensors, *ctx.settings)
+        return grad_q, grad_k, grad_v, None, None, None, None, None

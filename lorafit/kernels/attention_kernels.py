@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafit.kernels.attention_schedule import Call, cudnn_length
+from lorafit.kernels.attention_schedule import AttentionCall, cudnn_length
 
 aten = torch.ops.aten
 type Grads = tuple[Tensor, Tensor, Tensor]
@@ -20,9 +20,9 @@ IGNORED = 1e30  # as a query's lse, it makes all its weights zero, so backward t
 CAUSAL_FROM_THE_END = 2  # the efficient kernel's mask type
 
 
-class Kernel(NamedTuple):
-    forward: Callable[[Tensor, Tensor, Tensor, Call, float, int | None], tuple[Tensor, Tensor]]
-    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Call, float, int | None], Grads]
+class AttentionKernel(NamedTuple):
+    forward: Callable[[Tensor, Tensor, Tensor, AttentionCall, float, int | None], tuple[Tensor, Tensor]]
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionCall, float, int | None], Grads]
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _unbatched(x: Tensor) -> Tensor:
 
 
 def _flash_forward(
-    q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     assert call.bounds is not None
     out, lse, *_ = aten._flash_attention_forward.default(
@@ -51,7 +51,7 @@ def _flash_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    call: Call,
+    call: AttentionCall,
     scale: float,
     window: int | None,
 ) -> Grads:
@@ -74,7 +74,7 @@ class _Square(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, call: Call, q: Tensor, k: Tensor) -> "_Square":
+    def of(cls, call: AttentionCall, q: Tensor, k: Tensor) -> "_Square":
         first = len(k) - len(q)
         return cls(first, first + call.rows.stop - call.rows.start, cudnn_length(len(k)))
 
@@ -84,7 +84,9 @@ class _Square(NamedTuple):
         return _batched(x)
 
 
-def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float, _: int | None) -> tuple[Tensor, Tensor]:
+def _cudnn_forward(
+    q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float, _: int | None
+) -> tuple[Tensor, Tensor]:
     first, last, length = square = _Square.of(call, q, k)
     out, lse, *_rest = aten._scaled_dot_product_cudnn_attention.default(
         square.padded(q, first), square.padded(k), square.padded(v), None, True, 0.0, True, scale=scale
@@ -93,7 +95,15 @@ def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float, _:
 
 
 def _cudnn_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float, _: int | None
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    call: AttentionCall,
+    scale: float,
+    _: int | None,
 ) -> Grads:
     first, last, length = square = _Square.of(call, q, k)
     grad, q, out = (square.padded(x, first) for x in (grad, q, out))
@@ -114,7 +124,7 @@ def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
 
 
 def _efficient_forward(
-    q: Tensor, k: Tensor, v: Tensor, _: Call, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     inputs = q[None], _for_each_query_head(k, q), _for_each_query_head(v, q)
     out, lse, *_rest = aten._efficient_attention_forward.default(
@@ -124,7 +134,15 @@ def _efficient_forward(
 
 
 def _efficient_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, _: Call, scale: float, window: int | None
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    _: AttentionCall,
+    scale: float,
+    window: int | None,
 ) -> Grads:
     inputs = grad[None], q[None], _for_each_query_head(k, q), _for_each_query_head(v, q), None, out[None]
     lse = F.pad(lse, (0, -len(q) % 32), value=IGNORED).contiguous()[None]
@@ -153,7 +171,9 @@ def _cpu_settings(q: Tensor, k: Tensor, scale: float, window: int | None) -> dic
     return {"is_causal": is_causal, "attn_mask": None if is_causal else _mask(q, k, window, q.dtype), "scale": scale}
 
 
-def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, _: Call, scale: float, window: int | None) -> tuple[Tensor, Tensor]:
+def _cpu_forward(
+    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
         *map(_batched, (q, k, v)), 0.0, **_cpu_settings(q, k, scale, window)
     )
@@ -161,7 +181,15 @@ def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, _: Call, scale: float, window:
 
 
 def _cpu_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, _: Call, scale: float, window: int | None
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    _: AttentionCall,
+    scale: float,
+    window: int | None,
 ) -> Grads:
     grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
         *map(_batched, (grad, q, k, v, out)), lse[None], 0.0, **_cpu_settings(q, k, scale, window)
@@ -178,14 +206,24 @@ def _ungrouped(x: Tensor, like: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1).to(like.dtype)
 
 
-def _plain_forward(q: Tensor, k: Tensor, v: Tensor, _: Call, scale: float, window: int | None) -> tuple[Tensor, Tensor]:
+def _plain_forward(
+    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
     queries, keys, values = (_grouped(x, k.shape[1]) for x in (q, k, v))
     scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, window, torch.float32))
     return _ungrouped(scores.softmax(dim=-1) @ values, q), scores.logsumexp(dim=-1).flatten(0, 1)
 
 
 def _plain_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, _: Call, scale: float, window: int | None
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    _: AttentionCall,
+    scale: float,
+    window: int | None,
 ) -> Grads:
     grads, queries, keys, values, outs = (_grouped(x, k.shape[1]) for x in (grad, q, k, v, out))
     scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, window, torch.float32))
@@ -196,9 +234,9 @@ def _plain_backward(
 
 
 KERNELS = {
-    "cudnn": Kernel(_cudnn_forward, _cudnn_backward),
-    "flash": Kernel(_flash_forward, _flash_backward),
-    "efficient": Kernel(_efficient_forward, _efficient_backward),
-    "cpu_flash": Kernel(_cpu_forward, _cpu_backward),
-    "plain": Kernel(_plain_forward, _plain_backward),
+    "cudnn": AttentionKernel(_cudnn_forward, _cudnn_backward),
+    "flash": AttentionKernel(_flash_forward, _flash_backward),
+    "efficient": AttentionKernel(_efficient_forward, _efficient_backward),
+    "cpu_flash": AttentionKernel(_cpu_forward, _cpu_backward),
+    "plain": AttentionKernel(_plain_forward, _plain_backward),
 }

@@ -30,7 +30,7 @@ class Bounds(NamedTuple):
     most_keys: int
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     kernel: str
     rows: slice  # of the pack, that it computes
     queries: slice  # those, and any that follow them as padding
@@ -38,12 +38,12 @@ class Call(NamedTuple):
     bounds: Bounds | None = None
 
 
-class Schedule(NamedTuple):
-    calls: list[Call]  # in the order of their rows
+class AttentionSchedule(NamedTuple):
+    calls: list[AttentionCall]  # in the order of their rows
     shares_keys: bool  # some key's gradient comes in several parts
 
 
-class _Run(NamedTuple):
+class _TokenRun(NamedTuple):
     rows: range
     past: list[range]  # the rows of the ancestors that its first token sees, oldest first
 
@@ -59,7 +59,7 @@ def cudnn_length(tokens: int) -> int:
 
 
 @lru_cache(maxsize=32)  # a pipeline has several packs under way, and a model several kinds of layer
-def schedule(table: bytes, window: int | None, kernels: tuple[str, ...], device: torch.device) -> Schedule:
+def schedule(table: bytes, window: int | None, kernels: tuple[str, ...], device: torch.device) -> AttentionSchedule:
     """`table` is the bytes of `attention`'s `runs`, and `kernels` are those that may be used, best first."""
     runs = list(_read_runs(table, window))
     tokens, calls = runs[-1].rows.stop, []
@@ -70,12 +70,12 @@ def schedule(table: bytes, window: int | None, kernels: tuple[str, ...], device:
             calls += [_cudnn_call(run, tokens, device) for run in alike]
         else:
             calls += [call for run in alike for call in _tiles(kernel, run, window, device)]
-    return Schedule(
+    return AttentionSchedule(
         calls, shares_keys=any(isinstance(call.keys, Tensor) or call.keys != call.queries for call in calls)
     )
 
 
-def _read_runs(table: bytes, window: int | None) -> Iterator[_Run]:
+def _read_runs(table: bytes, window: int | None) -> Iterator[_TokenRun]:
     lengths, parents = np.frombuffer(table, np.int64).reshape(-1, 2).T.tolist()
     starts = list(accumulate(lengths, initial=0))
     for start, length, parent in zip(starts, lengths, parents, strict=False):
@@ -84,14 +84,14 @@ def _read_runs(table: bytes, window: int | None) -> Iterator[_Run]:
             holder = bisect_right(starts, parent) - 1
             past.append(range(starts[holder], parent + 1)[-wanted:])
             parent, wanted = parents[holder], wanted - len(past[-1])
-        yield _Run(range(start, start + length), past[::-1])
+        yield _TokenRun(range(start, start + length), past[::-1])
 
 
-def _is_windowed(run: _Run, window: int | None) -> bool:
+def _is_windowed(run: _TokenRun, window: int | None) -> bool:
     return window is not None and window < run.key_count
 
 
-def _choose(run: _Run, window: int | None, kernels: tuple[str, ...]) -> str:
+def _choose(run: _TokenRun, window: int | None, kernels: tuple[str, ...]) -> str:
     if kernels[0] == "efficient" and run.past and _is_windowed(run, window):
         return PLAIN  # its backward pass puts the window in the wrong place when there are more keys than queries
     if kernels[0] != "cudnn":
@@ -101,16 +101,16 @@ def _choose(run: _Run, window: int | None, kernels: tuple[str, ...]) -> str:
     return "cudnn" if (pays or kernels[1] == PLAIN) and not _is_windowed(run, window) else kernels[1]
 
 
-def _cudnn_call(run: _Run, tokens: int, device: torch.device) -> Call:
+def _cudnn_call(run: _TokenRun, tokens: int, device: torch.device) -> AttentionCall:
     rows = slice(run.rows.start, run.rows.stop)
     padded = slice(rows.start, rows.start + cudnn_length(len(run.rows)))
     if not run.past and padded.stop <= tokens:  # the next run's tokens serve as padding, with no copy
-        return Call("cudnn", rows, padded, padded)
-    return Call("cudnn", rows, rows, _keys([run], device))
+        return AttentionCall("cudnn", rows, padded, padded)
+    return AttentionCall("cudnn", rows, rows, _keys([run], device))
 
 
-def _flash_batches(runs: Iterator[_Run], tokens: int) -> Iterator[list[_Run]]:
-    batch: list[_Run] = []
+def _flash_batches(runs: Iterator[_TokenRun], tokens: int) -> Iterator[list[_TokenRun]]:
+    batch: list[_TokenRun] = []
     keys, most_keys = 0, most_call_keys(tokens)
     for run in runs:
         if len(batch) == FLASH_RUNS or keys + run.key_count > most_keys:
@@ -121,16 +121,16 @@ def _flash_batches(runs: Iterator[_Run], tokens: int) -> Iterator[list[_Run]]:
     yield batch
 
 
-def _flash_call(runs: Sequence[_Run], device: torch.device) -> Call:
+def _flash_call(runs: Sequence[_TokenRun], device: torch.device) -> AttentionCall:
     rows = slice(runs[0].rows.start, runs[-1].rows.stop)
     queries, keys = [len(run.rows) for run in runs], [run.key_count for run in runs]
     starts = _send(np.cumsum([[0, *queries], [0, *keys]], axis=1), device)
     # Told that no run has more than one query, flash takes its decoding route, whose results lie otherwise.
     bounds = Bounds(starts[0], starts[1], max(2, *queries), max(2, *keys))
-    return Call("flash", rows, rows, _keys(runs, device), bounds)
+    return AttentionCall("flash", rows, rows, _keys(runs, device), bounds)
 
 
-def _tiles(kernel: str, run: _Run, window: int | None, device: torch.device) -> Iterator[Call]:
+def _tiles(kernel: str, run: _TokenRun, window: int | None, device: torch.device) -> Iterator[AttentionCall]:
     is_causal = not run.past and not _is_windowed(run, window)
     needs_mask = kernel == PLAIN or (kernel == "cpu_flash" and not is_causal)
     size = MASK_ROWS if needs_mask else len(run.rows)
@@ -140,10 +140,10 @@ def _tiles(kernel: str, run: _Run, window: int | None, device: torch.device) -> 
         rows = slice(run.rows.start + start, run.rows.start + stop)
         first, last = 0 if window is None else max(0, past + start + 1 - window), past + stop
         keys = path[first:last] if isinstance(path, Tensor) else slice(path.start + first, path.start + last)
-        yield Call(kernel, rows, rows, keys)
+        yield AttentionCall(kernel, rows, rows, keys)
 
 
-def _keys(runs: Sequence[_Run], device: torch.device) -> slice | Tensor:
+def _keys(runs: Sequence[_TokenRun], device: torch.device) -> slice | Tensor:
     if not any(run.past for run in runs):
         return slice(runs[0].rows.start, runs[-1].rows.stop)
     spans = [span for run in runs for span in (*run.past, run.rows)]

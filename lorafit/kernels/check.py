@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lorafit.kernels import choice, fp8, mxfp4
 from lorafit.kernels.attention import attention
-from lorafit.kernels.attention_reference import FLAT, TREE, dense_attention
 from lorafit.kernels.delta_rule import delta_rule, stepwise_delta_rule
 from lorafit.kernels.grouped import grouped_linear
 from lorafit.kernels.logprobs import Softmax, softmax_parts, token_logprobs
@@ -24,6 +23,9 @@ from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.mlp import Adapted, gated_mlp
 from lorafit.kernels.pointwise import swiglu
 
+# For `attention`'s `runs`: sequences of several lengths, and a tree with branches on two levels.
+FLAT = (200, -1, 1, -1, 55, -1)
+TREE = (150, -1, 40, 99, 1, 99, 30, 159, 35, -1)
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # of the error's norm, as a share of the result's
 TOKENS = 200
 LONG = (1100, -1, 60, -1)  # a pack for the kernels that only long sequences get
@@ -43,7 +45,7 @@ class Heads(NamedTuple):
     has_window: bool = False
 
 
-class Linear(NamedTuple):
+class LinearSize(NamedTuple):
     """A rank's part of a product."""
 
     rows: int
@@ -59,9 +61,9 @@ class Sizes:
     hidden: int
     vocab: int
     attention: tuple[Heads, ...] = ()
-    dense: tuple[Linear, ...] = ()
-    mlps: tuple[tuple[Linear, Linear], ...] = ()  # gate_up and down, of those that the fused kernel could take
-    experts: tuple[Linear, ...] = ()
+    dense: tuple[LinearSize, ...] = ()
+    mlps: tuple[tuple[LinearSize, LinearSize], ...] = ()  # gate_up and down, of those that the fused kernel could take
+    experts: tuple[LinearSize, ...] = ()
     expert_count: int = len(EXPERT_TOKENS)
     fp8: bool = False
     delta_net: tuple[int, int, int, int] | None = None  # key heads, value heads, and the size of each
@@ -70,7 +72,7 @@ class Sizes:
     entropy: bool = False
 
 
-class Finding(NamedTuple):
+class KernelFinding(NamedTuple):
     operation: str
     kernel: str
     error: float | None  # the worst, of the value and the gradients; None if the kernel raised
@@ -85,7 +87,7 @@ class Check:
         self.random = torch.Generator(device).manual_seed(0)
         self._failed: set[tuple[str, str]] = set()
 
-    def findings(self, only: Container[str] | None = None) -> Iterator[Finding]:
+    def findings(self, only: Container[str] | None = None) -> Iterator[KernelFinding]:
         """For each use of an operation, its kernels in the table's order until one passes."""
         for operation, errors, size in self._uses():
             if only is not None and operation not in only:
@@ -121,17 +123,17 @@ class Check:
                 yield "grouped_lora", partial(self._grouped_lora, linear), 0
         yield "logprobs", self._logprobs, 0
 
-    def _judge(self, operation: str, kernel: str, errors: Errors) -> Finding:
+    def _judge(self, operation: str, kernel: str, errors: Errors) -> KernelFinding:
         try:
             error = max(math.inf if math.isnan(error) else error for error in errors(kernel))
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             first_line = str(failure).strip().partition("\n")[0]
-            return Finding(operation, kernel, None, f"it raised {type(failure).__name__}: {first_line}")
+            return KernelFinding(operation, kernel, None, f"it raised {type(failure).__name__}: {first_line}")
         tolerance = TOLERANCE[self.dtype]
         problem = f"it differs from its formula by {error:.2g}, and {tolerance:g} is allowed"
-        return Finding(operation, kernel, error, problem if error > tolerance else None)
+        return KernelFinding(operation, kernel, error, problem if error > tolerance else None)
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(std=std, generator=self.random)
@@ -180,29 +182,29 @@ class Check:
         values = sign * torch.where(exponent > 0, (2 + mantissa) * 2**exponent / 4, mantissa / 2)
         yield _error(mxfp4.expand(blocks, scales, self.dtype, kernel), values * 2 ** (scales[:, None] - 127.0))
 
-    def _adapted(self, linear: Linear, may_widen: bool) -> tuple[Tensor, Adapted]:
+    def _adapted(self, linear: LinearSize, may_widen: bool) -> tuple[Tensor, Adapted]:
         """A random weight, and the same with an adapter, laid out as the step has them."""
         rows, columns, rank, spare = linear
         widens = may_widen and rank <= spare
         padded = choice.padded_rank(rank, widens and self.device.type == "cuda")
         stored = self._normal(*with_spare(rows, columns, spare), std=columns**-0.5)
         # So that the adapter adds as much as the weight gives.
-        down, up = self._normal(padded, columns, std=columns**-0.5), self._normal(rows, padded, std=rank**-0.5)
-        down[rank:], up[:, rank:] = 0, 0
+        lora_A, lora_B = self._normal(padded, columns, std=columns**-0.5), self._normal(rows, padded, std=rank**-0.5)
+        lora_A[rank:], lora_B[:, rank:] = 0, 0
         if widens:
-            spare_copy(stored, down, up)()
+            spare_copy(stored, lora_A, lora_B)()
         weight = stored[:rows, :columns]
-        return weight, Adapted(widened(stored, down, up) if widens else weight, down, up, rank)
+        return weight, Adapted(widened(stored, lora_A, lora_B) if widens else weight, lora_A, lora_B, rank)
 
-    def _lora(self, linear: Linear, kernel: str) -> Iterator[float]:
+    def _lora(self, linear: LinearSize, kernel: str) -> Iterator[float]:
         weight, adapted = self._adapted(linear, kernel == "widened")
         return self._compare(
-            lambda x, down, up: lora_linear(x, adapted.weight, down, up),
-            lambda x, down, up: x @ weight.float().T + x @ down.T @ up.T,
-            *(self._normal(TOKENS, linear.columns), adapted.down, adapted.up),
+            lambda x, lora_A, lora_B: lora_linear(x, adapted.weight, lora_A, lora_B),
+            lambda x, lora_A, lora_B: x @ weight.float().T + x @ lora_A.T @ lora_B.T,
+            *(self._normal(TOKENS, linear.columns), adapted.lora_A, adapted.lora_B),
         )
 
-    def _mlp(self, gate_up: Linear, out: Linear, kernel: str) -> Iterator[float]:
+    def _mlp(self, gate_up: LinearSize, out: LinearSize, kernel: str) -> Iterator[float]:
         widens = ("lora", "widened") not in self._failed | choice.rejected
         (weight1, first), (weight2, second) = self._adapted(gate_up, widens), self._adapted(out, widens)
 
@@ -210,10 +212,12 @@ class Check:
             inner = swiglu(lora_linear(x, weight1.to(x.dtype), *factors[:2]))
             return lora_linear(inner, weight2.to(x.dtype), *factors[2:])
 
-        def fused(x: Tensor, down1: Tensor, up1: Tensor, down2: Tensor, up2: Tensor) -> Tensor:
-            return gated_mlp(x, first._replace(down=down1, up=up1), second._replace(down=down2, up=up2))
+        def fused(x: Tensor, lora_A1: Tensor, lora_B1: Tensor, lora_A2: Tensor, lora_B2: Tensor) -> Tensor:
+            return gated_mlp(
+                x, first._replace(lora_A=lora_A1, lora_B=lora_B1), second._replace(lora_A=lora_A2, lora_B=lora_B2)
+            )
 
-        inputs = self._normal(TOKENS, gate_up.columns), first.down, first.up, second.down, second.up
+        inputs = self._normal(TOKENS, gate_up.columns), first.lora_A, first.lora_B, second.lora_A, second.lora_B
         return self._compare(unfused if kernel == choice.PLAIN else fused, unfused, *inputs)
 
     def _experts(self, kernel: str, outputs: int, inputs: int, is_trained: bool) -> Iterator[float]:
@@ -229,15 +233,15 @@ class Check:
 
         return self._compare(grouped, formula, x, *[frozen] * is_trained)
 
-    def _grouped(self, linear: Linear, kernel: str) -> Iterator[float]:
+    def _grouped(self, linear: LinearSize, kernel: str) -> Iterator[float]:
         return self._experts(kernel, linear.rows, linear.columns, is_trained=False)
 
-    def _grouped_lora(self, linear: Linear, kernel: str) -> Iterator[float]:
+    def _grouped_lora(self, linear: LinearSize, kernel: str) -> Iterator[float]:
         rank = choice.padded_rank(linear.rank, in_spare=False)
         yield from self._experts(kernel, rank, linear.columns, is_trained=True)
         yield from self._experts(kernel, linear.rows, rank, is_trained=True)
 
-    def _fp8(self, linear: Linear, kernel: str) -> Iterator[float]:
+    def _fp8(self, linear: LinearSize, kernel: str) -> Iterator[float]:
         def rounded(x: Tensor) -> Tensor:
             values, scales = fp8.quantize_rows(x)
             return values.float() * scales
@@ -271,6 +275,26 @@ class Check:
         yield from self._compare(ours, formula, self._normal(tokens, sizes.hidden))
         if sizes.entropy:
             yield _error(*entropies)
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None = None) -> Tensor:
+    """What `attention` computes, in the inputs' dtype."""
+    parents = list(range(-1, len(q) - 1))
+    start = 0
+    for length, parent in runs.view(-1, 2).tolist():
+        parents[start] = parent
+        start += length
+    sees = torch.zeros(len(q), len(q), dtype=torch.bool)
+    rows, ancestors, parent_of = torch.arange(len(q)), torch.arange(len(q)), torch.tensor(parents)
+    for _ in range(window or len(q)):
+        sees[rows, ancestors] = True
+        ancestors = parent_of[ancestors]
+        rows, ancestors = rows[ancestors >= 0], ancestors[ancestors >= 0]
+        if not len(rows):
+            break
+    keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = (scale * torch.einsum("qhd,khd->hqk", q, keys)).masked_fill(~sees.to(q.device), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values)
 
 
 def _error(found: Tensor, wanted: Tensor) -> float:

@@ -29,7 +29,7 @@ class Level(NamedTuple):
     counts: list[int]  # of first chunks, second chunks, ...
 
 
-class Schedule(NamedTuple):
+class DeltaSchedule(NamedTuple):
     levels: list[Level]
     places: Tensor | None  # of each of the pack's rows among the levels' results
 
@@ -59,7 +59,7 @@ def earlier_rows(runs: bytes, count: int, device: torch.device) -> Tensor:
 
 
 @lru_cache(maxsize=32)
-def schedule(runs: bytes, device: torch.device) -> Schedule:
+def schedule(runs: bytes, device: torch.device) -> DeltaSchedule:
     """`runs` is the bytes of `attention`'s."""
     levels: list[Level] = []
     waiting, done = _sequences(runs), 0
@@ -73,7 +73,7 @@ def schedule(runs: bytes, device: torch.device) -> Schedule:
             places[rows[repeated:]] = done + np.arange(repeated, len(rows))
             done += len(rows)
         ends = {int(each.rows[-1]): place for place, each in enumerate(ready) if each.repeated < len(each.rows)}
-    return Schedule(levels, None if len(levels) == 1 and levels[0].rows is None else _send(places, device))
+    return DeltaSchedule(levels, None if len(levels) == 1 and levels[0].rows is None else _send(places, device))
 
 
 def _sequences(runs: bytes) -> list[_Sequence]:

@@ -29,7 +29,7 @@ def _product(x: Tensor, weight: Tensor, dtype: torch.dtype, kernel: str) -> Tens
     return torch._scaled_mm(values, weight.T, one, one, out_dtype=dtype, use_fast_accum=True) * scale
 
 
-class _Linear(torch.autograd.Function):
+class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: Tensor, scale: Tensor, kernel: str) -> Tensor:
         ctx.save_for_backward(transposed, scale)
@@ -44,4 +44,4 @@ class _Linear(torch.autograd.Function):
 
 def fp8_linear(x: Tensor, weight: Tensor, transposed: Tensor, scale: Tensor, kernel: str) -> Tensor:
     """weight: [out, in]; scale: [out]. The tensor cores read FP8 along one axis only, so backward needs a transpose."""
-    return _Linear.apply(x, weight, transposed, scale, kernel)
+    return _Fp8Linear.apply(x, weight, transposed, scale, kernel)

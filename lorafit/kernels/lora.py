@@ -24,71 +24,71 @@ def with_spare(out_features: int, in_features: int, rank: int) -> tuple[int, int
     return (out_features, in_features + spare) if out_features > in_features else (out_features + spare, in_features)
 
 
-def widened(stored: Tensor, down: Tensor, up: Tensor) -> Tensor:
+def widened(stored: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
     """A weight stored `with_spare`, cut to the spare rows or columns that this adapter takes."""
-    return stored[: len(up) + len(down), : down.shape[1] + len(down)]
+    return stored[: len(lora_B) + len(lora_A), : lora_A.shape[1] + len(lora_A)]
 
 
-def spare_copy(stored: Tensor, down: Tensor, up: Tensor) -> Callable[[], object]:
+def spare_copy(stored: Tensor, lora_A: Tensor, lora_B: Tensor) -> Callable[[], object]:
     """Call the result whenever the adapter changes: it copies the adapter's factor into the spare part."""
-    weight, down, up = widened(stored, down, up), down.detach(), up.detach()
-    if len(stored) == len(up):
-        return partial(weight[:, down.shape[1] :].copy_, up)
-    return partial(weight[len(up) :].copy_, down)
+    weight, lora_A, lora_B = widened(stored, lora_A, lora_B), lora_A.detach(), lora_B.detach()
+    if len(stored) == len(lora_B):
+        return partial(weight[:, lora_A.shape[1] :].copy_, lora_B)
+    return partial(weight[len(lora_B) :].copy_, lora_A)
 
 
-def lora_linear(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+def lora_linear(x: Tensor, weight: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
     """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `widened` after a `spare_copy`."""
-    return _LoraLinear.apply(x, weight, down, up)
+    return _LoraLinearFunction.apply(x, weight, lora_A, lora_B)
 
 
-class _LoraLinear(torch.autograd.Function):
+class _LoraLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        low = x @ down.T
-        ctx.save_for_backward(x, weight, down, up, low)
-        return adapted_product(x, weight, low, up)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
+        low = x @ lora_A.T
+        ctx.save_for_backward(x, weight, lora_A, lora_B, low)
+        return adapted_product(x, weight, low, lora_B)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
-        x, weight, down, up, low = ctx.saved_tensors
-        grad_low = grad @ up
-        grad_x = adapted_product(grad, weight.T, grad_low, down.T) if ctx.needs_input_grad[0] else None
+        x, weight, lora_A, lora_B, low = ctx.saved_tensors
+        grad_low = grad @ lora_B
+        grad_x = adapted_product(grad, weight.T, grad_low, lora_A.T) if ctx.needs_input_grad[0] else None
         return grad_x, None, grad_low.T @ x, grad.T @ low
 
 
-def adapted_product(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+def adapted_product(x: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> Tensor:
     """`x weight' + low up'`."""
     if weight.shape[1] > x.shape[1]:
         return torch.cat([x, low], dim=1) @ weight.T
-    return _sum_of_products(x, weight[: len(up)], low, up)
+    return _sum_of_products(x, weight[: len(lora_B)], low, lora_B)
 
 
 @operator("sum_of_products")  # as the compiler would make the sum in a pass of its own
-def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, up: Tensor) -> Tensor:
+def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> Tensor:
     """The large product adds itself to the small one, so reading that is hidden behind its arithmetic."""
-    return (low @ up.T).addmm_(x, weight.T)
+    return (low @ lora_B.T).addmm_(x, weight.T)
 
 
-def lora_term(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+def lora_term(x: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
     """`(x down') up'` alone, to add to a product that is made in another way."""
-    return _LoraTerm.apply(x, down, up)
+    return _LoraTerm.apply(x, lora_A, lora_B)
 
 
 class _LoraTerm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        low = x @ down.T
-        ctx.save_for_backward(x, down, up, low)
-        return _product(low, up)
+    def forward(ctx: Any, x: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
+        low = x @ lora_A.T
+        ctx.save_for_backward(x, lora_A, lora_B, low)
+        return _product(low, lora_B)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, down, up, low = ctx.saved_tensors
-        grad_low = grad @ up
-        return _product(grad_low, down.T), grad_low.T @ x, grad.T @ low
+        x, lora_A, lora_B, low = ctx.saved_tensors
+        grad_low = grad @ lora_B
+        return _product(grad_low, lora_A.T), grad_low.T @ x, grad.T @ low
 
 
 @operator("product")  # as the compiler would copy the other term for an addmm, and not fuse the sum with what follows
-def _product(low: Tensor, up: Tensor) -> Tensor:
-    return low @ up.T
+def _product(low: Tensor, lora_B: Tensor) -> Tensor:
+    return low @ lora_B.T

@@ -21,8 +21,8 @@ class Adapted(NamedTuple):
     """As `lora_linear` takes them. `rank` is of the stacked A's, without padding."""
 
     weight: Tensor
-    down: Tensor
-    up: Tensor
+    lora_A: Tensor
+    lora_B: Tensor
     rank: int
 
 
@@ -40,34 +40,34 @@ class _GatedMlp(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight1: Tensor,
-        down1: Tensor,
-        up1: Tensor,
+        lora_A1: Tensor,
+        lora_B1: Tensor,
         weight2: Tensor,
-        down2: Tensor,
-        up2: Tensor,
+        lora_A2: Tensor,
+        lora_B2: Tensor,
         rank1: int,
         rank2: int,
     ) -> Tensor:
-        low1 = x @ down1.T
-        gate_up = adapted_product(x, weight1, low1, up1)
+        low1 = x @ lora_A1.T
+        gate_up = adapted_product(x, weight1, low1, lora_B1)
         active = gated(gate_up)
-        low2 = active @ down2.T
-        ctx.save_for_backward(x, weight1, down1, up1, weight2, down2, up2, low1, low2, gate_up)
+        low2 = active @ lora_A2.T
+        ctx.save_for_backward(x, weight1, lora_A1, lora_B1, weight2, lora_A2, lora_B2, low1, low2, gate_up)
         ctx.ranks = rank1, rank2
-        return adapted_product(active, weight2, low2, up2)
+        return adapted_product(active, weight2, low2, lora_B2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight1, down1, up1, weight2, down2, up2, low1, low2, gate_up = ctx.saved_tensors
+        x, weight1, lora_A1, lora_B1, weight2, lora_A2, lora_B2, low1, low2, gate_up = ctx.saved_tensors
         rank1, rank2 = ctx.ranks
-        grad_low2 = grad @ up2
-        grad_active = adapted_product(grad, weight2.T, grad_low2, down2.T)
-        grad_gate_up, up_parts, down_parts = _swiglu_backward(grad_active, gate_up, low1, grad_low2, rank1, rank2)
-        grad_up1 = F.pad(up_parts.sum(dim=0).to(x.dtype), (0, up1.shape[1] - rank1))
-        grad_down2 = F.pad(down_parts.sum(dim=0).to(x.dtype), (0, 0, 0, down2.shape[0] - rank2))
-        grad_low1 = grad_gate_up @ up1
-        grad_x = adapted_product(grad_gate_up, weight1.T, grad_low1, down1.T)
-        return grad_x, None, grad_low1.T @ x, grad_up1, None, grad_down2, grad.T @ low2, None, None
+        grad_low2 = grad @ lora_B2
+        grad_active = adapted_product(grad, weight2.T, grad_low2, lora_A2.T)
+        grad_gate_up, B_parts, A_parts = _swiglu_backward(grad_active, gate_up, low1, grad_low2, rank1, rank2)
+        grad_B1 = F.pad(B_parts.sum(dim=0).to(x.dtype), (0, lora_B1.shape[1] - rank1))
+        grad_A2 = F.pad(A_parts.sum(dim=0).to(x.dtype), (0, 0, 0, lora_A2.shape[0] - rank2))
+        grad_low1 = grad_gate_up @ lora_B1
+        grad_x = adapted_product(grad_gate_up, weight1.T, grad_low1, lora_A1.T)
+        return grad_x, None, grad_low1.T @ x, grad_B1, None, grad_A2, grad.T @ low2, None, None
 
 
 def _outputs(
@@ -85,10 +85,10 @@ def _swiglu_backward(
     """The gradient of `gate_up`, and in parts those of the first product's `up` and the second's `down`."""
     from lorafit.kernels import mlp_triton
 
-    grad_gate_up, up_parts, down_parts = _outputs(grad, gate_up, low, grad_low, rank1, rank2)
+    grad_gate_up, B_parts, A_parts = _outputs(grad, gate_up, low, grad_low, rank1, rank2)
     inputs = (x.contiguous() for x in (grad, gate_up, low, grad_low))
-    mlp_triton.swiglu_backward(*inputs, grad_gate_up=grad_gate_up, up_parts=up_parts, down_parts=down_parts)
-    return grad_gate_up, up_parts, down_parts
+    mlp_triton.swiglu_backward(*inputs, grad_gate_up=grad_gate_up, B_parts=B_parts, A_parts=A_parts)
+    return grad_gate_up, B_parts, A_parts
 
 
 torch.library.register_fake(_swiglu_backward, _outputs)

@@ -34,7 +34,7 @@ def rounded(weight: Tensor) -> Tensor:
     return dequantize(*quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
 
 
-class _Linear(torch.autograd.Function):
+class _Nf4Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         ctx.save_for_backward(packed, scales)
@@ -59,4 +59,4 @@ def _(grad: Tensor, packed: Tensor, scales: Tensor, in_features: int) -> Tensor:
 
 
 def nf4_linear(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    return _Linear.apply(x, packed, scales)
+    return _Nf4Linear.apply(x, packed, scales)

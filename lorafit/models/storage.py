@@ -1,10 +1,26 @@
 """What config.json says of how a checkpoint stores its weights. Imports no torch."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 # The families that publish a layer's routed experts as two tensors, `experts.gate_up_proj` and `experts.down_proj`.
 STACKED_FAMILIES = {"qwen3_5_moe", "qwen3_5_moe_text", "gemma4", "gemma4_text", "gpt_oss"}
 INTERLEAVED_FAMILIES = {"gpt_oss"}
+
+
+@dataclass(frozen=True)
+class Projection:
+    module: str
+    in_features: int
+    out_features: int
+    is_expert: bool = False  # a routed expert; shared experts are ordinary projections
+    # Older checkpoints lack these two, and their adapters still fit.
+    stacked: bool = field(default=False, compare=False)  # the family publishes a layer's experts in two tensors
+    interleaved: bool = field(default=False, compare=False)  # as gpt-oss's: [in, out], and gate and up alternate
+
+    @property
+    def leaf(self) -> str:
+        return self.module.rpartition(".")[2]
 
 
 def quantization_problem(config: dict[str, Any]) -> str | None:

@@ -15,8 +15,7 @@ from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
-from lorafit.models.bridged import BRIDGE_MODULES
-from lorafit.models.families import is_native, needs_fsdp2, read_shape, unknown_to_megatron
+from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
 from lorafit.plan.advice import nearest_fits

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafit.adapters.form import Form
+from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, has_two_as, serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.reward import BUILT_IN_REWARDS
@@ -78,7 +78,7 @@ def served_adapter(config: Config, spec: AdapterSpec | None) -> ServedAdapter:
     lora = config.lora
     if spec:
         # Stacked, a gate and an up with an A each are one adapter of twice the rank.
-        is_doubled = Form.native(spec).experts == "stacked" and has_two_as(spec)
+        is_doubled = ExportLayout.native(spec).experts == "stacked" and has_two_as(spec)
         return ServedAdapter(serving_rank(spec), (spec.expert_rank or 1) * (1 + is_doubled), spec.dora)
     rank, expert_rank, dora = lora.rank, lora.expert_rank, lora.dora
     if lora.from_adapter:

@@ -11,7 +11,7 @@ import jinja2
 import yaml
 
 from lorafit import __version__
-from lorafit.adapters.form import Form, Reader, one_file_serves_both
+from lorafit.adapters.export_layout import ExportLayout, Reader, one_file_serves_both
 from lorafit.adapters.peft_config import serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
@@ -51,7 +51,7 @@ def model_card(
 ) -> str:
     """`folder` already holds the adapter's other files."""
     model, is_public = config.model, is_on_hub(config.model.path)
-    form, is_custom = Form.of(config_json, reader), config.data.train == NO_DATA
+    form, is_custom = ExportLayout.of(config_json, reader), config.data.train == NO_DATA
     readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
     only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
     shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})

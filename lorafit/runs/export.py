@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lorafit.adapters.form import Form, Reader
+from lorafit.adapters.export_layout import ExportLayout, Reader
 from lorafit.adapters.peft import read_adapter, require_finite, write_adapter
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.model import ModelConfig
@@ -36,7 +36,7 @@ def export_adapter(
     model = config.model.model_copy(update={"revision": prompting.revision})
     config, tokenizer = config.model_copy(update={"model": model}), load_tokenizer(model)
     config_json = read_config(model.path, model.revision)
-    form = Form.of(config_json, reader)
+    form = ExportLayout.of(config_json, reader)
     trained: dict[str, bytes] = {}
 
     def noting_each() -> Iterator[tuple[str, Tensor]]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from lorafit.adapters.form import Form, one_file_serves_both
+from lorafit.adapters.export_layout import ExportLayout, one_file_serves_both
 from lorafit.adapters.peft_config import serving_rank
 from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
@@ -73,7 +73,7 @@ def finished(folder: RunFolder, model: ModelConfig) -> Finished:
     result = Result.read(folder, latest.step) or Result(step=find_checkpoint(folder.path).step, last_step=latest.step)
     best = best_of(read_metrics(folder.metrics), SCORE_OF_TASK[latest.config.task], folder)
     spec, base = latest.spec, read_config(model.path, model.revision)
-    rank = serving_rank(spec, Form.of(base, "vllm"))
+    rank = serving_rank(spec, ExportLayout.of(base, "vllm"))
     return Finished(folder.adapter, result, best, rank, spec.dora, one_file_serves_both(spec, base))
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lorafit.adapters.form import PEFT_CONVERTS
+from lorafit.adapters.export_layout import PEFT_CONVERTS
 from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft import write_adapter
 from lorafit.cli.display import closing_message

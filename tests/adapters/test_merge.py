@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from lorafit.adapters import merge
-from lorafit.adapters.merge import merge_block, merged_tensors
-from lorafit.adapters.rounding import round_stochastically
+from lorafit.adapters.merge import merge_block, merged_tensors, round_stochastically
 from lorafit.adapters.spec import AdapterSpec, Projection, Site
 
 ROWS, COLUMNS, RANK = 512, 768, 4

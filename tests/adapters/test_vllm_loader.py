@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lorafit.adapters.form import Form, expert_blocks
+from lorafit.adapters.export_layout import ExportLayout, expert_blocks
 from lorafit.adapters.peft import write_adapter
 from lorafit.adapters.peft_config import exported_projections, serving_rank
 from lorafit.adapters.resolve import adapter_spec
@@ -40,7 +40,7 @@ def test_every_family_in_every_form(tiny, tmp_path, vllm):  # noqa: F811
     for family in (*FAMILIES, *PUBLISHED):
         base = save_published(tmp_path / family, family) if family in PUBLISHED else tiny(family)
         config, projections = read_config(str(base)), model_projections(base, trust_remote_code=False)
-        experts, form = next(iter(expert_blocks(projections).values()), []), Form.of(config, "vllm")
+        experts, form = next(iter(expert_blocks(projections).values()), []), ExportLayout.of(config, "vllm")
         for name, lora in FORMS.items() if experts else [("plain", {})]:
             spec, folder = adapter_spec(LoraConfig(rank=4, **lora), projections), tmp_path / f"{family}-{name}"
             tensors = random_adapter(spec)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorafit.backends.flat import ROW
-from lorafit.backends.megatron.linear import Linear
+from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.megatron.model import let_gradients_reach_adapters
 from lorafit.data.example import Example
 from lorafit.errors import InputError, RunError
@@ -168,7 +168,9 @@ def test_only_adapters_have_gradients(started):
 
 def test_nf4_layers_take_under_30_percent_of_bf16(started):
     pytest.importorskip("bitsandbytes")
-    linears = [module for module in started(model={"quantize": "nf4"}).model.modules() if isinstance(module, Linear)]
+    linears = [
+        module for module in started(model={"quantize": "nf4"}).model.modules() if isinstance(module, ParallelLinear)
+    ]
     stored = sum(buffer.nbytes for linear in linears for buffer in linear.base.buffers())
     assert stored < 0.3 * sum(2 * linear.base.dense().numel() for linear in linears)
 

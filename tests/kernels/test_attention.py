@@ -6,8 +6,8 @@ import torch
 
 from lorafit.kernels import attention_schedule, choice
 from lorafit.kernels.attention import attention
-from lorafit.kernels.attention_reference import FLAT, TREE, dense_attention
 from lorafit.kernels.attention_schedule import cudnn_length, schedule
+from lorafit.kernels.check import FLAT, TREE, dense_attention
 from tests.kernels import cuda_attention
 
 CPU, HOPPER = torch.device("cpu"), ("cudnn", "flash", "efficient", "plain")

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from lorafit.kernels import mxfp4
-from lorafit.kernels.check import Check, Linear, Sizes
+from lorafit.kernels.check import Check, LinearSize, Sizes
 from lorafit.kernels.pointwise import gated
 
 FAR = 2**31  # the first offset that 32 bits cannot hold
@@ -39,7 +39,7 @@ def test_each_kernel_is_right(errors, kind, count):
 def formula_errors():
     """No side is a whole number of tiles."""
     check = Check(Sizes(136, 8), torch.device("cpu"), torch.float32, None)
-    experts, mlp = Linear(168, 136, 8), (Linear(16, 136, 8, spare=64), Linear(136, 8, 8))
+    experts, mlp = LinearSize(168, 136, 8), (LinearSize(16, 136, 8, spare=64), LinearSize(136, 8, 8))
     yield from check._grouped(experts, "triton")
     yield from check._grouped_lora(experts, "triton")
     yield from check._mxfp4("triton")
@@ -97,18 +97,18 @@ def far_errors():
 
     width, splits = 2**11, 4097  # so that a split has 256 rows, and the last one starts at the first far offset
     inputs = [huge(256 * splits, columns) for columns in (width, 2 * width, 16, 16)]
-    grad_gate_up, up_parts, down_parts = (
+    grad_gate_up, B_parts, A_parts = (
         huge(256 * splits, 2 * width),
         huge(splits, 2 * width, 16),
         huge(splits, 16, width),
     )
     with only_program(0, splits - 1, 0):
-        mlp_triton.swiglu_backward(*inputs, grad_gate_up=grad_gate_up, up_parts=up_parts, down_parts=down_parts)
+        mlp_triton.swiglu_backward(*inputs, grad_gate_up=grad_gate_up, B_parts=B_parts, A_parts=A_parts)
     grad, gate_up, low, _ = (x[-64:].clone() for x in inputs)
     (wanted,) = torch.autograd.grad(gated(gate_up.requires_grad_()), gate_up, grad)
     columns = slice(mlp_triton.COLUMNS)
     yield error(grad_gate_up[-64:, columns], wanted[:, columns])
-    yield error(up_parts[-1, columns], wanted[:, columns].T @ low)
+    yield error(B_parts[-1, columns], wanted[:, columns].T @ low)
 
 
 if __name__ == "__main__":

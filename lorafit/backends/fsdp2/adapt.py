@@ -1,23 +1,29 @@
 """Finding the projections in a model of any family, and putting our layers in their place."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from lorafit.adapters.peft_config import EXPERT_NAMES
 from lorafit.adapters.spec import Projection
-from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
+from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model
-from lorafit.backends.fsdp2.tensor_parallel import Style, planned_styles
-from lorafit.backends.guard import describe
+from lorafit.backends.fsdp2.tensor_parallel import SplitStyle, planned_styles
+from lorafit.backends.trainer import describe
+from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.experts import STACKS
+from lorafit.models.files import weight_files
 from lorafit.models.sources import Sources
 from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
-from lorafit.models.weights import base_tensors
+from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.plan.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +31,7 @@ ROUTERS = {"gate", "router", "shared_expert_gate"}
 # Mamba's kernels read these weights without calling the layer, so an adapter on them would do nothing.
 READ_BY_MAMBA = {"dt_proj", "out_proj"}
 
-type Ours = dict[Linear | Experts, list[Projection]]
+type Ours = dict[ShardedLinear | ShardedExperts, list[Projection]]
 
 
 def replace_layers(
@@ -41,21 +47,23 @@ def replace_layers(
     ours: Ours = {}
     unnamed = []
     for name, old in [item for prefix, layer in layers.items() for item in layer.named_modules(prefix=prefix)]:
-        new: Linear | Experts
+        new: ShardedLinear | ShardedExperts
         if _is_projection(model, name, old):
             module = sources.module_name(name)
             projection = Projection(module or name, old.in_features, old.out_features)
-            new = Linear(name, projection, old, styles.pop(name, Style()), meshes, quantize if module else None)
+            new = ShardedLinear(
+                name, projection, old, styles.pop(name, SplitStyle()), meshes, quantize if module else None
+            )
             ours[new] = [projection] if module else []
             unnamed += [] if module else [name]
         elif stacks := _expert_stacks(name, old, sources):
-            new = Experts(name, old, stacks, meshes)
+            new = ShardedExperts(name, old, stacks, meshes)
             ours[new] = [projection for stack in stacks for projection in stack]
         else:
             unnamed += [name] if hasattr(old, "_apply_gate") else []
             continue
         model.set_submodule(name, new)
-    if unsplit := [name for name, style in styles.items() if style != Style()]:
+    if unsplit := [name for name, style in styles.items() if style != SplitStyle()]:
         raise InputError(f"parallel.tensor: fsdp2 cannot split {unsplit[0]}. Set it to 1.")
     if not any(ours.values()):
         raise InputError(f"model.path: the layers of {model.config.model_type} have no nn.Linear to take an adapter.")
@@ -104,3 +112,50 @@ def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[
     ]
     stored = all(f"{projection.module}.weight" in sources.by_expert for stack in stacks for projection in stack)
     return stacks if names and stored else []
+
+
+def survey(base: ModelConfig) -> Survey:
+    model = empty_model(base.path, torch.float32, base.trust_remote_code, base.revision)
+    lookalike, sources = _lookalike(model), Sources(model, _stored(model, Path(base.path)))
+    ours = replace_layers(model, decoder_layers(model), sources, Meshes(), None, warns=False)
+    return Survey([projection for projections in ours.values() for projection in projections], lookalike)
+
+
+def _stored(model: PreTrainedModel, folder: Path) -> Iterable[tuple[str, Sliceable]]:
+    """The checkpoint's tensors if they are at hand, or empty ones as transformers would save them."""
+    if (files := weight_files(folder)) and all(file.is_file() for file in files):
+        return base_tensors(folder)
+    return revert_weight_conversion(model, model.state_dict()).items()
+
+
+def _lookalike(model: PreTrainedModel) -> dict[str, Any]:
+    """Its attention is as the config states, and its MLPs or experts are as wide as the remaining weights make them."""
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
+    fields = config.to_dict()
+
+    def stated(*names: str) -> int | None:
+        values = (fields.get(config.attribute_map.get(name, name)) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    (vocab, hidden), layers = embedding.shape, len(decoder_layers(model))
+    tied, heads = model.get_output_embeddings().weight is embedding, stated("num_attention_heads")
+    heads, head_dim = (heads, stated("head_dim") or hidden // heads) if heads else (8, 1)
+    kv_heads, experts = (
+        stated("num_key_value_heads") or heads,
+        stated("num_experts", "num_local_experts", "n_routed_experts"),
+    )
+    in_layer = (model.num_parameters() - (2 - tied) * embedding.numel()) / layers
+    width = (in_layer / hidden - 2 * (heads + kv_heads) * head_dim) / (3 * (experts or 1))
+    return {
+        "model_type": model.config.model_type,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "tie_word_embeddings": tied,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "intermediate_size": max(round(width / kv_heads), 1) * kv_heads,  # so that it splits wherever the heads do
+        "num_experts": experts,
+        "num_experts_per_tok": stated("num_experts_per_tok", "top_k_experts"),
+    }

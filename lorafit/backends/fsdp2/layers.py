@@ -7,16 +7,23 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from lorafit.adapters.spec import Projection
 from lorafit.backends.frozen import Fp8Weight, PlainWeight, frozen_weight
-from lorafit.backends.fsdp2.shards import fill, own_rows
-from lorafit.backends.fsdp2.tensor_parallel import Style, add_up, cut_columns, fan_out, gather_columns
-from lorafit.backends.products import DenseProduct, GroupedProduct
+from lorafit.backends.fsdp2.tensor_parallel import (
+    SplitStyle,
+    copy_to_tp_region,
+    gather_from_tp_region,
+    reduce_from_tp_region,
+    scatter_to_tp_region,
+)
+from lorafit.backends.linear import DenseLoraLinear, GroupedLoraLinear
 from lorafit.backends.sharding import Side, Split, length
 from lorafit.errors import InputError
 from lorafit.kernels.experts import Routes, collect, spread
 from lorafit.models.sources import Sources
+from lorafit.models.weights import Sliceable
 
 META = torch.device("meta")
 
@@ -40,11 +47,11 @@ class Meshes:
             raise InputError(f"parallel.tensor: {self.tensor.size()} does not divide the {size} units of {name}.")
 
 
-class Linear(DenseProduct):
+class ShardedLinear(DenseLoraLinear):
     """`name` is the model's for it. `projection` has the checkpoint's, where that holds it as a plain matrix."""
 
     def __init__(
-        self, name: str, projection: Projection, old: nn.Linear, style: Style, meshes: Meshes, quantize: str | None
+        self, name: str, projection: Projection, old: nn.Linear, style: SplitStyle, meshes: Meshes, quantize: str | None
     ) -> None:
         if style.along:
             meshes.check_divides(old.out_features if style.along == "rows" else old.in_features, name)
@@ -86,22 +93,22 @@ class Linear(DenseProduct):
 
     def _enter(self, x: Tensor) -> Tensor:
         if self.mesh and self.style.along == "rows":
-            return fan_out(x, self.mesh)
-        return cut_columns(x, self.mesh) if self.mesh and self.style.whole else x
+            return copy_to_tp_region(x, self.mesh)
+        return scatter_to_tp_region(x, self.mesh) if self.mesh and self.style.whole else x
 
     def _leave(self, y: Tensor) -> Tensor:
         if self.mesh and self.style.along == "columns":
-            y = add_up(y, self.mesh)
+            y = reduce_from_tp_region(y, self.mesh)
         if self.bias is not None:
             y = y + self.bias
         if self.mesh and self.style.along == "rows" and self.style.whole:
-            return gather_columns(y, self.mesh)
+            return gather_from_tp_region(y, self.mesh)
         if self.mesh and (tail := self.style.shared_tail):
-            return torch.cat([y[:, :-tail], fan_out(y[:, -tail:], self.mesh)], dim=1)
+            return torch.cat([y[:, :-tail], copy_to_tp_region(y[:, -tail:], self.mesh)], dim=1)
         return y
 
 
-class Experts(nn.Module):
+class ShardedExperts(nn.Module):
     """`stacks` has each expert's gate, up and down. Tensor ranks split every expert's width."""
 
     def __init__(self, name: str, old: nn.Module, stacks: list[list[Projection]], meshes: Meshes) -> None:
@@ -111,20 +118,20 @@ class Experts(nn.Module):
         self.stacks, self.mesh, self.units = stacks, meshes.tensor, meshes.split("rows").rows(width)
         self.activate: Callable[[Tensor], Tensor] = getattr(old, "_apply_gate")  # noqa: B009
         dtype = old.get_parameter("down_proj").dtype
-        self.gate_up = GroupedProduct([stack[:2] for stack in stacks], meshes.split("rows"), dtype, meshes.device)
-        self.down = GroupedProduct([stack[2:] for stack in stacks], meshes.split("columns"), dtype, meshes.device)
-        for product in (self.gate_up, self.down):
-            product.stored = _frozen(product.stored)
+        self.gate_up = GroupedLoraLinear([stack[:2] for stack in stacks], meshes.split("rows"), dtype, meshes.device)
+        self.down = GroupedLoraLinear([stack[2:] for stack in stacks], meshes.split("columns"), dtype, meshes.device)
+        for linear in (self.gate_up, self.down):
+            linear.stored = _frozen(linear.stored)
         self.interleaved = stacks[0][0].interleaved
         self.gate_up_bias, self.down_bias = (
-            _frozen(product.stored[..., 0].clone()) if hasattr(old, "down_proj_bias") else None
-            for product in (self.gate_up, self.down)
+            _frozen(linear.stored[..., 0].clone()) if hasattr(old, "down_proj_bias") else None
+            for linear in (self.gate_up, self.down)
         )
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x: [tokens, hidden]; chosen and weights: [tokens, experts per token]."""
         if self.mesh:
-            x, weights = fan_out(x, self.mesh), fan_out(weights, self.mesh)
+            x, weights = copy_to_tp_region(x, self.mesh), copy_to_tp_region(weights, self.mesh)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(self.stacks), device=x.device), right=True, out_int32=True)
         routes = Routes(order // chosen.shape[1], experts, order.argsort().view(chosen.shape), ends)
@@ -138,7 +145,7 @@ class Experts(nn.Module):
         y = collect(self.down(units, ends), routes)
         if self.down_bias is not None and not (self.mesh and self.mesh.get_local_rank()):
             y = y + x.new_zeros(len(x), len(self.stacks)).scatter_add(1, chosen, weights.to(x.dtype)) @ self.down_bias
-        return add_up(y, self.mesh) if self.mesh else y
+        return reduce_from_tp_region(y, self.mesh) if self.mesh else y
 
     def load(self, sources: Sources, _device: torch.device) -> None:
         (gate_up, mine), (down, _) = own_rows(self.gate_up.stored), own_rows(self.down.stored)
@@ -150,6 +157,26 @@ class Experts(nn.Module):
                 gate, up, out = (sources.expert(each.module, each.out_features) for each in stack)
                 own_rows(self.gate_up_bias)[0][expert] = torch.cat([gate[self.units], up[self.units]])
                 own_rows(self.down_bias)[0][expert] = out[:]
+
+
+def own_rows(tensor: Tensor) -> tuple[Tensor, slice]:
+    """This rank's shard of a tensor, and the rows of the whole that it is."""
+    if not isinstance(tensor, DTensor):
+        return tensor, slice(0, len(tensor))
+    mesh, local = tensor.device_mesh, tensor.to_local()
+    start = min(mesh.get_local_rank() * -(-len(tensor) // mesh.size()), len(tensor))
+    return local, slice(start, start + len(local))
+
+
+def fill(tensor: Tensor, source: Sliceable, first_row: int = 0, *other_axes: slice) -> None:
+    """Read into this rank's shard of `tensor`, which starts at `first_row` of the source."""
+    if tensor.ndim == 0:
+        tensor.copy_(source[...])
+        return
+    local, rows = own_rows(tensor)
+    if len(local):
+        index = slice(first_row + rows.start, first_row + rows.stop)
+        local.copy_(source[(index, *other_axes) if other_axes else index])
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

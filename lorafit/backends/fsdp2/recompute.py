@@ -29,7 +29,7 @@ class Recompute:
     def forward_context(self) -> AbstractContextManager[None]:
         if self.offload is None:
             return nullcontext()
-        return self.offload.parking(lambda saved: saved.data_ptr() == self._entering)
+        return self.offload.offload_saved(lambda saved: saved.data_ptr() == self._entering)
 
     def _recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -7,19 +7,18 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from lorafit.backends.fsdp2.tensor_parallel import fan_out
-from lorafit.backends.pack import DevicePack
+from lorafit.backends.fsdp2.tensor_parallel import copy_to_tp_region
+from lorafit.backends.protocol import DevicePack
 from lorafit.errors import InputError
-from lorafit.kernels.attention import attention
+from lorafit.kernels.attention import attention, sink_attention
 from lorafit.kernels.logprobs import Softmax, token_logprobs
-from lorafit.kernels.sinks import sink_attention
 
 ATTENTION = "lorafit"
 # What the head returns in place of logits. The first shows the family's scale, the last its cap; the rest check them.
 PROBE = (2.0**-10, -40.0, -1.0, 0.0, 5.0, 2.0**30)
 
 
-class Scorer(nn.Module):
+class LogprobModel(nn.Module):
     """The model's own forward runs up to its head, whose input we keep: no tokens x vocabulary tensor is made."""
 
     def __init__(self, model: PreTrainedModel, packed: bool, mesh: DeviceMesh | None) -> None:
@@ -75,7 +74,7 @@ class Scorer(nn.Module):
         if self.mesh is None:
             return hidden, weight, labels.clone()  # a view's offset into the pack would be compiled in
         first, last = (len(weight) * (self.mesh.get_local_rank() + n) // self.mesh.size() for n in (0, 1))
-        return fan_out(hidden, self.mesh), weight[first:last], labels - first
+        return copy_to_tp_region(hidden, self.mesh), weight[first:last], labels - first
 
 
 def window_as_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor | None:

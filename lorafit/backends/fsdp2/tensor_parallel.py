@@ -13,22 +13,22 @@ from lorafit.errors import InputError
 
 
 @dataclass(frozen=True)
-class Style:
+class SplitStyle:
     along: Literal["rows", "columns"] | None = None  # of the weight, which transformers' names see transposed
     whole: bool = False  # the model wants the split side whole: the output is gathered, or the input cut
     shared_tail: int = 0  # this many last outputs feed every rank's heads
 
 
 STYLES = {
-    "colwise": Style("rows"),
-    "colwise_gather_output": Style("rows", whole=True),
-    "rowwise": Style("columns"),
-    "rowwise_split_input": Style("columns", whole=True),
-    "replicated_with_grad_allreduce": Style(),  # for norms, whose frozen weights have no gradient to sum
+    "colwise": SplitStyle("rows"),
+    "colwise_gather_output": SplitStyle("rows", whole=True),
+    "rowwise": SplitStyle("columns"),
+    "rowwise_split_input": SplitStyle("columns", whole=True),
+    "replicated_with_grad_allreduce": SplitStyle(),  # for norms, whose frozen weights have no gradient to sum
 }
 
 
-def planned_styles(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict[str, Style]:
+def planned_styles(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict[str, SplitStyle]:
     """The style of each module in the layers that the plan names. Routed experts are split by a rule of our own."""
     plan, styles = model.tp_plan or {}, {}
     for prefix, layer in layers.items():
@@ -37,7 +37,7 @@ def planned_styles(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict
             if stated is None or "experts" in name.split("."):
                 continue
             if stated == "mla_kv_a_proj":
-                styles[name] = Style(shared_tail=model.config.get_text_config().qk_rope_head_dim)
+                styles[name] = SplitStyle(shared_tail=model.config.get_text_config().qk_rope_head_dim)
             elif stated in STYLES and (isinstance(part, nn.Linear) or STYLES[stated].along is None):
                 styles[name] = STYLES[stated]
             else:
@@ -47,18 +47,18 @@ def planned_styles(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict
     return styles
 
 
-def fan_out(x: Tensor, mesh: DeviceMesh) -> Tensor:
+def copy_to_tp_region(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """Each rank goes on to use `x` for its own share, so backward sums their gradients."""
     return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
-def add_up(x: Tensor, mesh: DeviceMesh) -> Tensor:
+def reduce_from_tp_region(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Partial()]).full_tensor()
 
 
-def gather_columns(x: Tensor, mesh: DeviceMesh) -> Tensor:
+def gather_from_tp_region(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Shard(1)]).full_tensor()
 
 
-def cut_columns(x: Tensor, mesh: DeviceMesh) -> Tensor:
+def scatter_to_tp_region(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()]).redistribute(placements=[Shard(1)]).to_local()

@@ -18,14 +18,13 @@ from transformers import PreTrainedModel
 
 from lorafit.backends.compile import compiled
 from lorafit.backends.fsdp2.adapt import replace_layers
-from lorafit.backends.fsdp2.layers import Experts, Linear, Meshes
+from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear, fill
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_packed
 from lorafit.backends.fsdp2.recompute import Recompute, parts
-from lorafit.backends.fsdp2.scorer import Scorer
-from lorafit.backends.fsdp2.shards import fill
+from lorafit.backends.fsdp2.scorer import LogprobModel
 from lorafit.backends.host_copy import Holders
-from lorafit.backends.pack import DevicePack
-from lorafit.backends.products import Product
+from lorafit.backends.linear import LoraLinear
+from lorafit.backends.protocol import DevicePack
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.models.files import model_folder
 from lorafit.models.sources import Sources
@@ -47,7 +46,7 @@ class FSDP2Trainer(Trainer):
         packed = config.data.packing and _can_pack(model)
         ours = replace_layers(model, self._layers, sources, meshes, config.model.quantize)
 
-        self.scorer = Scorer(model, packed, meshes.tensor)
+        self.scorer = LogprobModel(model, packed, meshes.tensor)
         if plan.compile:
             _compile(self._layers.values(), meshes)
         self.recompute = Recompute(list(self._layers.values()), plan.recompute, world.device)
@@ -59,8 +58,8 @@ class FSDP2Trainer(Trainer):
 
         data_rank, tensor_rank = divmod(world.rank, plan.layout.tensor)
         rank = RankInfo(data_rank, reports=tensor_rank == 0, dropout_stream=data_rank)
-        products = [part for module in ours if ours[module] for part in module.modules() if isinstance(part, Product)]
-        super().__init__(plan, world, self.scorer, products, [*chain.from_iterable(ours.values())], rank)
+        linears = [part for module in ours if ours[module] for part in module.modules() if isinstance(part, LoraLinear)]
+        super().__init__(plan, world, self.scorer, linears, [*chain.from_iterable(ours.values())], rank)
         self.packing = packed
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
@@ -72,8 +71,8 @@ class FSDP2Trainer(Trainer):
                 loss.backward()
 
     @contextmanager
-    def readable(self, products: Sequence[Product]) -> Iterator[None]:
-        layer = next(layer for layer in self._layers.values() if products[0] in layer.modules())
+    def readable(self, linears: Sequence[LoraLinear]) -> Iterator[None]:
+        layer = next(layer for layer in self._layers.values() if linears[0] in layer.modules())
         with self._resident([layer]):
             if not isinstance(layer, FSDPModule):
                 yield
@@ -123,7 +122,9 @@ def _compile(layers: Iterable[nn.Module], meshes: Meshes) -> None:
 
 
 @torch.no_grad()
-def _load(model: PreTrainedModel, ours: Iterable[Linear | Experts], sources: Sources, device: torch.device) -> None:
+def _load(
+    model: PreTrainedModel, ours: Iterable[ShardedLinear | ShardedExperts], sources: Sources, device: torch.device
+) -> None:
     """Give this rank's shards memory, and read only those."""
     for parameter in model.parameters():
         # Swapped in place, so that tied weights stay one.

@@ -13,17 +13,49 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.megatron.collectives import all_to_all, by_heads, by_tokens, name_of
 from lorafit.backends.megatron.delta_net import GatedDeltaNet
-from lorafit.backends.megatron.exchange import all_to_all, by_heads, by_tokens, name_of
 from lorafit.backends.megatron.layers import LATENT_NORM_EPS, Norm, StreamBranch
-from lorafit.backends.megatron.linear import Linear
-from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.sharding import length
-from lorafit.kernels.attention import attention
+from lorafit.kernels.attention import attention, sink_attention
 from lorafit.kernels.pointwise import rotate
-from lorafit.kernels.sinks import sink_attention
 from lorafit.models.families import spec as specs
+from lorafit.models.families.spec import Latent
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    amplitude: float
+    softmax_scale: float
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, build: BuildContext) -> "Rope":
+        model, attention = build.plan.config.model, build.shape.attention
+        latent = attention if isinstance(attention, Latent) else None
+        config = AutoConfig.from_pretrained(
+            model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
+        ).get_text_config()
+        settings, scale = config.rope_parameters, attention.head_dim**-0.5
+        if settings["rope_type"] == "default":
+            share = settings.get("partial_rotary_factor") or 1.0
+            size = latent.rope_dim if latent else int(share * attention.head_dim)
+            frequencies, amplitude = 1 / settings["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        else:
+            frequencies, amplitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
+            if latent and settings["factor"] > 1:  # DeepSeek's YaRN also sharpens the softmax
+                scale *= (1 + 0.1 * (settings.get("mscale_all_dim") or 0) * math.log(settings["factor"])) ** 2
+        return cls(frequencies.to(build.device), amplitude, scale, build.dtype)
+
+    def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None].float() * self.frequencies
+        return (angles.cos() * self.amplitude).to(self.dtype), (angles.sin() * self.amplitude).to(self.dtype)
 
 
 @dataclass
@@ -34,16 +66,16 @@ class PackParams(PackedSeqParams):
 
 
 class Core(nn.Module):
-    def __init__(self, parts: Parts, module: str, spec: specs.Attention | specs.Latent, scale: float) -> None:
+    def __init__(self, build: BuildContext, module: str, spec: specs.Attention | specs.Latent, scale: float) -> None:
         super().__init__()
         self.scale, self.window, self.module, self.heads = scale, spec.window, module, spec.heads
-        tensor, context = parts.groups.tp, parts.groups.cp
+        tensor, context = build.groups.tp, build.groups.cp
         count = spec.heads // (tensor.size() * context.size())
         self.first_head = count * (tensor.rank() * context.size() + context.rank())
         has_sinks = isinstance(spec, specs.Attention) and spec.sinks
-        self.sinks = nn.Buffer(parts.empty(count).float()) if has_sinks else None
-        self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
-        self.recompute = parts.recomputes("core_attn")
+        self.sinks = nn.Buffer(build.empty(count).float()) if has_sinks else None
+        self.group, self.ranks = name_of(build.groups.cp), build.plan.layout.context
+        self.recompute = build.recomputes("core_attn")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, group: int = 0, groups: int = 1) -> Tensor:
         """For one of so many groups of this rank's heads."""
@@ -62,17 +94,17 @@ class Core(nn.Module):
         q, k, v = (by_heads(x, self.group, self.ranks) for x in (q, k, v))
         return by_tokens(self._attend(q, k, v, runs, sinks), self.group, self.ranks)
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[WeightSlot]:
         if self.sinks is not None:
             mine = slice(self.first_head, self.first_head + len(self.sinks))
-            yield Slot(f"{self.module}.sinks", (self.heads,), (mine,), self.sinks.copy_)
+            yield WeightSlot(f"{self.module}.sinks", (self.heads,), (mine,), self.sinks.copy_)
 
 
 class AttentionBody(nn.Module):
     """`project` and `finish` work token by token. All that passes between the three is [tokens, heads, size]."""
 
     core: Core
-    linear_proj: Linear
+    linear_proj: ParallelLinear
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, runs: Tensor) -> Tensor:
         return self.finish(*self.across(*self.project(x, cos, sin), runs=runs))
@@ -90,19 +122,19 @@ class AttentionBody(nn.Module):
         return self.linear_proj(out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid().flatten(1))
 
 
-class GroupedQuery(AttentionBody):
-    def __init__(self, parts: Parts, layer: int, spec: specs.Attention, scale: float) -> None:
+class GroupedQueryAttention(AttentionBody):
+    def __init__(self, build: BuildContext, layer: int, spec: specs.Attention, scale: float) -> None:
         super().__init__()
-        module, self.spec = f"{parts.shape.layer_name(layer)}.{spec.module}", spec
-        self.linear_qkv = Linear(parts, layer, "qkv")
-        self.q_norm = Norm(parts, f"{module}.q_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
-        self.k_norm = Norm(parts, f"{module}.k_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
-        self.core = Core(parts, module, spec, scale)
-        self.linear_proj = Linear(parts, layer, "out")
+        module, self.spec = f"{build.shape.layer_name(layer)}.{spec.module}", spec
+        self.linear_qkv = ParallelLinear(build, layer, "qkv")
+        self.q_norm = Norm(build, f"{module}.q_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
+        self.k_norm = Norm(build, f"{module}.k_norm", spec.head_dim) if spec.qk_norm else nn.Identity()
+        self.core = Core(build, module, spec, scale)
+        self.linear_proj = ParallelLinear(build, layer, "out")
         self.widths = [length(rows) for rows in self.linear_qkv.spans]
-        self.group, self.ranks = name_of(parts.groups.tp), parts.plan.layout.tensor
+        self.group, self.ranks = name_of(build.groups.tp), build.plan.layout.tensor
         self.sharing = max(self.ranks // spec.kv_heads, 1)  # tensor ranks that each make a part of one key head
-        self.first_sharing = parts.groups.tp.rank() // self.sharing * self.sharing
+        self.first_sharing = build.groups.tp.rank() // self.sharing * self.sharing
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         qkv, heads = self.linear_qkv(x), (-1, self.spec.head_dim)
@@ -115,31 +147,31 @@ class GroupedQuery(AttentionBody):
         return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v, *gate
 
     def _whole_head(self, part: Tensor) -> Tensor:
-        parts = all_to_all(part.expand(self.ranks, -1, -1), self.group)
-        return parts[self.first_sharing : self.first_sharing + self.sharing].transpose(0, 1).flatten(1)
+        pieces = all_to_all(part.expand(self.ranks, -1, -1), self.group)
+        return pieces[self.first_sharing : self.first_sharing + self.sharing].transpose(0, 1).flatten(1)
 
 
-class Latent(AttentionBody):
+class LatentAttention(AttentionBody):
     """The narrow projections are whole on every tensor rank; the heads are split."""
 
-    def __init__(self, parts: Parts, layer: int, latent: specs.Latent, scale: float) -> None:
+    def __init__(self, build: BuildContext, layer: int, latent: specs.Latent, scale: float) -> None:
         super().__init__()
-        module = f"{parts.shape.layer_name(layer)}.{latent.module}"
-        self.latent, self.heads = latent, latent.heads // parts.plan.layout.tensor
+        module = f"{build.shape.layer_name(layer)}.{latent.module}"
+        self.latent, self.heads = latent, latent.heads // build.plan.layout.tensor
         self.queries: nn.Module
         if latent.q_rank:
             self.queries = nn.Sequential(
-                Linear(parts, layer, "q_down"),
-                Norm(parts, f"{module}.q_a_layernorm", latent.q_rank, LATENT_NORM_EPS),
-                Linear(parts, layer, "q_up"),
+                ParallelLinear(build, layer, "q_down"),
+                Norm(build, f"{module}.q_a_layernorm", latent.q_rank, LATENT_NORM_EPS),
+                ParallelLinear(build, layer, "q_up"),
             )
         else:
-            self.queries = Linear(parts, layer, "qkv")
-        self.kv_down = Linear(parts, layer, "kv_down")
-        self.kv_norm = Norm(parts, f"{module}.kv_a_layernorm", latent.kv_rank, LATENT_NORM_EPS)
-        self.kv_up = Linear(parts, layer, "kv_up")
-        self.core = Core(parts, module, latent, scale)
-        self.linear_proj = Linear(parts, layer, "out")
+            self.queries = ParallelLinear(build, layer, "qkv")
+        self.kv_down = ParallelLinear(build, layer, "kv_down")
+        self.kv_norm = Norm(build, f"{module}.kv_a_layernorm", latent.kv_rank, LATENT_NORM_EPS)
+        self.kv_up = ParallelLinear(build, layer, "kv_up")
+        self.core = Core(build, module, latent, scale)
+        self.linear_proj = ParallelLinear(build, layer, "out")
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         latent, heads = self.latent, (self.heads, -1)
@@ -160,17 +192,17 @@ class Latent(AttentionBody):
 class Mixer(StreamBranch):
     """What Megatron takes for a layer's attention."""
 
-    def __init__(self, parts: Parts, scale: float, name: str, **_: Any) -> None:
-        layer = parts.layer_of(name)
+    def __init__(self, build: BuildContext, scale: float, name: str, **_: Any) -> None:
+        layer = build.layer_of(name)
         body: nn.Module
-        match spec := parts.shape.specs[layer].mixer:
+        match spec := build.shape.specs[layer].mixer:
             case specs.Attention():
-                body = GroupedQuery(parts, layer, spec, scale)
+                body = GroupedQueryAttention(build, layer, spec, scale)
             case specs.Latent():
-                body = Latent(parts, layer, spec, scale)
+                body = LatentAttention(build, layer, spec, scale)
             case specs.DeltaNet():
-                body = GatedDeltaNet(parts, layer, spec)
-        super().__init__(parts, f"{parts.shape.layer_name(layer)}.input_layernorm", body)
+                body = GatedDeltaNet(build, layer, spec)
+        super().__init__(build, f"{build.shape.layer_name(layer)}.input_layernorm", body)
 
     def forward(self, hidden: Tensor, packed_seq_params: PackParams, **_: Any) -> tuple[Tensor, None]:
         return self.add(hidden, *packed_seq_params.inputs), None

@@ -20,7 +20,7 @@ from transformers import AutoConfig
 
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.errors import InputError
-from lorafit.models.bridged import BRIDGE_MODULES
+from lorafit.models.families import BRIDGE_MODULES
 from lorafit.models.families.decoder import ROPE_TYPES
 from lorafit.models.families.spec import Attention, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.files import model_folder, read_json

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lorafit.backends.compile import compiled
-from lorafit.backends.megatron.exchange import by_heads, by_tokens, name_of
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.megatron.collectives import by_heads, by_tokens, name_of
 from lorafit.backends.megatron.layers import Norm
-from lorafit.backends.megatron.linear import Linear
-from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.sharding import length
 from lorafit.kernels.delta_rule import convolve, delta_rule
 from lorafit.kernels.delta_schedule import earlier_rows
@@ -30,23 +30,23 @@ class GatedDeltaNet(nn.Module):
 
     compiles_itself = True
 
-    def __init__(self, parts: Parts, layer: int, spec: DeltaNet) -> None:
+    def __init__(self, build: BuildContext, layer: int, spec: DeltaNet) -> None:
         super().__init__()
-        self.parts, self.spec, self.module = parts, spec, f"{parts.shape.layer_name(layer)}.{spec.module}"
-        self.group, self.ranks = name_of(parts.groups.cp), parts.plan.layout.context
-        self.linear_in = Linear(parts, layer, "qkv")
-        self.norm = Norm(parts, f"{self.module}.norm", spec.value_dim, offset=0)
-        self.linear_out = Linear(parts, layer, "out")
-        self.key_heads = spec.key_heads // parts.plan.layout.tensor
-        fp32 = partial(torch.empty, device=parts.device, dtype=torch.float32)
+        self.build, self.spec, self.module = build, spec, f"{build.shape.layer_name(layer)}.{spec.module}"
+        self.group, self.ranks = name_of(build.groups.cp), build.plan.layout.context
+        self.linear_in = ParallelLinear(build, layer, "qkv")
+        self.norm = Norm(build, f"{self.module}.norm", spec.value_dim, offset=0)
+        self.linear_out = ParallelLinear(build, layer, "out")
+        self.key_heads = spec.key_heads // build.plan.layout.tensor
+        fp32 = partial(torch.empty, device=build.device, dtype=torch.float32)
         self.widths = [length(self._mine(size)) for size in spec.channels]
         self.taps = nn.Buffer(fp32(spec.taps, sum(self.widths)))
         self.log_rate, self.dt_bias = (nn.Buffer(fp32(length(self._mine(spec.value_heads)))) for _ in range(2))
         # A root mean square of one is a length of sqrt(size). The queries also take attention's scale.
-        self.scales = nn.Buffer(torch.tensor([[spec.key_dim**-1], [spec.key_dim**-0.5]]).to(parts.device))
-        self._before = compiled(self._inputs, parts.plan.compile)
-        self._after = compiled(self._output, parts.plan.compile)
-        self._before_in_group = compiled(self._convolved, parts.plan.compile and bool(parts.plan.recompute.tile_tokens))
+        self.scales = nn.Buffer(torch.tensor([[spec.key_dim**-1], [spec.key_dim**-0.5]]).to(build.device))
+        self._before = compiled(self._inputs, build.plan.compile)
+        self._after = compiled(self._output, build.plan.compile)
+        self._before_in_group = compiled(self._convolved, build.plan.compile and bool(build.plan.recompute.tile_tokens))
 
     def forward(self, x: Tensor, _cos: Tensor, _sin: Tensor, runs: Tensor) -> Tensor:
         q, k, v, g, beta, gate = self._before(x, self._earlier(runs, x.device))
@@ -109,16 +109,20 @@ class GatedDeltaNet(nn.Module):
 
     def _mine(self, size: int, start: int = 0) -> slice:
         """This rank's part of something that goes head by head, after the context ranks' exchange."""
-        tensor, context = self.parts.groups.tp, self.parts.groups.cp
+        tensor, context = self.build.groups.tp, self.build.groups.cp
         each = size // (tensor.size() * context.size())
         start += each * (tensor.rank() * context.size() + context.rank())
         return slice(start, start + each)
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[WeightSlot]:
         spec, channels = self.spec, self.spec.channels
         sections = zip(channels, accumulate(channels, initial=0), self.taps.split(self.widths, dim=1), strict=False)
         for size, start, taps in sections:
-            there = (self._mine(size, start),)
-            yield Slot(f"{self.module}.conv1d.weight", (sum(channels), 1, spec.taps), there, taps.T[:, None].copy_)
+            global_index = (self._mine(size, start),)
+            yield WeightSlot(
+                f"{self.module}.conv1d.weight", (sum(channels), 1, spec.taps), global_index, taps.T[:, None].copy_
+            )
         for name, target in (("A_log", self.log_rate), ("dt_bias", self.dt_bias)):
-            yield Slot(f"{self.module}.{name}", (spec.value_heads,), (self._mine(spec.value_heads),), target.copy_)
+            yield WeightSlot(
+                f"{self.module}.{name}", (spec.value_heads,), (self._mine(spec.value_heads),), target.copy_
+            )

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from lorafit.backends.compile import compiled
 from lorafit.backends.dropout import row_numbers
-from lorafit.backends.megatron.layers import Branch, GatedMlp, StreamNorm, remade_if
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.megatron.layers import Branch, GatedMlp, StreamNorm, recompute_saved_if
 from lorafit.backends.megatron.linear import ExpertLinear
-from lorafit.backends.megatron.parts import Parts, Slot
 from lorafit.kernels.experts import clamped_swiglu, collect, sort_by_expert, spread
 from lorafit.kernels.pointwise import swiglu
 
 
 class FrozenRouter(TopKRouter):
-    def __init__(self, parts: Parts, module: str, **kwargs: Any) -> None:
+    def __init__(self, build: BuildContext, module: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.module = module
         # As in transformers, sigmoid routers score in fp32.
-        dtype = torch.float32 if self.score_function == "sigmoid" else parts.dtype
-        self.weight: Tensor = nn.Parameter(torch.empty_like(self.weight, dtype=dtype, device=parts.device), False)
-        has_bias = parts.shape.experts and parts.shape.experts.bias
+        dtype = torch.float32 if self.score_function == "sigmoid" else build.dtype
+        self.weight: Tensor = nn.Parameter(torch.empty_like(self.weight, dtype=dtype, device=build.device), False)
+        has_bias = build.shape.experts and build.shape.experts.bias
         self.logit_bias = nn.Buffer(torch.empty_like(self.weight[:, 0])) if has_bias else None
 
     def gating(self, hidden: Tensor) -> Tensor:
@@ -37,26 +37,26 @@ class FrozenRouter(TopKRouter):
     def _apply_expert_bias(self, *_: Any, **__: Any) -> None:
         """The bias is frozen, so the counts from which Megatron would update it are not kept."""
 
-    def slots(self) -> Iterator[Slot]:
-        yield Slot.whole(f"{self.module}.weight", self.weight)
+    def slots(self) -> Iterator[WeightSlot]:
+        yield WeightSlot.whole(f"{self.module}.weight", self.weight)
         if self.logit_bias is not None:
-            yield Slot.whole(f"{self.module}.bias", self.logit_bias)
+            yield WeightSlot.whole(f"{self.module}.bias", self.logit_bias)
         if self.expert_bias is not None:
-            yield Slot.whole(f"{self.module}.e_score_correction_bias", self.expert_bias)
+            yield WeightSlot.whole(f"{self.module}.e_score_correction_bias", self.expert_bias)
 
 
-class Experts(nn.Module):
+class RoutedExperts(nn.Module):
     tokens: Tensor | None = None  # under dropout, the number of each row's token: Megatron has no argument for it
 
-    def __init__(self, parts: Parts, layer: int, *_: Any, **__: Any) -> None:
+    def __init__(self, build: BuildContext, layer: int, *_: Any, **__: Any) -> None:
         super().__init__()
-        assert parts.shape.experts is not None
-        self.clamp = parts.shape.experts.clamp
-        self.linear_fc1 = ExpertLinear(parts, layer, "expert_gate_up")
-        self.linear_fc2 = ExpertLinear(parts, layer, "expert_down")
-        self.recompute = parts.recomputes("moe_act")
+        assert build.shape.experts is not None
+        self.clamp = build.shape.experts.clamp
+        self.linear_fc1 = ExpertLinear(build, layer, "expert_gate_up")
+        self.linear_fc2 = ExpertLinear(build, layer, "expert_down")
+        self.recompute = build.recomputes("moe_act")
         self._expand, self._activate, self._reduce = (
-            compiled(function, parts.plan.compile)
+            compiled(function, build.plan.compile)
             for function in (self.linear_fc1.forward, self._units, self.linear_fc2.forward)
         )
 
@@ -64,7 +64,7 @@ class Experts(nn.Module):
         ends = counts.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
         activate = partial(self._activate, self._expand(x, ends, self.tokens), probs)
         active = activate()
-        with remade_if(self.recompute, active, activate):
+        with recompute_saved_if(self.recompute, active, activate):
             return self._reduce(active, ends, self.tokens, probs), None
 
     @property
@@ -82,47 +82,47 @@ class Experts(nn.Module):
 class ScaledMlp(GatedMlp):
     """A sigmoid of the input scales the output, and so each tensor rank's share of it."""
 
-    def __init__(self, parts: Parts, layer: int, gate: str) -> None:
-        super().__init__(parts, layer)
-        self.name, self.gate = f"{gate}.weight", nn.Buffer(parts.empty(1, parts.shape.hidden))
+    def __init__(self, build: BuildContext, layer: int, gate: str) -> None:
+        super().__init__(build, layer)
+        self.name, self.gate = f"{gate}.weight", nn.Buffer(build.empty(1, build.shape.hidden))
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) * F.linear(x, self.gate).sigmoid()
 
-    def slots(self) -> Iterator[Slot]:
-        yield Slot.whole(self.name, self.gate)
+    def slots(self) -> Iterator[WeightSlot]:
+        yield WeightSlot.whole(self.name, self.gate)
 
 
 class SharedExperts(Branch):
-    def __init__(self, parts: Parts, layer: int, scaled_by: str | None, **_: Any) -> None:
-        super().__init__(parts, None, ScaledMlp(parts, layer, scaled_by) if scaled_by else GatedMlp(parts, layer))
+    def __init__(self, build: BuildContext, layer: int, scaled_by: str | None, **_: Any) -> None:
+        super().__init__(build, None, ScaledMlp(build, layer, scaled_by) if scaled_by else GatedMlp(build, layer))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.run(hidden)
 
 
 class Mixture(MoELayer):
-    def __init__(self, parts: Parts, config: TransformerConfig, name: str, **kwargs: Any) -> None:
-        assert parts.shape.experts is not None
-        layer, spec = parts.layer_of(name), parts.shape.experts
-        block = f"{parts.shape.layer_name(layer)}.{spec.module}"
+    def __init__(self, build: BuildContext, config: TransformerConfig, name: str, **kwargs: Any) -> None:
+        assert build.shape.experts is not None
+        layer, spec = build.layer_of(name), build.shape.experts
+        block = f"{build.shape.layer_name(layer)}.{spec.module}"
         gate = f"{block}.{spec.shared_name}_gate" if spec.shared_gate else None
         submodules = MoESubmodules(
-            router=partial(FrozenRouter, parts, f"{block}.{spec.router}"),
-            experts=partial(Experts, parts, layer),
-            shared_experts=partial(SharedExperts, parts, layer, gate),
+            router=partial(FrozenRouter, build, f"{block}.{spec.router}"),
+            experts=partial(RoutedExperts, build, layer),
+            shared_experts=partial(SharedExperts, build, layer, gate),
         )
         super().__init__(config, submodules, name=name, **kwargs)
-        self.parts = parts
-        self.norm = StreamNorm(parts, f"{parts.shape.layer_name(layer)}.post_attention_layernorm")
-        self.recompute_norm = parts.recomputes("layernorm")
+        self.build = build
+        self.norm = StreamNorm(build, f"{build.shape.layer_name(layer)}.post_attention_layernorm")
+        self.recompute_norm = build.recomputes("layernorm")
         keeps_all = config.moe_token_dispatcher_type == "allgather" and config.moe_expert_capacity_factor is None
         self.routes_locally = keeps_all and not self.experts.recompute
-        self._through_experts = compiled(self._route, parts.plan.compile)
+        self._through_experts = compiled(self._route, build.plan.compile)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         x = self.norm(hidden)
-        with remade_if(self.recompute_norm, x, partial(self.norm, hidden)):
+        with recompute_saved_if(self.recompute_norm, x, partial(self.norm, hidden)):
             return hidden + super().forward(x)[0], None
 
     def preprocess(self, x: Tensor, probs: Tensor, chosen: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -144,9 +144,9 @@ class Mixture(MoELayer):
 
     def _token_numbers(self, count: int) -> Tensor:
         """Of this rank's tokens. Those of other ranks, which may meet them at an expert, have other numbers."""
-        tensor = self.parts.groups.tp
-        own = row_numbers(count * tensor.size(), self.parts.device).view(tensor.size(), count)[tensor.rank()]
-        return own * self.parts.plan.layout.ranks + torch.distributed.get_rank()
+        tensor = self.build.groups.tp
+        own = row_numbers(count * tensor.size(), self.build.device).view(tensor.size(), count)[tensor.rank()]
+        return own * self.build.plan.layout.ranks + torch.distributed.get_rank()
 
     @torch.no_grad()
     def _dispatched_tokens(self, probs: Tensor, chosen: Tensor) -> Tensor:

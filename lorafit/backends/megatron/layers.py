@@ -5,51 +5,38 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import mappings
 from torch import Tensor, nn
 
-from lorafit.backends.activations import remade
+from lorafit.backends.activations import recompute_saved
 from lorafit.backends.compile import compiled
-from lorafit.backends.megatron.linear import Linear
-from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.megatron.collectives import enter_tensor_region, leave_tensor_region
+from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.kernels.mlp import gated_mlp
 from lorafit.kernels.pointwise import rms_norm, swiglu
 
 LATENT_NORM_EPS = 1e-6  # transformers gives the norms inside latent attention this, whatever the config says
 
 
-def enter_tensor_region(x: Tensor, parts: Parts) -> Tensor:
-    """All the tokens, on every tensor rank; backward sums the ranks' gradients."""
-    if parts.plan.layout.sequence:
-        return mappings.gather_from_sequence_parallel_region(x, group=parts.groups.tp)
-    return x if parts.plan.layout.tensor == 1 else mappings.copy_to_tensor_model_parallel_region(x, parts.groups.tp)
-
-
-def leave_tensor_region(y: Tensor, parts: Parts) -> Tensor:
-    if parts.plan.layout.sequence:
-        return mappings.reduce_scatter_to_sequence_parallel_region(y, group=parts.groups.tp)
-    return y if parts.plan.layout.tensor == 1 else mappings.reduce_from_tensor_model_parallel_region(y, parts.groups.tp)
-
-
-def remade_if(wanted: bool, tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[None]:
-    return remade(tensor, make) if wanted and torch.is_grad_enabled() else nullcontext()
+def recompute_saved_if(wanted: bool, tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[None]:
+    return recompute_saved(tensor, make) if wanted and torch.is_grad_enabled() else nullcontext()
 
 
 class Norm(nn.Module):
     def __init__(
-        self, parts: Parts, module: str, size: int, eps: float | None = None, offset: float | None = None
+        self, build: BuildContext, module: str, size: int, eps: float | None = None, offset: float | None = None
     ) -> None:
         super().__init__()
-        self.name, self.eps = f"{module}.weight", eps or parts.shape.norm_eps
-        self.offset = parts.shape.norm_offset if offset is None else offset
+        self.name, self.eps = f"{module}.weight", eps or build.shape.norm_eps
+        self.offset = build.shape.norm_offset if offset is None else offset
         # Beside an offset of one, bf16 would keep little of a small weight.
-        self.weight = nn.Buffer(parts.empty(size).float() if self.offset else parts.empty(size))
+        self.weight = nn.Buffer(build.empty(size).float() if self.offset else build.empty(size))
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps).to(x.dtype)
 
-    def slots(self) -> Iterator[Slot]:
-        yield Slot.whole(self.name, self.weight)._replace(
+    def slots(self) -> Iterator[WeightSlot]:
+        yield WeightSlot.whole(self.name, self.weight)._replace(
             fill=lambda values: self.weight.copy_(values).add_(self.offset)
         )
 
@@ -57,9 +44,9 @@ class Norm(nn.Module):
 class StreamNorm(Norm):
     """A norm of the residual stream, [tokens, 1, hidden], which is compiled by itself."""
 
-    def __init__(self, parts: Parts, module: str, **_: Any) -> None:
-        super().__init__(parts, module, parts.shape.hidden)
-        self._run = compiled(super().forward, parts.plan.compile)
+    def __init__(self, build: BuildContext, module: str, **_: Any) -> None:
+        super().__init__(build, module, build.shape.hidden)
+        self._run = compiled(super().forward, build.plan.compile)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._run(x)
@@ -68,21 +55,21 @@ class StreamNorm(Norm):
 class Branch(nn.Module):
     """Norm, Megatron's tensor-parallel collectives, and between them a body that is compiled as one graph."""
 
-    def __init__(self, parts: Parts, norm: str | None, body: nn.Module) -> None:
+    def __init__(self, build: BuildContext, norm: str | None, body: nn.Module) -> None:
         super().__init__()
-        self.parts, self.body = parts, body
-        self.norm = StreamNorm(parts, norm) if norm else nn.Identity()
+        self.build, self.body = build, body
+        self.norm = StreamNorm(build, norm) if norm else nn.Identity()
         self.is_in_parts = getattr(body, "compiles_itself", False)
-        self._run = compiled(body.forward, parts.plan.compile and not self.is_in_parts)
+        self._run = compiled(body.forward, build.plan.compile and not self.is_in_parts)
 
     def run(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
         def body_input() -> Tensor:
-            return enter_tensor_region(self.norm(hidden), self.parts)
+            return enter_tensor_region(self.norm(hidden), self.build)
 
         x = body_input()
-        with remade_if(self.parts.recomputes("layernorm") and x is not hidden, x, body_input):
+        with recompute_saved_if(self.build.recomputes("layernorm") and x is not hidden, x, body_input):
             y = self._run(x.squeeze(1), *inputs)
-        return leave_tensor_region(y, self.parts).unsqueeze(1)
+        return leave_tensor_region(y, self.build).unsqueeze(1)
 
 
 class StreamBranch(Branch):
@@ -90,11 +77,11 @@ class StreamBranch(Branch):
 
     norm: StreamNorm
 
-    def __init__(self, parts: Parts, norm: str, body: nn.Module) -> None:
-        super().__init__(parts, norm, body)
+    def __init__(self, build: BuildContext, norm: str, body: nn.Module) -> None:
+        super().__init__(build, norm, body)
         # Where no collective or hook comes between them, the norm and the addition join the body's graph.
-        is_one_graph = parts.plan.layout.tensor == 1 and not (parts.recomputes("layernorm") or self.is_in_parts)
-        self.add = compiled(self._add_whole, parts.plan.compile) if is_one_graph else self._add_in_parts
+        is_one_graph = build.plan.layout.tensor == 1 and not (build.recomputes("layernorm") or self.is_in_parts)
+        self.add = compiled(self._add_whole, build.plan.compile) if is_one_graph else self._add_in_parts
 
     def _add_whole(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
         x = rms_norm(hidden, self.norm.weight, self.norm.eps).to(hidden.dtype)
@@ -105,9 +92,9 @@ class StreamBranch(Branch):
 
 
 class GatedMlp(nn.Module):
-    def __init__(self, parts: Parts, layer: int) -> None:
+    def __init__(self, build: BuildContext, layer: int) -> None:
         super().__init__()
-        self.linear_fc1, self.linear_fc2 = Linear(parts, layer, "gate_up"), Linear(parts, layer, "down")
+        self.linear_fc1, self.linear_fc2 = ParallelLinear(build, layer, "gate_up"), ParallelLinear(build, layer, "down")
 
     def forward(self, x: Tensor) -> Tensor:
         gate_up, out = self.linear_fc1.for_fusing(), self.linear_fc2.for_fusing()
@@ -116,10 +103,10 @@ class GatedMlp(nn.Module):
         return self.linear_fc2(swiglu(self.linear_fc1(x)))
 
 
-class Mlp(StreamBranch):
-    def __init__(self, parts: Parts, name: str, **_: Any) -> None:
-        layer = parts.layer_of(name)
-        super().__init__(parts, f"{parts.shape.layer_name(layer)}.post_attention_layernorm", GatedMlp(parts, layer))
+class MlpBranch(StreamBranch):
+    def __init__(self, build: BuildContext, name: str, **_: Any) -> None:
+        layer = build.layer_of(name)
+        super().__init__(build, f"{build.shape.layer_name(layer)}.post_attention_layernorm", GatedMlp(build, layer))
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         return self.add(hidden), None

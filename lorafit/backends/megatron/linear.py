@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lorafit.backends.frozen import QuantizedExperts, frozen_weight
+from lorafit.backends.linear import DenseLoraLinear, GroupedLoraLinear
 from lorafit.backends.lora import stack_rows, stacked_rank
-from lorafit.backends.megatron.parts import Parts, Slot
-from lorafit.backends.products import DenseProduct, GroupedProduct
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
 from lorafit.backends.sharding import ALL, Split, share
 from lorafit.kernels import mxfp4
 from lorafit.kernels.experts import row_experts
@@ -25,19 +25,19 @@ def _adds_bias(split: Split) -> bool:
     return split.along != "columns" or split.tensor is None or split.tensor.rank() == 0
 
 
-class Linear(DenseProduct):
+class ParallelLinear(DenseLoraLinear):
     """One product for all the projections of the layer's stack of this name, whose outputs lie side by side."""
 
-    def __init__(self, parts: Parts, layer: int, name: str) -> None:
-        spec = parts.stack(layer, name)
-        stack, split = parts.shape.stack_projections(layer, spec), parts.split(spec.along)
+    def __init__(self, build: BuildContext, layer: int, name: str) -> None:
+        spec = build.stack(layer, name)
+        stack, split = build.shape.stack_projections(layer, spec), build.split(spec.along)
         if spec.sections:
             split = replace(split, sections={stack[0].module: spec.sections})
-        rows, whole, rank = stack_rows(stack, split)[-1].stop, stack[0].in_features, stacked_rank(parts.spec, stack)
-        quantize = parts.plan.config.model.quantize
-        base = frozen_weight(rows, split.columns(whole), whole, rank, quantize, parts.dtype, parts.device)
+        rows, whole, rank = stack_rows(stack, split)[-1].stop, stack[0].in_features, stacked_rank(build.spec, stack)
+        quantize = build.plan.config.model.quantize
+        base = frozen_weight(rows, split.columns(whole), whole, rank, quantize, build.dtype, build.device)
         super().__init__(stack, split, base)
-        self.bias = nn.Buffer(parts.empty(rows).zero_()) if spec.bias else None
+        self.bias = nn.Buffer(build.empty(rows).zero_()) if spec.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.multiply(x)
@@ -46,31 +46,31 @@ class Linear(DenseProduct):
     def for_fusing(self) -> Adapted | None:
         return self.lora.for_fusing(self.base) if self.lora is not None and self.bias is None else None
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[WeightSlot]:
         for projection, span in zip(self.stacks[0], self.spans, strict=True):
             shape = (projection.out_features, projection.in_features)
-            for here, there in self.split.row_pieces(projection, span.start):
-                index = (there, self.base.columns)
-                yield Slot(f"{projection.module}.weight", shape, index, partial(self.base.load, here))
+            for local_index, global_index in self.split.row_pieces(projection, span.start):
+                index = (global_index, self.base.columns)
+                yield WeightSlot(f"{projection.module}.weight", shape, index, partial(self.base.load, local_index))
                 if self.bias is not None and _adds_bias(self.split):
-                    yield Slot(f"{projection.module}.bias", shape[:1], index[:1], self.bias[here].copy_)
+                    yield WeightSlot(f"{projection.module}.bias", shape[:1], index[:1], self.bias[local_index].copy_)
 
 
-class ExpertLinear(GroupedProduct):
-    def __init__(self, parts: Parts, layer: int, name: str) -> None:
-        assert parts.shape.experts is not None
-        spec, self.count = parts.stack(layer, name), parts.shape.experts.count
-        self.mine = share(self.count, parts.groups.ep)
-        stacks = [parts.shape.stack_projections(layer, spec, expert) for expert in range(self.count)[self.mine]]
-        super().__init__(stacks, parts.split(spec.along, is_expert=True), parts.dtype, parts.device)
+class ExpertLinear(GroupedLoraLinear):
+    def __init__(self, build: BuildContext, layer: int, name: str) -> None:
+        assert build.shape.experts is not None
+        spec, self.count = build.stack(layer, name), build.shape.experts.count
+        self.mine = share(self.count, build.groups.ep)
+        stacks = [build.shape.stack_projections(layer, spec, expert) for expert in range(self.count)[self.mine]]
+        super().__init__(stacks, build.split(spec.along, is_expert=True), build.dtype, build.device)
         size = len(stacks), self.spans[-1].stop
-        self.bias = nn.Buffer(parts.empty(*size).zero_()) if spec.bias else None
+        self.bias = nn.Buffer(build.empty(*size).zero_()) if spec.bias else None
         self.quantized = None
-        if form := parts.plan.expert_form:
+        if form := build.plan.expert_form:
             del self.stored
-            self.quantized = QuantizedExperts(form, *size, self.columns, spec.inputs, parts.dtype, parts.device)
+            self.quantized = QuantizedExperts(form, *size, self.columns, spec.inputs, build.dtype, build.device)
         else:
-            self.stored = torch.empty_like(self.stored, device=parts.device)
+            self.stored = torch.empty_like(self.stored, device=build.device)
 
     def dense(self) -> Tensor:
         return self.stored if self.quantized is None else self.quantized.dense()
@@ -92,7 +92,7 @@ class ExpertLinear(GroupedProduct):
         bias = self.bias[row_experts(ends, y.shape[0])]
         return y + (bias if weights is None else (bias * weights[:, None]).to(y.dtype))
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[WeightSlot]:
         base = self.quantized
         if base is not None and base.form == "mxfp4":
             yield from self._mxfp4_slots(base)
@@ -101,22 +101,26 @@ class ExpertLinear(GroupedProduct):
                 name, shape = projection.module, (projection.out_features, projection.in_features)
                 rows = self.split.rows(shape[0])
                 if base is None:
-                    yield Slot(f"{name}.weight", shape, (rows, self.columns), self.stored[expert, span].copy_)
+                    yield WeightSlot(f"{name}.weight", shape, (rows, self.columns), self.stored[expert, span].copy_)
                 elif base.form == "nf4":
-                    yield Slot(f"{name}.weight", shape, (rows, base.columns), partial(base.load_nf4, expert, span))
+                    yield WeightSlot(
+                        f"{name}.weight", shape, (rows, base.columns), partial(base.load_nf4, expert, span)
+                    )
                 if self.bias is not None and _adds_bias(self.split):
-                    yield Slot(f"{name}.bias", shape[:1], (rows,), self.bias[expert, span].copy_)
+                    yield WeightSlot(f"{name}.bias", shape[:1], (rows,), self.bias[expert, span].copy_)
 
-    def _mxfp4_slots(self, base: QuantizedExperts) -> Iterator[Slot]:
+    def _mxfp4_slots(self, base: QuantizedExperts) -> Iterator[WeightSlot]:
         """The checkpoint's bytes are kept as they are. Its rows alternate between gate and up."""
         first, together = self.stacks[0][0], len(self.spans)
         name, rows = stack_name(first.module), self.split.rows(together * first.out_features)
         shape = (self.count, together * first.out_features, first.in_features // mxfp4.BLOCK)
-        there = (self.mine, rows, slice(base.columns.start // mxfp4.BLOCK, base.columns.stop // mxfp4.BLOCK))
+        global_index = (self.mine, rows, slice(base.columns.start // mxfp4.BLOCK, base.columns.stop // mxfp4.BLOCK))
 
         def fill(target: Tensor, values: Tensor) -> None:
             apart = values.to(target.device).flatten(2).unflatten(1, (-1, together)).transpose(1, 2)
             target.view(apart.shape).copy_(apart)
 
-        yield Slot(name + MXFP4_BLOCKS, (*shape, mxfp4.BLOCK // 2), (*there, ALL), partial(fill, base.packed))
-        yield Slot(name + MXFP4_SCALES, shape, there, partial(fill, base.scales))
+        yield WeightSlot(
+            name + MXFP4_BLOCKS, (*shape, mxfp4.BLOCK // 2), (*global_index, ALL), partial(fill, base.packed)
+        )
+        yield WeightSlot(name + MXFP4_SCALES, shape, global_index, partial(fill, base.scales))

@@ -15,13 +15,13 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
 
-from lorafit.backends.guard import describe
 from lorafit.backends.megatron.attention import Mixer
+from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
 from lorafit.backends.megatron.config import layer_pattern, transformer_config
 from lorafit.backends.megatron.experts import Mixture
-from lorafit.backends.megatron.layers import Mlp, StreamNorm, already_added
-from lorafit.backends.megatron.parts import Parts, Slot
+from lorafit.backends.megatron.layers import MlpBranch, StreamNorm, already_added
 from lorafit.backends.sharding import ALL, length, share
+from lorafit.backends.trainer import describe
 from lorafit.errors import InputError
 from lorafit.models.experts import by_expert
 from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable
@@ -30,33 +30,33 @@ log = logging.getLogger(__name__)
 DECODER = re.compile(r"^model\.(language_model\.)?")  # a text model that was cut from a wrapper may keep its names
 
 
-def build_model(parts: Parts, softmax_scale: float) -> HybridModel:
+def build_model(build: BuildContext, softmax_scale: float) -> HybridModel:
     """With its frozen weights unfilled."""
-    shape, layout, stage = parts.shape, parts.plan.layout, parts.groups.pp.rank()
+    shape, layout, stage = build.shape, build.plan.layout, build.groups.pp.rank()
 
     def half(**submodules: object) -> ModuleSpec:
         return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
 
-    attention = ModuleSpec(Mixer, params={"parts": parts, "scale": softmax_scale})
+    attention = ModuleSpec(Mixer, params={"build": build, "scale": softmax_scale})
     stack = HybridStackSubmodules(
         attention_layer=half(self_attention=attention, self_attn_bda=already_added),
-        mlp_layer=half(mlp=partial(Mlp, parts), mlp_bda=already_added),
-        moe_layer=half(mlp=partial(Mixture, parts), mlp_bda=already_added),
-        final_norm=ModuleSpec(StreamNorm, params={"parts": parts, "module": f"{shape.prefix}.norm"}),
+        mlp_layer=half(mlp=partial(MlpBranch, build), mlp_bda=already_added),
+        moe_layer=half(mlp=partial(Mixture, build), mlp_bda=already_added),
+        final_norm=ModuleSpec(StreamNorm, params={"build": build, "module": f"{shape.prefix}.norm"}),
     )
     model = HybridModel(
-        transformer_config(parts.plan, shape),
+        transformer_config(build.plan, shape),
         ModuleSpec(HybridStack, submodules=stack),
-        vocab_size=_padded_vocab(parts),
-        max_sequence_length=parts.plan.config.data.max_length,
+        vocab_size=_padded_vocab(build),
+        max_sequence_length=build.plan.config.data.max_length,
         hybrid_layer_pattern=layer_pattern(shape, layout),
         pre_process=stage == 0,
         post_process=stage == layout.pipeline - 1,
         # Frozen weights never drift apart, so on a pipeline the first and the last stage each load their own.
         share_embeddings_and_output_weights=shape.tied and layout.pipeline == 1,
-        pg_collection=parts.groups,
+        pg_collection=build.groups,
     )
-    for weight, _ in vocabulary_weights(model, parts):
+    for weight, _ in vocabulary_weights(model, build):
         weight.requires_grad_(False).zero_()
     if model.pre_process:
         let_gradients_reach_adapters(model.embedding)
@@ -82,58 +82,60 @@ def head_weight(model: HybridModel) -> torch.Tensor:
     return model.shared_embedding_or_output_weight() if is_shared else model.output_layer.weight
 
 
-def vocabulary_rows(parts: Parts) -> slice:
+def vocabulary_rows(build: BuildContext) -> slice:
     """This rank's part of the vocabulary, without the padding that makes the parts equal."""
-    rows = share(_padded_vocab(parts), parts.groups.tp)
-    return slice(rows.start, min(rows.stop, parts.shape.vocab))
+    rows = share(_padded_vocab(build), build.groups.tp)
+    return slice(rows.start, min(rows.stop, build.shape.vocab))
 
 
 @torch.no_grad()
-def load_base(model: HybridModel, parts: Parts, weights: Iterable[tuple[str, Sliceable]]) -> None:
+def load_base(model: HybridModel, build: BuildContext, weights: Iterable[tuple[str, Sliceable]]) -> None:
     slots = defaultdict(list)
-    for slot in _slots(model, parts):
+    for slot in _slots(model, build):
         slots[slot.name].append(slot)
     beyond = 0
-    for name, tensor in _as_slots_name_them(weights, parts):
-        layer = re.match(rf"{parts.shape.prefix}\.layers\.(\d+)\.", name)
-        beyond += bool(layer and int(layer[1]) >= parts.shape.layers)
+    for name, tensor in _as_slots_name_them(weights, build):
+        layer = re.match(rf"{build.shape.prefix}\.layers\.(\d+)\.", name)
+        beyond += bool(layer and int(layer[1]) >= build.shape.layers)
         for slot in slots.pop(name, ()):
             if tuple(tensor.shape) != slot.shape:
                 raise InputError(
                     f"model.path: {name} has shape {tuple(tensor.shape)}; config.json implies {slot.shape}."
                 )
-            slot.fill(tensor[slot.there])
+            slot.fill(tensor[slot.global_index])
     if slots:
         raise InputError(f"model.path: the checkpoint lacks {describe(list(slots))}.")
     if beyond and torch.distributed.get_rank() == 0:
         log.warning("Skipped %d tensors beyond the model's last layer (multi-token prediction).", beyond)
 
 
-def _as_slots_name_them(weights: Iterable[tuple[str, Sliceable]], parts: Parts) -> Iterator[tuple[str, Sliceable]]:
+def _as_slots_name_them(
+    weights: Iterable[tuple[str, Sliceable]], build: BuildContext
+) -> Iterator[tuple[str, Sliceable]]:
     for name, tensor in weights:
-        name = DECODER.sub(f"{parts.shape.prefix}.", name)
+        name = DECODER.sub(f"{build.shape.prefix}.", name)
         if isinstance(tensor, Mxfp4Tensor):
             yield from ((name + MXFP4_BLOCKS, tensor.blocks), (name + MXFP4_SCALES, tensor.scales))
         else:
-            yield from by_expert({name: tensor}, parts.shape.family).items()
+            yield from by_expert({name: tensor}, build.shape.family).items()
 
 
-def _padded_vocab(parts: Parts) -> int:
-    return math.ceil(parts.shape.vocab / parts.plan.layout.tensor) * parts.plan.layout.tensor
+def _padded_vocab(build: BuildContext) -> int:
+    return math.ceil(build.shape.vocab / build.plan.layout.tensor) * build.plan.layout.tensor
 
 
-def vocabulary_weights(model: HybridModel, parts: Parts) -> Iterator[tuple[torch.Tensor, str]]:
-    embedding = f"{parts.shape.prefix}.embed_tokens.weight"
+def vocabulary_weights(model: HybridModel, build: BuildContext) -> Iterator[tuple[torch.Tensor, str]]:
+    embedding = f"{build.shape.prefix}.embed_tokens.weight"
     if model.pre_process:
         yield model.embedding.word_embeddings.weight, embedding
     if model.post_process and model.output_layer.weight is not None:
-        yield model.output_layer.weight, embedding if parts.shape.tied else "lm_head.weight"
+        yield model.output_layer.weight, embedding if build.shape.tied else "lm_head.weight"
 
 
-def _slots(model: HybridModel, parts: Parts) -> Iterator[Slot]:
-    rows = vocabulary_rows(parts)
-    for weight, name in vocabulary_weights(model, parts):
-        yield Slot(name, (parts.shape.vocab, parts.shape.hidden), (rows, ALL), weight[: length(rows)].copy_)
+def _slots(model: HybridModel, build: BuildContext) -> Iterator[WeightSlot]:
+    rows = vocabulary_rows(build)
+    for weight, name in vocabulary_weights(model, build):
+        yield WeightSlot(name, (build.shape.vocab, build.shape.hidden), (rows, ALL), weight[: length(rows)].copy_)
     for module in model.modules():
         if hasattr(module, "slots"):
             yield from module.slots()

@@ -17,28 +17,28 @@ from torch.utils.checkpoint import checkpoint
 from lorafit.backends.compile import compiled
 from lorafit.backends.dropout import in_tile
 from lorafit.backends.megatron.attention import AttentionBody, Mixer
+from lorafit.backends.megatron.build_context import BuildContext
+from lorafit.backends.megatron.collectives import enter_tensor_region, leave_tensor_region
 from lorafit.backends.megatron.delta_net import GatedDeltaNet
-from lorafit.backends.megatron.layers import enter_tensor_region, leave_tensor_region
-from lorafit.backends.megatron.parts import Parts
-from lorafit.backends.pack import DevicePack
+from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import length, share
 from lorafit.plan.recompute import head_groups
 
-type Scores = tuple[Tensor, Tensor | None]  # log-probs and entropies
+type Logprobs = tuple[Tensor, Tensor | None]  # log-probs and entropies
 
 
 class Tile(NamedTuple):
     """With sequence parallelism, each tensor rank holds a run of the residual stream, and gives a part to each tile."""
 
     own: slice  # of this rank's residual stream
-    parts: list[slice]  # of this context rank's tokens: each tensor rank's `own`
+    spans: list[slice]  # of this context rank's tokens: each tensor rank's `own`
     rows: Tensor  # those of all the parts
 
 
-def cut_into_tiles(pack: DevicePack, parts: Parts) -> list[Tile]:
-    layout = parts.plan.layout
+def cut_into_tiles(pack: DevicePack, build: BuildContext) -> list[Tile]:
+    layout = build.plan.layout
     held, ranks = len(pack.tokens) // layout.token_multiple, layout.tensor if layout.sequence else 1
-    rows = torch.arange(ranks * held, device=parts.device).view(ranks, held)
+    rows = torch.arange(ranks * held, device=build.device).view(ranks, held)
     tiles = []
     for start, stop in pairwise(held * number // pack.tiles for number in range(pack.tiles + 1)):
         spans = [slice(rank * held + start, rank * held + stop) for rank in range(ranks)]
@@ -65,14 +65,14 @@ def tiled_embedding(embedding: nn.Module, tokens: Tensor, tiles: Sequence[Tile])
 
 
 def tiled_scores(
-    score: Callable[[Tensor, Tensor, Tensor], Scores], hidden: Tensor, pack: DevicePack, parts: Parts
-) -> Scores:
+    score: Callable[[Tensor, Tensor, Tensor], Logprobs], hidden: Tensor, pack: DevicePack, build: BuildContext
+) -> Logprobs:
     """For this context rank's labels. `score` takes a tile's hidden states, its predictors' rows and their labels."""
-    tiles, first = cut_into_tiles(pack, parts), share(len(pack.tokens), parts.groups.cp).start
+    tiles, first = cut_into_tiles(pack, build), share(len(pack.tokens), build.groups.cp).start
     logprobs: dict[int, Tensor] = {}  # by the first token of each part of a tile
     entropies: dict[int, Tensor] = {}
     for tile, stream in zip(tiles, hidden.split([length(tile.own) for tile in tiles]), strict=True):
-        held = {part.start: pack.predicted_by(slice(first + part.start, first + part.stop)) for part in tile.parts}
+        held = {part.start: pack.predicted_by(slice(first + part.start, first + part.stop)) for part in tile.spans}
         predictors = [pack.predictors[held[start]] - (first + start - n * len(stream)) for n, start in enumerate(held)]
         inputs = stream, torch.cat(predictors), torch.cat([pack.labels[labels] for labels in held.values()])
         if torch.is_grad_enabled():
@@ -111,8 +111,8 @@ class _ByHeads:
 
     def read(self, tile: Tile) -> list[Tensor]:
         def rows_of(wholes: Sequence[Tensor]) -> Tensor:
-            parts = [whole.index_select(0, tile.rows).unflatten(1, (self._context, -1)) for whole in wholes]
-            return torch.cat(parts, dim=2).flatten(1, 2).detach()
+            pieces = [whole.index_select(0, tile.rows).unflatten(1, (self._context, -1)) for whole in wholes]
+            return torch.cat(pieces, dim=2).flatten(1, 2).detach()
 
         return [rows_of(wholes) for wholes in zip(*self.groups, strict=True)]
 
@@ -120,14 +120,14 @@ class _ByHeads:
 class TiledLayer(nn.Module):
     """In the place of Megatron's two half layers and its recompute. Like that, it keeps only its input."""
 
-    def __init__(self, parts: Parts, layer: int, mixer: Mixer, feed_forward: nn.Module) -> None:
+    def __init__(self, build: BuildContext, layer: int, mixer: Mixer, feed_forward: nn.Module) -> None:
         super().__init__()
-        self.parts, self.mixer, self.feed_forward = parts, mixer, feed_forward
-        self.groups = head_groups(parts.shape.specs[layer].mixer, parts.plan.layout)
+        self.build, self.mixer, self.feed_forward = build, mixer, feed_forward
+        self.groups = head_groups(build.shape.specs[layer].mixer, build.plan.layout)
         assert isinstance(mixer.body, AttentionBody | GatedDeltaNet)
-        self._body_project: Callable[..., Sequence[Tensor]] = compiled(mixer.body.project, parts.plan.compile)
+        self._body_project: Callable[..., Sequence[Tensor]] = compiled(mixer.body.project, build.plan.compile)
         self._body_across: Callable[..., Sequence[Tensor]] = mixer.body.across
-        self._body_finish: Callable[..., Tensor] = compiled(mixer.body.finish, parts.plan.compile)
+        self._body_finish: Callable[..., Tensor] = compiled(mixer.body.finish, build.plan.compile)
 
     def forward(self, hidden: Tensor, pack: TiledPack) -> tuple[Tensor, None]:
         return _Recomputed.apply(hidden, self, pack), None
@@ -177,24 +177,24 @@ class TiledLayer(nn.Module):
         return projected
 
     def _project(self, stream: Tensor, tile: Tile, pack: TiledPack) -> Sequence[Tensor]:
-        x = enter_tensor_region(self.mixer.norm(stream), self.parts).squeeze(1)
+        x = enter_tensor_region(self.mixer.norm(stream), self.build).squeeze(1)
         return self._body_project(x, pack.cos.index_select(0, tile.rows), pack.sin.index_select(0, tile.rows))
 
     def _across(self, inputs: Sequence[Tensor], group: int, pack: TiledPack) -> Sequence[Tensor]:
         return self._body_across(*inputs, runs=pack.runs, group=group, groups=self.groups)
 
     def _finish(self, stream: Tensor, mixed: Sequence[Tensor]) -> Tensor:
-        added = leave_tensor_region(self._body_finish(*mixed), self.parts)
+        added = leave_tensor_region(self._body_finish(*mixed), self.build)
         return self.feed_forward(stream + added.unsqueeze(1))[0]
 
     def _by_heads(self, pack: TiledPack) -> _ByHeads:
-        return _ByHeads(self.groups, self.parts.plan.layout.context, len(pack.cos))
+        return _ByHeads(self.groups, self.build.plan.layout.context, len(pack.cos))
 
     def _each(self, tiles: Sequence[Tile]) -> Iterator[Tile]:
         """Every tile makes the draws that dropout would make for the whole pack."""
-        state = _generator_state(self.parts.device)
+        state = _generator_state(self.build.device)
         for tile in tiles:
-            _set_generator_state(state, self.parts.device)
+            _set_generator_state(state, self.build.device)
             with in_tile(tile.rows):
                 yield tile
 

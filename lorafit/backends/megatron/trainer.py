@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import batched
@@ -17,17 +17,22 @@ from torch import Tensor, nn
 from lorafit.backends.activations import HostOffload
 from lorafit.backends.graphs import GraphError, Graphs, Layers
 from lorafit.backends.host_copy import Holders
-from lorafit.backends.megatron.attention import PackParams
-from lorafit.backends.megatron.below import bypassed, run_frozen
+from lorafit.backends.linear import LoraLinear
+from lorafit.backends.megatron.attention import PackParams, Rope
+from lorafit.backends.megatron.build_context import BuildContext
+from lorafit.backends.megatron.collectives import enter_tensor_region
 from lorafit.backends.megatron.config import process_groups
 from lorafit.backends.megatron.cpu import without_cuda
-from lorafit.backends.megatron.layers import enter_tensor_region
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows, vocabulary_weights
-from lorafit.backends.megatron.parts import Parts
-from lorafit.backends.megatron.rope import Rope
-from lorafit.backends.megatron.tiles import Scores, TiledLayer, TiledPack, cut_into_tiles, tiled_embedding, tiled_scores
-from lorafit.backends.pack import DevicePack
-from lorafit.backends.products import Product
+from lorafit.backends.megatron.tiles import (
+    Logprobs,
+    TiledLayer,
+    TiledPack,
+    cut_into_tiles,
+    tiled_embedding,
+    tiled_scores,
+)
+from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import layer_of, length, share
 from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
 from lorafit.kernels.logprobs import token_logprobs
@@ -47,20 +52,20 @@ class MegatronTrainer(Trainer):
         assert plan.shape is not None and plan.spec is not None
         with without_cuda(world.device):
             groups = process_groups(plan.layout)
-            self.parts = Parts(plan, plan.shape, plan.spec, groups, world.device)
-            self.rope = Rope.of(self.parts)
-            model = build_model(self.parts, self.rope.softmax_scale)
+            self.build = BuildContext(plan, plan.shape, plan.spec, groups, world.device)
+            self.rope = Rope.of(self.build)
+            model = build_model(self.build, self.rope.softmax_scale)
         if weights is None:
             weights = base_tensors(model_folder(plan.config.model.path, plan.config.model.revision))
-        load_base(model, self.parts, weights)
+        load_base(model, self.build, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
         self._tiled = self._tiled_layers(model) if plan.recompute.tile_tokens else []
         self.graph_plan = plan_graphs(plan)
         self._graphs: Graphs | None = None
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
         rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
-        products = [module for module in model.modules() if isinstance(module, Product)]
-        super().__init__(plan, world, model, products, list(self.parts.projections.values()), rank)
+        linears = [module for module in model.modules() if isinstance(module, LoraLinear)]
+        super().__init__(plan, world, model, linears, list(self.build.projections.values()), rank)
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
         frozen = self._layers_below_adapter()
@@ -103,9 +108,9 @@ class MegatronTrainer(Trainer):
     def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
         """The products and the vocabulary are shared. The rest is small, and some differs between context ranks."""
         by_group: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
-        by_group[self.parts.groups.dp_cp] += [weight for weight, _ in vocabulary_weights(self.model, self.parts)]
-        for product in self.products:
-            by_group[product.split.replicas[0]] += tensors_of([product])
+        by_group[self.build.groups.dp_cp] += [weight for weight, _ in vocabulary_weights(self.model, self.build)]
+        for linear in self.linears:
+            by_group[linear.split.replicas[0]] += tensors_of([linear])
         shared = {id(tensor) for tensors in by_group.values() for tensor in tensors}
         found: dict[Holders, list[Tensor]] = defaultdict(list)
         found[(self.world.rank,)] += [tensor for tensor in tensors_of([self.model]) if id(tensor) not in shared]
@@ -114,25 +119,25 @@ class MegatronTrainer(Trainer):
         return found
 
     def layers(self) -> dict[str, nn.Module]:
-        shape = self.parts.shape
+        shape = self.build.shape
         embedding = {f"{shape.prefix}.embed_tokens": self.model.embedding} if self.model.pre_process else {}
         if self._tiled:
-            return embedding | dict(zip(map(shape.layer_name, self.parts.layers), self._tiled, strict=True))
-        halves = {layer: (shape.specs[layer].mixer.module, "mlp") for layer in self.parts.layers}
+            return embedding | dict(zip(map(shape.layer_name, self.build.layers), self._tiled, strict=True))
+        halves = {layer: (shape.specs[layer].mixer.module, "mlp") for layer in self.build.layers}
         names = [f"{shape.layer_name(layer)}.{half}" for layer in halves for half in halves[layer]]
         return embedding | dict(zip(names, self.model.decoder.layers, strict=True))
 
     def _tiled_layers(self, model: Any) -> list[nn.Module]:
-        halves = zip(self.parts.layers, batched(model.decoder.layers, 2), strict=True)
-        return [TiledLayer(self.parts, layer, first.self_attention, second.mlp) for layer, (first, second) in halves]
+        halves = zip(self.build.layers, batched(model.decoder.layers, 2), strict=True)
+        return [TiledLayer(self.build, layer, first.self_attention, second.mlp) for layer, (first, second) in halves]
 
     def _layers_below_adapter(self) -> list[nn.Module]:
         """Of this stage's half layers, or its whole ones in a run with tiles."""
         if self.active is None or not torch.is_grad_enabled():
             return []
         lowest = next(iter(self.active.spec.sites))
-        mixer = self.parts.shape.specs[layer_of(lowest)].mixer.module
-        below = max(2 * (layer_of(lowest) - self.parts.layers.start) + (f".{mixer}." not in lowest), 0)
+        mixer = self.build.shape.specs[layer_of(lowest)].mixer.module
+        below = max(2 * (layer_of(lowest) - self.build.layers.start) + (f".{mixer}." not in lowest), 0)
         return self._tiled[: below // 2] if self._tiled else list(self.model.decoder.layers)[:below]
 
     def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
@@ -151,21 +156,21 @@ class MegatronTrainer(Trainer):
 
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
-        mine = share(len(pack.tokens), self.parts.groups.cp)
+        mine = share(len(pack.tokens), self.build.groups.cp)
         params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.runs))
         tokens, decoder = pack.tokens[None, mine], self.model.decoder
         hidden = self.model.embedding(tokens, None) if self.model.pre_process else decoder.input_tensor
         if frozen:
             hidden = run_frozen(frozen, hidden, packed_seq_params=params)
         decoder.set_input_tensor(hidden)  # where a later pipeline stage looks for its input
-        with self._parking():
+        with self._offload_saved():
             hidden = decoder(hidden, None, packed_seq_params=params)
         decoder.set_input_tensor(None)
         return hidden
 
     def _hidden_in_tiles(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """As `_hidden`, but without the last norm, which goes with the head."""
-        mine, tiles = share(len(pack.tokens), self.parts.groups.cp), cut_into_tiles(pack, self.parts)
+        mine, tiles = share(len(pack.tokens), self.build.groups.cp), cut_into_tiles(pack, self.build)
         add_gradients = self.active.flat.add_gradients if self.active else lambda: None
         tiled = TiledPack(tiles, *self.rope.tables(pack.positions[mine]), pack.runs, add_gradients)
         if self.model.pre_process:
@@ -175,26 +180,26 @@ class MegatronTrainer(Trainer):
             self.model.decoder.set_input_tensor(None)
         if frozen:
             hidden = run_frozen(frozen, hidden, pack=tiled)
-        with self._parking():
+        with self._offload_saved():
             for layer in self._tiled:
                 hidden, _ = layer(hidden, pack=tiled)
         return hidden
 
-    def _parking(self) -> AbstractContextManager[None]:
+    def _offload_saved(self) -> AbstractContextManager[None]:
         if self.offload is None:
             return nullcontext()
         # What a recomputed layer keeps is its input, in the residual stream's shape.
-        return self.offload.parking(lambda saved: saved.shape[1:] == (1, self.parts.shape.hidden))
+        return self.offload.offload_saved(lambda saved: saved.shape[1:] == (1, self.build.shape.hidden))
 
-    def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> Scores:
+    def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> Logprobs:
         """Of all the pack's targets, on every tensor and context rank."""
-        groups, rows = self.parts.groups, vocabulary_rows(self.parts)
+        groups, rows = self.build.groups, vocabulary_rows(self.build)
         mine = share(len(pack.tokens), groups.cp)
         held = pack.predicted_by(mine)
 
-        def score(hidden: Tensor, predictors: Tensor, labels: Tensor) -> Scores:
+        def score(hidden: Tensor, predictors: Tensor, labels: Tensor) -> Logprobs:
             normed = self.model.decoder.final_norm(hidden) if self._tiled else hidden
-            whole = enter_tensor_region(normed, self.parts).squeeze(1)
+            whole = enter_tensor_region(normed, self.build).squeeze(1)
             return token_logprobs(
                 whole.index_select(0, predictors),
                 head_weight(self.model)[: length(rows)],
@@ -206,7 +211,7 @@ class MegatronTrainer(Trainer):
             )
 
         if self._tiled:
-            results = tiled_scores(score, hidden, pack, self.parts)
+            results = tiled_scores(score, hidden, pack, self.build)
         else:
             predictors = pack.predictors[held]
             results = score(hidden, predictors - mine.start if mine.start else predictors, pack.labels[held])
@@ -220,3 +225,33 @@ class MegatronTrainer(Trainer):
 
         logprobs, entropies = results
         return pack.for_each_target(spread(logprobs), None if entropies is None else spread(entropies))
+
+
+@contextmanager
+def bypassed(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Meanwhile Megatron's stack, and its recompute, find these layers doing nothing."""
+    for layer in layers:
+        layer.forward = lambda hidden_states, **_: (hidden_states, None)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def run_frozen(layers: Sequence[nn.Module], hidden: Tensor, **inputs: Any) -> Tensor:
+    """What the `bypassed` layers would have made of `hidden`."""
+    return _Frozen.apply(hidden, layers, inputs)
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, layers: Sequence[nn.Module], inputs: dict[str, Any]) -> Tensor:
+        hidden = hidden.detach()
+        for layer in layers:
+            hidden, _ = type(layer).forward(layer, hidden, **inputs)
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None  # nothing below is trained, but a pipeline's earlier stages expect a tensor

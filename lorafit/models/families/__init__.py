@@ -6,8 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorafit.errors import InputError
-from lorafit.models.bridged import BRIDGE_MODULES
-from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
 from lorafit.models.families.gemma import Gemma3, Gemma4
 from lorafit.models.families.gpt_oss import GptOss
@@ -18,7 +17,20 @@ from lorafit.models.families.qwen3 import Qwen3, Qwen3Moe
 from lorafit.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from lorafit.models.families.spec import ModelShape
 
-FAMILIES: dict[str, type[Decoder]] = {
+# From config.json's model_type to the family's module under megatron.bridge.models.
+BRIDGE_MODULES = {
+    "glm4_moe": "glm.glm45_bridge",
+    "hy_v3": "hy_v3.hy_v3_bridge",
+    "kimi_k2": "kimi.kimi_bridge",
+    "mimo": "mimo.mimo_bridge",
+    # These also load natively.
+    "deepseek_v3": "deepseek.deepseek_v3_bridge",
+    "llama": "llama.llama_bridge",
+    "qwen2": "qwen.qwen2_bridge",
+    "qwen3": "qwen.qwen3_bridge",
+    "qwen3_moe": "qwen.qwen3_moe_bridge",
+}
+FAMILIES: dict[str, type[DecoderConfig]] = {
     "llama": Llama,
     "mistral": Mistral,
     "mixtral": Mixtral,
@@ -78,7 +90,7 @@ def needs_fsdp2(config_json: dict[str, Any]) -> dict[str, Any]:
     return unhonoured if unhonoured.keys() <= FSDP2_HONOURS else {}
 
 
-def _read_fields(config_json: dict[str, Any]) -> tuple[Decoder, str]:
+def _read_fields(config_json: dict[str, Any]) -> tuple[DecoderConfig, str]:
     """Those of the text decoder, and the prefix of its names."""
     name, prefix = str(config_json.get("model_type")), "model"
     if (family := _family(name)) is None:
@@ -94,7 +106,7 @@ def _read_fields(config_json: dict[str, Any]) -> tuple[Decoder, str]:
         raise InputError(*dict.fromkeys(problems)) from None
 
 
-def _family(model_type: str) -> type[Decoder] | None:
+def _family(model_type: str) -> type[DecoderConfig] | None:
     return FAMILIES.get(WRAPPERS[model_type][0] if model_type in WRAPPERS else model_type)
 
 

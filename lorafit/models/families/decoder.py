@@ -12,7 +12,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 type LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
-class Decoder(BaseModel):
+class DecoderConfig(BaseModel):
     model_config = ConfigDict(defer_build=True)
     on_megatron: ClassVar[bool] = True  # otherwise its specs serve only the plan
     has_partial_rope: ClassVar[bool] = False

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.spec import Experts, Latent, Mlp
 
 
-class DeepseekV3(Decoder):
+class DeepseekV3(DecoderConfig):
     vocab_size: PositiveInt = 129280
     hidden_size: PositiveInt = 7168
     intermediate_size: PositiveInt = 18432

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from lorafit.models.families.decoder import Decoder, LayerTypes
+from lorafit.models.families.decoder import DecoderConfig, LayerTypes
 from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape, Shapes, Stack
 
 
@@ -52,7 +52,7 @@ class ExpertsBesideMlp(Experts):
         return {name: stack._replace(module="experts") if stack.is_expert else stack for name, stack in stacks.items()}
 
 
-class Gemma3(Decoder):
+class Gemma3(DecoderConfig):
     on_megatron: ClassVar[bool] = False
 
     vocab_size: PositiveInt = 262208

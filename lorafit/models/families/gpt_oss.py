@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from lorafit.models.families.decoder import Decoder, LayerTypes
+from lorafit.models.families.decoder import DecoderConfig, LayerTypes
 from lorafit.models.families.spec import Attention, Experts
 
 
-class GptOss(Decoder):
+class GptOss(DecoderConfig):
     vocab_size: PositiveInt = 201088
     hidden_size: PositiveInt = 2880
     intermediate_size: PositiveInt = 2880

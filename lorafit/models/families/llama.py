@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.spec import Attention, Mlp
 
 
-class Llama(Decoder):
+class Llama(DecoderConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.spec import Experts, Mlp, ModelShape
 
 RECURRENT = re.compile(r"mamba|ssm|state_size|linear_(attn|attention|key)|conv_")  # in the keys of config.json
 
 
-class Lookalike(Decoder):
+class Lookalike(DecoderConfig):
     """Any other decoder, under the names that most of them use. What it does not state is not guessed."""
 
     vocab_size: PositiveInt

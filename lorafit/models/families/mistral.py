@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from lorafit.models.families.decoder import Decoder, LayerTypes
+from lorafit.models.families.decoder import DecoderConfig, LayerTypes
 from lorafit.models.families.spec import Attention, Experts
 
 
-class Mistral(Decoder):
+class Mistral(DecoderConfig):
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
     sliding_window: PositiveInt | None = 4096

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from lorafit.models.families.decoder import Decoder, LayerTypes
+from lorafit.models.families.decoder import DecoderConfig, LayerTypes
 from lorafit.models.families.spec import Attention
 
 
-class Qwen2(Decoder):
+class Qwen2(DecoderConfig):
     vocab_size: PositiveInt = 151936
     intermediate_size: PositiveInt = 22016
     num_key_value_heads: PositiveInt | None = 32

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from lorafit.models.families.decoder import Decoder
+from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.spec import Attention, DeltaNet, Experts, Mlp, ModelShape
 
 
-class Qwen35(Decoder):
+class Qwen35(DecoderConfig):
     has_partial_rope: ClassVar[bool] = True
 
     vocab_size: PositiveInt = 248320

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple
 
-from lorafit.models.projection import Projection
-from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, Projection
 
 type Side = Literal["rows", "columns"]
 type Shapes = dict[str, tuple[int, ...]]

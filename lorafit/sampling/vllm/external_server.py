@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lorafit.adapters.form import Form
+from lorafit.adapters.export_layout import ExportLayout
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config
@@ -58,7 +58,7 @@ def _adapter_sync(config: Config, world: World, servers: Sequence[Server], stack
     undos = [Undo(server.url, server.timeout, adapter_folder=str(folder)) for server in servers]
     stack.enter_context(restored_afterwards(undos))
     log.info("Sampling with vLLM at %s; the adapter goes through %s.", ", ".join(config.rollout.servers), folder)
-    form = Form.of(read_config(config.model.path, config.model.revision), "vllm")
+    form = ExportLayout.of(read_config(config.model.path, config.model.revision), "vllm")
     return AdapterSync(servers, world, form, folder)
 
 

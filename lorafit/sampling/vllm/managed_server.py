@@ -12,7 +12,7 @@ from typing import Any, Literal
 import httpx
 import torch
 
-from lorafit.adapters.form import Form
+from lorafit.adapters.export_layout import ExportLayout
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, read_config
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
@@ -66,7 +66,7 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
     if plan.merge_lora:
         has_base = not plan.quantizes_base
         return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=has_base)
-    form, base_transport = Form.of(read_config(str(model)), "vllm"), transport if plan.quantizes_base else None
+    form, base_transport = ExportLayout.of(read_config(str(model)), "vllm"), transport if plan.quantizes_base else None
     return servers, AdapterSync(servers, world, form, folder=None, base_transport=base_transport)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from safetensors.torch import save
 from torch import Tensor
 
-from lorafit.adapters.form import Form
+from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import peft_tensors
 from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, peft_config
 from lorafit.adapters.spec import AdapterSpec
@@ -82,7 +82,7 @@ class AdapterSync:
 
     servers: Sequence[Server]
     world: World
-    form: Form
+    form: ExportLayout
     folder: Path | None  # for outside servers, which may evict the adapter and read it again; otherwise, memory
     base_transport: Transport | None = None
     sleep_level: int = 1  # the base must survive

@@ -5,11 +5,26 @@ from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
+from lorafit.backends.megatron.build_context import BuildContext
 from lorafit.kernels.operators import operator
 
 _GROUPS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()  # a group ends with its model
+
+
+def enter_tensor_region(x: Tensor, build: BuildContext) -> Tensor:
+    """All the tokens, on every tensor rank; backward sums the ranks' gradients."""
+    if build.plan.layout.sequence:
+        return mappings.gather_from_sequence_parallel_region(x, group=build.groups.tp)
+    return x if build.plan.layout.tensor == 1 else mappings.copy_to_tensor_model_parallel_region(x, build.groups.tp)
+
+
+def leave_tensor_region(y: Tensor, build: BuildContext) -> Tensor:
+    if build.plan.layout.sequence:
+        return mappings.reduce_scatter_to_sequence_parallel_region(y, group=build.groups.tp)
+    return y if build.plan.layout.tensor == 1 else mappings.reduce_from_tensor_model_parallel_region(y, build.groups.tp)
 
 
 def name_of(group: dist.ProcessGroup) -> str:

@@ -16,21 +16,21 @@ from lorafit.models.families.spec import ModelShape, Stack
 from lorafit.plan.plan import Plan
 
 
-class Slot(NamedTuple):
-    """`fill` takes the part `there` of the checkpoint's tensor of this name and shape."""
+class WeightSlot(NamedTuple):
+    """`fill` takes the part `global_index` of the checkpoint's tensor of this name and shape."""
 
     name: str
     shape: tuple[int, ...]
-    there: tuple[slice, ...]
+    global_index: tuple[slice, ...]
     fill: Callable[[Tensor], object]
 
     @classmethod
-    def whole(cls, name: str, target: Tensor) -> "Slot":
+    def whole(cls, name: str, target: Tensor) -> "WeightSlot":
         return cls(name, tuple(target.shape), (ALL,), target.copy_)
 
 
 @dataclass(frozen=True)
-class Parts:
+class BuildContext:
     plan: Plan
     shape: ModelShape
     spec: AdapterSpec

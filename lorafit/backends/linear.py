@@ -13,7 +13,7 @@ from lorafit.kernels.grouped import best_kernel, grouped_linear
 from lorafit.kernels.lora import spare_copy
 
 
-class Product(nn.Module):
+class LoraLinear(nn.Module):
     """One product for projections that take the same input. `stacks` lists them: once, or for each routed expert."""
 
     lora: Lora | None = None
@@ -38,7 +38,7 @@ class Product(nn.Module):
             yield from ((projection, weight[rows]) for projection, rows in zip(stack, self.spans, strict=True))
 
 
-class DenseProduct(Product):
+class DenseLoraLinear(LoraLinear):
     def __init__(self, stack: Sequence[Projection], split: Split, base: FrozenWeight) -> None:
         super().__init__([stack], split)
         self.base = base
@@ -49,7 +49,7 @@ class DenseProduct(Product):
         if lora is None or not lora.widens:
             return None
         assert isinstance(self.base, PlainWeight)
-        return spare_copy(self.base.stored, lora.down, lora.up)
+        return spare_copy(self.base.stored, lora.lora_A, lora.lora_B)
 
     def dense(self) -> Tensor:
         return self.base.dense()[None]
@@ -58,7 +58,7 @@ class DenseProduct(Product):
         return self.base(x) if self.lora is None else self.lora(x, self.base)
 
 
-class GroupedProduct(Product):
+class GroupedLoraLinear(LoraLinear):
     """The same product in each of this rank's experts, on tokens sorted by expert."""
 
     def __init__(

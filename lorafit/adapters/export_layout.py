@@ -22,12 +22,12 @@ PEFT_CONVERTS = {
 
 
 @dataclass(frozen=True)
-class Form:
+class ExportLayout:
     experts: Literal["stacked", "each", "each_for_vllm"] = "each"  # the last is a file that PEFT cannot load
     wrapper: str | None = None  # the multimodal class that holds the text decoder
 
     @classmethod
-    def of(cls, config_json: Mapping[str, Any], reader: Reader = "peft") -> "Form":
+    def of(cls, config_json: Mapping[str, Any], reader: Reader = "peft") -> "ExportLayout":
         """One that serves both readers, where there is one."""
         family, wrapper = config_json.get("model_type"), None
         if config_json.get("text_config") and not config_json.get("auto_map"):
@@ -37,7 +37,7 @@ class Form:
         return cls("stacked" if family in VLLM_STACKS or reader == "peft" else "each_for_vllm", wrapper)
 
     @classmethod
-    def native(cls, spec: AdapterSpec) -> "Form":
+    def native(cls, spec: AdapterSpec) -> "ExportLayout":
         """Experts as their family publishes them, which lorafit reads back as the same adapter."""
         return cls("stacked" if any(site.projection.stacked for site in spec.sites.values()) else "each")
 
@@ -47,7 +47,7 @@ class Form:
 
 
 def one_file_serves_both(spec: AdapterSpec, config_json: Mapping[str, Any]) -> bool:
-    return not spec.expert_rank or Form.of(config_json, "peft") == Form.of(config_json, "vllm")
+    return not spec.expert_rank or ExportLayout.of(config_json, "peft") == ExportLayout.of(config_json, "vllm")
 
 
 def decoder_name(name: str) -> str:
