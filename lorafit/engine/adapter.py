@@ -1,10 +1,11 @@
 """Handles on an Engine's base."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -35,7 +36,7 @@ PROBE_TOKENS = 64
 
 log = logging.getLogger(__name__)
 
-type OwnLoss = Callable[[list[Tensor]], Tensor]
+type OwnLoss = Callable[[list[Tensor]], Tensor | tuple[Tensor, Mapping[str, float | Tensor]]]
 
 
 class Policy:
@@ -172,16 +173,19 @@ class Adapter(Policy):
     ) -> LossResult:
         """Add the gradient of a loss on `data` to that of the next `step`. It does not wait for the device.
 
-        `loss` is the name of a loss, with its `options`; or a function from `logprobs(data)` to a scalar, which runs
-        in this process and costs one more forward pass. `entropy` adds the targets' mean entropy to the metrics.
+        `loss` is the name of a loss, with its `options`; or a function from `logprobs(data)` to a scalar, or to
+        `(scalar, {"name": number})`. A function runs in this process and costs one more forward pass.
+        `entropy` adds the targets' mean entropy to the metrics.
         """
         self._require_trainable()
         batch, temperature = self._session.batch(data), check_number("temperature", temperature)
         if callable(loss):
             if options:
                 raise InputError(f"{min(options)}: options are for named losses; your own function can close over it")
-            value, gradient = _differentiated(loss, self._logprobs(batch, temperature), data)
-            function, options = linearized, {"value": value}
+            value, metrics, gradient = _differentiated(loss, self._logprobs(batch, temperature), data)
+            if entropy and "entropy" in metrics:
+                raise InputError("entropy: your function returns a metric of this name too; rename it")
+            function, options = linearized, {"value": value, "metrics": metrics}
             batch = replace(batch, inputs={"gradient": gradient.numpy()})
         else:
             function = named_loss(loss)
@@ -279,15 +283,31 @@ class Adapter(Policy):
             )
 
 
-def _differentiated(loss: OwnLoss, logprobs: Tensor, data: Sequence[Datum]) -> tuple[float, Tensor]:
-    """The loss, and its gradient in the log-probs."""
+def _differentiated(loss: OwnLoss, logprobs: Tensor, data: Sequence[Datum]) -> tuple[float, dict[str, float], Tensor]:
+    """Returns the loss, its metrics, and its gradient with respect to the log-probs."""
     with torch.inference_mode(False), torch.enable_grad():
         logprobs = logprobs.clone().requires_grad_()
-        value = loss(list(logprobs.split([datum.target_count for datum in data])))
+        result = loss(list(logprobs.split([datum.target_count for datum in data])))
+        value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError("loss: your function must return a tensor of one number; sum or average its terms")
+        numbers = _checked_metrics(metrics)
         if value.requires_grad:
             value.backward()  # so the caller's own parameters get their gradients too
     if (gradient := logprobs.grad) is None:
         raise InputError("loss: your function's result does not depend on the log-probs; compute it from them in torch")
-    return value.item(), gradient.contiguous()
+    return value.item(), numbers, gradient.contiguous()
+
+
+def _checked_metrics(metrics: object) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise InputError('loss: your function must return the loss, or (loss, {"name": number})')
+    numbers = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name == "loss":
+            raise InputError(f"loss: your function returns a metric named {name!r}; use any string but 'loss'")
+        number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        if not isinstance(number, Real):
+            raise InputError(f"loss: your function's metric {name!r} must be one number; sum or average it")
+        numbers[name] = float(number)
+    return numbers

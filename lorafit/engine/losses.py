@@ -27,10 +27,13 @@ def cross_entropy(targets: Targets, weights: Tensor) -> tuple[Tensor, dict[str, 
     return -(weights * targets.logprobs).sum(), {}
 
 
-def linearized(targets: Targets, gradient: Tensor, *, value: float) -> tuple[Tensor, dict[str, Tensor]]:
-    """Stands in for a loss that the caller computed: it has that `value`, and that `gradient` in the log-probs."""
+def linearized(
+    targets: Targets, gradient: Tensor, *, value: float, metrics: Mapping[str, float]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Stands in for a loss that the caller computed, with its `value`, `metrics` and `gradient` in the log-probs."""
     logprobs, share = targets.logprobs, len(targets.logprobs) / max(targets.batch_tokens, 1)
-    return (gradient * (logprobs - logprobs.detach())).sum() + value * share, {}
+    shares = {name: logprobs.new_full((), total * share, dtype=torch.float64) for name, total in metrics.items()}
+    return (gradient * (logprobs - logprobs.detach())).sum() + value * share, shares
 
 
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy, "dpo": dpo}

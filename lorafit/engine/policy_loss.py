@@ -39,18 +39,18 @@ def policy(
     log_ratio = logprobs - old
     if ratio == "sequence":
         log_ratio = _sequence_mean(log_ratio.detach(), targets) + logprobs - logprobs.detach()
-    free = _bounded(log_ratio).exp()
-    limited = free.clamp(1 - clip_low, 1 + clip_high)
+    ratios = _bounded(log_ratio).exp()  # `ratio` is the option's public name
+    clipped_ratios = ratios.clamp(1 - clip_low, 1 + clip_high)
     if ratio != "weight":  # PPO takes whichever is worse
-        limited = torch.where(limited * advantage < free * advantage, limited, free)
+        clipped_ratios = torch.where(clipped_ratios * advantage < ratios * advantage, clipped_ratios, ratios)
     if dual_clip is not None:  # PPO's clip puts no upper bound on a bad token's ratio (arXiv 1912.09729)
-        limited = torch.where(advantage < 0, limited.clamp(max=dual_clip), limited)
-    losses = -limited.detach() * advantage * logprobs if ratio == "weight" else -limited * advantage
+        clipped_ratios = torch.where(advantage < 0, clipped_ratios.clamp(max=dual_clip), clipped_ratios)
+    losses = -clipped_ratios.detach() * advantage * logprobs if ratio == "weight" else -clipped_ratios * advantage
 
     mismatch = old - sampled
     if tis_cap is not None:
         losses = losses * mismatch.exp().clamp(max=tis_cap)
-    metrics = {"rollout_kl": _k3(mismatch), "clip_fraction": limited != free}
+    metrics = {"rollout_kl": _k3(mismatch), "clip_fraction": clipped_ratios != ratios}
     if reference is not None:
         metrics["kl"] = _k3(reference - logprobs)
         losses = losses + kl_coef * (metrics["kl"] if kl_cap is None else metrics["kl"].clamp(max=kl_cap))

@@ -177,6 +177,28 @@ def test_a_callers_own_parameter_gets_its_gradient(adapter):
     assert scale.grad.item() == pytest.approx(adapter.logprobs([GOOD])[0].sum().item(), rel=1e-5)
 
 
+def test_a_callers_metrics_show_in_its_result_and_add_up_in_the_step(adapter):
+    def measured(logprobs):
+        return preference(logprobs), {"first": logprobs[0].sum(), "rows": len(logprobs)}
+
+    _, data = weighted(0)  # several micro-batches
+    first, plain = adapter.logprobs(data)[0].sum().item(), adapter.forward_backward(data, preference).loss
+    adapter.zero_grad()
+    result, _ = (adapter.forward_backward(data, measured) for _ in range(2))
+    assert result.loss == plain
+    assert result.metrics == pytest.approx({"first": first, "rows": len(data)}, rel=1e-9)
+    assert adapter.step(LR).metrics == pytest.approx({"first": 2 * first, "rows": 2 * len(data)}, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [([1], "must return the loss, or"), ({"loss": 1}, "named 'loss'"), ({"all": torch.ones(2)}, "'all' must be one")],
+)
+def test_wrong_metrics_are_refused(adapter, metrics, message):
+    with pytest.raises(InputError, match=message):
+        adapter.forward_backward([GOOD], lambda logprobs: (logprobs[0].sum(), metrics))
+
+
 def test_a_save_that_would_omit_a_gradient_is_refused(adapter, tmp_path):
     adapter.forward_backward([GOOD])
     with pytest.raises(InputError, match="a gradient is pending"):
