@@ -8,17 +8,20 @@ share of the loss and of each metric; the shares are summed over micro-batches a
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeFloat, PositiveFloat, TypeAdapter, ValidationError
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from lorafit.backends.protocol import LossFn, Targets
+from lorafit.config.dpo import DpoLoss, Smoothing
 from lorafit.engine.datum import Batch, Floats
-from lorafit.engine.dpo_loss import check_pairs, dpo
-from lorafit.engine.policy_loss import policy
 from lorafit.errors import InputError
+
+MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 type Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
 
@@ -36,6 +39,130 @@ def linearized(
     return (gradient * (logprobs - logprobs.detach())).sum() + value * share, shares
 
 
+def policy(
+    targets: Targets,
+    weights: Tensor,
+    advantage: Tensor,
+    sampled: Tensor,  # the sampler's log-probs
+    old: Tensor | None = None,  # the trainer's log-probs before its first step on these samples; None on that step
+    reference: Tensor | None = None,  # the log-probs of the policy that the KL term pulls towards
+    mask: Tensor | None = None,  # 0 leaves a target out of the loss, but not out of the metrics
+    *,
+    ratio: Literal["token", "sequence", "weight"] = "token",  # `weight` clips a token's weight, not its update
+    clip_low: PositiveFloat = 0.2,
+    clip_high: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    kl_coef: NonNegativeFloat = 0.0,
+    kl_cap: PositiveFloat | None = None,
+    tis_cap: PositiveFloat | None = 2.0,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clipped policy-gradient loss of PPO, GRPO, DAPO, GSPO and CISPO.
+
+    It departs from the papers twice. Each token's term is multiplied by its truncated importance weight, which is the
+    trainer's probability over the sampler's. So that this weight can be a token's own, GSPO has the paper's token form
+    (GSPO-token), which equals GSPO in value and gradient when the weights are 1.
+    """
+    logprobs = targets.logprobs
+    old = logprobs.detach() if old is None else old
+
+    log_ratio = logprobs - old
+    if ratio == "sequence":
+        log_ratio = _sequence_mean(log_ratio.detach(), targets) + logprobs - logprobs.detach()
+    ratios = _bounded(log_ratio).exp()  # `ratio` is the option's public name
+    clipped_ratios = ratios.clamp(1 - clip_low, 1 + clip_high)
+    if ratio != "weight":  # PPO takes whichever is worse
+        clipped_ratios = torch.where(clipped_ratios * advantage < ratios * advantage, clipped_ratios, ratios)
+    if dual_clip is not None:  # PPO's clip puts no upper bound on a bad token's ratio (arXiv 1912.09729)
+        clipped_ratios = torch.where(advantage < 0, clipped_ratios.clamp(max=dual_clip), clipped_ratios)
+    losses = -clipped_ratios.detach() * advantage * logprobs if ratio == "weight" else -clipped_ratios * advantage
+
+    mismatch = old - sampled
+    if tis_cap is not None:
+        losses = losses * mismatch.exp().clamp(max=tis_cap)
+    metrics = {"rollout_kl": _k3(mismatch), "clip_fraction": clipped_ratios != ratios}
+    if reference is not None:
+        metrics["kl"] = _k3(reference - logprobs)
+        losses = losses + kl_coef * (metrics["kl"] if kl_cap is None else metrics["kl"].clamp(max=kl_cap))
+    shares = {name: values.detach().sum() / targets.batch_tokens for name, values in metrics.items()}
+    return (losses * (weights if mask is None else weights * mask)).sum(), shares
+
+
+def _sequence_mean(values: Tensor, targets: Targets) -> Tensor:
+    zeros = values.new_zeros(targets.batch_sequences)
+    sums, lengths = (zeros.index_add(0, targets.sequence, each) for each in (values, torch.ones_like(values)))
+    return sums[targets.sequence] / lengths[targets.sequence]
+
+
+def _k3(log_ratio: Tensor) -> Tensor:
+    """Returns r - 1 - log r, an estimate of the KL divergence that is never negative."""
+    log_ratio = _bounded(log_ratio)
+    return log_ratio.expm1() - log_ratio
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def dpo(
+    targets: Targets,
+    weights: Tensor,  # a pair's weight is the mean over its chosen targets
+    reference_sum: Tensor,  # the reference's log-prob of the whole sequence
+    sft_weights: Tensor | None = None,  # the weights of an added cross-entropy term
+    *,
+    beta: PositiveFloat = 0.1,
+    variant: DpoLoss = "sigmoid",
+    label_smoothing: Smoothing = 0.0,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The losses of direct preference optimisation, as TRL defines them.
+
+    The batch holds each pair's chosen sequence and then its rejected one. The two share a group, so a micro-batch has
+    both or neither.
+    """
+
+    def by_side(values: Tensor) -> Tensor:
+        """Returns [pairs, 2] sums, taken in fp64, so that the order of the tokens does not show in fp32."""
+        zeros = values.new_zeros(targets.batch_sequences, dtype=torch.float64)
+        return zeros.index_add(0, targets.sequence, values.double()).view(-1, 2)
+
+    counts = by_side(torch.ones_like(weights))
+    lengths, is_here = counts.clamp(min=1), counts[:, 0] > 0
+    reference, pair_weights = ((by_side(values) / lengths).float() for values in (reference_sum, weights))
+    logprobs = by_side(targets.logprobs).float()
+    losses, figures = pair_losses(logprobs, reference, lengths.float(), beta, variant, label_smoothing)
+    loss = (losses * pair_weights[:, 0]).sum()
+    if sft_weights is not None:
+        loss = loss - (sft_weights * targets.logprobs).sum()
+    return loss, {name: (values * is_here).sum() / len(values) for name, values in figures.items()}
+
+
+def pair_losses(
+    logprobs: Tensor, reference: Tensor, lengths: Tensor, beta: float, variant: DpoLoss, label_smoothing: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns each pair's loss and metrics, from [pairs, 2] sums over the targets of its chosen and rejected side."""
+    ratios = logprobs - reference
+    chosen, rejected = (ratios if variant == "sigmoid" else ratios / lengths).unbind(1)
+    gap = chosen - rejected
+    if variant == "ipo":
+        losses = (gap - 1 / (2 * beta)) ** 2
+    else:
+        as_labelled, flipped = -logsigmoid(beta * gap), -logsigmoid(-beta * gap)
+        losses = ((1 - label_smoothing) * as_labelled - label_smoothing * flipped) / (1 - 2 * label_smoothing)
+    margin = beta * (ratios[:, 0] - ratios[:, 1]).detach()
+    sides = dict(zip(("chosen_logprob", "rejected_logprob"), logprobs.detach().unbind(1), strict=True))
+    return losses, {"accuracy": (margin > 0).float(), "margin": margin, **sides}
+
+
+def check_pairs(batch: Batch, options: Mapping[str, Any]) -> None:
+    chosen, rejected = batch.groups[::2], batch.groups[1::2]
+    if chosen != rejected or None in chosen:
+        raise InputError("data: the loss dpo takes each pair's chosen Datum, then its rejected one, in the same group")
+    counts = np.add.reduceat(batch.is_target, np.cumsum([0, *batch.lengths[:-1]]))
+    if not counts.all():
+        raise InputError(f"data[{counts.argmin()}]: has no target, and each side of a pair needs one")
+    if options.get("label_smoothing") and options.get("variant", "sigmoid") != "sigmoid":
+        raise InputError(f"label_smoothing: is for the variant sigmoid, not {options['variant']}")
+
+
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy, "dpo": dpo}
 CHECKS: dict[Loss, Callable[[Batch, Mapping[str, Any]], None]] = {dpo: check_pairs}  # what else a loss needs of a call
 NEEDS_INPUT = {"kl_coef": "reference"}  # options that have no effect without an input
@@ -48,7 +175,7 @@ def named_loss(name: str) -> Loss:
 
 
 def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Run in the caller's process: on the ranks, a wrong call would end the engine."""
+    """This runs in the caller's process. On the ranks, a wrong call would end the engine."""
     taken, required, types = _parameters(loss)
     name, inputs, checked = loss.__name__, batch.inputs, {}
     if unused := sorted({*inputs} - {*taken}):
@@ -71,7 +198,7 @@ def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dic
 
 
 def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], device: torch.device) -> LossFn:
-    """The Trainer's LossFn for a batch with these inputs."""
+    """Returns the Trainer's LossFn for a batch with these inputs."""
     tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
     if device.type == "cuda":  # a copy from pinned memory does not wait for the work already queued
         tensors = {name: values.pin_memory().to(device, non_blocking=True) for name, values in tensors.items()}
@@ -87,7 +214,7 @@ def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], d
 
 @cache
 def _parameters(loss: Loss) -> tuple[list[str], set[str], dict[str, TypeAdapter[Any]]]:
-    """The names of the inputs, those of all that has no default, and each option's type."""
+    """Returns the names of the inputs, the names that have no default, and each option's type."""
     _, *parameters = inspect.signature(loss).parameters.values()
     types = {p.name: TypeAdapter(p.annotation) for p in parameters if p.kind == p.KEYWORD_ONLY}
     required = {p.name for p in parameters if p.default is p.empty}

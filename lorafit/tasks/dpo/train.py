@@ -15,8 +15,8 @@ from lorafit.data.dataset import Dataset, Order, Splits
 from lorafit.data.pairs import Pair, as_examples, load_pairs
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.datum import Datum
-from lorafit.engine.dpo_loss import pair_losses
 from lorafit.engine.engine import Engine
+from lorafit.engine.losses import pair_losses
 from lorafit.runs.comparison import Comparison, compare
 from lorafit.tasks.dpo.reference import ReferenceLogprobs, pair_logprobs, side_sums
 from lorafit.tasks.epochs import train_in_order
