@@ -8,8 +8,8 @@ from lorafit.errors import InputError, RunError
 if TYPE_CHECKING:
     from lorafit.api.results import PointResult, RunResult, SweepResult
     from lorafit.api.training import distill, dpo, grpo, sft
+    from lorafit.data.datum import Datum
     from lorafit.engine.adapter import Adapter, Policy
-    from lorafit.engine.datum import Datum
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
     from lorafit.sampling.protocol import Completion, Request
@@ -39,7 +39,7 @@ _MODULES = {
     "api.results": ("PointResult", "RunResult", "SweepResult"),
     "api.training": ("distill", "dpo", "grpo", "sft"),
     "engine.adapter": ("Adapter", "Policy"),
-    "engine.datum": ("Datum",),
+    "data.datum": ("Datum",),
     "engine.engine": ("Engine",),
     "engine.sampler": ("Sampler",),
     "sampling.protocol": ("Completion", "Request"),

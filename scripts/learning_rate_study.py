@@ -21,7 +21,7 @@ from lorafit import Datum, Engine
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.world import World
 
@@ -30,7 +30,7 @@ STEPS, BATCH, TEST_ROWS = 8, 4, 16  # sized for two CPU cores
 LORA_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 RATES = {"1": LORA_RATES, "16": LORA_RATES, "128": LORA_RATES, "full": (3e-5, 1e-4, 3e-4, 1e-3)}
 
-type Batch = list[Example]
+type Batch = list[Datum]
 
 
 def recipe(data: Path) -> Config:
@@ -38,7 +38,7 @@ def recipe(data: Path) -> Config:
     return load_config(flags=flags)
 
 
-def shortest(rows: Sequence[Example], count: int) -> Batch:
+def shortest(rows: Sequence[Datum], count: int) -> Batch:
     """In the file's order."""
     chosen = sorted(range(len(rows)), key=lambda row: len(rows[row]))[:count]
     return [rows[row] for row in sorted(chosen)]
@@ -54,7 +54,7 @@ def lora_loss(rank: int, batches: list[Batch], test: Batch, rate: float) -> floa
         return -torch.cat(adapter.logprobs([Datum(each.tokens, each.is_target) for each in test])).mean().item()
 
 
-def summed_loss(model: PreTrainedModel, example: Example) -> Tensor:
+def summed_loss(model: PreTrainedModel, example: Datum) -> Tensor:
     tokens, is_target = torch.tensor(example.tokens).long().to(model.device), torch.tensor(example.is_target[1:])
     with torch.autocast(model.device.type, torch.bfloat16):
         logits = model(tokens[None], use_cache=False, logits_to_keep=is_target.nonzero()[:, 0]).logits[0]

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.schema import Config
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.plan.planner import make_plan
 from tests.models import VOCAB
 from tests.single import build_trainer
@@ -46,7 +46,7 @@ def random_adapter(spec, seed=0):
 def random_batch(seed=0, lengths=(37, 5, 21, 12, 30), vocab=VOCAB):
     """Uneven lengths and target counts, so that a mean of means differs from the mean."""
     random = np.random.default_rng(seed)
-    return [Example(random.integers(vocab, size=n), np.arange(n) >= random.integers(1, n)) for n in lengths]
+    return [Datum(random.integers(vocab, size=n), np.arange(n) >= random.integers(1, n)) for n in lengths]
 
 
 def mean_loss(targets):

@@ -9,7 +9,7 @@ from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends import build
 from lorafit.backends.protocol import LossFn, NamedTensors, StepResult
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.models.weights import Sliceable
 from lorafit.plan.plan import Plan
 from lorafit.world import World
@@ -25,13 +25,13 @@ class Trainer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.base, name)
 
-    def forward_backward(self, batch: Sequence[Example], loss_fn: LossFn, **settings: Any) -> None:
+    def forward_backward(self, batch: Sequence[Datum], loss_fn: LossFn, **settings: Any) -> None:
         self.base.forward_backward(self.adapter, batch, loss_fn, **settings)
 
     def step(self, lr: float) -> StepResult:
         return self.base.step(self.adapter, lr, self.base.plan.config.optimizer.clip)
 
-    def logprobs(self, batch: Sequence[Example], *, adapter: bool | Tensor = True, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, batch: Sequence[Datum], *, adapter: bool | Tensor = True, temperature: float = 1.0) -> Tensor:
         if isinstance(adapter, bool):
             return self.base.logprobs(self.adapter if adapter else None, batch, temperature=temperature)
         other = self.base.add_adapter(self.spec, None)

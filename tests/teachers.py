@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.rl.episode import Trace
 from lorafit.tasks.grpo import loop
 from tests.commands import read_metrics, train_here
@@ -28,7 +28,7 @@ def with_adapter(recipe, adapter):
 
 def logprobs_of(model, samples, temperature):
     traces = [trace for sample in samples for trace in Trace.of(sample.turns)]
-    batch = [Example(np.array(trace.tokens), np.array(trace.is_sampled)) for trace in traces]
+    batch = [Datum(np.array(trace.tokens), np.array(trace.is_sampled)) for trace in traces]
     return reference_logprobs(model, batch, temperature)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 
 
 def random_forest(seed, rows=9, longest=48, vocab=101):
@@ -13,7 +13,7 @@ def random_forest(seed, rows=9, longest=48, vocab=101):
         kept = earlier[: random.integers(2, longest)] if random.random() < 0.7 else earlier
         added = random.integers(2, longest // 2) if not len(kept) or random.random() < 0.7 else 0
         made.append(np.concatenate([kept, random.integers(vocab, size=added)])[:longest])
-    return [Example(tokens, (random.random(len(tokens)) < 0.6) | (np.arange(len(tokens)) == 1)) for tokens in made]
+    return [Datum(tokens, (random.random(len(tokens)) < 0.6) | (np.arange(len(tokens)) == 1)) for tokens in made]
 
 
 def distinct_tokens(batch):

@@ -13,7 +13,7 @@ from lorafit.backends.lora import Lora, stacked_rank
 from lorafit.backends.protocol import NamedTensors
 from lorafit.backends.sharding import Shard, Split, is_first
 from lorafit.config.schema import OptimizerConfig
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.world import World
 
 
@@ -42,7 +42,7 @@ class AdapterState:
         self.steps = self.passes = 0  # optimizer steps taken, and forward_backward calls since the last
         self.computed_tokens = 0  # in those calls, over all the ranks
         self.sums: dict[str, Tensor] = {}  # this rank's share of the step's loss and metrics
-        self.batch: Sequence[Example] = ()  # the latest, in which to look for the cause of a loss that is not finite
+        self.batch: Sequence[Datum] = ()  # the latest, in which to look for the cause of a loss that is not finite
         self._moments: dict[str, Tensor] = {}
         if optimizer is not None:
             values = self.flat.values

@@ -28,7 +28,7 @@ from lorafit.backends.linear import DenseLoraLinear, LoraLinear
 from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
 from lorafit.config.schema import OptimizerConfig
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.packing.packs import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
@@ -122,7 +122,7 @@ class Trainer(ABC):
     def forward_backward(
         self,
         adapter: AdapterState,
-        batch: Sequence[Example],
+        batch: Sequence[Datum],
         loss_fn: LossFn,
         *,
         temperature: float = 1.0,
@@ -163,7 +163,7 @@ class Trainer(ABC):
             adapter.discard_gradient()
         return result
 
-    def logprobs(self, adapter: AdapterState | None, batch: Sequence[Example], *, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, adapter: AdapterState | None, batch: Sequence[Datum], *, temperature: float = 1.0) -> Tensor:
         """Of all the batch's targets, on the CPU. With no adapter, they are the base's."""
         offsets, found = target_offsets(batch), []
 
@@ -187,7 +187,7 @@ class Trainer(ABC):
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
         # Varied tokens, so that a router spreads them, and no two examples start alike.
         batch = [
-            Example(random.integers(97, size=length), np.ones(length, bool), group=pack)
+            Datum(random.integers(97, size=length), np.ones(length, bool), group=pack)
             for pack in range(plan.layout.data * plan.layout.pipeline)
             for length in lengths
             if length > 1
@@ -267,7 +267,7 @@ class Trainer(ABC):
                     for place in lora.factors[-1].places:
                         flat.local(flat.values, place.name).copy_(norms[place.local_index])
 
-    def _packs(self, batch: Sequence[Example], offsets: Indices) -> tuple[list[DevicePack], int]:
+    def _packs(self, batch: Sequence[Datum], offsets: Indices) -> tuple[list[DevicePack], int]:
         """This rank's packs, and the tokens that all the ranks compute."""
         plan = self.plan
         shares = plan_packs(

@@ -16,14 +16,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import build_trainer
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.kernels import mxfp4
 from lorafit.models.families.spec import ModelShape
 from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
-type Step = Callable[[Sequence[Example]], object]
+type Step = Callable[[Sequence[Datum]], object]
 
 LR = 1e-5
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -59,7 +59,7 @@ def lorafit(plan: Plan, world: World) -> Step:
     adapter = trainer.add_adapter(adapter_spec(plan.config.lora, trainer.projections), plan.config.optimizer)
     trainer.load_adapter(adapter, starting_adapter(plan.config.lora, adapter.spec, seed=0))
 
-    def step(batch: Sequence[Example]) -> object:
+    def step(batch: Sequence[Datum]) -> object:
         trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
         return trainer.step(adapter, LR, clip=1.0)
 
@@ -139,7 +139,7 @@ def floor(plan: Plan, world: World) -> Step:
     with torch.cuda.graph(graph):
         products()
 
-    def step(_batch: Sequence[Example], _keeps_tensors_alive: object = products) -> None:
+    def step(_batch: Sequence[Datum], _keeps_tensors_alive: object = products) -> None:
         graph.replay()
 
     return step
@@ -173,7 +173,7 @@ def _padded_step(model: Any, plan: Plan, world: World, loss: Callable[[Tensor, T
     def padded(rows: list[Any]) -> Tensor:
         return pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True).to(world.device)
 
-    def step(batch: Sequence[Example]) -> object:
+    def step(batch: Sequence[Datum]) -> object:
         # Padding included, a micro-batch may have half as many tokens again as lorafit's.
         rows = max(3 * plan.micro_batch_tokens // (2 * max(map(len, batch))), 1)
         parts, total = math.ceil(len(batch) / rows), torch.zeros((), device=world.device)

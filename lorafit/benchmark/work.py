@@ -8,7 +8,7 @@ from itertools import batched
 import numpy as np
 
 from lorafit.config.schema import Config
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 
 # Median and log-normal spread of GSM8K's rows in SmolLM2's chat template, in tokens.
 PROMPT, ANSWER = (86, 0.23), (114, 0.42)
@@ -20,7 +20,7 @@ TOOL_ROWS, ANSWERS = 32, 8
 @dataclass(frozen=True)
 class Work:
     name: str
-    batches: list[list[Example]]
+    batches: list[list[Datum]]
 
     @property
     def tokens(self) -> float:
@@ -50,7 +50,7 @@ def tool_calls(vocab: int, tokens: int, batches: int) -> Work:
     random = np.random.default_rng(0)
     system = random.integers(vocab, size=min(TOOLS, tokens // 2))
 
-    def row() -> Example:
+    def row() -> Datum:
         prompt = np.concatenate([system, random.integers(vocab, size=_draw(random, REQUEST))])
         return _answered(prompt[: tokens - 1], random.integers(vocab, size=_draw(random, CALL)), tokens)
 
@@ -61,7 +61,7 @@ def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
     """As GRPO's: prompts of GSM8K's lengths with several answers each, a prompt for every 1,024 of `tokens`."""
     random = np.random.default_rng(0)
 
-    def group() -> list[Example]:
+    def group() -> list[Datum]:
         prompt = random.integers(vocab, size=min(_draw(random, PROMPT), tokens - 1))
         return [_answered(prompt, random.integers(vocab, size=_draw(random, ANSWER)), tokens) for _ in range(ANSWERS)]
 
@@ -82,9 +82,9 @@ UNRELATED = {"long": long_sequence, "packs": short_examples, "mixed": mixed_leng
 SYNTHETIC = UNRELATED | {"tools": tool_calls, "groups": answer_groups}
 
 
-def _answered(prompt: np.ndarray, answer: np.ndarray, longest: int) -> Example:
+def _answered(prompt: np.ndarray, answer: np.ndarray, longest: int) -> Datum:
     tokens = np.concatenate([prompt, answer])[:longest]
-    return Example(tokens, np.arange(len(tokens)) >= len(prompt))
+    return Datum(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def _draw(random: np.random.Generator, median_and_spread: tuple[float, float]) -> int:
@@ -97,10 +97,10 @@ def _filled(
 ) -> Work:
     """Steps of exactly `tokens`. `lengths` draws a prompt's and an answer's; a step's last example is cut to fit."""
     random = np.random.default_rng(0)
-    steps: list[list[Example]] = [[] for _ in range(batches)]
+    steps: list[list[Datum]] = [[] for _ in range(batches)]
     for step in steps:
         while (room := tokens - sum(map(len, step))) > 1:
             prompt, answer = lengths(random)
             size = min(prompt + answer, room)
-            step.append(Example(random.integers(vocab, size=size), np.arange(size) >= min(prompt, size - 1)))
+            step.append(Datum(random.integers(vocab, size=size), np.arange(size) >= min(prompt, size - 1)))
     return Work(name, steps)

@@ -15,7 +15,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns, spells_messages
 from lorafit.data.dataset import Splits, load_splits
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.sft import SftEncoder
 from lorafit.data.store import Encoded, Record
@@ -26,11 +26,11 @@ SAME = "dropped, as chosen and rejected are the same"
 
 @dataclass(frozen=True)
 class Pair:
-    chosen: Example
-    rejected: Example
+    chosen: Datum
+    rejected: Datum
 
     @property
-    def sides(self) -> tuple[Example, Example]:
+    def sides(self) -> tuple[Datum, Datum]:
         return self.chosen, self.rejected
 
 
@@ -40,18 +40,20 @@ def load_pairs(config: Config, renderer: Renderer) -> Splits[Pair]:
     return load_splits(config.data, _PairEncoder(sft), renderer, ["dpo", *sft.identity()], _decode)
 
 
-def as_examples(rows: Iterable[Example | Pair], packing: bool) -> list[Example]:
+def as_examples(rows: Iterable[Datum | Pair], packing: bool) -> list[Datum]:
     """A batch as the trainer gets it: with `packing`, the sides of a pair stay together."""
-    examples: list[Example] = []
+    examples: list[Datum] = []
     for number, row in enumerate(rows):
         group = number if packing else None
-        examples += [replace(side, group=group) for side in row.sides] if isinstance(row, Pair) else [row]
+        examples += (
+            [Datum(side.tokens, side.weights, group=group) for side in row.sides] if isinstance(row, Pair) else [row]
+        )
     return examples
 
 
 def _decode(record: Record) -> Pair:
     halves = slice(int(record.extra)), slice(int(record.extra), None)
-    return Pair(*(Example(record.tokens[half], record.is_target[half]) for half in halves))
+    return Pair(*(Datum(record.tokens[half], record.is_target[half]) for half in halves))
 
 
 @dataclass(frozen=True)

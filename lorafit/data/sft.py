@@ -18,7 +18,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns
 from lorafit.data.dataset import Splits, load_splits
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.readers.documents import Passage, split_tokens
 from lorafit.data.row import BadRow, EmptyReply, as_structure
 from lorafit.data.store import Encoded, Record
@@ -195,7 +195,7 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
     return trained
 
 
-def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Example]:
+def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Datum]:
     """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
     renderer = renderer if isinstance(renderer, Renderer) else Renderer.new(config)  # the benchmark gives a tokenizer
     encoder = SftEncoder(renderer, config.data)
@@ -205,6 +205,6 @@ def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Example]:
         encoder,
         renderer,
         settings,
-        lambda record: Example(record.tokens, record.is_target),
+        lambda record: Datum(record.tokens, record.is_target),
         is_sft=True,
     )

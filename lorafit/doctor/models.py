@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.doctor.checks import MODELS
 
 STEPS = 3
@@ -33,14 +33,14 @@ def random_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
     return {name: torch.from_numpy(random.normal(0, 0.04, shape)).float() for name, shape in spec.shapes().items()}
 
 
-def random_batches(long: bool) -> list[list[Example]]:
+def random_batches(long: bool) -> list[list[Datum]]:
     """Each has uneven lengths, and three examples that share a prompt."""
     random, vocabulary, batches = np.random.default_rng(2), MODELS["dense"]["vocab_size"], []
     for _ in range(STEPS):
         lengths = [*random.integers(4, 40, size=6), *[LONG] * long]
         prompt, rows = random.integers(vocabulary, size=21), [random.integers(vocabulary, size=n) for n in lengths]
         rows[:3] = [np.append(prompt, row) for row in rows[:3]]
-        batches.append([Example(row, np.arange(len(row)) >= len(row) // 3) for row in rows])
+        batches.append([Datum(row, np.arange(len(row)) >= len(row) // 3) for row in rows])
     return batches
 
 

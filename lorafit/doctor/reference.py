@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import OptimizerConfig
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 
 # An eps above the gradients keeps an update proportional to them. With a usual one Adam's first updates are all sign,
 # and rounding in a gradient near zero would move a weight by the whole rate.
@@ -23,7 +23,7 @@ class Trained(NamedTuple):
 
 
 def train_reference(
-    folder: Path, dtype: torch.dtype, spec: AdapterSpec, start: dict[str, Tensor], batches: list[list[Example]]
+    folder: Path, dtype: torch.dtype, spec: AdapterSpec, start: dict[str, Tensor], batches: list[list[Datum]]
 ) -> Trained:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     adapter = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
@@ -55,7 +55,7 @@ def _merged(model: Any, spec: AdapterSpec, adapter: dict[str, Tensor]) -> dict[s
     return {name: weight.to(model.dtype) for name, weight in weights.items()}
 
 
-def _logprobs(model: Any, weights: dict[str, Tensor], example: Example) -> Tensor:
+def _logprobs(model: Any, weights: dict[str, Tensor], example: Datum) -> Tensor:
     tokens = torch.from_numpy(example.tokens)
     logits = torch.func.functional_call(model, weights, (tokens[None],), {"use_cache": False}).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[torch.from_numpy(example.is_target[1:]), 0]

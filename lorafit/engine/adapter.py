@@ -19,8 +19,9 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
+from lorafit.data.datum import Datum, token_ids
 from lorafit.engine.arguments import check_count, check_number
-from lorafit.engine.datum import Batch, Datum, token_ids
+from lorafit.engine.batch import Batch
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session

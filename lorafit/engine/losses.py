@@ -18,7 +18,8 @@ from torch.nn.functional import logsigmoid
 
 from lorafit.backends.protocol import LossFn, Targets
 from lorafit.config.dpo import DpoLoss, Smoothing
-from lorafit.engine.datum import Batch, Floats
+from lorafit.data.datum import Floats
+from lorafit.engine.batch import Batch
 from lorafit.errors import InputError
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite

@@ -20,7 +20,8 @@ from lorafit.backends.trainer import Trainer
 from lorafit.config.distill import about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.engine.datum import Batch, Floats
+from lorafit.data.datum import Floats
+from lorafit.engine.batch import Batch
 from lorafit.engine.launch.commands import Refused
 from lorafit.engine.losses import Loss, bind
 from lorafit.engine.relay import RelayServer
@@ -114,7 +115,7 @@ class Rank:
         self, handle: int, call: int, batch: Batch, loss: Loss, options: dict[str, Any], scoring: dict[str, Any]
     ) -> None:
         loss_fn = bind(loss, batch.inputs, options, self.world.device)
-        self._losses[call] = self.trainer.forward_backward(self.adapters[handle], batch.examples(), loss_fn, **scoring)
+        self._losses[call] = self.trainer.forward_backward(self.adapters[handle], batch.data(), loss_fn, **scoring)
 
     def losses(self, calls: list[int]) -> dict[int, dict[str, float]]:
         """The loss and metrics of these calls of `forward_backward`."""
@@ -142,13 +143,13 @@ class Rank:
 
     def logprobs(self, handle: int | None, batch: Batch, temperature: float) -> Floats:
         adapter = None if handle is None else self.adapters[handle]
-        return self.trainer.logprobs(adapter, batch.examples(), temperature=temperature).numpy()
+        return self.trainer.logprobs(adapter, batch.data(), temperature=temperature).numpy()
 
     def teacher_logprobs(self, batch: Batch, temperature: float) -> Floats:
         assert self.teacher is not None
         if sizes := self.teacher.plan.sizes:  # a padding row that only the student has is scored as the teacher's last
             batch = replace(batch, tokens=batch.tokens.clip(max=sizes.vocab - 1))
-        return self.teacher.logprobs(None, batch.examples(), temperature=temperature).numpy()
+        return self.teacher.logprobs(None, batch.data(), temperature=temperature).numpy()
 
     def save(self, handle: int, path: Path, manifest: Manifest) -> None:
         if self.adapters[handle].passes:

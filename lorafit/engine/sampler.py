@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
 from dataclasses import replace
 
+from lorafit.data.datum import check_vocabulary, token_ids
 from lorafit.engine.arguments import check_count, check_number
-from lorafit.engine.datum import check_vocabulary, token_ids
 from lorafit.engine.relay import Relay
 from lorafit.errors import InputError
 from lorafit.sampling.protocol import Completion, Request

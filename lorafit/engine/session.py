@@ -11,7 +11,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lorafit.data.chat.renderer import Renderer
-from lorafit.engine.datum import Batch, Datum
+from lorafit.data.datum import Datum
+from lorafit.engine.batch import Batch
 from lorafit.engine.launch.commands import Ranks
 from lorafit.engine.relay import Relay
 from lorafit.engine.sampler import Sampler

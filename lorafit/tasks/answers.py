@@ -8,7 +8,7 @@ import numpy as np
 
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import NEXT, QUESTION, ChatTemplate
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Request
@@ -42,7 +42,7 @@ def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answe
     return found
 
 
-def _answer(speaker: Speaker, example: Example, adapted: bool) -> str:
+def _answer(speaker: Speaker, example: Datum, adapted: bool) -> str:
     """Alone in its batch, so that it is what `lorafit chat` answers."""
     prompt, wanted = _parts(example)
     limit = min(max(2 * len(wanted), LEAST_TOKENS), MOST_TOKENS)
@@ -51,16 +51,16 @@ def _answer(speaker: Speaker, example: Example, adapted: bool) -> str:
     return _reply(speaker, example, completion.tokens)
 
 
-def _reply(speaker: Speaker, example: Example, tokens: list[int]) -> str:
+def _reply(speaker: Speaker, example: Datum, tokens: list[int]) -> str:
     text = speaker.text(tokens, after=_parts(example)[0] if _is_text(example) else ())
     return text if tokens[-1] in speaker.stop_ids else text + CUT
 
 
-def _is_text(example: Example) -> bool:
+def _is_text(example: Datum) -> bool:
     return example.target_count == len(example) - 1
 
 
-def _parts(example: Example) -> tuple[list[int], list[int]]:
+def _parts(example: Datum) -> tuple[list[int], list[int]]:
     """The tokens before the last turn that is trained on, and that turn's."""
     if _is_text(example):
         start = min(len(example) // 2, TEXT_TOKENS)

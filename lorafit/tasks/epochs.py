@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from lorafit.data.dataset import Order
+from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter
-from lorafit.engine.datum import Datum
 from lorafit.tasks.run import Metrics, Run
 
 

@@ -7,10 +7,9 @@ from itertools import batched
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.dataset import Dataset, Splits
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.engine.adapter import Policy
-from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.runs.comparison import Comparison, compare
 from lorafit.tasks.epochs import train_in_order
@@ -24,7 +23,7 @@ EVAL_BATCH = 256
 load_data = load_sft
 
 
-def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
+def train(job: Job, engine: Engine, data: Splits[Datum]) -> None:
     config, rows = job.config, data.train
     run = Run(job, engine, data)
     order = rows.order(config)
@@ -47,13 +46,13 @@ def train(job: Job, engine: Engine, data: Splits[Example]) -> None:
         train_in_order(run, adapter, order, make_batch, forward_backward, evaluate)
 
 
-def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Example], start: LoraConfig) -> Comparison:
+def compare_with_base(config: Config, engine: Engine, held_out: Dataset[Datum], start: LoraConfig) -> Comparison:
     with engine.adapter_for(config, trainable=False) as adapter:
         base, tuned = _losses(engine.base, held_out), _losses(adapter, held_out)
     return compare("loss", base, tuned, [example.target_count for example in held_out])
 
 
-def _losses(policy: Policy, examples: Sequence[Example]) -> list[float]:
+def _losses(policy: Policy, examples: Sequence[Datum]) -> list[float]:
     """Each example's sum over its targets."""
     batches = batched((Datum(example.tokens, example.is_target) for example in examples), EVAL_BATCH)
     return [-logprobs.double().sum().item() for batch in batches for logprobs in policy.logprobs(batch)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorafit.adapters.merge import merge_block
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.kernels import nf4
 from lorafit.kernels.check import Check, Sizes
 from lorafit.kernels.delta_rule import convolve, delta_rule, stepwise_delta_rule
@@ -64,7 +64,7 @@ def long_branches():
     random = np.random.default_rng(0)
     trunk = random.integers(VOCAB, size=150)
     rows = [trunk, *(np.concatenate([trunk[:cut], random.integers(VOCAB, size=9)]) for cut in (2, 63, 64, 65, 131))]
-    return [Example(row, np.arange(len(row)) > len(row) - 12) for row in rows]
+    return [Datum(row, np.arange(len(row)) > len(row) - 12) for row in rows]
 
 
 BATCHES = [long_branches(), random_forest(0, rows=5)]

@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 
 from lorafit.config.load import load_config
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.models.tokenizer import load_tokenizer
 from tests.backends.test_adapters import add
@@ -90,7 +90,7 @@ def test_compiled_tiles_with_offload_and_dropout(world, tiny, family):
 def test_cuda_graphs_replay_other_packs_trees_and_adapters(world, tiny):
     """Every pack here is padded to one size, so all but each adapter's first two are replays."""
     batches = [random_batch(seed, lengths) for seed, lengths in enumerate([(90, 30), (200,), (7, 9, 150), (120, 60)])]
-    batches += [[*batch, Example(np.append(batch[0].tokens[:70], [1, 2]), np.ones(72, bool))] for batch in batches[::3]]
+    batches += [[*batch, Datum(np.append(batch[0].tokens[:70], [1, 2]), np.ones(72, bool))] for batch in batches[::3]]
     found = {}
     for graphs in (True, False):
         train = {"compile": True, "cuda_graphs": graphs, "micro_batch_tokens": 256}

@@ -10,7 +10,7 @@ import torch
 from lorafit.backends import graphs
 from lorafit.backends.lora import Lora
 from lorafit.backends.megatron.trainer import MegatronTrainer
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.kernels.replay import Recording
 from lorafit.plan.graphs import GraphPlan
 from tests.backends.test_adapters import add
@@ -20,7 +20,7 @@ from tests.standin.emulator import emulated_graphs
 # Packs of 256 and of 512 tokens are replayed. The one of 600 is not.
 LENGTHS = [(90, 30), (200,), (300,), (600,), (150, 7, 9), (400, 200, 100)]
 BATCHES = [random_batch(seed, lengths) for seed, lengths in enumerate(LENGTHS)]
-BATCHES += [[*batch, Example(np.append(batch[0].tokens[:70], [1, 2]), np.ones(72, bool))] for batch in BATCHES[::4]]
+BATCHES += [[*batch, Datum(np.append(batch[0].tokens[:70], [1, 2]), np.ones(72, bool))] for batch in BATCHES[::4]]
 SMALL = [BATCHES[n] for n in (0, 1, 4, 6)]
 ADAPTERS = ({"rank": 4}, {"rank": 8, "dora": True}, {"rank": 2, "target_modules": ["down_proj"]})
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from tests.backends.test_adapters import merges_as_export_does
 from tests.ranks import run_on_ranks
 from tests.reference import (
@@ -108,7 +108,7 @@ def with_dropout(world, folder, parallel, recompute):
 def one_step(world, folder, parallel, lengths):
     trainer = make_trainer(world, folder, parallel=parallel, recompute=FULL)
     trainer.load_adapter(random_adapter(trainer.spec).items())
-    return train(trainer, [[Example(e.tokens, e.tokens >= 0) for e in random_batch(lengths=lengths)]])
+    return train(trainer, [[Datum(e.tokens, e.tokens >= 0) for e in random_batch(lengths=lengths)]])
 
 
 def saved_bytes(world, folder, parallel):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.packing.balance import share_out
 from lorafit.data.packing.packs import computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError
@@ -10,7 +10,7 @@ from tests.trees import distinct_tokens, random_forest
 
 def example(*parts, group=None):
     tokens = np.concatenate(parts)
-    return Example(tokens, np.ones(len(tokens), bool), group=group)
+    return Datum(tokens, np.ones(len(tokens), bool), group=group)
 
 
 def groups(count, prompt, answers, answer, system=0):
@@ -48,7 +48,7 @@ def test_ranks_get_about_equal_tokens(system):
 
 
 def test_no_target_is_predicted_from_another_example_or_from_padding():
-    batch = [Example(np.array([5, 6, 7]), np.array([True, False, True])), Example(np.array([8, 9]), np.ones(2, bool))]
+    batch = [Datum(np.array([5, 6, 7]), np.array([True, False, True])), Datum(np.array([8, 9]), np.ones(2, bool))]
     pack = make_pack(batch, plan_packs(batch, 8)[0][0], target_offsets(batch), size=8)
     assert pack.tokens[:5].tolist() == [5, 6, 7, 8, 9]
     assert pack.positions[:5].tolist() == [0, 1, 2, 0, 1]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from lorafit.backends.flat import ROW
 from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.megatron.model import let_gradients_reach_adapters
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.errors import InputError, RunError
 from lorafit.plan.activations import offloaded_bytes
 from tests.models import save_tiny_model
@@ -91,7 +91,7 @@ def test_a_gradient_that_is_not_finite_names_the_layer(started):
 
 
 def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches(world, tiny):
-    batch = [Example(e.tokens, np.ones(len(e), bool)) for e in random_batch(lengths=[4, 301])]
+    batch = [Datum(e.tokens, np.ones(len(e), bool)) for e in random_batch(lengths=[4, 301])]
     loss, _ = train(make_trainer(world, tiny("qwen3"), data={"packing": False}), [batch])
     assert loss == pytest.approx(-reference_logprobs(base_model(tiny("qwen3")), batch).mean().item(), rel=TOLERANCE)
 

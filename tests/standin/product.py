@@ -11,7 +11,7 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.planner import make_plan
@@ -57,7 +57,7 @@ def build_step(case, device, folder, weights):
         if case.offloads_base:
             with trainer.base_offloaded():
                 list(trainer.merged_tensors(adapter))
-        batch = [Example(tokens, is_target) for tokens, is_target in rows]
+        batch = [Datum(tokens, is_target) for tokens, is_target in rows]
         trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
         trainer.step(adapter, 1e-5, clip=1.0)
 

@@ -14,9 +14,9 @@ from trl import DPOConfig, DPOTrainer
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
+from lorafit.data.datum import Datum
 from lorafit.data.pairs import load_pairs
 from lorafit.engine.adapter import Policy
-from lorafit.engine.datum import Datum
 from lorafit.errors import InputError
 from lorafit.runs.history import find_checkpoint
 from lorafit.tasks.evaluate import evaluate, evaluation_plan

@@ -37,7 +37,7 @@ def flat(data):
 
 
 def examples_of(groups):
-    return flat(Batch(groups, {}).sequences()).examples()
+    return flat(Batch(groups, {}).sequences()).data()
 
 
 def policy_loss(groups, algorithm, old=None, reference=None, device="cpu"):

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafit.data.example import Example
+from lorafit.data.datum import Datum
 from lorafit.data.packing.balance import share_out
 from lorafit.errors import InputError
 
@@ -27,7 +27,7 @@ class Tree:
 
 
 class Prefixes:
-    def __init__(self, batch: Sequence[Example], share: bool) -> None:
+    def __init__(self, batch: Sequence[Datum], share: bool) -> None:
         self._tokens = [example.tokens for example in batch]
         self.order = list(range(len(batch)))
         self._shortest: int | None = None
@@ -82,7 +82,7 @@ class Pack:
 
 
 def plan_packs(
-    batch: Sequence[Example], budget: int, ranks: int = 1, packing: bool = True, share_prefixes: bool = True
+    batch: Sequence[Datum], budget: int, ranks: int = 1, packing: bool = True, share_prefixes: bool = True
 ) -> list[list[Tree]]:
     """For each rank, what each of its packs holds. The budget counts distinct tokens."""
     prefixes = Prefixes(batch, share=packing and share_prefixes)
@@ -104,12 +104,12 @@ def computed_tokens(shares: Sequence[Sequence[Tree]]) -> int:
     return sum(tree.size for share in shares for tree in share)
 
 
-def target_offsets(batch: Sequence[Example]) -> Indices:
+def target_offsets(batch: Sequence[Datum]) -> Indices:
     """How many targets come before each example, then how many there are in all."""
     return np.cumsum([0, *(example.target_count for example in batch)])
 
 
-def make_pack(batch: Sequence[Example], tree: Tree, offsets: Indices, size: int) -> Pack:
+def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -> Pack:
     """The tree's examples, padded to `size` tokens."""
     lengths = np.array([len(batch[member]) for member in tree.members], np.int64) - np.array(tree.shared, np.int64)
     # Longest first, as attention takes the long runs one at a time and all the short ones together.

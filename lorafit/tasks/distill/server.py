@@ -12,7 +12,7 @@ from torch import Tensor
 from lorafit.config.distill import SAME_FAMILY
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import LAST, QUESTION, REPLY
-from lorafit.engine.datum import Datum
+from lorafit.data.datum import Datum
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.teacher_tokens import Stops

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
-from lorafit.engine.datum import Datum
+from lorafit.data.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.errors import RunError
 from lorafit.rl.episode import Group, Sample, Trace

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lorafit.data.dataset import Dataset, Order
+from lorafit.data.datum import Datum
 from lorafit.data.pairs import Pair, as_examples
 from lorafit.engine.adapter import Policy
-from lorafit.engine.datum import Datum
 
 
 def pair_logprobs(policy: Policy, pairs: Sequence[Pair], packing: bool) -> Tensor:

@@ -12,9 +12,9 @@ from lorafit.config.dpo import DpoConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.data.dataset import Dataset, Order, Splits
+from lorafit.data.datum import Datum
 from lorafit.data.pairs import Pair, as_examples, load_pairs
 from lorafit.engine.adapter import Adapter, Policy
-from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.engine.losses import pair_losses
 from lorafit.runs.comparison import Comparison, compare

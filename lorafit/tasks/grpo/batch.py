@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from lorafit.engine.datum import Datum
+from lorafit.data.datum import Datum
 from lorafit.errors import RunError
 from lorafit.rl.episode import Group, Sample, Trace
 from lorafit.sampling.protocol import Completion

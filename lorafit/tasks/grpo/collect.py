@@ -12,9 +12,9 @@ import numpy as np
 
 from lorafit.config.schema import Config
 from lorafit.data.dataset import Order
+from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
-from lorafit.engine.datum import Datum
 from lorafit.engine.engine import Engine
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lorafit.config.schema import Config
+from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt
 from lorafit.engine.adapter import Adapter
-from lorafit.engine.datum import Datum
 from lorafit.errors import RunError
 from lorafit.sampling.protocol import Request
 from lorafit.tasks.grpo.batch import as_datum

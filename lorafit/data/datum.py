@@ -1,13 +1,11 @@
-"""A sequence to train on or to score, and the flat form in which many of them go to the ranks."""
+"""A sequence of tokens to train on or to score."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lorafit.data.example import Example
 from lorafit.errors import InputError
 
 type Floats = NDArray[np.float32]
@@ -55,44 +53,6 @@ class Datum:
         if array.shape not in ((), (self.target_count,)):
             raise InputError(f"{name}: give one number, or one for each of the {self.target_count} targets")
         return np.broadcast_to(array, self.target_count)
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Data end to end. A few long arrays are much quicker to send than many short ones."""
-
-    tokens: NDArray[np.int32]
-    is_target: NDArray[np.bool_]
-    lengths: list[int]
-    groups: list[int | None]
-    inputs: dict[str, Floats]  # an entry for each target; the weights are among them
-
-    @classmethod
-    def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int) -> "Batch":
-        if not isinstance(data, Sequence) or not data or not all(isinstance(datum, Datum) for datum in data):
-            raise InputError("data: give a list of at least one lorafit.Datum")
-        for number, datum in enumerate(data):
-            if len(datum) > max_length:
-                raise InputError(
-                    f"data[{number}]: has {len(datum)} tokens, and the engine's max_length is {max_length}"
-                )
-            if different := datum.inputs.keys() ^ data[0].inputs.keys():
-                raise InputError(f"data[{number}]: give the input `{min(different)}` to every Datum, or to none")
-        tokens = np.concatenate([datum.tokens for datum in data])
-        if tokens.min() < 0 or tokens.max() >= vocabulary:
-            for number, datum in enumerate(data):
-                check_vocabulary(datum.tokens, vocabulary, f"data[{number}]")
-        is_target = np.concatenate([datum.is_target for datum in data])
-        inputs = {name: np.concatenate([datum.inputs[name] for datum in data]) for name in data[0].inputs}
-        inputs["weights"] = np.concatenate([datum.weights for datum in data])[is_target]
-        return cls(tokens.astype(np.int32), is_target, list(map(len, data)), [datum.group for datum in data], inputs)
-
-    def examples(self) -> list[Example]:
-        ends = np.cumsum(self.lengths).tolist()
-        places = [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
-        return [
-            Example(self.tokens[at], self.is_target[at], group) for at, group in zip(places, self.groups, strict=True)
-        ]
 
 
 def token_ids(values: ArrayLike, name: str) -> NDArray[np.int64]:
