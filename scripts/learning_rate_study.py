@@ -21,7 +21,6 @@ from lorafit import Datum, Engine
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.world import World
 

@@ -11,7 +11,7 @@ from lorafit.config.section import FOLLOWS_DATA, Section
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
     "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels", "chosen", "rejected",
-    "rating",
+    "label", "rating",
 ]  # fmt: skip
 
 NO_DATA = "none"  # data.train of an Engine, whose caller writes the loop
@@ -45,7 +45,8 @@ class DataConfig(Section):
     eval_fraction: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training rows, in place of `eval`. They are the same rows at every seed."""
     deduplicate_eval: bool = True
-    """Leave every copy of a held-out row out of training. With false, a score counts rows that were trained on."""
+    """Keep held-out rows out of training: their copies, and rows that a `split` column or a glob's file names mark as
+    held out. With false, a score may count rows that were trained on."""
     columns: dict[ColumnName, str] = Field(default_factory=dict)
     """Your column for each of ours, such as `{prompt: ticket, completion: reply}`. `a.b` reaches into an object."""
     ignore_columns: list[str] = Field(default_factory=list)
@@ -69,6 +70,9 @@ class DataConfig(Section):
     (`true`) or none (`false`)."""
     allow_omissions: bool = False
     """Train on a row though the chat template leaves out part of it, such as a system message, and count it."""
+    allow_unused_columns: bool = False
+    """Train on a row without a column that may change its meaning, such as `choices`, `image` or a rating. A warning
+    names the column."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be used, where otherwise they stop the run."""
     shuffle: bool = True

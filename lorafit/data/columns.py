@@ -40,7 +40,9 @@ NAMES = {
 SIDES = ("chosen", "rejected")
 LEADING = ("input_ids", "messages", "prompt", "text", "chosen")  # each gives a row a shape
 TEXT_OR_MESSAGES = ("prompt", "completion", *SIDES)
-SYNONYMS = {"question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion"}
+SYNONYMS = {
+    "question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion", "rating": "label",
+}  # fmt: skip
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: MY_COLUMN, completion: MY_OTHER}'"
 MEDIA = {"image", "images", "img", "audio", "audios", "video", "videos"}
 MEDIA_FORMS = {"url", "urls", "path", "paths", "file", "files", "filename", "name", "bytes", "base"}  # as in image_url
@@ -100,6 +102,10 @@ class Columns:
     def get(self, ours: str) -> Any:
         name = self.name(ours)
         return None if name is None else self.at(name)
+
+    def peek(self, ours: str) -> Any:
+        """Returns the value that plays this part, without checking it or counting its column as used."""
+        return self.values.get(fold(self.name(ours) or ""))
 
     def at(self, name: str) -> Any:
         """The value of a column, or of `column.key`."""

@@ -125,10 +125,10 @@ def load_splits[T](
     renderer: Renderer,
     settings: list[Any],
     decode: Callable[[Record], T],
-    is_sft: bool = False,
+    takes_documents: bool = False,
 ) -> Splits[T]:
     jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
-    for key in () if is_sft else jobs:
+    for key in () if takes_documents else jobs:
         if documents := [job.table.name for job in jobs[key] if job.table.is_documents]:
             raise InputError(
                 f"data.{key}: {documents[0]} is plain text, which only `lorafit sft` trains on. "

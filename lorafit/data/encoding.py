@@ -21,11 +21,11 @@ from lorafit.data.columns import SIDES, Columns
 from lorafit.data.readers.sources import Table
 from lorafit.data.row import BadRow, EmptyReply, Row, fold
 from lorafit.data.store import Block, Encoded, Encoder, write_store
-from lorafit.data.unused import doubts, rated_bad, unused_columns
+from lorafit.data.unused import doubts, unused_columns
 from lorafit.errors import InputError
 
 CODE = Path(__file__).parent
-READING_KEYS = {"ignore_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
+READING_KEYS = {"ignore_columns", "allow_unused_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
 CHUNK_ROWS = 256
 CHUNK_CHARACTERS = 1 << 20
 MAX_PROBLEMS = 10
@@ -72,13 +72,10 @@ class Job:
 
     def _add(self, block: Block, row: Row, columns: Columns) -> None:
         encoded = self.encoder(columns)
-        if not columns.goes_to_rewards and not any(map(columns.name, SIDES)) and (name := rated_bad(columns)):
-            event = f"left out, as {name} marks the reply as bad; data.ignore_columns=[{name}] keeps them"
-            block.add(row.where, Encoded(events=[event]))
-            return
         encoded.events += [warning for name, warning in (row.warnings or {}).items() if name in columns.used]
         encoded.events += doubts(columns)
-        block.add(row.where, encoded, unused_columns(columns) if encoded.records else ())
+        unused = unused_columns(columns, strict=not self.data.allow_unused_columns) if encoded.records else ()
+        block.add(row.where, encoded, unused)
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:

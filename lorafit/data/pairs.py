@@ -17,6 +17,8 @@ from lorafit.data.columns import SIDES, Columns, spells_messages
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.datum import Datum
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
+from lorafit.data.labels import USE_KTO, rating_column
+from lorafit.data.rated import Rated
 from lorafit.data.sft import SftEncoder
 from lorafit.data.store import Encoded, Record
 from lorafit.data.unused import unused_columns
@@ -40,14 +42,14 @@ def load_pairs(config: Config, renderer: Renderer) -> Splits[Pair]:
     return load_splits(config.data, _PairEncoder(sft), renderer, ["dpo", *sft.identity()], _decode)
 
 
-def as_examples(rows: Iterable[Datum | Pair], packing: bool) -> list[Datum]:
-    """A batch as the trainer gets it: with `packing`, the sides of a pair stay together."""
+def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Datum]:
+    """Returns a batch as the trainer gets it. With `packing`, the sides of a pair stay together."""
     examples: list[Datum] = []
     for number, row in enumerate(rows):
-        group = number if packing else None
-        examples += (
-            [Datum(side.tokens, side.weights, group=group) for side in row.sides] if isinstance(row, Pair) else [row]
-        )
+        if isinstance(row, Pair):
+            examples += [Datum(side.tokens, side.weights, group=number if packing else None) for side in row.sides]
+        else:
+            examples.append(row.datum if isinstance(row, Rated) else row)
     return examples
 
 
@@ -77,15 +79,12 @@ class _PairEncoder:
         result = Encoded()
         for name, side in zip(SIDES, sides, strict=True):
             try:
-                encoded = self.sft.unsplit(Columns(side, {}))
+                encoded = self.sft.judged(Columns(side, {}))
             except UnfitTemplate:
                 raise
             except BadRow as error:
                 raise type(error)(f"with the {name} reply, {error}") from None
-            if len(encoded.records) > 1:  # the loss takes each side as one sequence
-                later = ["a side's later turns, which it serves after a rewritten conversation"]
-                result.events += accepted_omissions(later, self.sft.data.allow_omissions, self.sft.renderer.template)
-            result.records += encoded.records[:1]
+            result.records += encoded.records
             result.lengths += encoded.lengths
             result.events += encoded.events
             result.lost_targets += encoded.lost_targets
@@ -116,7 +115,8 @@ def read_sides(row: Columns) -> list[dict[str, Any]]:
     """The chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
     columns = [_chosen_column(row) or "", row.name("rejected") or ""]
     if not all(columns):
-        raise BadRow(f"a pair needs the columns chosen and rejected, but the row has {row.listed()}. {HOW_TO_MAP}")
+        advice = USE_KTO if rating_column(row) else HOW_TO_MAP
+        raise BadRow(f"a pair needs the columns chosen and rejected, but the row has {row.listed()}. {advice}")
     shape = _prompt_shape(row) if columns[0] != row.name("messages") else None
     values = [_side_value(row, column, shape) for column in columns]
     if shape is None and all(isinstance(value, str) for value in values):
@@ -133,7 +133,7 @@ def read_sides(row: Columns) -> list[dict[str, Any]]:
 
 def are_transcripts(row: Columns) -> bool:
     """Whether each side is a whole conversation in one text, as in HH-RLHF."""
-    sides = [row.values.get(fold(row.name(side) or side)) for side in SIDES]
+    sides = [row.peek(side) for side in SIDES]
     return not _prompt_shape(row) and all(isinstance(side, str) and read_transcript(side) for side in sides)
 
 
@@ -163,7 +163,7 @@ def _side_value(row: Columns, column: str, shape: str | None) -> str | list[Any]
 
 def _texts(row: Columns, texts: list[Any]) -> list[dict[str, Any]]:
     """Two texts with a common start. Any other column may be the prompt, under a name that we do not know."""
-    if unused_columns(row) or len({text.split(maxsplit=1)[0] for text in texts}) > 1:
+    if unused_columns(row, strict=False) or len({text.split(maxsplit=1)[0] for text in texts}) > 1:
         raise BadRow(f"the pair has no prompt; the row has {row.listed()}. {HOW_TO_MAP}")
     return [{"text": text} for text in texts]
 
@@ -171,7 +171,7 @@ def _texts(row: Columns, texts: list[Any]) -> list[dict[str, Any]]:
 def _prompt_and_replies(
     row: Columns, shape: str | None, sides: list[list[Message]]
 ) -> tuple[Conversation, list[list[Message]]]:
-    stated = row.values.get(fold(row.name(shape) or "")) if shape else None
+    stated = row.peek(shape) if shape else None
     start = read_messages(stated, "prompt") if isinstance(stated, list) and stated else None
     are_whole = [not is_reply(side[0]) or (shape is None and len(side) > 1) or _starts(side, start) for side in sides]
     if not any(are_whole):

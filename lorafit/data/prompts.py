@@ -1,7 +1,7 @@
 """The prompts of a GRPO run. A reference answer goes to the rewards, never to the model."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -12,7 +12,7 @@ from lorafit.data.chat.conversation import Conversation, read_conversation, with
 from lorafit.data.chat.messages import Message, is_reply
 from lorafit.data.chat.omissions import accepted_omissions, unread_settings
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.chat.template import Tools
+from lorafit.data.chat.template import Tools, UnfitTemplate
 from lorafit.data.columns import NAMES, Columns
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.row import BadRow, fold, with_nulls
@@ -40,6 +40,20 @@ def load_prompts(config: Config, renderer: Renderer, tools: Tools | None = None)
     settings = ["grpo", room, renderer.identity(), data.special_tokens_as_text, data.allow_omissions]
     settings += [encoder.tools, encoder.needs_prompt, encoder.is_interactive]
     return load_splits(data, encoder, renderer, settings, encoder.decode)
+
+
+def render_prompt(renderer: Renderer, messages: Sequence[Message], tools: Sequence[Any] | None) -> list[int]:
+    """Implements `Engine.prompt`."""
+    try:
+        if isinstance(messages, str) or not isinstance(messages, Sequence):
+            raise BadRow("messages: give a list, such as [{'role': 'user', 'content': 'Hello'}]")
+        row = Columns({"messages": list(messages), "tools": list(tools) if isinstance(tools, tuple) else tools}, {})
+        served = renderer.prompt(read_conversation(row, "messages"))
+        if served.omitted:
+            raise UnfitTemplate(f"leaves out {served.omitted[0]}")
+    except BadRow as error:
+        raise InputError(str(error)) from None
+    return served.tokens.tolist()
 
 
 def column_names(prompts: Iterable[Prompt]) -> set[str]:

@@ -1,6 +1,7 @@
-"""A row as tokens with a loss mask."""
+"""The rows of an SFT run, as Datums whose targets are the assistant's tokens."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -19,6 +20,13 @@ from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.datum import Datum
+from lorafit.data.labels import USE_DPO, USE_KTO, rated_bad
+from lorafit.errors import InputError
+from lorafit.config.data import NO_DATA
+from collections.abc import Mapping
+from pydantic import ValidationError
+from lorafit.data.row import fold
+from lorafit.data.unused import unused_columns
 from lorafit.data.readers.documents import Passage, split_tokens
 from lorafit.data.row import BadRow, EmptyReply, as_structure
 from lorafit.data.store import Encoded, Record
@@ -26,12 +34,42 @@ from lorafit.data.unused import refuse_labelled_text
 from lorafit.models.tokenizer import Tokenizer
 
 ENCODING_KEYS = {"max_length", "split_turns", "split_text", "special_tokens_as_text", "allow_omissions"}
+RENDER_KEYS = ENCODING_KEYS - {"max_length", "split_text"} | {"columns", "ignore_columns", "allow_unused_columns"}
 NO_LOSS = -100
 NO_TARGET = "dropped, with no token to train on"
-USE_DPO = "chosen and rejected are a pair of preferences, which `lorafit dpo` (task=dpo) trains on"
 TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's
 SHAPES = ("input_ids", "messages", "prompt", "text")
 TEXT_PIECE = 2048  # tokens in each piece of a text, unless the user chose a length
+
+
+def load_sft(config: Config, renderer: Renderer) -> Splits[Datum]:
+    """Raises InputError for bad rows, by file and line."""
+    encoder = SftEncoder(renderer, config.data)
+    return load_splits(config.data, encoder, renderer, ["sft", *encoder.identity()], as_datum, takes_documents=True)
+
+
+def render_row(renderer: Renderer, row: Mapping[str, Any], max_length: int, **settings: Any) -> list[Datum]:
+    """Implements `Engine.render`. A row that a run would cut or drop for its length is refused."""
+    if unknown := settings.keys() - RENDER_KEYS:
+        raise InputError(f"{min(unknown)}: render takes only {', '.join(sorted(RENDER_KEYS))}")
+    try:
+        data = DataConfig(train=NO_DATA, max_length=max_length, truncate=False, **settings)
+    except ValidationError as error:
+        raise InputError(*(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())) from None
+    try:
+        fields = dict(row) if isinstance(row, Mapping) else row
+        columns = Columns(fields, data.columns_of(data.sources("train")[0]), set(map(fold, data.ignore_columns)))
+        encoded = SftEncoder(renderer, data).encode(columns)
+        unused_columns(columns, strict=not data.allow_unused_columns)
+    except BadRow as error:
+        raise InputError("row: " + re.sub(rf"\bdata\.(?={'|'.join(RENDER_KEYS)})", "", str(error))) from None
+    if encoded.lost_targets:
+        raise InputError(f"row: has {max(encoded.lengths):,} tokens, and the engine's max_length is {max_length:,}")
+    return list(map(as_datum, encoded.records))
+
+
+def as_datum(record: Record) -> Datum:
+    return Datum(record.tokens, record.is_target)
 
 
 @dataclass(frozen=True)
@@ -40,35 +78,42 @@ class SftEncoder:
     data: DataConfig
 
     def identity(self) -> list[Any]:
-        """Everything that decides a row's tokens, apart from the row."""
+        """Returns everything that decides a row's tokens, apart from the row. The token cache's key holds it."""
         return [self.data.model_dump(include=ENCODING_KEYS), self.data.cuts_rows, self.renderer.identity()]
 
     def __call__(self, row: Columns) -> Encoded:
-        if not all(map(row.name, SIDES)):
-            return self._encode(row)
+        """Encodes a row of an SFT run. If the row is meant for DPO or KTO, the result or the error says so."""
+        is_pair = all(map(row.name, SIDES))
         try:
-            result = self._encode(row)
-        except UnfitTemplate:
-            raise
+            result = self.encode(row)
         except BadRow as error:
-            raise BadRow(f"{USE_DPO}. For SFT, {error}") from None
-        if "completion" not in row.mapped:
+            if is_pair and not isinstance(error, UnfitTemplate):
+                raise BadRow(f"{USE_DPO}. For SFT, {error}") from None
+            raise
+        if is_pair and "completion" not in row.mapped:
             result.events.append(USE_DPO)
+        if not any(map(row.name, SIDES)) and (name := rated_bad(row, strict=not self.data.allow_unused_columns)):
+            keep = f"data.ignore_columns=[{name}] keeps them"
+            return Encoded(events=[f"left out, as {name} marks the reply as bad; {keep}, and {USE_KTO}"])
         return result
 
-    def unsplit(self, row: Columns) -> Encoded:
-        """A text stays one example, as a side of a pair must."""
-        return self._encode(row, may_split=False)
+    def judged(self, row: Columns) -> Encoded:
+        """Encodes the one reply that DPO or KTO judges. Their losses take it as one sequence, so it is never split."""
+        result = self.encode(row, is_judged=True)
+        if len(result.records) > 1:
+            later = ["a reply's later turns, which it serves after a rewritten conversation"]
+            result.events += accepted_omissions(later, self.data.allow_omissions, self.renderer.template)
+        return replace(result, records=result.records[:1])
 
-    def _encode(self, row: Columns, may_split: bool = True) -> Encoded:
+    def encode(self, row: Columns, is_judged: bool = False) -> Encoded:
         result = Encoded()
         shape = row.shape(SHAPES)
         if shape == "input_ids":
             whole = [self._from_ids(row)]
         elif shape == "text":
-            whole = self._from_text(row, result, may_split)
+            whole = self._from_text(row, result, may_split=not is_judged)
         else:
-            whole = list(self._from_chat(row, shape, result))
+            whole = list(self._from_chat(row, shape, result, is_judged))
         for tokens, is_target, *_ in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
@@ -113,7 +158,7 @@ class SftEncoder:
         return Record(tokens[real], is_target[real])
 
     def _from_text(self, row: Columns, result: Encoded, may_split: bool) -> list[Record]:
-        refuse_labelled_text(row)
+        refuse_labelled_text(row, strict=not self.data.allow_unused_columns)
         text, data, eos = row.get("text"), self.data, self.renderer.eos_id
         is_document = isinstance(text, Passage)
         if is_document and not text.strip():
@@ -131,8 +176,8 @@ class SftEncoder:
         pieces = split_tokens(text, tokens, starts, most, self.renderer.prompting.bos_id)
         return [Record(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
 
-    def _from_chat(self, row: Columns, shape: str, result: Encoded) -> Iterator[Record]:
-        conversation, trained = _read_chat(row, shape, result.events)
+    def _from_chat(self, row: Columns, shape: str, result: Encoded, is_judged: bool) -> Iterator[Record]:
+        conversation, trained = _read_chat(row, shape, result.events, is_judged)
         if not trained:
             return
         data, template, messages, done = self.data, self.renderer.template, conversation.messages, 0
@@ -151,10 +196,13 @@ class SftEncoder:
         return len(self.renderer.text("".join([reply.get("reasoning_content", ""), reply["content"], *calls]))[0])
 
 
-def _read_chat(row: Columns, shape: str, events: list[str]) -> tuple[Conversation, list[int]]:
-    """The conversation through its last trained turn, and the indices of the trained turns."""
+def _read_chat(row: Columns, shape: str, events: list[str], is_judged: bool) -> tuple[Conversation, list[int]]:
+    """Returns the conversation through its last trained turn, and the indices of the trained turns."""
     conversation = read_conversation(row, shape)
     messages, first = with_reply(row, conversation) if shape == "prompt" else (conversation.messages, 0)
+    if is_judged and not first:  # A label is about what follows the prompt, or else about the last reply alone.
+        last = max((index for index, message in enumerate(messages) if is_reply(message)), default=0)
+        first = len(conversation.messages) if shape == "prompt" else last
     trained = _turns_to_train(messages, first)
     if not trained:
         events.append(NO_TARGET)
@@ -195,16 +243,3 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
     return trained
 
 
-def load_sft(config: Config, renderer: Renderer | Tokenizer) -> Splits[Datum]:
-    """Raises InputError for bad rows, by file and line. Safe to call from every rank."""
-    renderer = renderer if isinstance(renderer, Renderer) else Renderer.new(config)  # the benchmark gives a tokenizer
-    encoder = SftEncoder(renderer, config.data)
-    settings = ["sft", *encoder.identity()]
-    return load_splits(
-        config.data,
-        encoder,
-        renderer,
-        settings,
-        lambda record: Datum(record.tokens, record.is_target),
-        is_sft=True,
-    )

@@ -145,7 +145,7 @@ class Store:
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
         self.identities = _mapped(folder / "identities", np.int64)  # by row number
         self._tokens = _mapped(folder / "tokens", np.uint32)
-        self._extras = _mapped(folder / "extras", np.uint8)
+        self.extras = _mapped(folder / "extras", np.uint8)
         self._restated = _mapped(folder / "restated", np.uint8)
         self._line_ends = np.flatnonzero(self._restated == ord("\n"))
         self._index = _mapped(folder / "index", np.int64).reshape(-1, 3)
@@ -157,7 +157,7 @@ class Store:
     def __getitem__(self, index: int) -> Record:
         (token_end, extra_end), (token_count, extra_size, _) = self._ends[index], self._index[index]
         tokens = np.asarray(self._tokens[token_end - token_count : token_end])
-        extra = self._extras[extra_end - extra_size : extra_end].tobytes()
+        extra = self.extras[extra_end - extra_size : extra_end].tobytes()
         return Record((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra, self._line(index))
 
     def _line(self, index: int) -> bytes:

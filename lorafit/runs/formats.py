@@ -24,6 +24,7 @@ ADDED_KEYS: Plain = {
     "data.truncate": True,
     "data.deduplicate_eval": False,
     "data.allow_omissions": True,
+    "data.allow_unused_columns": True,
     "eval.rows": None,
     "grpo.leave_out_failures": True,
 }

@@ -134,7 +134,7 @@ def test_the_tiles_gradients_are_summed_in_fp32(world, model):
     """With 200 equal tiles, a sum in bf16 would stop growing long before its end."""
     sections = {"model": {"dtype": "bfloat16"}, "data": {"max_length": 1600}, "lora": {"target_modules": ["down_proj"]}}
     (example,), norms = random_batch(lengths=[1600]), []
-    example.tokens[:], example.is_target[1:] = 5, True
+    example = Datum(np.full(len(example), 5))
     for recompute in ({}, {"tile_tokens": 8}):
         trainer = make_trainer(world, model("llama3"), recompute=recompute, **sections)
         trainer.load_adapter(random_adapter(trainer.spec).items())

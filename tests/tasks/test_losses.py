@@ -33,7 +33,7 @@ def algorithm_of(loss, **settings):
 
 
 def flat(data):
-    return datum.Batch.of(data, max_length=48, vocabulary=VOCAB)
+    return batch.Batch.of(data, max_length=48, vocabulary=VOCAB)
 
 
 def examples_of(groups):

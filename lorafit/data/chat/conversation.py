@@ -44,7 +44,7 @@ def with_settings(row: Columns, messages: list[Message]) -> Conversation:
     if messages[0]["role"] != "system":
         if system := row.get("system"):
             messages = [{"role": "system", "content": as_text(system, "system")}, *messages]
-    elif _peek(row, "system") == messages[0]["content"]:
+    elif row.peek("system") == messages[0]["content"]:
         row.get("system")  # counts it as used; one that differs is named in a warning
     return Conversation(messages, read_tools(row.get("tools")), _variables(row))
 
@@ -74,7 +74,7 @@ def add_reasoning(row: Columns, reply: Message) -> Message:
     """The reply with the row's `reasoning` column, unless it has reasoning of its own."""
     if not row.name("reasoning") or "reasoning_content" in reply or "</think>" in reply["content"]:
         return reply
-    value = _peek(row, "reasoning")
+    value = row.peek("reasoning")
     if "reasoning" not in row.mapped and (not isinstance(value, str) or value.strip().lower() in REASONING_MODES):
         return reply
     value = row.get("reasoning")
@@ -86,11 +86,6 @@ def filled_text(value: Any, column: str) -> str:
     if not text.strip():
         raise BadRow(f"{column} is empty")
     return text
-
-
-def _peek(row: Columns, ours: str) -> Any:
-    """A column's value, without counting the column as used."""
-    return row.values.get(fold(row.name(ours) or ours))
 
 
 def _variables(row: Columns) -> dict[str, Any]:
