@@ -19,6 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.config.load import load_config
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.sft import load_sft
 
 QUICKSTART_ROWS = Path(__file__).parent.parent / "recipes/data/quickstart-train.jsonl"
@@ -51,7 +52,8 @@ def main(scratch: Path, shape: str, *words: str) -> None:
     ]
     subprocess.run([sys.executable, "-m", "lorafit", "sft", "--output", scratch / "run", *keys], check=True)
     steps = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
-    rows = load_sft(load_config(None, keys), tokenizer).eval
+    config = load_config(None, keys)
+    rows = load_sft(config, Renderer.new(config)).eval
     assert rows is not None
     model = PeftModel.from_pretrained(base.float(), scratch / "run/adapter")
 

@@ -70,10 +70,10 @@ def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
 
 def real_rows(config: Config, batches: int) -> Work:
     """The first rows of `data.train`, in steps of `train.batch_size`."""
+    from lorafit.data.chat.renderer import Renderer
     from lorafit.data.sft import load_sft
-    from lorafit.models.tokenizer import load_tokenizer
 
-    rows, size = load_sft(config, load_tokenizer(config.model)).train, config.train.batch_size
+    rows, size = load_sft(config, Renderer.new(config)).train, config.train.batch_size
     first = (rows[n] for n in range(min(batches * size, len(rows))))
     return Work("rows", [list(batch) for batch in batched(first, size)])
 

@@ -35,6 +35,7 @@ def inspect_data(
         raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
     config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
 
+    from lorafit.data.rated import Rated
     from lorafit.tasks.rows import RowReader
 
     read = RowReader().read(config)
@@ -44,6 +45,8 @@ def inspect_data(
         parts = {f"Example {number}": row}
         if config.task == "dpo":
             parts = {f"Pair {number}, chosen": row.chosen, f"Pair {number}, rejected": row.rejected}
+        elif isinstance(row, Rated):
+            parts = {f"Example {number}, {'desirable' if row.desirable else 'undesirable'}": row.datum}
         for title, example in parts.items():
             console.print(f"{title}: {len(example.tokens):,} tokens", style="bold")
             console.print((_prompt_text if config.samples else _sft_text)(example, tokenizer))
@@ -88,7 +91,11 @@ def _show_lengths(rows: "Dataset[Any]", noun: str) -> None:
 
 
 def _show_counts(key: str, rows: "Dataset[Any]", noun: str) -> None:
+    from lorafit.data.rated import Rated, count_labels
+
     lengths = rows.lengths
+    if isinstance(rows[0], Rated):
+        noun += " ({:,} desirable, {:,} undesirable)".format(*count_labels(rows))
     console.print(
         f"data.{key}: {len(rows):,} {noun} and {lengths.sum():,} tokens; "
         f"{lengths.mean():,.0f} on average and {rows.longest:,} at most"

@@ -17,7 +17,7 @@ from typing import Any
 
 from lorafit.config.data import DataConfig
 from lorafit.data.chat.template import UnfitTemplate
-from lorafit.data.columns import SIDES, Columns
+from lorafit.data.columns import Columns
 from lorafit.data.readers.sources import Table
 from lorafit.data.row import BadRow, EmptyReply, Row, fold
 from lorafit.data.store import Block, Encoded, Encoder, write_store

@@ -10,15 +10,14 @@ import numpy as np
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation, filled_text, read_conversation, read_transcript, with_settings
 from lorafit.data.chat.messages import Message, is_reply, read_messages
-from lorafit.data.chat.omissions import accepted_omissions
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns, spells_messages
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.datum import Datum
-from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.labels import USE_KTO, rating_column
 from lorafit.data.rated import Rated
+from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.sft import SftEncoder
 from lorafit.data.store import Encoded, Record
 from lorafit.data.unused import unused_columns

@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
-from lorafit.config.data import DataConfig
+from lorafit.config.data import NO_DATA, DataConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation, add_reasoning, filled_text, read_conversation, with_reply
 from lorafit.data.chat.messages import Message, is_reply
@@ -21,17 +22,11 @@ from lorafit.data.columns import SIDES, Columns
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.datum import Datum
 from lorafit.data.labels import USE_DPO, USE_KTO, rated_bad
-from lorafit.errors import InputError
-from lorafit.config.data import NO_DATA
-from collections.abc import Mapping
-from pydantic import ValidationError
-from lorafit.data.row import fold
-from lorafit.data.unused import unused_columns
 from lorafit.data.readers.documents import Passage, split_tokens
-from lorafit.data.row import BadRow, EmptyReply, as_structure
+from lorafit.data.row import BadRow, EmptyReply, as_structure, fold
 from lorafit.data.store import Encoded, Record
-from lorafit.data.unused import refuse_labelled_text
-from lorafit.models.tokenizer import Tokenizer
+from lorafit.data.unused import refuse_labelled_text, unused_columns
+from lorafit.errors import InputError
 
 ENCODING_KEYS = {"max_length", "split_turns", "split_text", "special_tokens_as_text", "allow_omissions"}
 RENDER_KEYS = ENCODING_KEYS - {"max_length", "split_text"} | {"columns", "ignore_columns", "allow_unused_columns"}
@@ -241,5 +236,3 @@ def _turns_to_train(messages: list[Message], first: int) -> list[int]:
         if not (messages[index]["content"].strip() or messages[index].keys() & {"tool_calls", "reasoning_content"}):
             raise EmptyReply(f"message {index + 1}, the assistant's, is empty")
     return trained
-
-

@@ -13,7 +13,7 @@ from uuid import UUID
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_media, spells_messages
 from lorafit.data.labels import USE_KTO, rating_column
 from lorafit.data.readers.listing import is_held_out
-from lorafit.data.row import BadRow, Unreadable, WrittenNumber, as_text, fold, is_blank, words_in
+from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
 BOOKKEEPING = {
@@ -137,5 +137,3 @@ def doubts(row: Columns) -> Iterator[str]:
 @lru_cache(maxsize=1024)
 def _is_bookkeeping(name: str) -> bool:
     return name in WITHOUT_EFFECT or not BOOKKEEPING.isdisjoint(words_in(name)[-1:])
-
-

@@ -18,8 +18,12 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
+from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import Tools
 from lorafit.data.datum import Datum, token_ids
+from lorafit.data.prompts import render_prompt
+from lorafit.data.sft import render_row
 from lorafit.engine.arguments import check_count, check_number
 from lorafit.engine.batch import Batch
 from lorafit.engine.losses import checked_options, linearized, named_loss
@@ -57,6 +61,14 @@ class Policy:
     def tokenizer(self) -> Tokenizer:
         """With the chat template that an export of this policy gets."""
         return self.renderer.tokenizer
+
+    def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
+        """As `Engine.render`, with this policy's chat template."""
+        return render_row(self.renderer, row, self.config.data.max_length, **settings)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
+        """As `Engine.prompt`, with this policy's chat template."""
+        return render_prompt(self.renderer, messages, tools)
 
     @property
     def _handle(self) -> int | None:

@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,10 @@ from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
+from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
+from lorafit.data.chat.template import Tools
+from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import Cluster
@@ -124,6 +127,18 @@ class Engine:
     def teacher(self) -> TeacherModel | None:
         """The second model that a distillation run's plan may have."""
         return TeacherModel(self._session) if self.plan.teacher else None
+
+    def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
+        """Turns a row of any SFT shape into Datums, with weight 1 on the tokens that SFT would train.
+
+        There are several where the template rewrites earlier turns, or a text is long. The row's label or rating is
+        left to the caller. `settings` are keys of the `data` section, such as `columns` and `allow_omissions`.
+        """
+        return self.base.render(row, **settings)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
+        """Returns the token ids that the model is served before it writes the conversation's next reply."""
+        return self.base.prompt(messages, tools)
 
     def adapter(self, *, seed: int | None = None, optimizer: Mapping[str, Any] | None = None, **lora: Any) -> Adapter:
         """A new adapter. The keywords are those of the `lora` section, `from_adapter` among them.

@@ -158,7 +158,12 @@ def test_an_adapter_on_an_engine_keeps_its_own_template(world, project, tmp_path
             exported = AutoTokenizer.from_pretrained(adapter.export(tmp_path / str(number)))
             for tokenizer in (exported, adapter.tokenizer):
                 assert tokenizer.apply_chat_template(ASK, add_generation_prompt=True, tokenize=False) == SERVED
+            [datum] = adapter.render({"prompt": "Q", "completion": "A"})
+            assert datum.tokens[: datum.is_target.argmax()].tolist() == adapter.prompt(ASK)
+            assert adapter.tokenizer.decode(adapter.prompt(ASK)) == SERVED
         assert engine.tokenizer.chat_template == TEMPLATE
+        assert engine.tokenizer.decode(engine.prompt(ASK)) == SERVED.partition("quick ")[2]
+        assert engine.tokenizer.decode(engine.render({"text": "ab"})[0].tokens) == "<s>ab</s>"
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import torch
 from peft import PeftModel
 
 from lorafit.config.load import load_config
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
-from lorafit.models.tokenizer import load_tokenizer
 from tests.backends.test_adapters import add
 from tests.commands import make_project, read_metrics, run_to_end
 from tests.models import save_tiny_model
@@ -131,7 +131,7 @@ def test_the_command_trains_with_its_defaults_and_peft_agrees(tiny, tmp_path):
     first, *_, last = read_metrics(tmp_path / "run")
     assert last["loss"] < first["loss"] - 1
     config = load_config(recipe, [])
-    rows = load_sft(config, load_tokenizer(config.model)).train
+    rows = load_sft(config, Renderer.new(config)).train
     model = PeftModel.from_pretrained(base_model(tmp_path / "model"), tmp_path / "run/adapter", torch_device="cpu")
     expected = -reference_logprobs(model, [rows[n] for n in range(len(rows))]).mean().item()
     assert last["eval_loss"] == pytest.approx(expected, rel=BF16[0])

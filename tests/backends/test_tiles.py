@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from lorafit.backends.dropout import dropout
 from lorafit.backends.megatron.layers import GatedMlp
 from lorafit.config.load import load_config
+from lorafit.data.datum import Datum
 from lorafit.errors import InputError, RunError
 from lorafit.models.families import FAMILIES as NATIVE
 from lorafit.plan.planner import make_plan
@@ -133,8 +134,7 @@ def test_the_mlp_sees_no_more_than_a_tile_and_runs_only_twice(world, model):
 def test_the_tiles_gradients_are_summed_in_fp32(world, model):
     """With 200 equal tiles, a sum in bf16 would stop growing long before its end."""
     sections = {"model": {"dtype": "bfloat16"}, "data": {"max_length": 1600}, "lora": {"target_modules": ["down_proj"]}}
-    (example,), norms = random_batch(lengths=[1600]), []
-    example = Datum(np.full(len(example), 5))
+    example, norms = Datum([5] * 1600), []
     for recompute in ({}, {"tile_tokens": 8}):
         trainer = make_trainer(world, model("llama3"), recompute=recompute, **sections)
         trainer.load_adapter(random_adapter(trainer.spec).items())

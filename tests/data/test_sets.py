@@ -74,7 +74,9 @@ def test_no_change_leaves_stale_tokens(load, tmp_path):
 @pytest.fixture
 def entries(tmp_path, monkeypatch):
     """Gives the test a cache of its own, and lists its finished entries."""
-    monkeypatch.setattr(cache, "cached_assets_path", partial(cached_assets_path, assets_dir=tmp_path / "assets"))
+    monkeypatch.setattr(
+        "huggingface_hub.cached_assets_path", partial(cached_assets_path, assets_dir=tmp_path / "assets")
+    )
     return lambda: set(tmp_path.glob("assets/lorafit/tokens/*/whole"))
 
 
@@ -119,7 +121,7 @@ def test_an_entry_that_other_code_wrote_is_not_reused(load, builds, monkeypatch,
     code = shutil.copytree(job.CODE, tmp_path / "code")
     monkeypatch.setattr(job, "CODE", code)
     before = load([ROW]).train
-    (code / "table/header.py").write_text("another reading")
+    (code / "readers/table.py").write_text("another reading")
     assert load(None).train.source_fingerprint == before.source_fingerprint and len(builds) == 2
 
 

@@ -71,7 +71,6 @@ def test_a_context_joins_the_prompt(shown, columns, asked):
 @pytest.mark.parametrize(
     "column",
     [
-        {"input": "I"},
         {"question": "another"},
         {"video_title": "T"},
         {"source": "a sentence that is to be translated"},
@@ -107,6 +106,8 @@ def test_grpo_names_only_the_columns_that_a_model_would_need(read):
         {"image_url": "a.png"},
         {"Choices": ["yes", "no"]},
         {"passage": "P"},
+        {"input": "I"},
+        {"Option_B": "no"},
         {"context": {"title": "T"}},
     ],
     ids=str,
@@ -116,6 +117,13 @@ def test_a_question_about_what_the_model_would_not_see_is_refused(load, column):
     with pytest.raises(InputError, match=rf"line 2: .*{name}.*data.ignore_columns=\[{name}\]"):
         load([GOOD, GOOD | column])
     assert load([GOOD | column], ignore_columns=[name]).train.notes == []
+    assert f"column {name} is not used" in load([GOOD | column], allow_unused_columns=True).train.notes[0]
+
+
+def test_options_in_lettered_columns_are_refused_but_the_numbers_of_a_sum_are_not(load):
+    with pytest.raises(InputError, match=r"would not see a\. .*write the options there"):
+        load([GOOD | dict(zip("ABCD", "wxyz", strict=True))])
+    assert len(load([GOOD | {"a": 3, "b": 4}]).train) == 1
 
 
 def test_choices_are_added_when_asked_and_need_not_be_if_the_prompt_has_them(load, shown):

@@ -8,7 +8,7 @@ import torch
 
 from lorafit.backends.protocol import Targets
 from lorafit.config.grpo import GrpoConfig
-from lorafit.engine import datum
+from lorafit.engine.batch import Batch as FlatBatch
 from lorafit.engine.losses import bind, named_loss
 from lorafit.rl.episode import Group, Sample, Score, Turn
 from lorafit.sampling.protocol import Completion
@@ -33,7 +33,7 @@ def algorithm_of(loss, **settings):
 
 
 def flat(data):
-    return batch.Batch.of(data, max_length=48, vocabulary=VOCAB)
+    return FlatBatch.of(data, max_length=48, vocabulary=VOCAB)
 
 
 def examples_of(groups):
