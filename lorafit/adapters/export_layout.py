@@ -28,7 +28,7 @@ class ExportLayout:
 
     @classmethod
     def of(cls, config_json: Mapping[str, Any], reader: Reader = "peft") -> "ExportLayout":
-        """One that serves both readers, where there is one."""
+        """Choose the layout that both readers load, or this reader's if there is none."""
         family, wrapper = config_json.get("model_type"), None
         if config_json.get("text_config") and not config_json.get("auto_map"):
             wrapper = next(iter(config_json.get("architectures") or ()), None)
@@ -38,7 +38,7 @@ class ExportLayout:
 
     @classmethod
     def native(cls, spec: AdapterSpec) -> "ExportLayout":
-        """Experts as their family publishes them, which lorafit reads back as the same adapter."""
+        """Lay experts out as their family publishes them, which lorafit reads back as the same adapter."""
         return cls("stacked" if any(site.projection.stacked for site in spec.sites.values()) else "each")
 
     def name(self, module: str) -> str:
@@ -51,17 +51,17 @@ def one_file_serves_both(spec: AdapterSpec, config_json: Mapping[str, Any]) -> b
 
 
 def decoder_name(name: str) -> str:
-    """A module's or a tensor's name within the text decoder, which is the same whichever class held that."""
+    """Return a module's or a tensor's name within the text decoder, whichever class held that."""
     return renamed_block(re.sub(r"^(?:model\.|language_model\.)+", "", name))
 
 
 def renamed_block(name: str) -> str:
-    """As transformers calls the experts of Mixtral and its like."""
+    """transformers renames the block that holds the experts of Mixtral and its like."""
     return name.replace(".block_sparse_moe.", ".mlp.")
 
 
 def expert_blocks(projections: Iterable[Projection]) -> dict[str, list[list[Projection]]]:
-    """For each layer's block of routed experts, each expert's gate, up and down."""
+    """Group the routed experts' projections by block, then by expert, in the order gate, up, down."""
     found: dict[str, dict[int, list[Projection]]] = defaultdict(lambda: defaultdict(list))
     order = ("gate_proj", "w1", "up_proj", "w3", "down_proj", "w2")
     for each in sorted((each for each in projections if each.is_expert), key=lambda each: order.index(each.leaf)):
@@ -73,7 +73,7 @@ def expert_blocks(projections: Iterable[Projection]) -> dict[str, list[list[Proj
 def stacked_modules(
     shapes: Mapping[str, tuple[int, ...]], block: str, expert: list[Projection]
 ) -> dict[str, list[Projection]]:
-    """The modules under which a file stacks this block's adapters, each with one expert's projections in it.
+    """Find the modules under which a file stacks this block's adapters, each with one expert's projections.
 
     `shapes` has the file's, by decoder name. PEFT wraps gate_up first and down around that, so the block's own name
     stands for down, unless gate_up is alone.

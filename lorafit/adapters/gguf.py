@@ -34,7 +34,7 @@ MERGE_INSTEAD = "Export with --merge in place of --format, and give the result t
 
 
 def gguf_architecture(spec: AdapterSpec, config_json: Mapping[str, Any]) -> str:
-    """Refuses an adapter that cannot be written."""
+    """Return llama.cpp's name for the base's architecture, or refuse an adapter that it cannot load."""
     family = str(config_json.get("model_type"))
     if (architecture := ARCHITECTURES.get(family.removesuffix("_text"))) is None:
         raise InputError(f"--format gguf: takes {', '.join(ARCHITECTURES)}, but the base is {family}. {MERGE_INSTEAD}")
@@ -48,7 +48,7 @@ def gguf_architecture(spec: AdapterSpec, config_json: Mapping[str, Any]) -> str:
 def write_gguf(
     file: Path, spec: AdapterSpec, tensors: Iterable[tuple[str, Tensor]], config_json: Mapping[str, Any]
 ) -> None:
-    """In fp32."""
+    """Write the adapter in fp32."""
     architecture = gguf_architecture(spec, config_json)
     import gguf
     from transformers import AutoConfig
@@ -95,7 +95,7 @@ def _dense(site: Site, tensors: Mapping[str, Tensor], architecture: str, config:
 
 
 def _by_turns(rows: Tensor, config: Any) -> Tensor:
-    """A delta net's value heads: each key head's first, then each one's second. transformers groups them by key."""
+    """Order a delta net's value heads as llama.cpp does: each key head's first, then each one's second."""
     keys = config.linear_num_key_heads
     return rows.unflatten(0, (keys, config.linear_num_value_heads // keys, -1)).transpose(0, 1).flatten(0, 2)
 

@@ -14,14 +14,14 @@ from lorafit.config.lora import LoraConfig
 
 
 def starting_adapter(lora: LoraConfig, spec: AdapterSpec, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of `lora.from_adapter`, or fresh ones. Fresh DoRA magnitudes are the Trainer's to set."""
+    """Yield the tensors of `lora.from_adapter`, or fresh ones. The Trainer sets fresh DoRA magnitudes."""
     if lora.from_adapter:
         return read_adapter(Path(lora.from_adapter), spec)
     return initial_adapter(spec, lora.init, seed)
 
 
 def initial_adapter(spec: AdapterSpec, init: str, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """A random A and a zero B for each site. A tensor depends on the seed and its name alone, not on the layout."""
+    """Yield a random A and a zero B for each site. Each depends on the seed and its name, not on the layout."""
     for module, site in spec.sites.items():
         if site.a_owner == module:
             yield site.a_name, _random_a(site.rank, site.projection.in_features, init, f"{seed}/{site.a_name}")
@@ -37,7 +37,7 @@ def _random_a(rank: int, fan_in: int, init: str, key: str) -> Tensor:
 
 
 def random_adapter(spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
-    """The same on every rank. It adds a few percent of its input's size to each projection's output."""
+    """Yield an adapter that adds a few percent of its input's size to each output. Every rank gets the same."""
     generator = torch.Generator().manual_seed(0)
     sizes = {site.b_name: 0.1 / (site.scale * math.sqrt(site.rank)) for site in spec.sites.values()}
     for name, tensor in initial_adapter(spec, "kaiming", seed=0):

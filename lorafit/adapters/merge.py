@@ -1,7 +1,12 @@
-"""Base weights with an adapter added in."""
+"""Merges an adapter into the base's weights, with stochastic rounding.
+
+A young adapter changes most weights by far less than the gap between two bf16 values, so rounding to the nearest
+drops most of the update. Rounding up with a probability equal to the remainder keeps all of it on average. The noise
+is the same on any device and for any shard of a tensor.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from hashlib import blake2b
 
@@ -11,7 +16,7 @@ from torch import Tensor
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
 from lorafit.models.experts import expert_view, stack_name
-from lorafit.models.weights import Sliceable, is_quantized
+from lorafit.models.weights import Sliceable, Weights, is_quantized
 
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of fp32's mantissa
 MULTIPLIER = -0x61C8864F  # odd, and near 2**32 / the golden ratio; products wrap around in int32
@@ -20,15 +25,15 @@ ELEMENTS_AT_ONCE = 2**24  # 64 MiB of fp32 sums, and as much noise
 
 
 def merged_tensors(
-    base: Iterable[tuple[str, Sliceable]],
+    base: Weights,
     spec: AdapterSpec,
-    adapter: Mapping[str, Sliceable] | Iterable[tuple[str, Sliceable]],
+    adapter: Mapping[str, Sliceable] | Weights,
     *,
     only_adapted: bool = False,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The merged model, a tensor at a time, on `device`.
+    """Yield the merged model a tensor at a time, on `device`.
 
     An adapted weight is first cast to `dtype`, as a trainer holds it. By default it keeps its type, but a quantised
     one gives bf16.
@@ -59,7 +64,7 @@ def merged_tensors(
 def merge_block(
     site: Site, weight: Tensor, a: Tensor, b: Tensor, magnitude: Tensor | None = None, *, row: int = 0, column: int = 0
 ) -> Tensor:
-    """`weight + site.scale * b @ a`, summed in fp32 and rounded stochastically to the weight's type, as a new tensor.
+    """Return `weight + site.scale * b @ a`, summed in fp32 and rounded stochastically to the weight's type.
 
     `weight` is the block of the site's whole weight that starts at (`row`, `column`). `a` has that block's columns,
     and `b` and DoRA's `magnitude` its rows. DoRA normalises whole rows, so its blocks must have every column.
@@ -105,7 +110,7 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype, name: str, row: int 
 
 @lru_cache(maxsize=256)
 def _index_hashes(start: int, count: int, axis: int, device: torch.device) -> Tensor:
-    """An int32 for each index along an axis."""
+    """Hash each index along an axis to an int32."""
     state = 2 * torch.arange(start, start + count, device=device) + axis
     for _ in range(3):
         state = (state ^ (state >> 16)) * 0x45D9F3B & 0xFFFFFFFF

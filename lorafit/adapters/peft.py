@@ -22,11 +22,11 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.adapters.stacking import stack_experts, unstack_experts
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_json
-from lorafit.models.weights import Sliceable, save_tensors, stored_tensors
+from lorafit.models.weights import Sliceable, Weights, save_tensors, stored_tensors
 
 
-def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Iterable[tuple[str, Sliceable]]) -> dict[str, Tensor]:
-    """The adapter under PEFT's keys, in fp32. Each site that shares an A gets a copy of it."""
+def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Weights) -> dict[str, Tensor]:
+    """Return the adapter under PEFT's keys, in fp32. Each site that shares an A gets a copy of it."""
     ours = {name: tensor[:].float().contiguous() for name, tensor in tensors}
     shapes = spec.shapes()
     if wrong := set(shapes.items()) ^ {(name, tuple(tensor.shape)) for name, tensor in ours.items()}:
@@ -47,7 +47,7 @@ def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Iterable[tuple[
 def write_adapter(
     folder: Path,
     spec: AdapterSpec,
-    tensors: Iterable[tuple[str, Sliceable]],
+    tensors: Weights,
     *,
     base_model: str,
     revision: str | None = None,
@@ -63,7 +63,7 @@ def write_adapter(
 
 
 def require_finite(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The same tensors, as long as none holds NaN or infinity."""
+    """Pass the tensors on, and raise at the first that holds NaN or infinity."""
     for name, tensor in tensors:
         if not tensor.isfinite().all():
             raise RunError(
@@ -74,7 +74,7 @@ def require_finite(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str,
 
 
 def adapter_tensors(folder: Path) -> Mapping[str, Sliceable]:
-    """Under PEFT's keys. A pickled file is read as tensors alone, so it runs no code."""
+    """Open an adapter's tensors under PEFT's keys. A pickled file is read as tensors alone, so it runs no code."""
     if (folder / WEIGHTS_FILE).is_file() or not (file := folder / PICKLED_FILE).is_file():
         return stored_tensors([folder / WEIGHTS_FILE])
     try:
@@ -87,7 +87,7 @@ def adapter_tensors(folder: Path) -> Mapping[str, Sliceable]:
 
 
 def read_adapter(folder: Path, spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a PEFT adapter in any form, in fp32 and under the names of `spec`."""
+    """Yield the tensors of a PEFT adapter in any layout, in fp32 and under the names of `spec`."""
     in_file = adapter_tensors(folder).items()
     stored: dict[str, Sliceable] = {decoder_name(key.removeprefix(KEY_PREFIX)): tensor for key, tensor in in_file}
     stored.update(unstack_experts(spec, stored, read_json(folder / CONFIG_FILE)))

@@ -26,7 +26,7 @@ STACKED_DOWN = r"experts\.down_proj"
 def peft_config(
     spec: AdapterSpec, layout: ExportLayout, base_model: str, revision: str | None = None
 ) -> dict[str, Any]:
-    """The content of adapter_config.json."""
+    """Make the content of adapter_config.json."""
     # With a task, PEFT would load a multimodal model's decoder alone, whose modules have other names.
     mapping = layout.wrapper and {"base_model_class": layout.wrapper, "parent_library": "transformers"}
     return {
@@ -49,7 +49,7 @@ def peft_config(
 
 
 def serving_rank(spec: AdapterSpec, layout: ExportLayout | None = None) -> int:
-    """What vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
+    """Return what vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
     return max([spec.rank, *expert_patterns(spec, layout or ExportLayout.native(spec))["rank_pattern"].values()])
 
 
@@ -63,7 +63,7 @@ def has_two_as(spec: AdapterSpec) -> bool:
 
 
 def expert_patterns(spec: AdapterSpec, layout: ExportLayout) -> dict[str, dict[str, Any]]:
-    """The experts' ranks and alphas, where a reader would otherwise take the wrong ones."""
+    """State the experts' ranks and alphas, where a reader would otherwise take the wrong ones."""
     rank, ranks, alphas = spec.expert_rank, {}, {}
     if rank and layout.experts == "stacked":
         ranks = {STACKED_DOWN: rank, STACKED_GATE_UP: rank} if rank != spec.rank else {}
@@ -90,7 +90,7 @@ def pattern_matches(pattern: str, module: str) -> bool:
 
 
 def fillers(spec: AdapterSpec) -> list[Projection]:
-    """Expert projections that are exported with a zero adapter, as vLLM loads an expert's three or none."""
+    """List the expert projections that get a zero adapter on export, as vLLM loads an expert's three or none."""
     missing = {}
     for projection in (site.projection for site in spec.sites.values() if site.projection.is_expert):
         gate, up, down = next(names for names in EXPERT_NAMES if projection.leaf in names)
@@ -108,7 +108,7 @@ def exported_projections(spec: AdapterSpec) -> list[Projection]:
 
 
 def _target_modules(spec: AdapterSpec, layout: ExportLayout) -> list[str] | str:
-    """Short names where they select exactly the exported modules, and full ones elsewhere."""
+    """Use short names where they select exactly the exported modules, and full ones elsewhere."""
     projections = [each for each in exported_projections(spec) if layout.experts != "stacked" or not each.is_expert]
     if layout.wrapper and projections and all("language_model." in each.module for each in projections):
         return _decoder_regex([each for each in projections if not each.is_expert] or projections)
@@ -139,7 +139,7 @@ def _target_name(projection: Projection, everywhere: tuple[str, ...]) -> str:
 
 def _target_parameters(spec: AdapterSpec, layout: ExportLayout) -> list[str]:
     blocks = expert_blocks(site.projection for site in spec.sites.values()) if layout.experts == "stacked" else {}
-    # In full for a multimodal class, so that PEFT refuses the decoder alone rather than leave it untrained.
+    # A multimodal class gets full names, so that PEFT refuses the decoder alone rather than leave it untrained.
     names = (renamed_block(block if layout.wrapper else _from_layers(block)) for block in blocks)
     return [f"{name}.{stack}" for name in names for stack in ("gate_up_proj", "down_proj")]
 

@@ -69,7 +69,7 @@ def adapter_spec(lora: LoraConfig, projections: Iterable[Projection]) -> Adapter
 
 
 def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
-    """The config, the text decoder's shapes and the modules that were not trained, by their names in the decoder."""
+    """Return the config, and the text decoder's shapes and untrained modules, by their names in the decoder."""
     is_pickled = (folder / PICKLED_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
     for name in (CONFIG_FILE, PICKLED_FILE if is_pickled else WEIGHTS_FILE):
         if not (folder / name).is_file():
@@ -99,7 +99,7 @@ def _pickled_shapes(folder: Path) -> tuple[Shapes, dict[str, str]]:
 
 
 def _by_expert(folder: Path, shapes: Shapes, projections: list[Projection]) -> Shapes | None:
-    """The shapes with each expert's in place of stacked ones, all at the highest rank. None if none are stacked."""
+    """Replace stacked shapes with each expert's, all at the highest rank. Return None if none are stacked."""
     rest, held, ranks = dict(shapes), [], []
     for block, experts in expert_blocks(projections).items():
         for module, own in stacked_modules(shapes, block, experts[0]).items():

@@ -20,7 +20,7 @@ from lorafit.models.weights import Sliceable
 
 
 def stack_experts(spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """What was not trained is zero."""
+    """Yield the experts' adapters stacked. A projection with no adapter gets zeros."""
     two_as = has_two_as(spec)
     for block, experts in expert_blocks(exported_projections(spec)).items():
         name = renamed_block(block)
@@ -33,7 +33,7 @@ def stack_experts(spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> Iterator[
 def stacked_factors(
     spec: AdapterSpec, tensors: Mapping[str, Tensor], experts: list[list[Projection]], apart: bool
 ) -> tuple[Tensor, Tensor]:
-    """A as [experts, rank, in] and B as [experts, out, rank]. `apart` gives each projection ranks of its own."""
+    """Return A as [experts, rank, in] and B as [experts, out, rank]. `apart` gives each projection its own ranks."""
     rank, first = spec.expert_rank or spec.rank, experts[0][0]
     total = 2 * rank if apart else rank
     a = torch.zeros(len(experts), total, first.in_features)
@@ -48,7 +48,7 @@ def stacked_factors(
 
 
 def unstack_experts(spec: AdapterSpec, stored: Mapping[str, Sliceable], config: dict[str, Any]) -> dict[str, Tensor]:
-    """Each site's A and B under its decoder name, from a file's tensors under theirs. Empty if it stacks none.
+    """Split a file's stacked tensors into each site's A and B, by decoder name. It is empty if none are stacked.
 
     All of an adapter's experts have one rank and one scale. Where the file's differ, A and B are padded with zeros,
     which get no gradient, and B takes the ratio of the scales.

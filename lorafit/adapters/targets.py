@@ -1,7 +1,6 @@
 """From the recipe's `lora` section to the projections that get an adapter. Imports no torch."""
 
 import difflib
-import logging
 import math
 import re
 from collections import Counter
@@ -11,10 +10,8 @@ from lorafit.adapters.spec import AdapterSpec, Projection, Site
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import InputError
 
-log = logging.getLogger(__name__)
-
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
-# What else a name stands for: Mixtral's expert names, those of stacked experts, and Megatron's.
+# A target also stands for these names. They cover Mixtral's experts, stacked experts and Megatron's names.
 ALIASES = {
     "gate_proj": ("w1",),
     "up_proj": ("w3",),
@@ -45,12 +42,7 @@ ALWAYS_FROZEN = {"lm_head", "output_layer", "embed_tokens", "word_embeddings", "
 def select_sites(lora: LoraConfig, projections: Iterable[Projection]) -> AdapterSpec:
     """The adapter that `lora` describes on a model with these projections."""
     projections = list(projections)
-    selected = select_modules(lora, projections)
-    stacked = {each.module for each in projections if each.stacked} & selected
-    if lora.dora and stacked and stacked != selected:  # recipes from before these took adapters must still run
-        log.warning("lora.dora: routed experts cannot take DoRA, so they get no adapter.")
-        selected -= stacked
-    return build_spec(lora, projections, selected)
+    return build_spec(lora, projections, select_modules(lora, projections))
 
 
 def select_modules(lora: LoraConfig, projections: Sequence[Projection]) -> set[str]:
@@ -76,7 +68,7 @@ def select_modules(lora: LoraConfig, projections: Sequence[Projection]) -> set[s
 def build_spec(
     lora: LoraConfig, projections: Sequence[Projection], selected: set[str], stacked: bool | None = None
 ) -> AdapterSpec:
-    """Adapters of `lora`'s rank, scale and form on the selected modules.
+    """Put adapters of `lora`'s rank, scale and type on the selected modules.
 
     A stacked expert's gate and up are one matrix, so they share an A. `stacked` overrides the family's way.
     """

@@ -1,4 +1,4 @@
-"""Keeping less of what backward needs on the device: by making a tensor again, or by parking it on the host."""
+"""Two ways to keep fewer activations on the device: recompute a saved tensor, or offload it to the host."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -40,12 +40,12 @@ class _Offloaded:
     blocks: list[Tensor]
     shape: torch.Size
     dtype: torch.dtype
-    before: "_Offloaded | None"  # backward needs that one next
+    before: "_Offloaded | None"  # the tensor that backward needs next
     fetched: Tensor | None = None
 
 
 class HostOffload:
-    """Parks saved tensors in pinned host memory. Copies run on a side stream, a layer ahead of backward.
+    """Offloads saved tensors to pinned host memory. Copies run on a side stream, a layer ahead of backward.
 
     Torch would round each tensor up to a power of two, and keep memory for each size. So a tensor lies in blocks of
     one size, which are used again. All copies are on one stream, so a block is free as soon as backward lets go of it.

@@ -18,7 +18,7 @@ from lorafit.world import World
 
 
 class AdapterState:
-    """It starts as zeros. With no `optimizer` it is frozen, and has neither a gradient nor moments."""
+    """An adapter starts as zeros. With no `optimizer` it is frozen, and has neither a gradient nor moments."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class AdapterState:
         self.steps = self.passes = 0  # optimizer steps taken, and forward_backward calls since the last
         self.computed_tokens = 0  # in those calls, over all the ranks
         self.sums: dict[str, Tensor] = {}  # this rank's share of the step's loss and metrics
-        self.batch: Sequence[Datum] = ()  # the latest, in which to look for the cause of a loss that is not finite
+        self.batch: Sequence[Datum] = ()  # the latest batch, which is run again if the loss is not finite
         self._moments: dict[str, Tensor] = {}
         if optimizer is not None:
             values = self.flat.values
@@ -52,7 +52,7 @@ class AdapterState:
             )
 
     def update(self, lr: float, gradient_scale: float) -> None:
-        """One AdamW step on the summed gradient."""
+        """Take one AdamW step on the summed gradient."""
         values = self.flat.values
         assert values.grad is not None
         if gradient_scale != 1:
@@ -68,7 +68,7 @@ class AdapterState:
         self.flat.clear_gradients()
 
     def copy_from(self, other: "AdapterState", weight: float = 1.0) -> None:
-        """Move this share of the way to the values of another adapter with the same spec. The moments stay."""
+        """Move the values `weight` of the way to those of another adapter with the same spec. The moments stay."""
         if weight == 1:
             self.flat.values.copy_(other.flat.values)
         else:
@@ -76,15 +76,15 @@ class AdapterState:
         self.is_laid_out = False
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole tensors on the CPU, layer by layer. All ranks must exhaust it; only rank 0 gets any."""
+        """Yield whole tensors on the CPU, layer by layer. All ranks must exhaust this; only rank 0 gets any."""
         return self.flat.gather(self._buffers(moments=False))
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """As `tensors`, each followed by Adam's `<name>.exp_avg` and `<name>.exp_avg_sq`."""
+        """Yield what `tensors` does, each followed by Adam's `<name>.exp_avg` and `<name>.exp_avg_sq`."""
         return self.flat.gather(self._buffers(moments=True))
 
     def fill(self, tensors: NamedTensors, moments: bool) -> set[str]:
-        """From whole tensors, which every rank supplies. Returns the names of those that did not come."""
+        """Load whole tensors, which every rank supplies, and return the names of those that are missing."""
         self.is_laid_out = False
         return self.flat.scatter(tensors, self._buffers(moments))
 
@@ -94,7 +94,7 @@ class AdapterState:
 
 @torch.no_grad()
 def merged_shards(linears: Iterable[LoraLinear], adapter: AdapterState, everything: bool) -> Iterator[Shard]:
-    """Of the adapted weights, or of all. Of the ranks that hold the same part of a weight, one gives it."""
+    """Yield the merged shards of the adapted weights, or of all. Only one of a shard's holders yields it."""
     for linear in linears:
         split = linear.split
         if not is_first(split.holders(split.along or "rows")):

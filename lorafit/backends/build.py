@@ -1,18 +1,15 @@
-"""A Trainer for a plan."""
+"""The entry points to both backends. Each takes seconds to import, so it is imported only when it is used."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
 from lorafit.config.model import ModelConfig
-from lorafit.models.weights import Mxfp4Tensor, Sliceable, base_tensors
+from lorafit.models.weights import Mxfp4Tensor, Weights, base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.plan.survey import Survey
 from lorafit.world import World
-
-type Weights = Iterable[tuple[str, Sliceable]]
 
 
 def build_trainer(plan: Plan, world: World, weights: Weights | None = None) -> Trainer:
@@ -24,7 +21,6 @@ def build_trainer(plan: Plan, world: World, weights: Weights | None = None) -> T
 
 
 def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
-    # Each backend takes seconds to import, so only the one in use is.
     if plan.config.backend == "fsdp2":
         from lorafit.backends.fsdp2.trainer import FSDP2Trainer
 
@@ -39,14 +35,14 @@ def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
 
 
 def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
-    """Those of a model of any family, found without reading a weight."""
+    """List the projections of a model of any family, without reading a weight."""
     from lorafit.backends.fsdp2 import adapt
 
     return adapt.model_projections(folder, trust_remote_code)
 
 
 def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
-    """Those that training keeps in NF4. MXFP4 experts stay as they are published."""
+    """List the projections that training keeps in NF4. MXFP4 experts stay as they are published."""
     dense = model.quantize == "nf4"
     experts = model.quantize_experts and not any(isinstance(each, Mxfp4Tensor) for _, each in base_tensors(folder))
     projections = model_projections(folder, model.trust_remote_code) if dense or experts else []
@@ -54,7 +50,7 @@ def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
 
 
 def survey_model(model: ModelConfig) -> Survey:
-    """Of a model of any family, found without its weights."""
+    """Describe a model of any family before its weights are downloaded."""
     from lorafit.backends.fsdp2.adapt import survey
 
     return survey(model)

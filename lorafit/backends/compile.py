@@ -26,10 +26,10 @@ def compiler_settings() -> Iterator[None]:
 
 
 def compiled[**P, T](function: Callable[P, T], enabled: bool = True, tokens: int = 0) -> Callable[P, T]:
-    """`function`, compiled with the dimension `tokens` of each tensor argument left open."""
+    """Compile `function`, with the dimension `tokens` of each tensor argument left dynamic."""
     if not enabled:
         return function
-    # Torch's own random numbers, so that dropout draws the same mask when a layer is recomputed.
+    # `fallback_random` uses torch's generator, so dropout draws the same mask when a layer is recomputed.
     inner = torch.compile(function, options={"fallback_random": True})
 
     def call(*args: Any, **kwargs: Any) -> T:

@@ -16,7 +16,7 @@ MIXERS = (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39)
 
 
 class CurrentTile:
-    rows: ClassVar[Tensor | None] = None  # of this rank's part of the pack; None while the model runs on all of them
+    rows: ClassVar[Tensor | None] = None  # the tile's rows of this rank's tokens; None outside a tile
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def in_tile(rows: Tensor) -> Iterator[None]:
 
 
 def row_numbers(count: int, device: torch.device) -> Tensor:
-    """Of the `count` rows that a dense product now gets."""
+    """Number the `count` rows that a dense layer is being given."""
     return torch.arange(count, device=device) if CurrentTile.rows is None else CurrentTile.rows
 
 

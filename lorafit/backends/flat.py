@@ -55,7 +55,7 @@ class Factor(NamedTuple):
 
 
 class _FactorStack:
-    """Factors that are alike, side by side in the flat buffer and in their working copy."""
+    """Factors of one shape, which lie side by side in the flat buffer and in their working copy."""
 
     def __init__(self, factors: Sequence[Factor], start: int, device: torch.device) -> None:
         self.factors, first = factors, factors[0]
@@ -77,7 +77,7 @@ class FlatBuffer:
         self.buckets: dict[tuple[dist.ProcessGroup, ...], slice] = {}
         self._runs: list[_FactorStack] = []
         end = 0
-        # By the groups' names, so that every rank meets its collectives in the same order.
+        # Sorting by the groups' names makes every rank meet its collectives in the same order.
         for holders in sorted({f.holders for f in factors}, key=lambda groups: [g.group_name for g in groups]):
             start = end
             for alike in _alike([factor for factor in factors if factor.holders == holders]):
@@ -107,7 +107,7 @@ class FlatBuffer:
                 torch.mul(run.part_of(self.values)[source], scale, out=run.working[target])
 
     def add_gradients(self) -> None:
-        """Call this after backward, for factors that still wait for others like them."""
+        """Move the remaining gradients into the flat buffer. Call this after backward."""
         for run in self._runs:
             for number, factor in enumerate(run.factors):
                 if factor.working.grad is not None:
@@ -121,7 +121,7 @@ class FlatBuffer:
             for group in holders:
                 dist.all_reduce(self.gradients[span], group=group)
             if is_first(holders):
-                # By rows: on a CPU, one fp32 sum of millions of squares is off by more than 1e-4.
+                # The sum goes row by row: on a CPU, one fp32 sum of millions of squares is off by more than 1e-4.
                 rows = torch.linalg.vector_norm(self.gradients[span].view(-1, ROW), dim=1)
                 squares += rows.double().square().sum()
         return squares
@@ -135,7 +135,7 @@ class FlatBuffer:
 
     @contextmanager
     def gradients_set_aside(self) -> Iterator[None]:
-        """Meanwhile the gradient starts from zero. Afterwards it is what it was."""
+        """Start from a zero gradient within this context, and restore the earlier one afterwards."""
         assert self.gradients is not None
         self.add_gradients()
         kept, reached = self.gradients.clone(), set(self.reached)
@@ -148,7 +148,7 @@ class FlatBuffer:
             self.reached |= reached
 
     def gradient_norms(self) -> Tensor:
-        """Of this rank's own gradient, for each kind of factor: one that is small as a whole is not drowned out."""
+        """Return this rank's gradient norm for each stack of factors, so that large ones do not hide small ones."""
         assert self.gradients is not None
         return torch.stack([self.gradients[run.span].norm() for run in self._runs])
 
@@ -165,7 +165,7 @@ class FlatBuffer:
         return run.part_of(buffer)[number, *place.local_index]
 
     def gather(self, buffers: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors on rank 0's CPU, a layer at a time. The buffers' keys end the names."""
+        """Yield whole tensors on rank 0's CPU, a layer at a time. Each buffer's key is a suffix of its names."""
         mine = {name: place for name, (run, _, place) in self._places.items() if is_first(run.factors[0].holders)}
         for _, names in groupby(self.shapes, key=layer_of):
             wanted = [(name, suffix) for name in names for suffix in buffers]

@@ -57,7 +57,7 @@ def whole_blocks(columns: slice, whole: int, block: int) -> slice:
 
 
 class Nf4Weight(nn.Module):
-    """It keeps the whole of each block that its columns touch, so a weight is rounded alike at every layout."""
+    """A rank keeps the whole of each block that its columns touch, so every layout rounds a weight alike."""
 
     def __init__(self, rows: int, columns: slice, whole: int, dtype: torch.dtype, device: torch.device):
         super().__init__()
@@ -81,7 +81,7 @@ class Nf4Weight(nn.Module):
         return nf4.nf4_linear(x, self._bytes(), self.scales)
 
     def _bytes(self) -> Tensor:
-        """fsdp2 shards them as another type."""
+        """fsdp2 stores the packed bytes as bf16, as it shards only floating types."""
         return self.packed if self.packed.dtype == torch.uint8 else self.packed.view(torch.uint8)
 
 
@@ -94,10 +94,8 @@ class QuantizedExperts(nn.Module):
         super().__init__()
         block = quantized_experts.BLOCKS[form]
         self.form, self.dtype, self.columns = form, dtype, whole_blocks(columns, whole, block)
-        self.margins, width = (
-            (columns.start - self.columns.start, self.columns.stop - columns.stop),
-            length(self.columns),
-        )
+        self.margins = columns.start - self.columns.start, self.columns.stop - columns.stop
+        width = length(self.columns)
         self.packed = nn.Buffer(torch.empty(experts, rows, width // 2, dtype=torch.uint8, device=device))
         kind = torch.uint8 if form == "mxfp4" else torch.float32
         self.scales = nn.Buffer(torch.empty(experts, rows * width // block, dtype=kind, device=device))
@@ -105,10 +103,8 @@ class QuantizedExperts(nn.Module):
     def load_nf4(self, expert: int, rows: slice, values: Tensor) -> None:
         packed, scales = nf4.quantize(values.to(self.packed.device, self.dtype))
         start = rows.start * length(self.columns) // nf4.BLOCK
-        self.packed[expert, rows], self.scales[expert, start : start + len(scales)] = (
-            packed.view(len(values), -1),
-            scales,
-        )
+        self.packed[expert, rows] = packed.view(len(values), -1)
+        self.scales[expert, start : start + len(scales)] = scales
 
     def dense(self) -> Tensor:
         weights = quantized_experts.expand(self.packed, self.scales, self.form, self.dtype)
@@ -124,7 +120,7 @@ type FrozenWeight = PlainWeight | Fp8Weight | Nf4Weight
 def frozen_weight(
     rows: int, columns: slice, whole: int, rank: int, quantize: str | None, dtype: torch.dtype, device: torch.device
 ) -> FrozenWeight:
-    """`columns` are this rank's, of a weight that has `whole` of them. `rank` is of the A's to leave room for."""
+    """This rank holds `columns` of the weight's `whole`. A plain weight gets spare room for A's of this `rank`."""
     if quantize == "nf4":
         return Nf4Weight(rows, columns, whole, dtype, device)
     return Fp8Weight(rows, columns, dtype, device) if quantize else PlainWeight(rows, columns, rank, dtype, device)

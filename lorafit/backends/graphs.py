@@ -18,7 +18,7 @@ from lorafit.kernels.replay import Recording, unowned
 
 type Layers = Callable[[DevicePack], Tensor]
 
-# Of the difference's norm, as a share of the plain result's: for the output, and for the gradients. Both ways run the
+# These bound the difference's norm over the plain result's, for the output and the gradients. Both ways run the
 # same kernels, but attention's backward pass sums in no fixed order, and each layer below it rounds the result again.
 TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (1e-2, 5e-2)}
 
@@ -29,7 +29,7 @@ class GraphError(Exception):
 
 @dataclass
 class _Recordings:
-    """One adapter's, by the size of the pack."""
+    """The recordings of one adapter, by the size of the pack."""
 
     first_packs: dict[int, DevicePack] = field(default_factory=dict)
     passes: dict[int, "_Passes"] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Graphs:
         torch.cuda.synchronize()
         if self._pool is None:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            # One block for all sizes to divide. Otherwise each larger pack would add blocks of its own.
+            # All sizes divide one block. Otherwise each larger pack would add blocks of its own.
             with torch.cuda.stream(self._stream), Recording(self._pool) as self._keeps_pool_alive:
                 torch.empty(self.pool_bytes, dtype=torch.uint8, device=self._device)[0].zero_()
         with torch.cuda.stream(self._stream):
@@ -101,7 +101,7 @@ class Graphs:
             "gradient": (flat.gradient_norms(), wanted),
         }
         for (name, (error, norm)), tolerance in zip(norms.items(), TOLERANCES[plain.dtype], strict=True):
-            is_wrong = ~(error <= tolerance * norm) & norm.isfinite()  # a plain pass that overflows is the guard's
+            is_wrong = ~(error <= tolerance * norm) & norm.isfinite()  # the guard reports an overflow
             if is_wrong.any():
                 share = float((error / norm)[is_wrong].max())
                 return f"a replay's {name} differs from the plain pass's by {share:.2g}, and {tolerance:g} is allowed"
@@ -117,7 +117,7 @@ class _Passes:
         with Recording(pool) as self.backward:
             hidden.backward(grad)
             adapter.flat.add_gradients()
-        self.reached = set(adapter.flat.reached)  # for the guard, as a replay runs no hook
+        self.reached = set(adapter.flat.reached)  # the guard needs this, as a replay runs no hook
         self.hidden, self.grad = unowned(hidden), unowned(grad)
 
 

@@ -28,7 +28,7 @@ class _Copy(NamedTuple):
 
 
 class HostCopy:
-    """Every rank makes one at the same time. The tensors keep their identity and views: only their memory goes."""
+    """All ranks must create this together. The tensors keep their identity and views: only their memory goes."""
 
     def __init__(self, tensors: Mapping[Holders, Iterable[Tensor]], world: World) -> None:
         self._copies: dict[torch.UntypedStorage, _Copy] = {}
@@ -90,7 +90,7 @@ class HostCopy:
         return copies
 
     def _pin(self, host: Tensor) -> None:
-        """In place, as torch's pinned allocator would round each tensor up to a power of two, and cannot share."""
+        """Pin the mapping in place. Torch's pinned allocator rounds up to a power of two, and cannot be shared."""
         runtime = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(host.data_ptr(), len(host), 0)):
             raise RunError(
@@ -106,19 +106,19 @@ def _unpin(host: Tensor) -> None:
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Each distinct one, as bytes."""
+    """Return each distinct storage of the tensors as a tensor of bytes."""
     distinct = {tensor.untyped_storage(): tensor.detach() for tensor in tensors if tensor.numel()}
     return [x.as_strided([storage.nbytes() // x.itemsize], [1], 0).view(torch.uint8) for storage, x in distinct.items()]
 
 
 def _machine() -> tuple[str, Path]:
-    """The same for processes that can see each other's files in /proc."""
+    """Return a key that is equal for processes that can open each other's files in /proc."""
     return Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/pid").readlink()
 
 
 @contextmanager
 def _anonymous_file(size: int) -> Iterator[Path]:
-    """Its path. Unlike a file in /dev/shm, it is limited only by memory, and cannot outlive a killed job."""
+    """Yield a file in memory. Unlike one in /dev/shm, only RAM limits it, and it cannot outlive a killed job."""
     # Some builds of Python lack os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lorafit-base", 0)
     if descriptor < 0:

@@ -82,10 +82,10 @@ def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | N
 
 
 def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
-    """Of one rank's part of the model, on any stage. The weights' spare parts are the plan's, whatever the `spec`."""
+    """Find the sizes that a rank's kernels get, on any stage. Spare columns follow the plan, whatever the `spec`."""
     config, shape = plan.config, plan.sizes
     temperature, is_fp8 = config.rollout.temperature if config.samples else 1.0, config.model.quantize == "fp8"
-    if shape is None:  # config.json does not say, so those of a common model
+    if shape is None:  # the sizes are unknown, so check those of a common model
         rank = (spec or config.lora).rank
         wide, expert = LinearSize(3072, 1024, rank), LinearSize(1536, 1024, rank)
         return Sizes(1024, 32000, (Heads(16, 8, 128, True),), (wide,), experts=(expert,), fp8=is_fp8)
@@ -127,14 +127,14 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
 
 
 def _in_whole_blocks(linear: LinearSize, ranks: int, block: int) -> list[LinearSize]:
-    """Each rank's frozen part of quantised experts that are split by columns."""
+    """Quantised experts that are split by columns keep whole blocks, so a rank's part may be wider."""
     parts = (slice(rank * linear.columns, (rank + 1) * linear.columns) for rank in range(ranks))
     widths = (length(whole_blocks(part, ranks * linear.columns, block)) for part in parts)
     return [LinearSize(linear.rows, width, 0) for width in widths if width != linear.columns]
 
 
 def _head_parts(plan: Plan, mixer: Attention | Latent | DeltaNet) -> int:
-    """A call gets one of so many parts of the heads."""
+    """Count the parts into which the heads are split. A kernel call gets one part."""
     groups = head_groups(mixer, plan.layout) if plan.recompute.tile_tokens else 1
     return plan.layout.tensor * plan.layout.context * groups
 

@@ -14,7 +14,7 @@ from lorafit.kernels.lora import spare_copy
 
 
 class LoraLinear(nn.Module):
-    """One product for projections that take the same input. `stacks` lists them: once, or for each routed expert."""
+    """Projections that take the same input, as one matrix product. `stacks` lists them once, or for each expert."""
 
     lora: Lora | None = None
 
@@ -25,12 +25,12 @@ class LoraLinear(nn.Module):
         self.spare = 0
 
     def attach(self, lora: Lora | None) -> Callable[[], object] | None:
-        """If it returns a function, call that now and whenever the adapter's values change."""
+        """Make `lora` the active adapter. Call the function that this may return whenever its values change."""
         self.__dict__["lora"] = lora  # not as a submodule: the module tree is what gets sharded and offloaded
         return None
 
     def dense(self) -> Tensor:
-        """The frozen weight, as [stacks, rows, columns]."""
+        """Return the frozen weight as [stacks, rows, columns]."""
         raise NotImplementedError
 
     def weights(self) -> Iterator[tuple[Projection, Tensor]]:
@@ -59,7 +59,7 @@ class DenseLoraLinear(LoraLinear):
 
 
 class GroupedLoraLinear(LoraLinear):
-    """The same product in each of this rank's experts, on tokens sorted by expert."""
+    """The same layer in each of this rank's experts. Its input is sorted by expert."""
 
     def __init__(
         self, stacks: Sequence[Sequence[Projection]], split: Split, dtype: torch.dtype, device: torch.device

@@ -1,6 +1,6 @@
-"""This rank's part of the adapters of one product: one projection, or several stacked (q, k and v; gate and up).
+"""This rank's part of the adapter on one LoraLinear: one projection, or several stacked (q, k and v; gate and up).
 
-The stacked projections' A's make one matrix, `down`, and their scaled B's one block-diagonal matrix, `up`.
+The stacked projections' A's make one matrix, `lora_A`, and their scaled B's one block-diagonal matrix, `lora_B`.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from lorafit.kernels.mlp import Adapted
 
 
 def stack_rows(projections: Sequence[Projection], split: Split) -> list[slice]:
-    """Where this rank's rows of each projection lie in the stacked product."""
+    """Find where this rank's rows of each projection lie in the stacked weight."""
     places, end = [], 0
     for projection in projections:
         start, end = end, end + length(split.rows(projection.out_features))
@@ -29,13 +29,13 @@ def stack_rows(projections: Sequence[Projection], split: Split) -> list[slice]:
 
 
 def stacked_rank(spec: AdapterSpec, projections: Sequence[Projection]) -> int:
-    """The rows of all the projections' A's together."""
+    """Count the rows of all the projections' A's together."""
     sites = [spec.sites[projection.module] for projection in projections if projection.module in spec.sites]
     return sum({site.a_name: site.rank for site in sites}.values())
 
 
 class Lora(nn.Module):
-    """`stacks` has the product's projections: one list, or one for each of this rank's experts.
+    """`stacks` has the layer's projections: one list, or one for each of this rank's experts.
 
     The parameters are working copies, to which a FlatBuffer gives memory and values. `spare` is the base weight's.
     """
@@ -59,7 +59,7 @@ class Lora(nn.Module):
         self.columns, self.in_features = split.columns(first[0].in_features), first[0].in_features
         self.dropout, self.split = spec.dropout, split
         self.widens = total <= spare and "widened" in choice.usable("lora", device, dtype)
-        self.stacked_rank, self.fuses = total, "triton" in choice.usable("mlp", device, dtype, total)
+        self.stacked_rank, self.mlp_kernel = total, choice.usable("mlp", device, dtype, total)[0]
         self.grouped_kernel = best_kernel("grouped_lora", device, dtype)
         padded = choice.padded_rank(total, self.widens and device.type == "cuda")
 
@@ -95,11 +95,11 @@ class Lora(nn.Module):
         return self.dropout > 0 and self.training
 
     def share_a(self, owner: "Lora") -> None:
-        """For a backend that calls q, k and v apart: in the fused form they are three products with one A."""
+        """Use the owner's A. fsdp2 calls q, k and v apart, and with `lora.type: fused` they have one A."""
         self.lora_A, self.factors = owner.lora_A, self.factors[1:]
 
     def forward(self, x: Tensor, base: FrozenWeight) -> Tensor:
-        """The whole layer but its bias, on [tokens, in]."""
+        """Compute the whole layer except its bias. x: [tokens, in]."""
         if isinstance(base, PlainWeight) and not self.drops:
             y = lora_linear(x, self._weight(base), self.lora_A, self.lora_B)
         else:
@@ -108,20 +108,22 @@ class Lora(nn.Module):
             return y
         return (y * torch.where(self.is_adapted, self.magnitude / self.row_norms(base), 1)).to(y.dtype)
 
-    def for_fusing(self, base: FrozenWeight) -> Adapted | None:
-        """The layer as `gated_mlp` takes it, if that kernel can do it."""
-        if self.fuses and isinstance(base, PlainWeight) and self.magnitude is None and not self.dropout:
-            return Adapted(self._weight(base), self.lora_A, self.lora_B, self.stacked_rank)
-        return None
+    def for_fusing(self, base: FrozenWeight, biased: bool) -> Adapted | None:
+        """Return the layer as `gated_mlp` takes it, or None if that kernel cannot run it."""
+        dora, quantized = self.magnitude is not None, not isinstance(base, PlainWeight)
+        if not choice.fuses_mlp(self.mlp_kernel, quantized=quantized, biased=biased, dora=dora, dropout=self.dropout):
+            return None
+        assert isinstance(base, PlainWeight)
+        return Adapted(self._weight(base), self.lora_A, self.lora_B, self.stacked_rank)
 
     def grouped(self, x: Tensor, ends: Tensor, rows: Tensor | None = None) -> Tensor:
-        """What the experts' adapters add. `rows` numbers the rows for dropout."""
+        """Compute what the experts' adapters add. `rows` numbers the rows for dropout."""
         low = grouped_linear(self._dropped(x, rows), self.lora_A, ends, self.grouped_kernel)
         return grouped_linear(low, self.lora_B, ends, self.grouped_kernel)
 
     @torch.no_grad()
     def row_norms(self, base: FrozenWeight) -> Tensor:
-        """Of `W + up down`, expanded so that the sum is never made. DoRA treats them as constants."""
+        """Compute the row norms of `W + B A` without making the sum. DoRA treats them as constants."""
         weight, lora_A, lora_B = base.dense(), self.lora_A, self.lora_B
         across = 2 * (weight @ lora_A.T).float() + lora_B.float() @ (lora_A.float() @ lora_A.float().T)
         squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (across * lora_B).sum(dim=1)

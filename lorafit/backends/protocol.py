@@ -1,4 +1,4 @@
-"""What passes between a Trainer and its caller."""
+"""What passes into and out of a Trainer: packs on the device, the loss function's inputs, and a step's result."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorafit.data.packing.packs import Pack
+from lorafit.kernels.attention_schedule import send
 
 ON_DEVICE = ("tokens", "positions", "predictors", "labels", "sources", "sequence", "index")
 type NamedTensors = Iterable[tuple[str, Tensor]]
@@ -25,7 +26,7 @@ class Targets:
     batch_sequences: int
 
 
-# Returns these tokens' share of the loss and of each metric. The shares are summed over micro-batches and ranks.
+# A LossFn returns its tokens' share of the loss and metrics. Shares are summed over micro-batches and ranks.
 type LossFn = Callable[[Targets], tuple[Tensor, dict[str, Tensor]]]
 
 
@@ -51,21 +52,19 @@ class DevicePack:
     index: Tensor
     runs: Tensor  # on the CPU, where attention reads it
     host: Pack
-    tiles: int = 1  # into how many it is cut, in a run with tiles
+    tiles: int = 1  # how many tiles the pack is cut into
 
     @classmethod
     def send(cls, pack: Pack, device: torch.device, tiles: int = 1) -> "DevicePack":
         arrays = [getattr(pack, name) for name in ON_DEVICE]
-        joined = torch.from_numpy(np.concatenate(arrays))
-        # One copy from pinned memory, which does not wait for the work already queued.
-        joined = (joined.pin_memory() if device.type == "cuda" else joined).to(device, non_blocking=True)
+        joined = send(np.concatenate(arrays), device)  # one copy for them all
         tensors = dict(zip(ON_DEVICE, joined.split([len(array) for array in arrays]), strict=True))
         return cls(**tensors, runs=torch.from_numpy(pack.runs), host=pack, tiles=tiles)
 
     def predicted_by(self, rows: slice) -> slice:
-        """The part of `predictors` and `labels` whose predictors are among these rows."""
+        """Find the part of `predictors` and `labels` whose predictors are among these rows."""
         return slice(*np.searchsorted(self.host.predictors, [rows.start, rows.stop]).tolist())
 
     def for_each_target(self, logprobs: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """From a value for each label to one for each target of each example, as several may share a token."""
+        """Expand a value for each label to one for each target. Examples with a shared prefix share labels."""
         return logprobs.index_select(0, self.sources), None if entropies is None else entropies[self.sources]

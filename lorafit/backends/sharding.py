@@ -5,24 +5,24 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lorafit.models.families.spec import Side
 from lorafit.models.storage import Projection
 from lorafit.world import World
 
 ALL = slice(None)
 
-type Side = Literal["rows", "columns"]
 type Index = tuple[slice | list[int], ...]
 
 
 def share(size: int, group: ProcessGroup | None) -> slice:
-    """This rank's equal part of `size` things."""
+    """Return this rank's equal part of `size` things."""
     each = size // group.size() if group else size
     start = each * group.rank() if group else 0
     return slice(start, start + each)
@@ -33,12 +33,12 @@ def length(part: slice) -> int:
 
 
 def is_first(holders: Iterable[ProcessGroup]) -> bool:
-    """Of the ranks that hold the same values, one counts them and saves them."""
+    """Several ranks may hold the same values. Only the first of them counts and saves those."""
     return all(group.rank() == 0 for group in holders)
 
 
 def layer_of(name: str) -> int:
-    """The number of the layer that a module or tensor is in."""
+    """Read the layer's number from a module's or a tensor's name."""
     return int(re.findall(r"\.(\d+)\.", name)[0])
 
 
@@ -59,7 +59,7 @@ class Split:
         return share(size, self.tensor if self.along == "rows" else None)
 
     def row_pieces(self, projection: Projection, start: int = 0) -> list[tuple[slice, slice]]:
-        """This rank's rows, as runs: where each lies on the rank, counting from `start`, and in the whole weight."""
+        """List this rank's runs of rows, as (local, global) slices. The local ones count from `start`."""
         pieces, before = [], 0
         sections = self.sections.get(projection.module) if self.tensor and self.tensor.size() > 1 else None
         for size in sections or (projection.out_features,):
@@ -81,12 +81,12 @@ class Split:
         return share(size, self.tensor if self.along == "columns" else None)
 
     def holders(self, cut_by: Side) -> tuple[ProcessGroup, ...]:
-        """The groups whose ranks hold the same part of a tensor that a split along `cut_by` would cut."""
+        """List the groups whose ranks hold the same part of a tensor that a split along `cut_by` would cut."""
         groups = self.replicas if self.along == cut_by else (self.tensor, *self.replicas)
         return tuple(group for group in groups if group is not None and group.size() > 1)
 
     def sum_over_columns(self, sums: Tensor) -> Tensor:
-        """From sums over this rank's columns to sums over whole rows."""
+        """Turn sums over this rank's columns into sums over whole rows."""
         if self.along == "columns" and self.tensor is not None and self.tensor.size() > 1:
             dist.all_reduce(sums, group=self.tensor)
         return sums
@@ -103,7 +103,7 @@ class Shard(NamedTuple):
 def gather_whole(
     shards: Sequence[Shard], shapes: Mapping[str, tuple[int, ...]], world: World, device: torch.device
 ) -> dict[str, Tensor]:
-    """The whole tensors that the ranks' shards make up, on rank 0's `device`. Each rank sends one bucket."""
+    """Put the ranks' shards together on rank 0's `device`. Each rank sends one bucket."""
     bucket = torch.cat([shard.values.flatten() for shard in shards]).to(device) if shards else torch.empty(0)
     contents = [(shard.name, shard.global_index, tuple(shard.values.shape)) for shard in shards]
     group = world.host_group if device.type == "cpu" else None

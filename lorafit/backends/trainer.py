@@ -36,7 +36,7 @@ from lorafit.kernels.logprobs import softmax_parts
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
-# Given a pack's log-probs and entropies, returns the loss to run backward from.
+# A Finish takes a pack's log-probs and entropies, and returns the loss to run backward from.
 type Finish = Callable[[DevicePack, Tensor, Tensor | None], Tensor]
 
 
@@ -79,11 +79,11 @@ class Trainer(ABC):
         """This rank's layers in order, under names that a user knows."""
 
     def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
-        """All of this rank's part of the base, by the ranks that hold the same."""
+        """Group this rank's tensors of the base by the ranks that hold the same."""
         return {(self.world.rank,): tensors_of([self.model])}
 
     def readable(self, linears: Sequence[LoraLinear]) -> AbstractContextManager[None]:
-        """Meanwhile the frozen weights of these products, which are of one layer, can be read on the device."""
+        """Within this context, the frozen weights of these parts of one layer can be read on the device."""
         return self._resident(linears)
 
     def padded_size(self, tokens: int) -> int:
@@ -96,16 +96,16 @@ class Trainer(ABC):
         return self._active()
 
     def add_adapter(self, spec: AdapterSpec, optimizer: OptimizerConfig | None, seed: int = 0) -> AdapterState:
-        """Zeros, until `load_adapter`. With no `optimizer` it is frozen. `seed` is for dropout."""
+        """Add an adapter of zeros for `load_adapter` to fill. With no `optimizer` it is frozen. `seed` is dropout's."""
         known = set(self.projections)
         if foreign := [module for module, site in spec.sites.items() if site.projection not in known]:
             raise InputError(f"The adapter does not fit this model, at {describe(foreign)}.")
-        if optimizer and self.kernels:  # another rank makes other binaries
+        if optimizer and self.kernels:  # Triton compiles other binaries for another LoRA rank
             self.kernels |= choose_kernels(self.plan, self.world, spec)
         return AdapterState(spec, optimizer, seed, self.linears, self.dtype, self.world)
 
     def load_adapter(self, adapter: AdapterState, tensors: NamedTensors) -> None:
-        """From whole tensors, which every rank supplies. They may be safetensors slices."""
+        """Load whole tensors, which every rank supplies. They may be safetensors slices."""
         missing = adapter.fill(tensors, moments=False)
         if adapter.spec.dora and missing == {site.magnitude_name for site in adapter.spec.sites.values()}:
             self._reset_magnitudes(adapter)  # a fresh adapter takes them from the base
@@ -164,7 +164,7 @@ class Trainer(ABC):
         return result
 
     def logprobs(self, adapter: AdapterState | None, batch: Sequence[Datum], *, temperature: float = 1.0) -> Tensor:
-        """Of all the batch's targets, on the CPU. With no adapter, they are the base's."""
+        """Return the log-probs of all the batch's targets, on the CPU. With no adapter, they are the base's."""
         offsets, found = target_offsets(batch), []
 
         def finish(pack: DevicePack, logprobs: Tensor, _: Tensor | None) -> Tensor:
@@ -185,7 +185,7 @@ class Trainer(ABC):
         plan, random = self.plan, np.random.default_rng(0)
         budget = max(plan.micro_batch_tokens, longest * plan.config.unit_examples)
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
-        # Varied tokens, so that a router spreads them, and no two examples start alike.
+        # The tokens vary, so that a router spreads them, and no two examples start alike.
         batch = [
             Datum(random.integers(97, size=length), np.ones(length, bool), group=pack)
             for pack in range(plan.layout.data * plan.layout.pipeline)
@@ -199,7 +199,7 @@ class Trainer(ABC):
         adapter.discard_gradient()
 
     def merged_tensors(self, adapter: AdapterState, everything: bool = False) -> Iterator[dict[str, Tensor]]:
-        """The adapted projections' merged weights, or all projections', on rank 0's device, a layer at a time.
+        """Yield the merged weights of the adapted projections, or of all, on rank 0's device, a layer at a time.
 
         Every rank must exhaust it, and gets as many items; off rank 0 they are empty.
         """
@@ -215,7 +215,7 @@ class Trainer(ABC):
 
     @contextmanager
     def base_offloaded(self) -> Iterator[None]:
-        """Free the frozen base's memory meanwhile. The first call copies it to the host."""
+        """Free the frozen base's memory within this context. The first call copies it to the host."""
         self._activate(None)
         self._host_copy = self._host_copy or HostCopy(self.frozen_tensors(), self.world)
         self._host_copy.release()
@@ -241,7 +241,7 @@ class Trainer(ABC):
             yield
 
     def _activate(self, adapter: AdapterState | None) -> None:
-        """The device is idle meanwhile, so a step that follows one of the same adapter only launches copies."""
+        """The device waits for this, so the work of attaching is skipped if the adapter is already active."""
         is_switch = adapter is None or adapter is not self.active
         if is_switch:
             copies = [linear.attach(adapter.loras.get(linear) if adapter else None) for linear in self.linears]
@@ -268,7 +268,7 @@ class Trainer(ABC):
                         flat.local(flat.values, place.name).copy_(norms[place.local_index])
 
     def _packs(self, batch: Sequence[Datum], offsets: Indices) -> tuple[list[DevicePack], int]:
-        """This rank's packs, and the tokens that all the ranks compute."""
+        """Return this rank's packs, and the number of tokens that all the ranks compute."""
         plan = self.plan
         shares = plan_packs(
             batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.config.train.share_prefixes
@@ -289,7 +289,7 @@ class Trainer(ABC):
         return max(math.ceil(tokens / self.plan.layout.context / most), 1)
 
     def _checked_result(self, adapter: AdapterState) -> StepResult:
-        """The step's one wait for the device."""
+        """Sum and check the gradient. This is the step's only wait for the device."""
         unreached, peak = adapter.flat.unreached(), self.peak_gib()  # while the device still works
         squares, *sums = torch.stack([adapter.flat.sum_gradients(), *adapter.sums.values()]).tolist()
         report = (squares, dict(zip(adapter.sums, sums, strict=True)), unreached, peak)
@@ -343,7 +343,7 @@ def first_bad_output(layers: dict[str, nn.Module]) -> Iterator[list[str]]:
 
 
 def tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """Of a tensor that fsdp2 shards, this rank's shard."""
+    """List the modules' parameters and buffers. For a tensor that fsdp2 shards, this gives the local shard."""
     tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 

@@ -30,7 +30,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 def random_weights(shape: ModelShape, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Made one at a time on the device, under a checkpoint's names."""
+    """Yield random weights under a checkpoint's names. They are made one at a time, on the device."""
 
     def normal(*size: int) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(std=0.02)
@@ -88,7 +88,7 @@ def liger(plan: Plan, world: World) -> Step:
 
 
 def unsloth(plan: Plan, world: World) -> Step:
-    """It loads from disk, with a tokenizer."""
+    """Unsloth loads only from disk, and wants a tokenizer there."""
     from transformers import AutoTokenizer
     from unsloth import FastLanguageModel
 
@@ -104,26 +104,21 @@ def unsloth(plan: Plan, world: World) -> Step:
 
 
 def floor(plan: Plan, world: World) -> Step:
-    """Only what no bf16 step can leave out: two products for each weight, and cuDNN's attention, in one CUDA graph."""
+    """Run only what no bf16 step can omit, in one CUDA graph: two products for each weight, and cuDNN's attention."""
     shape, tokens = plan.shape, plan.config.data.max_length
     assert shape is not None
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, dtype=torch.bfloat16, device=world.device)
 
-    queries, keys = (
-        shape.attention.heads * shape.attention.head_dim,
-        shape.attention.kv_heads * shape.attention.head_dim,
-    )
+    heads, kv_heads, head_dim = shape.attention.heads, shape.attention.kv_heads, shape.attention.head_dim
+    queries, keys = heads * head_dim, kv_heads * head_dim
     sizes = [(queries + 2 * keys, shape.hidden), (shape.hidden, queries)]
     sizes += [(2 * shape.mlp_width, shape.hidden), (shape.hidden, shape.mlp_width)]
     layers = [[0.02 * normal(*size) for size in sizes] for _ in range(shape.layers)]
     head = 0.02 * normal(shape.vocab, shape.hidden)
     inputs = {width: normal(tokens, width) for width in (shape.hidden, queries, shape.mlp_width)}
-    qkv = [
-        normal(1, n, tokens, shape.attention.head_dim).requires_grad_()
-        for n in (shape.attention.heads, shape.attention.kv_heads, shape.attention.kv_heads)
-    ]
+    qkv = [normal(1, n, tokens, head_dim).requires_grad_() for n in (heads, kv_heads, kv_heads)]
 
     def products() -> None:
         for weights in layers:
@@ -166,7 +161,7 @@ def _with_peft(base: Any, plan: Plan) -> Any:
 
 
 def _padded_step(model: Any, plan: Plan, world: World, loss: Callable[[Tensor, Tensor], Tensor]) -> Step:
-    """As transformers' Trainer does it: padded micro-batches, autocast on a GPU, clipping and fused AdamW."""
+    """Step as transformers' Trainer does: padded micro-batches, autocast on a GPU, clipping and fused AdamW."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=LR, fused=True)
 

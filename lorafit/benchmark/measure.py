@@ -31,7 +31,7 @@ class Timing:
 
 
 def measure_apart(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: bool) -> list[Timing | str]:
-    """A Timing for each work, or why there is none."""
+    """Return a Timing for each work, or why there is none."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hide_library_noise) as process:
         try:
             return process.submit(measure, name, plan, works, rounds, profile).result()
@@ -47,7 +47,7 @@ def measure(name: str, plan: Plan, works: Sequence[Work], rounds: int, profile: 
         try:
             step(work.batches[0] if on_gpu else work.batches[0][:2])  # a CPU's whole step can take minutes
             first_step = _clock() - start
-            if on_gpu:  # where peers compile, and cuDNN plans, for each new size, and lorafit records its graphs
+            if on_gpu:  # for each new size, peers compile, cuDNN plans and lorafit records its graphs
                 _seconds_a_step(step, work)
                 _seconds_a_step(step, work)
                 torch.cuda.reset_peak_memory_stats()

@@ -58,7 +58,7 @@ def tool_calls(vocab: int, tokens: int, batches: int) -> Work:
 
 
 def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
-    """As GRPO's: prompts of GSM8K's lengths with several answers each, a prompt for every 1,024 of `tokens`."""
+    """Imitate GRPO: prompts of GSM8K's lengths with several answers each, a prompt for every 1,024 of `tokens`."""
     random = np.random.default_rng(0)
 
     def group() -> list[Datum]:
@@ -95,7 +95,7 @@ def _draw(random: np.random.Generator, median_and_spread: tuple[float, float]) -
 def _filled(
     name: str, vocab: int, tokens: int, batches: int, lengths: Callable[[np.random.Generator], tuple[int, int]]
 ) -> Work:
-    """Steps of exactly `tokens`. `lengths` draws a prompt's and an answer's; a step's last example is cut to fit."""
+    """Make steps of exactly `tokens`, cutting the last example to fit. `lengths` draws a prompt's and an answer's."""
     random = np.random.default_rng(0)
     steps: list[list[Datum]] = [[] for _ in range(batches)]
     for step in steps:

@@ -67,7 +67,7 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None, kernel: str | None
 ) -> tuple[Tensor, Tensor]:
     results = [
-        KERNELS[call.kernel].forward(q[call.queries], _take(k, call.keys), _take(v, call.keys), call, scale, window)
+        KERNELS[call.kernel].forward(q[call.queries], _take(k, call.keys), _take(v, call.keys), call, scale)
         for call in _schedule(q, runs, window, kernel).calls
     ]
     return _join([out for out, _ in results]), _join([lse for _, lse in results], dim=1)
@@ -92,9 +92,7 @@ def _backward(
 
     def differentiate(call: AttentionCall) -> Grads:
         at, keys, values = call.queries, _take(k, call.keys), _take(v, call.keys)
-        return KERNELS[call.kernel].backward(
-            grad[at], q[at], keys, values, out[at], lse[:, call.rows], call, scale, window
-        )
+        return KERNELS[call.kernel].backward(grad[at], q[at], keys, values, out[at], lse[:, call.rows], call, scale)
 
     if not shares_keys:
         grad_q, grad_k, grad_v = map(_join, zip(*map(differentiate, calls), strict=True))
@@ -129,17 +127,10 @@ torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
 
 
 def sink_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    runs: Tensor,
-    sinks: Tensor,
-    scale: float,
-    window: int | None = None,
-    kernel: str | None = None,
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, sinks: Tensor, scale: float, window: int | None = None
 ) -> Tensor:
-    """As `attention`. `sinks` is [heads] in fp32, and frozen."""
-    return _SinkAttention.apply(q, k, v, runs, sinks, scale, window, kernel)
+    """Compute `attention` with one more logit for each head, which gives no value. `sinks`: [heads], fp32."""
+    return _SinkAttention.apply(q, k, v, runs, sinks, scale, window)
 
 
 class _SinkAttention(torch.autograd.Function):
@@ -147,24 +138,15 @@ class _SinkAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        runs: Tensor,
-        sinks: Tensor,
-        scale: float,
-        window: int | None,
-        kernel: str | None,
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, sinks: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        out, lse = torch.ops.lorafit.attention(q, k, v, runs, scale, window, kernel)
+        out, lse = _forward(q, k, v, runs, scale, window, None)
         total = torch.logaddexp(lse, sinks[:, None])
         out = (out * (lse - total).exp().T[..., None]).to(q.dtype).contiguous()
         ctx.save_for_backward(q, k, v, out, total, runs)
-        ctx.settings = scale, window, kernel
+        ctx.settings = scale, window, None
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_q, grad_k, grad_v = torch.ops.lorafit.attention_backward(grad, *ctx.saved_tensors, *ctx.settings)
-        return grad_q, grad_k, grad_v, None, None, None, None, None
+        return *_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None

@@ -21,12 +21,12 @@ CAUSAL_FROM_THE_END = 2  # the efficient kernel's mask type
 
 
 class AttentionKernel(NamedTuple):
-    forward: Callable[[Tensor, Tensor, Tensor, AttentionCall, float, int | None], tuple[Tensor, Tensor]]
-    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionCall, float, int | None], Grads]
+    forward: Callable[[Tensor, Tensor, Tensor, AttentionCall, float], tuple[Tensor, Tensor]]
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, AttentionCall, float], Grads]
 
 
 def _batched(x: Tensor) -> Tensor:
-    """As [1, heads, tokens, size]."""
+    """Reshape to [1, heads, tokens, size]."""
     return x[None].transpose(1, 2)
 
 
@@ -34,31 +34,21 @@ def _unbatched(x: Tensor) -> Tensor:
     return x[0].transpose(0, 1)
 
 
-def _flash_forward(
-    q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
+def _flash_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float) -> tuple[Tensor, Tensor]:
     assert call.bounds is not None
     out, lse, *_ = aten._flash_attention_forward.default(
-        q, k, v, *call.bounds, 0.0, True, False, **_flash_settings(scale, window)
+        q, k, v, *call.bounds, 0.0, True, False, **_flash_settings(scale, call.window)
     )
     return out, lse
 
 
 def _flash_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    call: AttentionCall,
-    scale: float,
-    window: int | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: AttentionCall, scale: float
 ) -> Grads:
     assert call.bounds is not None
     rng = q.new_empty(2, dtype=torch.uint64)  # read only with dropout
     return aten._flash_attention_backward.default(
-        grad, q, k, v, out, lse.contiguous(), *call.bounds, 0.0, True, rng, rng, **_flash_settings(scale, window)
+        grad, q, k, v, out, lse.contiguous(), *call.bounds, 0.0, True, rng, rng, **_flash_settings(scale, call.window)
     )
 
 
@@ -84,9 +74,7 @@ class _Square(NamedTuple):
         return _batched(x)
 
 
-def _cudnn_forward(
-    q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float, _: int | None
-) -> tuple[Tensor, Tensor]:
+def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float) -> tuple[Tensor, Tensor]:
     first, last, length = square = _Square.of(call, q, k)
     out, lse, *_rest = aten._scaled_dot_product_cudnn_attention.default(
         square.padded(q, first), square.padded(k), square.padded(v), None, True, 0.0, True, scale=scale
@@ -95,15 +83,7 @@ def _cudnn_forward(
 
 
 def _cudnn_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    call: AttentionCall,
-    scale: float,
-    _: int | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: AttentionCall, scale: float
 ) -> Grads:
     first, last, length = square = _Square.of(call, q, k)
     grad, q, out = (square.padded(x, first) for x in (grad, q, out))
@@ -123,26 +103,25 @@ def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
     return x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1).flatten(1, 2).contiguous()[None]
 
 
-def _efficient_forward(
-    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
+def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float) -> tuple[Tensor, Tensor]:
     inputs = q[None], _for_each_query_head(k, q), _for_each_query_head(v, q)
     out, lse, *_rest = aten._efficient_attention_forward.default(
-        *inputs, None, None, None, None, None, 0.0, CAUSAL_FROM_THE_END, True, **_efficient_settings(k, scale, window)
+        *inputs,
+        None,
+        None,
+        None,
+        None,
+        None,
+        0.0,
+        CAUSAL_FROM_THE_END,
+        True,
+        **_efficient_settings(k, scale, call.window),
     )
     return out[0], lse[0, :, : len(q)]
 
 
 def _efficient_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    _: AttentionCall,
-    scale: float,
-    window: int | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: AttentionCall, scale: float
 ) -> Grads:
     inputs = grad[None], q[None], _for_each_query_head(k, q), _for_each_query_head(v, q), None, out[None]
     lse = F.pad(lse, (0, -len(q) % 32), value=IGNORED).contiguous()[None]
@@ -150,7 +129,7 @@ def _efficient_backward(
     grad_q, grad_k, grad_v, _bias = aten._efficient_attention_backward.default(
         *inputs,
         *(None, None, len(q), len(k), lse, 0.0, rng, rng, CAUSAL_FROM_THE_END, False),
-        **_efficient_settings(k, scale, window),
+        **_efficient_settings(k, scale, call.window),
     )
     grad_k, grad_v = (x[0].unflatten(1, (k.shape[1], -1)).sum(dim=2) for x in (grad_k, grad_v))
     return grad_q[0], grad_k, grad_v
@@ -161,7 +140,7 @@ def _efficient_settings(k: Tensor, scale: float, window: int | None) -> dict[str
 
 
 def _mask(q: Tensor, k: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """To add to the scores of a few queries."""
+    """Make the mask to add to the scores of a few queries."""
     past, hidden = len(k) - len(q), q.new_full((len(q), len(k)), -torch.inf, dtype=dtype)
     return hidden.triu(past + 1) if window is None else hidden.triu(past + 1) + hidden.tril(past - window)
 
@@ -171,34 +150,24 @@ def _cpu_settings(q: Tensor, k: Tensor, scale: float, window: int | None) -> dic
     return {"is_causal": is_causal, "attn_mask": None if is_causal else _mask(q, k, window, q.dtype), "scale": scale}
 
 
-def _cpu_forward(
-    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
+def _cpu_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float) -> tuple[Tensor, Tensor]:
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
-        *map(_batched, (q, k, v)), 0.0, **_cpu_settings(q, k, scale, window)
+        *map(_batched, (q, k, v)), 0.0, **_cpu_settings(q, k, scale, call.window)
     )
     return _unbatched(out), lse[0]
 
 
 def _cpu_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    _: AttentionCall,
-    scale: float,
-    window: int | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: AttentionCall, scale: float
 ) -> Grads:
     grad_q, grad_k, grad_v = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        *map(_batched, (grad, q, k, v, out)), lse[None], 0.0, **_cpu_settings(q, k, scale, window)
+        *map(_batched, (grad, q, k, v, out)), lse[None], 0.0, **_cpu_settings(q, k, scale, call.window)
     )
     return _unbatched(grad_q), _unbatched(grad_k), _unbatched(grad_v)
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
-    """As [key heads, query heads of each, tokens, size] in fp32."""
+    """Reshape to [key heads, query heads of each, tokens, size], in fp32."""
     return x.float().transpose(0, 1).unflatten(0, (groups, -1))
 
 
@@ -206,27 +175,17 @@ def _ungrouped(x: Tensor, like: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1).to(like.dtype)
 
 
-def _plain_forward(
-    q: Tensor, k: Tensor, v: Tensor, _: AttentionCall, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
+def _plain_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, scale: float) -> tuple[Tensor, Tensor]:
     queries, keys, values = (_grouped(x, k.shape[1]) for x in (q, k, v))
-    scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, window, torch.float32))
+    scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, call.window, torch.float32))
     return _ungrouped(scores.softmax(dim=-1) @ values, q), scores.logsumexp(dim=-1).flatten(0, 1)
 
 
 def _plain_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    _: AttentionCall,
-    scale: float,
-    window: int | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: AttentionCall, scale: float
 ) -> Grads:
     grads, queries, keys, values, outs = (_grouped(x, k.shape[1]) for x in (grad, q, k, v, out))
-    scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, window, torch.float32))
+    scores = (queries @ keys.mT).mul_(scale).add_(_mask(q, k, call.window, torch.float32))
     weights = scores.sub_(lse.unflatten(0, (k.shape[1], -1))[..., None]).exp_()
     grad_scores = (grads @ values.mT).sub_((grads * outs).sum(dim=-1, keepdim=True)).mul_(weights).mul_(scale)
     grad_k, grad_v = (x.sum(dim=1, keepdim=True) for x in (grad_scores.mT @ queries, weights.mT @ grads))

@@ -36,6 +36,7 @@ class AttentionCall(NamedTuple):
     queries: slice  # those, and any that follow them as padding
     keys: slice | Tensor  # a tensor of rows where they are not adjacent
     bounds: Bounds | None = None
+    window: int | None = None
 
 
 class AttentionSchedule(NamedTuple):
@@ -70,9 +71,8 @@ def schedule(table: bytes, window: int | None, kernels: tuple[str, ...], device:
             calls += [_cudnn_call(run, tokens, device) for run in alike]
         else:
             calls += [call for run in alike for call in _tiles(kernel, run, window, device)]
-    return AttentionSchedule(
-        calls, shares_keys=any(isinstance(call.keys, Tensor) or call.keys != call.queries for call in calls)
-    )
+    shares_keys = any(isinstance(call.keys, Tensor) or call.keys != call.queries for call in calls)
+    return AttentionSchedule([call._replace(window=window) for call in calls], shares_keys)
 
 
 def _read_runs(table: bytes, window: int | None) -> Iterator[_TokenRun]:
@@ -124,7 +124,7 @@ def _flash_batches(runs: Iterator[_TokenRun], tokens: int) -> Iterator[list[_Tok
 def _flash_call(runs: Sequence[_TokenRun], device: torch.device) -> AttentionCall:
     rows = slice(runs[0].rows.start, runs[-1].rows.stop)
     queries, keys = [len(run.rows) for run in runs], [run.key_count for run in runs]
-    starts = _send(np.cumsum([[0, *queries], [0, *keys]], axis=1), device)
+    starts = send(np.cumsum([[0, *queries], [0, *keys]], axis=1), device, np.int32)
     # Told that no run has more than one query, flash takes its decoding route, whose results lie otherwise.
     bounds = Bounds(starts[0], starts[1], max(2, *queries), max(2, *keys))
     return AttentionCall("flash", rows, rows, _keys(runs, device), bounds)
@@ -147,10 +147,10 @@ def _keys(runs: Sequence[_TokenRun], device: torch.device) -> slice | Tensor:
     if not any(run.past for run in runs):
         return slice(runs[0].rows.start, runs[-1].rows.stop)
     spans = [span for run in runs for span in (*run.past, run.rows)]
-    return _send(np.concatenate([np.arange(span.start, span.stop) for span in spans]), device)
+    return send(np.concatenate([np.arange(span.start, span.stop) for span in spans]), device, np.int32)
 
 
-def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, so the copy does not wait for the work already queued."""
-    host = torch.from_numpy(values.astype(np.int32))
+def send(values: np.ndarray, device: torch.device, dtype: type[np.integer] = np.int64) -> Tensor:
+    """Copy to the device from pinned memory, which does not wait for the work already queued."""
+    host = torch.from_numpy(values.astype(dtype, order="C"))
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

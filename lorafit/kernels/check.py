@@ -1,4 +1,4 @@
-"""Each kernel against its formula in fp32, in value and gradient, on this device and at a model's own sizes.
+"""Checks each kernel against its formula in fp32, in value and gradient, on this device and at a model's own sizes.
 
 Triton compiles a binary for each set of sizes, and the libraries choose their code by them, so only the number of
 tokens differs from the step's.
@@ -23,7 +23,7 @@ from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.mlp import Adapted, gated_mlp
 from lorafit.kernels.pointwise import swiglu
 
-# For `attention`'s `runs`: sequences of several lengths, and a tree with branches on two levels.
+# Two packs, as `attention`'s `runs`: sequences of several lengths, and a tree with branches on two levels.
 FLAT = (200, -1, 1, -1, 55, -1)
 TREE = (150, -1, 40, 99, 1, 99, 30, 159, 35, -1)
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}  # of the error's norm, as a share of the result's
@@ -37,7 +37,7 @@ type Errors = Callable[[str], Iterator[float]]  # of the named kernel
 
 
 class Heads(NamedTuple):
-    """Of one call of attention."""
+    """The heads of one call of attention."""
 
     queries: int
     keys: int
@@ -46,7 +46,7 @@ class Heads(NamedTuple):
 
 
 class LinearSize(NamedTuple):
-    """A rank's part of a product."""
+    """The size of a rank's part of a linear layer."""
 
     rows: int
     columns: int
@@ -56,7 +56,7 @@ class LinearSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Each distinct one that a rank's step has."""
+    """Every distinct size that a rank's kernels get in a step."""
 
     hidden: int
     vocab: int
@@ -88,7 +88,7 @@ class Check:
         self._failed: set[tuple[str, str]] = set()
 
     def findings(self, only: Container[str] | None = None) -> Iterator[KernelFinding]:
-        """For each use of an operation, its kernels in the table's order until one passes."""
+        """For each use of an operation, try its kernels in the table's order until one passes."""
         for operation, errors, size in self._uses():
             if only is not None and operation not in only:
                 continue
@@ -102,7 +102,7 @@ class Check:
                     break
 
     def _uses(self) -> Iterator[tuple[str, Errors, int]]:
-        """With the size by which the table chooses."""
+        """Yield each use of an operation, with the size by which the table chooses its kernel."""
         sizes = self.sizes
         for heads in sizes.attention:
             yield "attention", partial(self._attention, heads), heads.size
@@ -183,12 +183,12 @@ class Check:
         yield _error(mxfp4.expand(blocks, scales, self.dtype, kernel), values * 2 ** (scales[:, None] - 127.0))
 
     def _adapted(self, linear: LinearSize, may_widen: bool) -> tuple[Tensor, Adapted]:
-        """A random weight, and the same with an adapter, laid out as the step has them."""
+        """Return a random weight, and the same with an adapter, laid out as the step has them."""
         rows, columns, rank, spare = linear
         widens = may_widen and rank <= spare
         padded = choice.padded_rank(rank, widens and self.device.type == "cuda")
         stored = self._normal(*with_spare(rows, columns, spare), std=columns**-0.5)
-        # So that the adapter adds as much as the weight gives.
+        # These scales make the adapter add as much as the weight gives.
         lora_A, lora_B = self._normal(padded, columns, std=columns**-0.5), self._normal(rows, padded, std=rank**-0.5)
         lora_A[rank:], lora_B[:, rank:] = 0, 0
         if widens:
@@ -278,7 +278,7 @@ class Check:
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, runs: Tensor, scale: float, window: int | None = None) -> Tensor:
-    """What `attention` computes, in the inputs' dtype."""
+    """Compute `attention` by its formula, with a tokens x tokens mask, in the inputs' dtype."""
     parents = list(range(-1, len(q) - 1))
     start = 0
     for length, parent in runs.view(-1, 2).tolist():

@@ -3,6 +3,7 @@
 Before step 1, `check.py` holds the chosen kernels to plain references, and rejects one that fails or disagrees.
 """
 
+import math
 from collections.abc import Callable, Container
 from functools import cache
 from importlib.metadata import distributions
@@ -25,12 +26,27 @@ CHUNK_TOKENS = {"cuda": 1024, "cpu": 256}  # whose logits exist at once
 
 
 def padded_rank(rank: int, in_spare: bool) -> int:
-    """Of stacked A's as the kernels read them. `in_spare` is for a factor that lies in a GPU weight's spare part."""
+    """Pad the rank of stacked A's as the kernels want it. `in_spare` says that it lies in a GPU weight's spare part."""
     return rank + -rank % (SPARE_MULTIPLE if in_spare else RANK_MULTIPLE)
 
 
+def spare_rank(rows: int, columns: int, rank: int) -> int:
+    """Count the spare rows or columns of a plain weight whose stacked A's have this rank. A square one has none."""
+    return 0 if rows == columns else padded_rank(rank, in_spare=True)
+
+
+def fuses_mlp(kernel: str, *, quantized: bool, biased: bool, dora: bool, dropout: float) -> bool:
+    """Say whether `gated_mlp` can take an adapted linear layer. `kernel` is the table's choice for its rank."""
+    return kernel != PLAIN and not (quantized or biased or dora or dropout)
+
+
+def key_copies(key_heads: int, ranks: int) -> int:
+    """Count the copies of each key head that give every context rank whole ones."""
+    return ranks // math.gcd(ranks, key_heads)
+
+
 def most_call_keys(tokens: int) -> int:
-    """In one call of flash attention on a pack, with the copies of shared prefixes. A long pack cannot spare two."""
+    """Bound the keys in one flash call, with the copies of shared prefixes. A long pack has room only for its own."""
     return max(tokens, min(max(2 * tokens, 8192), 65536))
 
 
@@ -44,7 +60,7 @@ def installed_version(package: str) -> Version | None:
 
 
 def fla_refuses(capability: int) -> bool:
-    """These Tritons get its backward pass wrong on Hopper, so it raises there, unless it can turn to TileLang."""
+    """Some Tritons get fla's backward pass wrong on Hopper, so fla raises there unless it can use TileLang."""
     triton = installed_version("triton")
     is_faulty = triton is not None and Version("3.4") <= triton < Version("3.7.1")
     return capability == HOPPER and is_faulty and not installed_version("tilelang")
@@ -89,7 +105,7 @@ rejected: set[tuple[str, str]] = set()  # (operation, kernel), in this process
 
 
 def candidates(operation: str, capability: int, dtype: str, size: int = 0) -> list[str]:
-    """The kernels that may do this operation, best first."""
+    """List the kernels that may do this operation, best first."""
     return [
         kernel.name
         for kernel in KERNELS[operation]
@@ -103,7 +119,7 @@ def candidates(operation: str, capability: int, dtype: str, size: int = 0) -> li
 
 
 def usable(operation: str, device: "torch.device", dtype: "torch.dtype", size: int = 0) -> list[str]:
-    """`candidates`, in torch's terms."""
+    """List the `candidates` for a torch device and dtype."""
     return candidates(operation, capability_of(device), str(dtype).removeprefix("torch."), size)
 
 

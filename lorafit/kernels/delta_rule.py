@@ -17,7 +17,7 @@ FORGOTTEN = -30.0  # a decay below exp of this counts as zero: a CPU is many tim
 
 
 def convolve(x: Tensor, weight: Tensor, earlier: Tensor) -> Tensor:
-    """Each channel by itself. x: [tokens, channels]; weight: [taps, channels] in fp32; earlier: see `earlier_rows`."""
+    """Convolve each channel alone. x: [tokens, channels]; weight: [taps, channels], fp32; earlier: `earlier_rows`."""
     padded = F.pad(x.float(), (0, 0, 0, 1))
     total = padded[:-1] * weight[-1]
     for tap in range(earlier.shape[1]):
@@ -74,7 +74,7 @@ def _plain(
     """Within a chunk, what its tokens write is the solution of a triangular system. Only the chunks go in turn."""
 
     def chunked(x: Tensor) -> Tensor:
-        """As [chunks, key heads, heads of each, tokens, size]. Padding neither decays nor writes."""
+        """Reshape to [chunks, key heads, heads of each, tokens, size]. Padding neither decays nor writes."""
         rows = F.pad(x.flatten(1), (0, 0, 0, 1)).index_select(0, level.chunked).float()
         shape = len(rows) // DELTA_CHUNK, DELTA_CHUNK, key_heads, x.shape[1] // key_heads, -1
         return rows.view(shape).permute(0, 2, 3, 1, 4).contiguous()
@@ -105,7 +105,7 @@ def _plain(
 
 
 def stepwise_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, runs: Tensor) -> Tensor:
-    """The formula, a token at a time, to check the plain kernel against."""
+    """Compute the rule by its formula, a token at a time, to check the plain kernel against."""
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
     states: list[Tensor] = []
     for length, parent in runs.view(-1, 2).tolist():

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lorafit.kernels.attention_schedule import send
 from lorafit.kernels.choice import DELTA_CHUNK
 
 
@@ -47,7 +48,7 @@ def _table(runs: bytes) -> tuple[list[int], list[int]]:
 
 @lru_cache(maxsize=32)  # a pipeline has several packs under way
 def earlier_rows(runs: bytes, count: int, device: torch.device) -> Tensor:
-    """[tokens, count]: the rows of each token's nearest ancestors, oldest first. `tokens` stands for none."""
+    """Find the rows of each token's `count` nearest ancestors, oldest first. The pack's length stands for none."""
     starts, parents = _table(runs)
     parent_of = np.arange(-1, starts[-1])
     parent_of[starts] = [row if row >= 0 else starts[-1] for row in (*parents, -1)]
@@ -55,12 +56,12 @@ def earlier_rows(runs: bytes, count: int, device: torch.device) -> Tensor:
     rows[:, count] = np.arange(starts[-1])
     for column in reversed(range(count)):
         rows[:, column] = parent_of[rows[:, column + 1]]
-    return _send(rows[:, :count], device)
+    return send(rows[:, :count], device)
 
 
 @lru_cache(maxsize=32)
 def schedule(runs: bytes, device: torch.device) -> DeltaSchedule:
-    """`runs` is the bytes of `attention`'s."""
+    """`runs` is the bytes of the tensor that `attention` takes."""
     levels: list[Level] = []
     waiting, done = _sequences(runs), 0
     places = np.empty(_table(runs)[0][-1], np.int64)
@@ -73,7 +74,7 @@ def schedule(runs: bytes, device: torch.device) -> DeltaSchedule:
             places[rows[repeated:]] = done + np.arange(repeated, len(rows))
             done += len(rows)
         ends = {int(each.rows[-1]): place for place, each in enumerate(ready) if each.repeated < len(each.rows)}
-    return DeltaSchedule(levels, None if len(levels) == 1 and levels[0].rows is None else _send(places, device))
+    return DeltaSchedule(levels, None if len(levels) == 1 and levels[0].rows is None else send(places, device))
 
 
 def _sequences(runs: bytes) -> list[_Sequence]:
@@ -108,17 +109,11 @@ def _level(sequences: list[_Sequence], parents: list[int] | None, tokens: int, d
     chunked = (bounds[sequence] + chunk * DELTA_CHUNK)[:, None] + np.arange(DELTA_CHUNK)
     chunked = np.where(chunked < bounds[sequence + 1, None], chunked, len(rows)).flatten()
     return Level(
-        rows=None if np.array_equal(rows, np.arange(tokens)) else _send(rows, device),
-        parents=None if parents is None else _send(np.array(parents), device),
-        bounds=_send(bounds, device),
-        chunks=_send(np.argwhere(has_chunk.T), device),
-        chunked=_send(chunked, device),
-        unchunked=_send(np.argsort(chunked, kind="stable")[: len(rows)], device),
+        rows=None if np.array_equal(rows, np.arange(tokens)) else send(rows, device),
+        parents=None if parents is None else send(np.array(parents), device),
+        bounds=send(bounds, device),
+        chunks=send(np.argwhere(has_chunk.T), device),
+        chunked=send(chunked, device),
+        unchunked=send(np.argsort(chunked, kind="stable")[: len(rows)], device),
         counts=has_chunk.sum(axis=1).tolist(),
     )
-
-
-def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, so the copy does not wait for the work already queued."""
-    host = torch.from_numpy(values.astype(np.int64, order="C"))
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

@@ -19,7 +19,7 @@ class Routes(NamedTuple):
 
 @operator("stable_sort")
 def _stable_sort(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Given torch's own, the compiler would make a new graph when a pack first has 32,767 rows."""
+    """With torch's own sort, the compiler would make a new graph when a pack first has 32,767 rows."""
     values, order = x.sort(stable=True)
     return values, order
 
@@ -36,12 +36,12 @@ def sort_by_expert(chosen: Tensor, per_token: int) -> Routes:
 
 
 def spread(x: Tensor, routes: Routes) -> Tensor:
-    """From tokens to rows."""
+    """Copy each token to the rows of its experts."""
     return _Spread.apply(x, routes.tokens, routes.rows)
 
 
 def collect(y: Tensor, routes: Routes) -> Tensor:
-    """The sum of each token's rows."""
+    """Sum each token's rows."""
     return _Collect.apply(y, routes.tokens, routes.rows)
 
 
@@ -69,7 +69,7 @@ class _Collect(torch.autograd.Function):
 
 
 def row_experts(ends: Tensor, rows: int) -> Tensor:
-    """Each row's expert, from where the experts' rows end."""
+    """Find each row's expert from where the experts' rows end."""
     return torch.bucketize(torch.arange(rows, dtype=ends.dtype, device=ends.device), ends[:-1], right=True)
 
 

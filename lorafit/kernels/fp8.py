@@ -15,7 +15,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and the fp32 scale of each row."""
+    """Return FP8 values, and the fp32 scale of each row."""
     largest = torch.finfo(FP8).max
     scale = x.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / largest
     return (x * scale.reciprocal()).clamp(-largest, largest).to(FP8), scale

@@ -19,7 +19,7 @@ type Softmax = Callable[..., tuple[Tensor, Tensor | None]]
 def softmax_parts(
     logits: Tensor, labels: Tensor, scale: float, cap: float | None, temperature: float, entropy: bool, gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Of this rank's part of the vocabulary: five figures a token, and the other tokens' weights in the derivative.
+    """Over this rank's vocabulary, return five figures a token, and the other words' weights in the derivative.
 
     Uncompiled, it overwrites fp32 logits: on a CPU, the page faults of each fresh copy cost more than its arithmetic.
     """
@@ -58,7 +58,7 @@ def token_logprobs(
     group: dist.ProcessGroup | None = None,
     softmax: Softmax = softmax_parts,
 ) -> tuple[Tensor, Tensor | None]:
-    """The labels' log-probs in fp32 and, if asked, the entropies. Logits are `cap * tanh(scale * hidden head' / cap)`.
+    """Return the labels' fp32 log-probs, and entropies if asked. Logits are `cap * tanh(scale * hidden head' / cap)`.
 
     With a `group`, `head` is this rank's rows and `labels` count from its first. The gradient of `hidden` is then this
     rank's share, for the caller to sum.
@@ -90,7 +90,7 @@ def token_logprobs(
 
 
 def _over_vocabulary(figures: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probs, entropies, and the factor that turns this rank's weights into probabilities."""
+    """Return log-probs, entropies, and the factor that turns this rank's weights into probabilities."""
     peak, total, spread, chosen, _ = figures.unbind(dim=1)
     is_split = group is not None and group.size() > 1
     highest = peak.clone()

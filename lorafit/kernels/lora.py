@@ -1,8 +1,8 @@
-"""A frozen linear layer and its adapter together: `x W' + (x down') up'`.
+"""A frozen linear layer and its adapter together: `x W' + (x A') B'`, where ' is the transpose.
 
 Adding the adapter's product to the output costs a pass over the output. Where the output is the wider side, one
-product does both: `[x, x down'] [W, up]'`. For that, W is stored with spare columns, which hold `up`. The input's
-gradient is the same sum on the transposes, so a weight with the wider input has spare rows, which hold `down`.
+product does both: `[x, x A'] [W, B]'`. For that, W is stored with spare columns, which hold B. The input's gradient is
+the same sum on the transposes, so a weight with the wider input has spare rows, which hold A.
 """
 
 from collections.abc import Callable
@@ -12,20 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorafit.kernels.choice import SPARE_MULTIPLE
+from lorafit.kernels.choice import spare_rank
 from lorafit.kernels.operators import operator
 
 
 def with_spare(out_features: int, in_features: int, rank: int) -> tuple[int, int]:
-    """The shape in which to store a weight whose stacked A's have `rank` rows."""
-    spare = -(-rank // SPARE_MULTIPLE) * SPARE_MULTIPLE
-    if out_features == in_features:
-        return out_features, in_features
+    """Return the shape in which to store a weight whose stacked A's have `rank` rows."""
+    spare = spare_rank(out_features, in_features, rank)
     return (out_features, in_features + spare) if out_features > in_features else (out_features + spare, in_features)
 
 
 def widened(stored: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
-    """A weight stored `with_spare`, cut to the spare rows or columns that this adapter takes."""
+    """Cut a weight that is stored `with_spare` to the spare rows or columns that this adapter takes."""
     return stored[: len(lora_B) + len(lora_A), : lora_A.shape[1] + len(lora_A)]
 
 
@@ -38,7 +36,7 @@ def spare_copy(stored: Tensor, lora_A: Tensor, lora_B: Tensor) -> Callable[[], o
 
 
 def lora_linear(x: Tensor, weight: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
-    """x: [tokens, in]; down: [rank, in]; up: [out, rank]; weight: [out, in], or `widened` after a `spare_copy`."""
+    """x: [tokens, in]; A: [rank, in]; B: [out, rank]; weight: [out, in], or `widened` after a `spare_copy`."""
     return _LoraLinearFunction.apply(x, weight, lora_A, lora_B)
 
 
@@ -58,7 +56,7 @@ class _LoraLinearFunction(torch.autograd.Function):
 
 
 def adapted_product(x: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> Tensor:
-    """`x weight' + low up'`."""
+    """Compute `x weight' + low B'`."""
     if weight.shape[1] > x.shape[1]:
         return torch.cat([x, low], dim=1) @ weight.T
     return _sum_of_products(x, weight[: len(lora_B)], low, lora_B)
@@ -71,7 +69,7 @@ def _sum_of_products(x: Tensor, weight: Tensor, low: Tensor, lora_B: Tensor) -> 
 
 
 def lora_term(x: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
-    """`(x down') up'` alone, to add to a product that is made in another way."""
+    """Compute `(x A') B'` alone, to add to a product that is made in another way."""
     return _LoraTerm.apply(x, lora_A, lora_B)
 
 

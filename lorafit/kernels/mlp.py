@@ -18,7 +18,7 @@ SPLITS = 4  # of the tokens, each with its own partial sums, so that no sum is a
 
 
 class Adapted(NamedTuple):
-    """As `lora_linear` takes them. `rank` is of the stacked A's, without padding."""
+    """The arguments of `lora_linear`, and the rank of the stacked A's without padding."""
 
     weight: Tensor
     lora_A: Tensor
@@ -82,7 +82,7 @@ def _outputs(
 def _swiglu_backward(
     grad: Tensor, gate_up: Tensor, low: Tensor, grad_low: Tensor, rank1: int, rank2: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of `gate_up`, and in parts those of the first product's `up` and the second's `down`."""
+    """Return the gradient of `gate_up`, and partial sums of those of the first layer's B and the second's A."""
     from lorafit.kernels import mlp_triton
 
     grad_gate_up, B_parts, A_parts = _outputs(grad, gate_up, low, grad_low, rank1, rank2)

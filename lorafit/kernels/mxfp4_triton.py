@@ -8,7 +8,7 @@ BLOCKS = 128  # for each program
 
 
 def expand(blocks: Tensor, scales: Tensor, out: Tensor) -> None:
-    """All are contiguous."""
+    """All the tensors must be contiguous."""
     _expand[(triton.cdiv(len(scales), BLOCKS),)](blocks, scales, out, len(scales), BLOCKS)
 
 

@@ -12,7 +12,7 @@ BLOCK = 64  # values that share a scale
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Two values a byte, and the fp32 scale of each block."""
+    """Return the codes, two to a byte, and the fp32 scale of each block."""
     try:
         import bitsandbytes  # noqa: F401  (importing it registers its operators)
     except ModuleNotFoundError as error:
@@ -30,7 +30,7 @@ def dequantize(packed: Tensor, scales: Tensor, in_features: int, dtype: torch.dt
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """What NF4 keeps of a matrix."""
+    """Round a matrix to the values that NF4 keeps."""
     return dequantize(*quantize(weight), weight.shape[1], torch.float32).to(weight.dtype)
 
 
@@ -47,7 +47,7 @@ class _Nf4Linear(torch.autograd.Function):
         return _backward_product(grad, packed, scales, ctx.in_features), None, None
 
 
-# An operator of its own, or the compiler would keep forward's dequantised weight in place of making it again.
+# This is an operator, or the compiler would keep forward's dequantised weight in place of making it again.
 @operator("nf4_backward")
 def _backward_product(grad: Tensor, packed: Tensor, scales: Tensor, in_features: int) -> Tensor:
     return grad @ dequantize(packed, scales, in_features, grad.dtype)

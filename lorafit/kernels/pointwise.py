@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE, pairing each value with the one half a head on. x: [tokens, heads, size]; cos, sin: [tokens, size / 2]."""
+    """Apply RoPE, pairing each value with that half a head on. x: [tokens, heads, size]; cos: [tokens, size / 2]."""
     if (turned := 2 * cos.shape[1]) < x.shape[2]:  # some families turn only the start of each head
         return torch.cat([rotate(x[..., :turned], cos, sin), x[..., turned:]], dim=2)
     halves = x.unflatten(2, (2, -1))
@@ -38,7 +38,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def gated(gate_up: Tensor) -> Tensor:
-    """SwiGLU's value, for a function that has its own backward."""
+    """Compute SwiGLU, for a caller that has its own backward."""
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
 

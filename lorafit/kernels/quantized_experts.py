@@ -14,7 +14,7 @@ NF4_VALUES = 2**26  # expanded in one call, as bitsandbytes counts them in 32 bi
 
 
 def expand(packed: Tensor, scales: Tensor, form: str, dtype: torch.dtype) -> Tensor:
-    """From [experts, out, in / 2] bytes and a scale for each block, to [experts, out, in]."""
+    """Expand [experts, out, in / 2] bytes, with a scale for each block, to [experts, out, in]."""
     shape = (*packed.shape[:2], 2 * packed.shape[2])
     if form == "mxfp4":
         kernel = choice.usable("mxfp4", packed.device, dtype)[0]
@@ -25,7 +25,7 @@ def expand(packed: Tensor, scales: Tensor, form: str, dtype: torch.dtype) -> Ten
     return out
 
 
-# One operator, or the compiler would keep forward's expanded weights for backward.
+# This is one operator, or the compiler would keep forward's expanded weights for backward.
 @operator("quantized_grouped_product")
 def quantized_grouped_linear(
     x: Tensor, packed: Tensor, scales: Tensor, ends: Tensor, form: str, kernel: str, transposed: bool

@@ -56,7 +56,7 @@ class Recording:
 
 
 def between_graphs[F: Callable[..., Outputs]](allocate: Callable[..., Outputs]) -> Callable[[F], F]:
-    """For a function of floating tensors, then `runs`, then settings. `allocate` makes its outputs, unfilled."""
+    """Keep a function out of the graphs. It takes floats, then `runs`, then settings; `allocate` makes its outputs."""
 
     def decorate(function: Any) -> Any:
         @wraps(function)
@@ -73,7 +73,7 @@ def between_graphs[F: Callable[..., Outputs]](allocate: Callable[..., Outputs]) 
 
 
 def unowned(x: Tensor) -> Tensor:
-    """The same memory, without keeping the pool from using it again later in the pass, or in another recording."""
+    """Alias `x` without keeping the pool from reusing its memory later in the pass, or in another recording."""
     owner = x.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
     return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())

@@ -15,7 +15,7 @@ HALF_OF = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 
 def stack_name(module: str) -> str:
-    """The stacked tensor that would hold `<block>.<expert>.<leaf>`."""
+    """Name the stacked tensor that would hold `<block>.<expert>.<leaf>`."""
     block, _, leaf = module.rsplit(".", 2)
     return f"{block}.{STACK_OF.get(leaf, leaf)}"
 
@@ -53,7 +53,7 @@ class ExpertTensor:
 
 
 def by_expert(stored: Mapping[str, Sliceable], family: str) -> dict[str, Sliceable]:
-    """The tensors, with `<block>.experts.<n>.gate_proj.weight` and its like in place of stacked experts."""
+    """Return the tensors, with `<block>.experts.<n>.gate_proj.weight` and its like in place of stacked experts."""
     tensors: dict[str, Sliceable] = {}
     for name, tensor in stored.items():
         block, _, stack = name.removesuffix("_bias").rpartition(".")

@@ -15,17 +15,8 @@ WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 # If the repository has one of these, a cached copy cannot do without it. transformers fetches them all.
 NEEDED_FILES = ["config.json", "generation_config.json", WEIGHT_INDEX, "tokenizer_config.json", "chat_template.jinja"]
-SMALL_FILES = [*NEEDED_FILES, "*processor_config.json", "*.py"]
-SMALL_FILES += [
-    "tokenizer*",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "tekken.json",
-    "*tokens*.json",
-    "*.jinja",
-]
+TOKENIZER_FILES = ["tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "*tokens*.json"]
+SMALL_FILES = [*NEEDED_FILES, *TOKENIZER_FILES, "*.jinja", "*processor_config.json", "*.py"]
 
 
 def read_config(path: str, revision: str | None = None) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Where in the checkpoint each of the model's tensors comes from. transformers renames some and stacks others."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from copy import deepcopy
 from functools import partial
 from operator import getitem
@@ -13,11 +12,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from lorafit.errors import InputError
 from lorafit.models.experts import by_expert
-from lorafit.models.weights import Sliceable
+from lorafit.models.weights import Sliceable, Weights
 
 
 class Sources:
-    def __init__(self, model: PreTrainedModel, stored: Iterable[tuple[str, Sliceable]]) -> None:
+    def __init__(self, model: PreTrainedModel, stored: Weights) -> None:
         self.model, self.stored = model, dict(stored)
         self.by_expert = by_expert(self.stored, model.config.model_type)
         wanted = model.state_dict()
@@ -43,7 +42,7 @@ class Sources:
         return name in self.renamed or name in self.converted
 
     def __getitem__(self, name: str) -> Sliceable:
-        """Lazy if the checkpoint has the tensor as it is; otherwise put together whole."""
+        """The result is lazy if the checkpoint has the tensor as it is. Otherwise it is put together whole."""
         if name not in self:
             raise InputError(f"model.path: the checkpoint has no {name}.")
         source = self.stored[self.renamed[name]] if name in self.renamed else self._convert(name)
@@ -61,7 +60,7 @@ class Sources:
         return self.by_expert[name]
 
     def module_name(self, name: str) -> str | None:
-        """What the checkpoint calls this linear layer, if it holds its weight as it is."""
+        """Return the checkpoint's name for this linear layer, if it holds the weight as it is."""
         key = self.renamed.get(f"{name}.weight")
         if key and f"{name}.weight" == f"{self.model.base_model_prefix}.{key}":
             return name  # a checkpoint saved without the head lacks a prefix that PEFT needs

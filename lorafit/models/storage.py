@@ -1,4 +1,4 @@
-"""What config.json says of how a checkpoint stores its weights. Imports no torch."""
+"""How a checkpoint stores its linear layers, as far as config.json tells. Imports no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any

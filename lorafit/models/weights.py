@@ -29,6 +29,9 @@ class Sliceable(Protocol):
     def __getitem__(self, index: Any) -> Tensor: ...
 
 
+type Weights = Iterable[tuple[str, Sliceable]]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     file: Any  # an open safetensors file
@@ -95,7 +98,7 @@ def is_quantized(tensor: Sliceable) -> bool:
 
 
 def stored_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """Every tensor in these safetensors files, file by file."""
+    """Open every tensor in these safetensors files, file by file."""
     tensors: dict[str, StoredTensor] = {}
     for path in files:
         try:
@@ -137,7 +140,7 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """No bucket is over the bound, unless it is one tensor."""
+    """Group the tensors into buckets of at most `most_bytes`. A larger tensor goes alone."""
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, dropwhile, groupby
 
-from lorafit.kernels.choice import CHUNK_TOKENS, DELTA_CHUNK, PLAIN, most_call_keys
+from lorafit.kernels.choice import CHUNK_TOKENS, DELTA_CHUNK, fuses_mlp, key_copies, most_call_keys
 from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import head_groups
@@ -40,7 +40,7 @@ def offloaded_bytes(plan: Plan, stage: int) -> float:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of a part of the model."""
+    """The bytes that a part of the model holds."""
 
     kept: float  # from its forward until its backward
     peak: float  # the most that it holds at once, with what it kept
@@ -116,13 +116,13 @@ class Activations:
         return across.kept + max(finishing, (across.peak - across.kept) / head_groups(spec, self.layout))
 
     def _across_attention(self, spec: Attention | Latent, layer: Layer) -> Cost:
-        """It keeps the kernel's inputs and output, and the gradient of that output and of any gate."""
+        """Attention keeps the kernel's inputs and output, and the gradient of that output and of any gate."""
         context, tensor = self.layout.context, self.layout.tensor
         queries = self.bytes_per_feature * spec.heads * spec.head_dim / tensor
         keys = queries * max(spec.kv_heads, tensor) / spec.heads
         out = self.bytes_per_feature * layer.products["out"].columns
         values, gate = (out, 0) if isinstance(spec, Latent) else (keys, queries * spec.gated)
-        copies = context // math.gcd(context, spec.kv_heads // tensor or 1)
+        copies = key_copies(spec.kv_heads // tensor or 1, context)
         kept = 2 * queries + keys + values + out + 2 * gate + self.tokens * spec.heads / tensor * FP32
         if context > 1:  # the kernel has exchanged copies
             kept += queries + 2 * copies * keys + out
@@ -132,7 +132,7 @@ class Activations:
         return Cost(kept, kept + working + queries * (context > 1 or out != queries))
 
     def _across_delta_net(self, spec: DeltaNet) -> Cost:
-        """The projections' results, the convolution's, the rule's inputs and output, and two gradients."""
+        """Count the projections' results, the convolution's, the rule's inputs and output, and two gradients."""
         keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
         mixed, rule = 2 * keys + values, self._delta_rule(spec)
         kept = (2 + (not self.plan.compile) + (self.layout.context > 1)) * mixed + 4 * values + rule.kept
@@ -161,7 +161,7 @@ class Activations:
             yield from pair
 
     def _recomputed(self, cost: Cost) -> Cost:
-        """It keeps only its input. Backward also holds its output, and the next input on its way from the host."""
+        """A recomputed part keeps only its input. Backward also holds its output, and the next offloaded input."""
         offload = bool(self.plan.recompute.offload)
         return Cost(0 if offload else self.residual, cost.peak + (1 + offload) * self.residual)
 
@@ -199,7 +199,7 @@ class Activations:
         return Cost(kept + rule.kept, kept + rule.peak - freed + self.residual)
 
     def _delta_rule(self, spec: DeltaNet) -> Cost:
-        """It makes for each token of a head: vectors, rows of a chunk's matrices, and its share of a state."""
+        """For each token of a head, the rule makes vectors, rows of a chunk's matrices, and a share of a state."""
         keys, _, values = (self.bytes_per_feature * size / self.layout.tensor for size in spec.channels)
         state = spec.key_dim * spec.value_dim / DELTA_CHUNK
         heads = self.tokens * spec.value_heads / self.layout.tensor
@@ -219,16 +219,15 @@ class Activations:
         out = self.bytes_per_feature * layer["out"].columns
         kept = sum(self._input(layer[name], normed=True) for name in ("qkv", "q_down") if name in layer)
         kept += self._latent(layer, queries) if isinstance(spec, Latent) else self._grouped_query(spec, queries, keys)
-        kept += (
-            2 * self.bytes_per_feature * (spec.rope_dim if isinstance(spec, Latent) else spec.head_dim)
-        )  # RoPE's sines
+        turned = spec.rope_dim if isinstance(spec, Latent) else spec.head_dim
+        kept += 2 * self.bytes_per_feature * turned  # RoPE's sines
         # Its input is the kernel's output, which is counted, unless dropout makes a copy.
         kept += max(self._input(layer["out"]) - out * (not self.plan.config.lora.dropout), 0)
         working = self.residual + 2 * queries + 4 * keys + self._attention_workspace(queries, keys)
         return Cost(kept, kept + working)
 
     def _attention_workspace(self, queries: float, keys: float) -> float:
-        """Of a GPU's backward: the queries' gradient in fp32, and the keys' and values' for each query head."""
+        """On a GPU, backward holds the queries' gradient in fp32, and the keys' and values' for each query head."""
         config, widen = self.plan.config, FP32 / self.plan.value_bytes
         if self.plan.gpu is None:
             return 0
@@ -238,9 +237,9 @@ class Activations:
         return (widen + 1 + 2 * copies) * queries + (2 * widen + (4 + widen) * copies) * keys
 
     def _grouped_query(self, spec: Attention, queries: float, keys: float) -> float:
-        """The kernel's queries, keys, values and output, and what the steps around it keep."""
+        """Count the kernel's queries, keys, values and output, and what the steps around it keep."""
         context, has_norms = self.layout.context, spec.qk_norm
-        copies = context // math.gcd(context, spec.kv_heads // self.layout.tensor or 1)
+        copies = key_copies(spec.kv_heads // self.layout.tensor or 1, context)
         kept = 2 * queries + 2 * copies * keys + 3 * queries * spec.gated  # a gate, its sigmoid and their product
         if context > 1:  # the kernel has exchanged copies, so these are kept beside its own
             kept += queries * ("core_attn" not in self.modules) + keys * has_norms
@@ -286,11 +285,10 @@ class Activations:
         return Cost(kept, kept + working + self.residual)
 
     def _is_fused(self, product: Product) -> bool:
-        """As `Lora.for_fusing` decides."""
-        config, mlp = self.plan.config, self.shape.mlp
-        is_plain = not (config.model.quantize or config.lora.dora or config.lora.dropout or (mlp and mlp.bias))
-        has_kernel = self.plan.kernel("mlp", product.stacked_rank) != PLAIN
-        return self.is_megatron and is_plain and has_kernel and product.rank > 0
+        lora, kernel = self.plan.config.lora, self.plan.kernel("mlp", product.stacked_rank)
+        quantized, biased = bool(self.plan.config.model.quantize), bool(self.shape.mlp and self.shape.mlp.bias)
+        fuses = fuses_mlp(kernel, quantized=quantized, biased=biased, dora=lora.dora, dropout=lora.dropout)
+        return self.is_megatron and product.rank > 0 and fuses
 
     def _routed_rows(self) -> float:
         assert self.shape.experts is not None

@@ -20,7 +20,7 @@ class GraphPlan(NamedTuple):
 
 
 def plan_graphs(plan: Plan) -> GraphPlan | None:
-    """Up to the size at which the device sets the pace anyway, as far as there is room."""
+    """Replay packs up to the size at which the device sets the pace anyway, as far as there is room."""
     if not plan.can_replay or plan.shape is None:
         return None
     phase, largest = training_phase(plan), plan.largest_pack

@@ -11,7 +11,7 @@ from lorafit.plan.plan import Plan
 
 NONE = RecomputeConfig(granularity="none", offload=False, tile_tokens=0)
 EVERY_LAYER = NONE.model_copy(update={"granularity": "full", "method": "uniform", "num_layers": 1})
-TILE_TOKENS = (4096, 1024)  # that `auto` tries. Smaller tiles would leave the device waiting for the host
+TILE_TOKENS = (4096, 1024)  # `auto` tries these; with smaller tiles the device would wait for the host
 MOST_HEAD_GROUPS = 8
 # With these of Megatron's settings, a token's routing or its gradient depends on the tokens that go with it.
 WHOLE_PACK_OVERRIDES = re.compile(r"moe_.*(capacity|jitter|loss_coeff|force)")
@@ -46,7 +46,7 @@ def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backen
 
 
 def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
-    """The settings that the recipe allows, each spelt out in full. Each is slower and leaner than the one before."""
+    """List the settings that the recipe allows, spelt out in full. Each is slower and leaner than the one before."""
     stated = plan.config.recompute
     ladder = _stated_choices(stated, plan.sizes, plan.stage_layers)
     if stated.granularity != "auto" or plan.gpu is None or plan.sizes is None:
@@ -62,7 +62,7 @@ def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
 def _stated_choices(
     stated: RecomputeConfig, shape: ModelShape | None, stage_layers: int | None
 ) -> list[RecomputeConfig]:
-    """With no more offload or tiles than are stated."""
+    """List the choices that use no more offload or tiles than the recipe states."""
     if stated.granularity == "none":
         return [NONE]
     if stated.granularity == "selective":

@@ -65,7 +65,7 @@ class Workload:
 
 
 class StepTime:
-    """In seconds, on the slowest rank."""
+    """The parts of a step's time on the slowest rank, in seconds."""
 
     def __init__(self, plan: Plan, shape: ModelShape, workload: Workload) -> None:
         self.plan, self.shape, self.layout, self.workload = plan, shape, plan.layout, workload
@@ -93,7 +93,7 @@ class StepTime:
         return rounds * max(self.device, host_slowdown * self.host) + self.update
 
     def collective(self, size: float, group: int, stride: int = 1) -> float:
-        """To gather, scatter or exchange `size` bytes among `group` ranks that lie `stride` apart."""
+        """Time gathering, scattering or exchanging `size` bytes among `group` ranks that lie `stride` apart."""
         if group == 1:
             return 0
         rate = self.link if group * stride <= self.plan.node_gpus else min(self.link, NETWORK)
@@ -105,9 +105,8 @@ class StepTime:
             attention, feed_forward = self._attention(layer), self._feed_forward(layer)
             compute = self.tiles * LAUNCH_SECONDS + attention * repeats[0] + feed_forward * repeats[1]
             total += len(list(alike)) * max(compute, self._weight_gathers(layer), self._offload_copies())
-        return (
-            total + self._head() * (1.5 if self.plan.recompute.tile_tokens else 1) * is_last
-        )  # tiles make logits twice
+        head = self._head() * (1.5 if self.plan.recompute.tile_tokens else 1)  # tiles make logits twice
+        return total + head * is_last
 
     def _host(self, layers: Sequence[Layer]) -> float:
         total = 0.0
@@ -152,7 +151,7 @@ class StepTime:
         return seconds + self._tensor_sums()
 
     def _product(self, product: Product) -> float:
-        """Forward, and the input's gradient, with the pointwise work around them."""
+        """Time a product's forward pass and its input's gradient, with the pointwise work around them."""
         quantize = None if product.experts else self.plan.config.model.quantize
         tokens = self._routed_tokens() if product.experts else self.tokens
         values = product.rows * product.columns
@@ -198,10 +197,8 @@ class StepTime:
         return 2 * self.collective(size, self.layout.data, self.layout.tensor)
 
     def _update(self, layers: Sequence[Layer]) -> float:
-        layout, seconds = (
-            self.layout,
-            HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers) / self.bandwidth,
-        )
+        layout = self.layout
+        seconds = HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers) / self.bandwidth
         for is_expert, holders in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
             products = [p for layer in layers for p in layer.products.values() if bool(p.experts) == is_expert]
             replicas = layout.ranks // (layout.pipeline * holders)

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.schema import Config
-from lorafit.kernels.choice import RANK_MULTIPLE, SPARE_MULTIPLE
+from lorafit.kernels import choice
 from lorafit.models.families.spec import LayerSpec, ModelShape, Stack
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
@@ -111,19 +111,13 @@ def _has_frozen_reference(config: Config) -> bool:
 
 def working_rank(plan: Plan, product: Product) -> int:
     """The stacked rank, padded as the kernels want it."""
-    multiple = SPARE_MULTIPLE if plan.gpu and _has_spare(plan, product) else RANK_MULTIPLE
-    return math.ceil(product.stacked_rank / multiple) * multiple
-
-
-def _has_spare(plan: Plan, product: Product) -> bool:
-    """Whether the weight is stored with spare rows or columns for the adapter."""
-    is_plain = not (product.experts or plan.config.model.quantize)
-    return is_plain and plan.config.backend == "megatron" and product.rows != product.columns
+    return choice.padded_rank(product.stacked_rank, in_spare=bool(plan.gpu and spare_rank(plan, product)))
 
 
 def spare_rank(plan: Plan, product: Product) -> int:
-    """How many spare rows or columns the weight has."""
-    return math.ceil(product.stacked_rank / SPARE_MULTIPLE) * SPARE_MULTIPLE if _has_spare(plan, product) else 0
+    """Count the spare rows or columns that the weight has for the adapter."""
+    is_plain = plan.config.backend == "megatron" and not (product.experts or plan.config.model.quantize)
+    return choice.spare_rank(product.rows, product.columns, product.stacked_rank) if is_plain else 0
 
 
 def adapter_parameters(products: Iterable[Product]) -> int:

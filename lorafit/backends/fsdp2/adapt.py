@@ -1,7 +1,6 @@
-"""Finding the projections in a model of any family, and putting our layers in their place."""
+"""Finds the projections in a model of any family, and puts our layers in their place."""
 
 import logging
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from lorafit.backends.trainer import describe
 from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.experts import STACKS
-from lorafit.models.files import weight_files
+from lorafit.models.files import has_weights
 from lorafit.models.sources import Sources
 from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
-from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def replace_layers(
     quantize: str | None,
     warns: bool = True,
 ) -> Ours:
-    """Returns each new module with its projections that can take an adapter."""
+    """Replace the model's linear layers and experts. Return each new module with its adaptable projections."""
     styles = planned_styles(model, layers) if meshes.tensor else {}
     ours: Ours = {}
     unnamed = []
@@ -73,7 +72,7 @@ def replace_layers(
 
 
 def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
-    """Found without reading a weight."""
+    """List the model's projections without reading a weight."""
     model = empty_model(folder, torch.float32, trust_remote_code)
     ours = replace_layers(model, decoder_layers(model), Sources(model, base_tensors(folder)), Meshes(), None)
     return [projection for projections in ours.values() for projection in projections]
@@ -88,7 +87,7 @@ def _is_projection(model: PreTrainedModel, name: str, module: nn.Module) -> bool
 
 
 def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[Projection]]:
-    """Each expert's gate, up and down, if `module` is gated experts whose weights we can find in the checkpoint."""
+    """List each expert's gate, up and down, if `module` is gated experts whose weights are in the checkpoint."""
     parameters, family = dict(module.named_parameters()), sources.model.config.model_type
     interleaved = family in INTERLEAVED_FAMILIES
     plain = getattr(module, "is_concatenated", False) and not getattr(module, "is_transposed", True)
@@ -121,15 +120,15 @@ def survey(base: ModelConfig) -> Survey:
     return Survey([projection for projections in ours.values() for projection in projections], lookalike)
 
 
-def _stored(model: PreTrainedModel, folder: Path) -> Iterable[tuple[str, Sliceable]]:
-    """The checkpoint's tensors if they are at hand, or empty ones as transformers would save them."""
-    if (files := weight_files(folder)) and all(file.is_file() for file in files):
+def _stored(model: PreTrainedModel, folder: Path) -> Weights:
+    """Return the checkpoint's tensors if they are at hand, or empty ones as transformers would save them."""
+    if has_weights(folder):
         return base_tensors(folder)
     return revert_weight_conversion(model, model.state_dict()).items()
 
 
 def _lookalike(model: PreTrainedModel) -> dict[str, Any]:
-    """Its attention is as the config states, and its MLPs or experts are as wide as the remaining weights make them."""
+    """Make the config of a Llama with this model's attention, and with MLPs that hold the rest of its weights."""
     config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
     fields = config.to_dict()
 
@@ -140,10 +139,8 @@ def _lookalike(model: PreTrainedModel) -> dict[str, Any]:
     (vocab, hidden), layers = embedding.shape, len(decoder_layers(model))
     tied, heads = model.get_output_embeddings().weight is embedding, stated("num_attention_heads")
     heads, head_dim = (heads, stated("head_dim") or hidden // heads) if heads else (8, 1)
-    kv_heads, experts = (
-        stated("num_key_value_heads") or heads,
-        stated("num_experts", "num_local_experts", "n_routed_experts"),
-    )
+    kv_heads = stated("num_key_value_heads") or heads
+    experts = stated("num_experts", "num_local_experts", "n_routed_experts")
     in_layer = (model.num_parameters() - (2 - tied) * embedding.numel()) / layers
     width = (in_layer / hidden - 2 * (heads + kv_heads) * head_dim) / (3 * (experts or 1))
     return {

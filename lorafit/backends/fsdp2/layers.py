@@ -38,7 +38,7 @@ class Meshes:
 
     def split(self, along: Side | None) -> Split:
         tensor = self.tensor.get_group() if self.tensor else None
-        # Of a layer that the model's plan leaves whole, each tensor rank gets the whole gradient.
+        # If the model's plan leaves a layer whole, each tensor rank gets its whole gradient.
         repeats = tensor.size() if tensor and along is None else 1
         return Split(along, tensor, (self.data.get_group(),) if self.data else (), repeats)
 
@@ -48,7 +48,7 @@ class Meshes:
 
 
 class ShardedLinear(DenseLoraLinear):
-    """`name` is the model's for it. `projection` has the checkpoint's, where that holds it as a plain matrix."""
+    """`name` is the module's name in the model, and `projection.module` its name in the checkpoint."""
 
     def __init__(
         self, name: str, projection: Projection, old: nn.Linear, style: SplitStyle, meshes: Meshes, quantize: str | None
@@ -160,7 +160,7 @@ class ShardedExperts(nn.Module):
 
 
 def own_rows(tensor: Tensor) -> tuple[Tensor, slice]:
-    """This rank's shard of a tensor, and the rows of the whole that it is."""
+    """Return this rank's shard of a tensor, and which rows of the whole it holds."""
     if not isinstance(tensor, DTensor):
         return tensor, slice(0, len(tensor))
     mesh, local = tensor.device_mesh, tensor.to_local()

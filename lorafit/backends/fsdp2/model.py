@@ -14,14 +14,13 @@ from lorafit.errors import InputError
 def empty_model(
     folder: Path | str, dtype: torch.dtype, trust_remote_code: bool, revision: str | None = None
 ) -> PreTrainedModel:
-    """Parameters are on the meta device. Buffers are real, as no checkpoint holds the likes of RoPE's frequencies."""
+    """Build the model with parameters on the meta device. Buffers are real, as no checkpoint holds RoPE's."""
     try:
         config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise InputError(f"model.path: transformers cannot read it (see model.trust_remote_code): {error}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", {}
-    ):
+    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
         raise InputError(f"model.path: transformers has no causal language model of type {config.model_type}.")
     with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
@@ -29,7 +28,7 @@ def empty_model(
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ()):
             tensor.data = tensor.data.float()
-    # Never in training mode: the base's own dropout and router noise would part the trainer from the sampler.
+    # The model stays in eval mode: its own dropout and router noise would part the trainer from the sampler.
     return model.requires_grad_(False).eval()
 
 
@@ -40,7 +39,7 @@ def decoder_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def why_not_packed(model: PreTrainedModel) -> str | None:
-    """What keeps this model from running on packs through our attention, if anything does."""
+    """Say what keeps this model from running on packs through our attention, if anything does."""
     config = model.config.get_text_config()
     parts = [part for layer in decoder_layers(model).values() for part in layer.modules()]
     if any(isinstance(part, nn.Conv1d) or hasattr(part, "A_log") for part in parts):

@@ -46,7 +46,7 @@ class Recompute:
 
 
 def parts(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """A layer's parts under Megatron's names. Where transformers has no module as small, the one around it serves."""
+    """Yield a layer's parts under Megatron's names. If transformers has no module as small, its parent serves."""
     for child in layer.children():
         kind = type(child).__name__
         if hasattr(child, "experts"):

@@ -14,7 +14,7 @@ from lorafit.kernels.attention import attention, sink_attention
 from lorafit.kernels.logprobs import Softmax, token_logprobs
 
 ATTENTION = "lorafit"
-# What the head returns in place of logits. The first shows the family's scale, the last its cap; the rest check them.
+# The head returns this in place of logits. The first shows the family's scale, the last its cap; the rest check them.
 PROBE = (2.0**-10, -40.0, -1.0, 0.0, 5.0, 2.0**30)
 
 
@@ -78,14 +78,14 @@ class LogprobModel(nn.Module):
 
 
 def window_as_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor | None:
-    """An empty mask, as wide as the sliding window. Some families tell their layers of the window in no other way."""
+    """Return an empty mask as wide as the sliding window, as some families tell their layers of it no other way."""
     return None if local_size is None else torch.empty(0, 0, 0, local_size)
 
 
 def packed_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **settings: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention function on [1, heads, tokens, size]."""
+    """transformers calls this as its attention function, on [1, heads, tokens, size]."""
     window = mask.shape[-1] if mask is not None and mask.numel() == 0 else None
     extras = [None if window else mask, settings.get("softcap"), settings.get("position_bias")]
     if "runs" not in settings or any(extra is not None for extra in extras) or not getattr(module, "is_causal", True):
@@ -98,7 +98,7 @@ def packed_attention(
 
 
 def _scale_and_cap(logits: Tensor, family: str) -> tuple[float, float | None]:
-    """Read from what the model made of the probe, as each family has its own config keys for them."""
+    """Read the scale and cap from what the model made of the probe, as each family names them differently."""
     probe = torch.tensor(PROBE)
     if logits.shape == probe.shape:
         scale = float(logits[0] / probe[0])

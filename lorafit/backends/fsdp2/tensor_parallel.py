@@ -29,7 +29,7 @@ STYLES = {
 
 
 def planned_styles(model: PreTrainedModel, layers: dict[str, nn.Module]) -> dict[str, SplitStyle]:
-    """The style of each module in the layers that the plan names. Routed experts are split by a rule of our own."""
+    """Find how the model's plan splits each module of its layers. Routed experts follow a rule of our own."""
     plan, styles = model.tp_plan or {}, {}
     for prefix, layer in layers.items():
         for name, part in (*layer.named_modules(prefix=prefix), *layer.named_parameters(prefix=prefix)):

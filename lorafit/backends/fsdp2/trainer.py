@@ -28,7 +28,7 @@ from lorafit.backends.protocol import DevicePack
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.models.files import model_folder
 from lorafit.models.sources import Sources
-from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
 from lorafit.world import World
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class FSDP2Trainer(Trainer):
-    def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
+    def __init__(self, plan: Plan, world: World, weights: Weights | None = None) -> None:
         config, meshes = plan.config, _meshes(plan.layout, world.device)
         folder = model_folder(config.model.path, config.model.revision)
         model = empty_model(folder, getattr(torch, plan.dtype), config.model.trust_remote_code)
@@ -115,7 +115,7 @@ def _can_pack(model: PreTrainedModel) -> bool:
 
 
 def _compile(layers: Iterable[nn.Module], meshes: Meshes) -> None:
-    """The parts that are alike in every family and hold no collective."""
+    """Compile the parts that are alike in every family and hold no collective."""
     wanted = ("layernorm",) if meshes.tensor else ("layernorm", "mlp")
     for part in (part for layer in layers for part, name in parts(layer) if name in wanted):
         part.forward = compiled(part.forward, tokens=1)
@@ -127,7 +127,7 @@ def _load(
 ) -> None:
     """Give this rank's shards memory, and read only those."""
     for parameter in model.parameters():
-        # Swapped in place, so that tied weights stay one.
+        # The swap is in place, so that tied weights stay one.
         torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device), False))
     model.to(device)
     names: dict[Tensor, list[str]] = defaultdict(list)

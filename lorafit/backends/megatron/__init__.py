@@ -25,10 +25,10 @@ def _as_if_absent(*packages: str) -> Iterator[None]:
 
 hide_library_noise()
 with (
-    warnings.catch_warnings(action="ignore"),  # of the optional packages that we do without, many times over
-    _as_if_absent("wandb", "torch.utils.tensorboard", "fla"),  # for its timers and its delta net, which we do not use
-    # It marks small functions for compiling as it is imported. On a CPU that costs more than it gains.
+    warnings.catch_warnings(action="ignore"),  # it warns of every optional package that is missing
+    _as_if_absent("wandb", "torch.utils.tensorboard", "fla"),  # only its timers and its delta net use these
+    # Megatron marks small functions for compiling as it is imported. On a CPU that costs more than it gains.
     patch.dict(os.environ, {} if torch.cuda.is_available() else {"TORCHDYNAMO_DISABLE": "1"}),
 ):
-    import megatron.core.models.gpt.experimental_attention_variant_module_specs  # its config would, with fla
+    import megatron.core.models.gpt.experimental_attention_variant_module_specs  # or its config would, with fla
     import megatron.core.models.hybrid.hybrid_model  # noqa: F401

@@ -23,6 +23,7 @@ from lorafit.backends.megatron.layers import LATENT_NORM_EPS, Norm, StreamBranch
 from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.sharding import length
 from lorafit.kernels.attention import attention, sink_attention
+from lorafit.kernels.choice import key_copies
 from lorafit.kernels.pointwise import rotate
 from lorafit.models.families import spec as specs
 from lorafit.models.families.spec import Latent
@@ -30,6 +31,8 @@ from lorafit.models.families.spec import Latent
 
 @dataclass(frozen=True)
 class Rope:
+    """RoPE's frequencies and the attention scale come from transformers, which knows each family's scaling."""
+
     frequencies: Tensor
     amplitude: float
     softmax_scale: float
@@ -78,7 +81,7 @@ class Core(nn.Module):
         self.recompute = build.recomputes("core_attn")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, group: int = 0, groups: int = 1) -> Tensor:
-        """For one of so many groups of this rank's heads."""
+        """Attend with one `group` of this rank's heads, out of `groups`."""
         sinks = self.sinks if self.sinks is None or groups == 1 else self.sinks.chunk(groups)[group]
         attend, inputs = self._attend if self.ranks == 1 else self._attend_across_ranks, (q, k, v, runs, sinks)
         return checkpoint(attend, *inputs, use_reentrant=False) if self.recompute else attend(*inputs)
@@ -89,7 +92,7 @@ class Core(nn.Module):
         return attention(q, k, v, runs, self.scale, self.window)
 
     def _attend_across_ranks(self, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, sinks: Tensor | None) -> Tensor:
-        copies = self.ranks // math.gcd(self.ranks, k.shape[1])  # so that each rank gets whole key heads
+        copies = key_copies(k.shape[1], self.ranks)
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
         q, k, v = (by_heads(x, self.group, self.ranks) for x in (q, k, v))
         return by_tokens(self._attend(q, k, v, runs, sinks), self.group, self.ranks)
@@ -101,7 +104,7 @@ class Core(nn.Module):
 
 
 class AttentionBody(nn.Module):
-    """`project` and `finish` work token by token. All that passes between the three is [tokens, heads, size]."""
+    """`project` and `finish` work token by token, and `across` sees them all. They pass [tokens, heads, size]."""
 
     core: Core
     linear_proj: ParallelLinear
@@ -110,7 +113,7 @@ class AttentionBody(nn.Module):
         return self.finish(*self.across(*self.project(x, cos, sin), runs=runs))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys, values, and the output's gate if there is one."""
+        """Return queries, keys, values, and the output's gate if there is one."""
         raise NotImplementedError
 
     def across(
@@ -190,7 +193,7 @@ class LatentAttention(AttentionBody):
 
 
 class Mixer(StreamBranch):
-    """What Megatron takes for a layer's attention."""
+    """Megatron calls this as a layer's attention."""
 
     def __init__(self, build: BuildContext, scale: float, name: str, **_: Any) -> None:
         layer = build.layer_of(name)

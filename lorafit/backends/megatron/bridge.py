@@ -10,7 +10,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType, SimpleNamespace
@@ -24,13 +24,11 @@ from lorafit.models.families import BRIDGE_MODULES
 from lorafit.models.families.decoder import ROPE_TYPES
 from lorafit.models.families.spec import Attention, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.files import model_folder, read_json
-from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.models.weights import Sliceable, Weights, base_tensors
 from lorafit.plan.parallel import layout_problems
 from lorafit.plan.plan import Plan
 
-type Weights = Iterable[tuple[str, Sliceable]]
-
-# What our layers compute, where Megatron's config has a choice.
+# Our layers compute only these values of Megatron's config.
 REQUIRED = {
     "normalization": "RMSNorm",
     "gated_linear_unit": True,
@@ -40,7 +38,7 @@ REQUIRED = {
     "softmax_scale": None,
     "window_size": None,
 }
-# From Megatron's names to those under which our layers look for weights that take no adapter.
+# These map Megatron's names to ours, for the weights that take no adapter.
 MODEL_NAMES = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
     "decoder.final_layernorm.weight": "model.norm.weight",
@@ -53,7 +51,7 @@ LAYER_NAMES = {
 
 
 def through_bridge(plan: Plan, weights: Weights | None = None) -> tuple[Plan, Weights]:
-    """The plan with the model's shape and adapter, and the weights under the names that our layers know."""
+    """Return the plan with the model's shape and adapter, and the weights under the names that our layers know."""
     model = plan.config.model
     folder = model_folder(model.path, model.revision)
     family = read_json(folder / "config.json")["model_type"]
@@ -121,7 +119,7 @@ def _unhonoured(provider: Any, config: Any) -> dict[str, Any]:
         found["rope_type"] = config.rope_parameters["rope_type"]
     if provider.moe_router_enable_expert_bias != (provider.moe_router_score_function == "sigmoid"):
         found["scoring_func"] = provider.moe_router_score_function
-    # Bridge passes over these, which transformers obeys.
+    # Bridge ignores these fields, which transformers obeys.
     if getattr(config, "use_sliding_window", False):
         found["use_sliding_window"] = True
     if provider.moe_router_score_function == "sigmoid" and not getattr(config, "norm_topk_prob", True):

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.megatron.config import stage_range
 from lorafit.backends.sharding import ALL, Split
-from lorafit.models.families.spec import ModelShape, Stack
+from lorafit.models.families.spec import ModelShape, Side, Stack
 from lorafit.plan.plan import Plan
 
 
@@ -41,16 +40,12 @@ class BuildContext:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.plan.dtype)
 
-    @cached_property
-    def projections(self) -> dict[str, Projection]:
-        return {projection.module: projection for projection in self.shape.projections()}
-
     @property
     def layers(self) -> range:
         return stage_range(self.shape, self.plan.layout, self.groups.pp.rank())
 
     def layer_of(self, name: str) -> int:
-        """Which of the model's layers Megatron means by a name such as `decoder.layers.5.mlp`."""
+        """Find which of the model's layers Megatron means by a name such as `decoder.layers.5.mlp`."""
         return self.layers[int(name.split(".")[2]) // 2]
 
     def stack(self, layer: int, name: str) -> Stack:
@@ -59,7 +54,7 @@ class BuildContext:
     def recomputes(self, module: str) -> bool:
         return module in (self.plan.recompute.modules or ())
 
-    def split(self, along: Literal["rows", "columns"] | None, is_expert: bool = False) -> Split:
+    def split(self, along: Side | None, is_expert: bool = False) -> Split:
         if is_expert:
             return Split(along, self.groups.expt_tp, (self.groups.expt_dp,))
         return Split(along, self.groups.tp, (self.groups.dp_cp,))

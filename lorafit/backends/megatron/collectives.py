@@ -1,4 +1,4 @@
-"""An all-to-all that can sit inside a compiled graph. Megatron's would split the graph in three."""
+"""The collectives of tensor and context parallelism. Unlike Megatron's, our all-to-all splits no compiled graph."""
 
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ _GROUPS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()  # 
 
 
 def enter_tensor_region(x: Tensor, build: BuildContext) -> Tensor:
-    """All the tokens, on every tensor rank; backward sums the ranks' gradients."""
+    """Give every tensor rank all the tokens. Backward sums the ranks' gradients."""
     if build.plan.layout.sequence:
         return mappings.gather_from_sequence_parallel_region(x, group=build.groups.tp)
     return x if build.plan.layout.tensor == 1 else mappings.copy_to_tensor_model_parallel_region(x, build.groups.tp)
@@ -28,7 +28,7 @@ def leave_tensor_region(y: Tensor, build: BuildContext) -> Tensor:
 
 
 def name_of(group: dist.ProcessGroup) -> str:
-    """For `all_to_all`, as an operator cannot take a group."""
+    """Register a group for `all_to_all` and return its name, as an operator cannot take a group."""
     _GROUPS[group.group_name] = group
     return group.group_name
 
@@ -50,10 +50,10 @@ torch.library.register_autograd(all_to_all, lambda ctx, grad: (all_to_all(grad, 
 
 
 def by_heads(x: Tensor, group: str, ranks: int) -> Tensor:
-    """From this rank's tokens of all the heads, [tokens, heads, size], to all the tokens of its share of the heads."""
+    """Trade this rank's tokens of all the heads, [tokens, heads, size], for all the tokens of a few heads."""
     return all_to_all(x.unflatten(1, (ranks, -1)).transpose(0, 1), group).flatten(0, 1)
 
 
 def by_tokens(x: Tensor, group: str, ranks: int) -> Tensor:
-    """The inverse of `by_heads`."""
+    """Undo `by_heads`."""
     return all_to_all(x.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)

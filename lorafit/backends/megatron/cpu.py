@@ -44,7 +44,7 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
 
 
 def _uneven_all_gather(outputs: list[Tensor], tensor: Tensor, group: dist.ProcessGroup) -> None:
-    """Gloo's own wants parts of one size, and the ranks that split an expert hold different numbers of tokens."""
+    """Gloo's all-gather wants equal parts, but the ranks that split an expert hold different numbers of tokens."""
     outputs[group.rank()].copy_(tensor)
     for rank, output in enumerate(outputs):
         dist.broadcast(output, group=group, group_src=rank)

@@ -53,7 +53,7 @@ class GatedDeltaNet(nn.Module):
         return self._after(delta_rule(q, k, v, g, beta, runs), gate)
 
     def project(self, x: Tensor, *_rope: Tensor) -> list[Tensor]:
-        """Queries, keys, values, the gate, the write's strength and the decay, as [tokens, key heads, size]."""
+        """Return queries, keys, values, the gate, the write's strength and the decay, as [tokens, key heads, size]."""
         spec, heads, y = self.spec, self.key_heads, self.linear_in(x)
         each = spec.value_heads // spec.key_heads
         sizes = [spec.key_dim] * 2 + [each * spec.value_dim] * 2 + [each] * 2
@@ -65,7 +65,7 @@ class GatedDeltaNet(nn.Module):
         return [*wide.split(sizes[:4], dim=2), *narrow.split(sizes[4:], dim=2)]
 
     def across(self, *projected: Tensor, runs: Tensor, group: int, groups: int) -> tuple[Tensor, Tensor]:
-        """For one of so many groups of this rank's heads."""
+        """Run the convolution and the rule for one `group` of this rank's heads, out of `groups`."""
         q, k, v, gate, b, a = projected
         weights = [weight.chunk(groups, dim=-1)[group].contiguous() for weight in self._weights()]
         inputs = self._before_in_group(q, k, v, b, a, self._earlier(runs, q.device), weights)
@@ -84,7 +84,7 @@ class GatedDeltaNet(nn.Module):
     def _convolved(
         self, q: Tensor, k: Tensor, v: Tensor, b: Tensor, a: Tensor, earlier: Tensor, weights: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """What the rule takes, for all the pack's tokens."""
+        """Make the delta rule's inputs, for all the pack's tokens."""
         if self.ranks > 1:
             q, k, v, b, a = (by_heads(each, self.group, self.ranks) for each in (q, k, v, b, a))
         *taps, log_rate, dt_bias = weights
@@ -98,7 +98,7 @@ class GatedDeltaNet(nn.Module):
         return q, k, v.unflatten(1, (-1, self.spec.value_dim)), g, b.flatten(1).sigmoid()
 
     def _weights(self) -> list[Tensor]:
-        """Those of the convolution and the decay. The last dimension of each goes head by head."""
+        """List the weights of the convolution and the decay. The last dimension of each goes head by head."""
         return [*self.taps.split(self.widths, dim=1), self.log_rate, self.dt_bias]
 
     def _earlier(self, runs: Tensor, device: torch.device) -> Tensor:
@@ -108,7 +108,7 @@ class GatedDeltaNet(nn.Module):
         return by_tokens(out, self.group, self.ranks) if self.ranks > 1 else out
 
     def _mine(self, size: int, start: int = 0) -> slice:
-        """This rank's part of something that goes head by head, after the context ranks' exchange."""
+        """Find the part of a dimension of heads that this rank has after the context ranks' exchange."""
         tensor, context = self.build.groups.tp, self.build.groups.cp
         each = size // (tensor.size() * context.size())
         start += each * (tensor.rank() * context.size() + context.rank())

@@ -31,7 +31,7 @@ class FrozenRouter(TopKRouter):
         self.logit_bias = nn.Buffer(torch.empty_like(self.weight[:, 0])) if has_bias else None
 
     def gating(self, hidden: Tensor) -> Tensor:
-        """Megatron's own keeps its input and makes a gradient for the weight, frozen or not."""
+        """Megatron's gating keeps its input and makes a gradient for the weight, frozen or not."""
         return F.linear(hidden.to(self.weight.dtype), self.weight, self.logit_bias)
 
     def _apply_expert_bias(self, *_: Any, **__: Any) -> None:
@@ -137,13 +137,13 @@ class Mixture(MoELayer):
         return self._through_experts(x, probs, self.token_dispatcher.routing_map, tokens), None
 
     def _route(self, x: Tensor, probs: Tensor, chosen: Tensor, tokens: Tensor | None) -> Tensor:
-        """The rows' number is known here, so unlike Megatron's sort this one does not wait for the device."""
+        """The number of rows is known here, so unlike Megatron's sort this one does not wait for the device."""
         routes = sort_by_expert(chosen, self.config.moe_router_topk)
         weights, tokens = probs[routes.tokens, routes.experts], None if tokens is None else tokens[routes.tokens]
         return collect(self.experts.whole(spread(x, routes), routes.ends, tokens, weights), routes)
 
     def _token_numbers(self, count: int) -> Tensor:
-        """Of this rank's tokens. Those of other ranks, which may meet them at an expert, have other numbers."""
+        """Number this rank's tokens for dropout, apart from other ranks' tokens that may reach the same expert."""
         tensor = self.build.groups.tp
         own = row_numbers(count * tensor.size(), self.build.device).view(tensor.size(), count)[tensor.rank()]
         return own * self.build.plan.layout.ranks + torch.distributed.get_rank()

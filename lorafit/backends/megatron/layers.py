@@ -53,7 +53,7 @@ class StreamNorm(Norm):
 
 
 class Branch(nn.Module):
-    """Norm, Megatron's tensor-parallel collectives, and between them a body that is compiled as one graph."""
+    """A norm, Megatron's tensor-parallel collectives, and between those a body that is compiled as one graph."""
 
     def __init__(self, build: BuildContext, norm: str | None, body: nn.Module) -> None:
         super().__init__()
@@ -113,5 +113,5 @@ class MlpBranch(StreamBranch):
 
 
 def already_added(_training: bool, _fused: bool) -> Callable[..., Tensor]:
-    """In the place of Megatron's bias, dropout and add, of which our branches leave nothing to do."""
+    """This replaces Megatron's bias, dropout and add, since our branches add to the residual stream themselves."""
     return lambda output, _residual, _dropout: output[0]

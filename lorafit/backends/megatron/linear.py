@@ -26,7 +26,7 @@ def _adds_bias(split: Split) -> bool:
 
 
 class ParallelLinear(DenseLoraLinear):
-    """One product for all the projections of the layer's stack of this name, whose outputs lie side by side."""
+    """The layer's stack of projections of this name, as one product. Their outputs lie side by side."""
 
     def __init__(self, build: BuildContext, layer: int, name: str) -> None:
         spec = build.stack(layer, name)
@@ -44,7 +44,7 @@ class ParallelLinear(DenseLoraLinear):
         return y if self.bias is None else y + self.bias
 
     def for_fusing(self) -> Adapted | None:
-        return self.lora.for_fusing(self.base) if self.lora is not None and self.bias is None else None
+        return None if self.lora is None else self.lora.for_fusing(self.base, biased=self.bias is not None)
 
     def slots(self) -> Iterator[WeightSlot]:
         for projection, span in zip(self.stacks[0], self.spans, strict=True):

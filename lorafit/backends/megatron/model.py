@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -24,14 +24,14 @@ from lorafit.backends.sharding import ALL, length, share
 from lorafit.backends.trainer import describe
 from lorafit.errors import InputError
 from lorafit.models.experts import by_expert
-from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable, Weights
 
 log = logging.getLogger(__name__)
 DECODER = re.compile(r"^model\.(language_model\.)?")  # a text model that was cut from a wrapper may keep its names
 
 
 def build_model(build: BuildContext, softmax_scale: float) -> HybridModel:
-    """With its frozen weights unfilled."""
+    """Build the model. Its frozen weights stay empty until `load_base`."""
     shape, layout, stage = build.shape, build.plan.layout, build.groups.pp.rank()
 
     def half(**submodules: object) -> ModuleSpec:
@@ -73,7 +73,7 @@ def let_gradients_reach_adapters(embedding: nn.Module) -> None:
 
 
 def _require_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    # With the strides that later layers' inputs have, or the first layer would be compiled apart.
+    # The view gives it the strides of later layers' inputs. Otherwise the first layer would be compiled apart.
     return output.flatten().view(output.shape).detach().requires_grad_(torch.is_grad_enabled())
 
 
@@ -89,7 +89,7 @@ def vocabulary_rows(build: BuildContext) -> slice:
 
 
 @torch.no_grad()
-def load_base(model: HybridModel, build: BuildContext, weights: Iterable[tuple[str, Sliceable]]) -> None:
+def load_base(model: HybridModel, build: BuildContext, weights: Weights) -> None:
     slots = defaultdict(list)
     for slot in _slots(model, build):
         slots[slot.name].append(slot)
@@ -109,9 +109,7 @@ def load_base(model: HybridModel, build: BuildContext, weights: Iterable[tuple[s
         log.warning("Skipped %d tensors beyond the model's last layer (multi-token prediction).", beyond)
 
 
-def _as_slots_name_them(
-    weights: Iterable[tuple[str, Sliceable]], build: BuildContext
-) -> Iterator[tuple[str, Sliceable]]:
+def _as_slots_name_them(weights: Weights, build: BuildContext) -> Iterator[tuple[str, Sliceable]]:
     for name, tensor in weights:
         name = DECODER.sub(f"{build.shape.prefix}.", name)
         if isinstance(tensor, Mxfp4Tensor):

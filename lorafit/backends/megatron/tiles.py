@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
     own: slice  # of this rank's residual stream
     spans: list[slice]  # of this context rank's tokens: each tensor rank's `own`
-    rows: Tensor  # those of all the parts
+    rows: Tensor  # the rows of all the spans
 
 
 def cut_into_tiles(pack: DevicePack, build: BuildContext) -> list[Tile]:
@@ -67,7 +67,7 @@ def tiled_embedding(embedding: nn.Module, tokens: Tensor, tiles: Sequence[Tile])
 def tiled_scores(
     score: Callable[[Tensor, Tensor, Tensor], Logprobs], hidden: Tensor, pack: DevicePack, build: BuildContext
 ) -> Logprobs:
-    """For this context rank's labels. `score` takes a tile's hidden states, its predictors' rows and their labels."""
+    """Score this context rank's labels. `score` takes a tile's hidden states, predictors' rows and labels."""
     tiles, first = cut_into_tiles(pack, build), share(len(pack.tokens), build.groups.cp).start
     logprobs: dict[int, Tensor] = {}  # by the first token of each part of a tile
     entropies: dict[int, Tensor] = {}
@@ -118,7 +118,7 @@ class _ByHeads:
 
 
 class TiledLayer(nn.Module):
-    """In the place of Megatron's two half layers and its recompute. Like that, it keeps only its input."""
+    """This replaces Megatron's two half layers and its recompute. Backward gets only the layer's input."""
 
     def __init__(self, build: BuildContext, layer: int, mixer: Mixer, feed_forward: nn.Module) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import batched
@@ -37,7 +37,7 @@ from lorafit.backends.sharding import layer_of, length, share
 from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
 from lorafit.kernels.logprobs import token_logprobs
 from lorafit.models.files import model_folder
-from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.graphs import GRAPH_MULTIPLE, plan_graphs
 from lorafit.plan.plan import Plan
 from lorafit.world import World
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 class MegatronTrainer(Trainer):
     model: Any  # a HybridModel
 
-    def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
+    def __init__(self, plan: Plan, world: World, weights: Weights | None = None) -> None:
         assert plan.shape is not None and plan.spec is not None
         with without_cuda(world.device):
             groups = process_groups(plan.layout)
@@ -65,7 +65,7 @@ class MegatronTrainer(Trainer):
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
         rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
         linears = [module for module in model.modules() if isinstance(module, LoraLinear)]
-        super().__init__(plan, world, model, linears, list(self.build.projections.values()), rank)
+        super().__init__(plan, world, model, linears, list(plan.shape.projections()), rank)
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
         frozen = self._layers_below_adapter()
@@ -106,7 +106,7 @@ class MegatronTrainer(Trainer):
             yield
 
     def frozen_tensors(self) -> dict[Holders, list[Tensor]]:
-        """The products and the vocabulary are shared. The rest is small, and some differs between context ranks."""
+        """Ranks share the linear layers and the vocabulary. The rest is small, and some differs by context rank."""
         by_group: dict[dist.ProcessGroup, list[Tensor]] = defaultdict(list)
         by_group[self.build.groups.dp_cp] += [weight for weight, _ in vocabulary_weights(self.model, self.build)]
         for linear in self.linears:
@@ -132,7 +132,7 @@ class MegatronTrainer(Trainer):
         return [TiledLayer(self.build, layer, first.self_attention, second.mlp) for layer, (first, second) in halves]
 
     def _layers_below_adapter(self) -> list[nn.Module]:
-        """Of this stage's half layers, or its whole ones in a run with tiles."""
+        """List this stage's layers below the lowest adapted one. They keep nothing, and backward skips them."""
         if self.active is None or not torch.is_grad_enabled():
             return []
         lowest = next(iter(self.active.spec.sites))
@@ -141,7 +141,7 @@ class MegatronTrainer(Trainer):
         return self._tiled[: below // 2] if self._tiled else list(self.model.decoder.layers)[:below]
 
     def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
-        """From CUDA graphs, where the pack is small enough to gain by them."""
+        """Run the layers, from CUDA graphs if the pack is small enough to gain by them."""
         plan, adapter = self.graph_plan, self.active
         if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens or adapter.spec.dropout:
             return layers(pack)
@@ -155,7 +155,7 @@ class MegatronTrainer(Trainer):
         return layers(pack)
 
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
-        """This stage's output for this rank's tokens, [tokens, 1, hidden]."""
+        """Compute this stage's output for this rank's tokens, [tokens, 1, hidden]."""
         mine = share(len(pack.tokens), self.build.groups.cp)
         params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.runs))
         tokens, decoder = pack.tokens[None, mine], self.model.decoder
@@ -169,7 +169,7 @@ class MegatronTrainer(Trainer):
         return hidden
 
     def _hidden_in_tiles(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
-        """As `_hidden`, but without the last norm, which goes with the head."""
+        """Compute what `_hidden` does, but without the last norm, which is tiled with the head."""
         mine, tiles = share(len(pack.tokens), self.build.groups.cp), cut_into_tiles(pack, self.build)
         add_gradients = self.active.flat.add_gradients if self.active else lambda: None
         tiled = TiledPack(tiles, *self.rope.tables(pack.positions[mine]), pack.runs, add_gradients)
@@ -192,7 +192,7 @@ class MegatronTrainer(Trainer):
         return self.offload.offload_saved(lambda saved: saved.shape[1:] == (1, self.build.shape.hidden))
 
     def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> Logprobs:
-        """Of all the pack's targets, on every tensor and context rank."""
+        """Compute the log-probs of all the pack's targets, on every tensor and context rank."""
         groups, rows = self.build.groups, vocabulary_rows(self.build)
         mine = share(len(pack.tokens), groups.cp)
         held = pack.predicted_by(mine)
@@ -229,7 +229,7 @@ class MegatronTrainer(Trainer):
 
 @contextmanager
 def bypassed(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Meanwhile Megatron's stack, and its recompute, find these layers doing nothing."""
+    """Within this context, these layers pass their input through, for Megatron's stack and for its recompute."""
     for layer in layers:
         layer.forward = lambda hidden_states, **_: (hidden_states, None)
     try:
@@ -240,7 +240,7 @@ def bypassed(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def run_frozen(layers: Sequence[nn.Module], hidden: Tensor, **inputs: Any) -> Tensor:
-    """What the `bypassed` layers would have made of `hidden`."""
+    """Run the `bypassed` layers forward only."""
     return _Frozen.apply(hidden, layers, inputs)
 
 

@@ -17,7 +17,7 @@ from lorafit.models.families.qwen3 import Qwen3, Qwen3Moe
 from lorafit.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from lorafit.models.families.spec import ModelShape
 
-# From config.json's model_type to the family's module under megatron.bridge.models.
+# These load through Megatron-Bridge. Each model_type has its module under megatron.bridge.models.
 BRIDGE_MODULES = {
     "glm4_moe": "glm.glm45_bridge",
     "hy_v3": "hy_v3.hy_v3_bridge",
@@ -53,7 +53,7 @@ WRAPPERS = {
     "gemma3": ("gemma3_text", "language_model.model"),
     "gemma4": ("gemma4_text", "model.language_model"),
 }
-# Of the fields that a family may find unhonoured, those that transformers computes. It ignores or refuses the others.
+# Of the fields that Megatron may refuse, transformers computes these. It ignores or refuses the others.
 FSDP2_HONOURS = {"hidden_act", "rope_type", "layer_types", "attention_bias", "topk_group", "norm_topk_prob"}
 FSDP2_HONOURS |= {"attention_dropout", "router_jitter_noise"}  # which it turns off
 
@@ -75,7 +75,7 @@ def unknown_to_megatron(config_json: dict[str, Any]) -> InputError:
 
 
 def read_shape(config_json: dict[str, Any], backend: str = "megatron") -> ModelShape:
-    """Raises InputError for a family outside the table, and for each field that this backend cannot honour."""
+    """Read a model's shape. This refuses a family outside the table, and each field that the backend cannot honour."""
     fields, prefix = _read_fields(config_json)
     honoured = FSDP2_HONOURS if backend == "fsdp2" else ()
     if problems := [_refusal(name, value) for name, value in fields.unhonoured().items() if name not in honoured]:
@@ -85,13 +85,13 @@ def read_shape(config_json: dict[str, Any], backend: str = "megatron") -> ModelS
 
 
 def needs_fsdp2(config_json: dict[str, Any]) -> dict[str, Any]:
-    """The fields, with their values, that keep a model of one of Megatron's families from it and not from fsdp2."""
+    """Return the fields, with their values, that fsdp2 honours and that keep this model from Megatron."""
     unhonoured = _read_fields(config_json)[0].unhonoured() if is_native(config_json) else {}
     return unhonoured if unhonoured.keys() <= FSDP2_HONOURS else {}
 
 
 def _read_fields(config_json: dict[str, Any]) -> tuple[DecoderConfig, str]:
-    """Those of the text decoder, and the prefix of its names."""
+    """Return the text decoder's fields, and the prefix of its names."""
     name, prefix = str(config_json.get("model_type")), "model"
     if (family := _family(name)) is None:
         raise unknown_to_megatron(config_json)

@@ -58,7 +58,7 @@ class DecoderConfig(BaseModel):
         return Mlp(self.intermediate_size)
 
     def unhonoured(self) -> dict[str, Any]:
-        """The fields whose values our layers do not compute, with those values."""
+        """Return the fields whose values our layers do not compute, with those values."""
         found: dict[str, Any] = {}
         if self.hidden_act not in ("silu", "swish"):
             found["hidden_act"] = self.hidden_act

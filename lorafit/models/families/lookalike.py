@@ -36,7 +36,7 @@ class Lookalike(DecoderConfig):
 
 
 def rough_shape(config_json: dict[str, Any]) -> ModelShape | None:
-    """A model that `read_shape` refuses, as if it were a Llama: enough to check a layout and to guess at memory."""
+    """Read a model that `read_shape` refuses as if it were a Llama, to check a layout and to guess at memory."""
     try:
         return Lookalike.model_validate(config_json.get("text_config") or config_json).shape()
     except ValidationError:  # it names its sizes otherwise, which the plan reports

@@ -131,7 +131,7 @@ class DeltaNet:
 
     @property
     def channels(self) -> tuple[int, int, int]:
-        """The convolution's: queries, keys and values."""
+        """The convolution's channels for queries, keys and values."""
         return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.value_heads * self.value_dim
 
     def stacks(self, hidden: int) -> dict[str, Stack]:
@@ -243,7 +243,7 @@ class LayerSpec:
 
 
 class ParameterCounts(NamedTuple):
-    """Without norms, biases and routers."""
+    """A model's parameters, without norms, biases and routers."""
 
     vocabulary: int  # the embedding and the head
     dense: int
@@ -287,7 +287,7 @@ class ModelShape:
 
     @cached_property
     def attention(self) -> Attention | Latent:
-        """The first. A model with no such layer gets the smallest, which constrains nothing."""
+        """The first attention layer's spec. A model with none gets the smallest, which constrains nothing."""
         return next((each for each in self.kinds if isinstance(each, Attention | Latent)), Attention(1, 1, 8))
 
     @cached_property
@@ -304,7 +304,7 @@ class ModelShape:
 
     @property
     def mlp_width(self) -> int:
-        """Of the first feed-forward part, or of each of its experts."""
+        """The width of the first feed-forward part, or of each of its experts."""
         return self.specs[0].feed_forward.width
 
     def layer_name(self, layer: int) -> str:
@@ -316,7 +316,7 @@ class ModelShape:
             yield from self.layer_projections(layer)
 
     def layer_projections(self, layer: int, experts: int | None = None) -> Iterator[Projection]:
-        """One layer's, with those of all its routed experts or of the first few."""
+        """Yield one layer's projections, with those of all its routed experts or of the first few."""
         spec = self.specs[layer]
         for stack in spec.mixer.stacks(self.hidden).values():
             yield from self.stack_projections(layer, stack)
