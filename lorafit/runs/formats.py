@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.adapters.peft_config import WEIGHTS_FILE
-from lorafit.models.files import weight_files
+from lorafit.adapters.targets import select_modules
+from lorafit.config.lora import LoraConfig
+from lorafit.errors import InputError
+from lorafit.models.families import read_shape
+from lorafit.models.files import read_config, weight_files
 from lorafit.runs.fingerprint import adapter_fingerprint, model_fingerprint, model_settings
 
 type Plain = dict[str, Any]
@@ -53,7 +57,21 @@ def upgrade_config(stored: Plain) -> Plain:
     for key in REMOVED_KEYS:
         section, name = key.split(".")
         config.get(section, {}).pop(name, None)
+    if config.get("lora", {}).get("dora"):
+        _exclude_stacked_experts(config["lora"], config["model"])
     return config
+
+
+def _exclude_stacked_experts(lora: Plain, model: Plain) -> None:
+    """Version 0.1 left stacked experts out of a DoRA adapter by itself, where a recipe must now exclude them."""
+    try:
+        projections = list(read_shape(read_config(model["path"], model.get("revision")), "fsdp2").projections())
+    except InputError:  # either the model has moved, or its family is outside the table and stacks no experts
+        return
+    stated = LoraConfig(**{key: lora[key] for key in ("target_modules", "exclude_modules") if key in lora})
+    stacked = {each.module for each in projections if each.stacked}
+    if stacked and not lora.get("from_adapter") and stacked & select_modules(stated, projections):
+        lora["exclude_modules"] = [*stated.patterns["exclude_modules"], "experts"]
 
 
 def upgrade_manifest(stored: Plain) -> Plain:

@@ -15,8 +15,10 @@ from lorafit.adapters.export_layout import PEFT_CONVERTS
 from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft import write_adapter
 from lorafit.cli.display import closing_message
+from lorafit.errors import InputError
 from lorafit.models.weights import base_tensors
 from lorafit.runs.events import Finished
+from lorafit.runs.formats import upgrade_config
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.sampling.weights import WeightSource
 from tests.adapters.test_export import ADAPTER, CONFIG, assert_gives, export, save_step
@@ -142,9 +144,13 @@ def test_where_no_file_serves_both_readers_each_gets_its_own(world, published, t
     assert write.split()[-4:] == ["--for", "vllm", "--output", serve.partition("run=")[2]]
 
 
-def test_dora_leaves_stacked_experts_out_and_says_so(world, published, caplog):
-    spec = make_trainer(world, published("gpt_oss"), backend="fsdp2", lora={"dora": True}).spec
-    assert spec.dora and not spec.expert_rank and "cannot take DoRA" in caplog.text
+def test_dora_is_refused_on_stacked_experts_but_a_stored_run_that_left_them_out_opens(world, published):
+    with pytest.raises(InputError, match=r"Add lora.exclude_modules=\[experts\]"):
+        make_trainer(world, published("gpt_oss"), backend="fsdp2", lora={"dora": True})
+    stored = upgrade_config({"model": {"path": str(published("gpt_oss"))}, "lora": {"dora": True}})
+    spec = make_trainer(world, published("gpt_oss"), backend="fsdp2", lora=stored["lora"]).spec
+    assert spec.dora and not spec.expert_rank
+    assert upgrade_config(stored) == stored
 
 
 def test_the_adapter_that_eval_writes_is_read_back_with_its_shared_as(world, published, tmp_path):
