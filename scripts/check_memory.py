@@ -13,10 +13,10 @@ from lorafit.adapters.init import starting_adapter
 from lorafit.backends.build import build_trainer
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
-from lorafit.plan.planner import make_plan
 from lorafit.world import World
 
 SHAPES = Path(__file__).parent.parent / "tests" / "shapes"
@@ -36,7 +36,7 @@ CASES = (
 def plan_of(case: str) -> Plan:
     name, *overrides = case.split()
     flags = {"model.path": str(SHAPES / name), "data.train": __file__}
-    return make_plan(load_config(None, ["train.batch_size=1", *overrides], flags), 1, check_memory=False)
+    return plan_recipe(load_config(None, ["train.batch_size=1", *overrides], flags), 1, check_memory=False)
 
 
 def measure(plan: Plan, world: World) -> tuple[float, float]:

@@ -18,9 +18,9 @@ from lorafit.config.schema import Config
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
-from lorafit.plan.planner import make_plan
 
 ROOT = Path(__file__).parent.parent
 _CLUSTERS = {}
@@ -68,7 +68,7 @@ class CheckingRank(Rank):
 def start_ranks(count):
     """On the CPU, over gloo."""
     config = Config(model={"path": str(ROOT / "tests/runs/format-1-grpo/model")}, data={"train": "none"})
-    assignment = Assignment(make_plan(config, count, check_memory=False), entry=f"{__name__}:CheckingRank")
+    assignment = Assignment(plan_recipe(config, count, check_memory=False), entry=f"{__name__}:CheckingRank")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PYTHONPATH=path):
         return Cluster(assignment, Nodes(), Path(tempfile.mkdtemp(prefix="lorafit-test-ranks-"), "log"))

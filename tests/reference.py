@@ -12,7 +12,7 @@ from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import write_adapter
 from lorafit.config.schema import Config
 from lorafit.data.datum import Datum
-from lorafit.plan.planner import make_plan
+from lorafit.engine.launch.prepare import plan_recipe
 from tests.models import VOCAB
 from tests.single import build_trainer
 from tests.trees import random_forest
@@ -33,7 +33,7 @@ def make_trainer(world, folder, **sections):
     }
     for name, values in sections.items():
         recipe[name] = recipe.get(name, {}) | values if isinstance(values, dict) else values
-    return build_trainer(make_plan(Config.model_validate(recipe), world.size), world)
+    return build_trainer(plan_recipe(Config.model_validate(recipe), world.size), world)
 
 
 def random_adapter(spec, seed=0):

@@ -12,7 +12,7 @@ from lorafit.backends.linear import LoraLinear
 from lorafit.backends.lora import Lora, stacked_rank
 from lorafit.backends.protocol import NamedTensors
 from lorafit.backends.sharding import Shard, Split, is_first
-from lorafit.config.schema import OptimizerConfig
+from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
 from lorafit.world import World
 
@@ -23,7 +23,7 @@ class AdapterState:
     def __init__(
         self,
         spec: AdapterSpec,
-        optimizer: OptimizerConfig | None,
+        optimizer: AdamSettings | None,
         seed: int,
         linears: Sequence[LoraLinear],
         dtype: torch.dtype,

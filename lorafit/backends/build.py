@@ -8,7 +8,7 @@ from lorafit.backends.trainer import Trainer
 from lorafit.config.model import ModelConfig
 from lorafit.models.weights import Mxfp4Tensor, Weights, base_tensors
 from lorafit.plan.plan import Plan
-from lorafit.plan.survey import Survey
+from lorafit.plan.planner import Survey
 from lorafit.world import World
 
 
@@ -21,7 +21,7 @@ def build_trainer(plan: Plan, world: World, weights: Weights | None = None) -> T
 
 
 def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
-    if plan.config.backend == "fsdp2":
+    if plan.settings.backend == "fsdp2":
         from lorafit.backends.fsdp2.trainer import FSDP2Trainer
 
         return FSDP2Trainer(plan, world, weights)

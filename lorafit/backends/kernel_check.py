@@ -83,10 +83,10 @@ def _remembered_findings(plan: Plan, device: torch.device, spec: AdapterSpec | N
 
 def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
     """Find the sizes that a rank's kernels get, on any stage. Spare columns follow the plan, whatever the `spec`."""
-    config, shape = plan.config, plan.sizes
-    temperature, is_fp8 = config.rollout.temperature if config.samples else 1.0, config.model.quantize == "fp8"
+    settings, shape = plan.settings, plan.sizes
+    temperature, is_fp8 = settings.rollout.temperature if settings.samples else 1.0, settings.model.quantize == "fp8"
     if shape is None:  # the sizes are unknown, so check those of a common model
-        rank = (spec or config.lora).rank
+        rank = (spec or settings.lora).rank
         wide, expert = LinearSize(3072, 1024, rank), LinearSize(1536, 1024, rank)
         return Sizes(1024, 32000, (Heads(16, 8, 128, True),), (wide,), experts=(expert,), fp8=is_fp8)
 
@@ -107,7 +107,7 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
             (experts if adapted[name].experts else dense).append(linear)
         if plan.expert_form and (down := layer.get("expert_down")):
             experts += _in_whole_blocks(down, plan.layout.expert_tensor, BLOCKS[plan.expert_form])
-        may_fuse = config.backend == "megatron" and not config.model.quantize and "down" in layer
+        may_fuse = settings.backend == "megatron" and not settings.model.quantize and "down" in layer
         if may_fuse and layer["gate_up"].rank and layer["down"].rank:
             mlps.append((layer["gate_up"], layer["down"]))
     return Sizes(
@@ -122,7 +122,7 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
         delta_net=_delta_heads(plan, shape.delta_net) if shape.delta_net else None,
         mxfp4=plan.expert_form == "mxfp4",
         temperature=temperature,
-        entropy=config.samples,
+        entropy=settings.samples,
     )
 
 

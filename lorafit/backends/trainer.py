@@ -27,7 +27,7 @@ from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.linear import DenseLoraLinear, LoraLinear
 from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
-from lorafit.config.schema import OptimizerConfig
+from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
 from lorafit.data.packing.packs import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
@@ -62,7 +62,7 @@ class Trainer(ABC):
     ) -> None:
         self.plan, self.world, self.model, self.linears, self.rank = plan, world, model, linears, rank
         self.projections = projections  # of the whole model: all that can take an adapter
-        self.packing, self.dtype = plan.config.data.packing, getattr(torch, plan.dtype)
+        self.packing, self.dtype = plan.settings.data.packing, getattr(torch, plan.dtype)
         self.kernels: dict[str, str] = {}  # what the check before step 1 chose
         fuses = plan.compile and "compiled" in choice.usable("logprobs", world.device, self.dtype)
         self.softmax = compiled(softmax_parts, fuses)
@@ -95,7 +95,7 @@ class Trainer(ABC):
         """The adapter that the model runs with. The Trainer does not keep it alive."""
         return self._active()
 
-    def add_adapter(self, spec: AdapterSpec, optimizer: OptimizerConfig | None, seed: int = 0) -> AdapterState:
+    def add_adapter(self, spec: AdapterSpec, optimizer: AdamSettings | None, seed: int = 0) -> AdapterState:
         """Add an adapter of zeros for `load_adapter` to fill. With no `optimizer` it is frozen. `seed` is dropout's."""
         known = set(self.projections)
         if foreign := [module for module, site in spec.sites.items() if site.projection not in known]:
@@ -183,7 +183,7 @@ class Trainer(ABC):
     def rehearse(self, adapter: AdapterState | None, longest: int) -> None:
         """Run the largest micro-batches, so that a lack of memory shows at once. With no adapter, only forward."""
         plan, random = self.plan, np.random.default_rng(0)
-        budget = max(plan.micro_batch_tokens, longest * plan.config.unit_examples)
+        budget = max(plan.micro_batch_tokens, longest * plan.settings.usage.unit_examples)
         lengths = [longest] * (budget // longest) + [budget % longest] if self.packing else [longest]
         # The tokens vary, so that a router spreads them, and no two examples start alike.
         batch = [
@@ -271,7 +271,7 @@ class Trainer(ABC):
         """Return this rank's packs, and the number of tokens that all the ranks compute."""
         plan = self.plan
         shares = plan_packs(
-            batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.config.train.share_prefixes
+            batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.settings.train.share_prefixes
         )
         packs = []
         for trees in zip(*shares, strict=True):

@@ -56,8 +56,8 @@ def build(name: str, plan: Plan, world: World) -> Step:
 def lorafit(plan: Plan, world: World) -> Step:
     assert plan.shape is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
-    adapter = trainer.add_adapter(adapter_spec(plan.config.lora, trainer.projections), plan.config.optimizer)
-    trainer.load_adapter(adapter, starting_adapter(plan.config.lora, adapter.spec, seed=0))
+    adapter = trainer.add_adapter(adapter_spec(plan.settings.lora, trainer.projections), plan.settings.optimizer)
+    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, adapter.spec, seed=0))
 
     def step(batch: Sequence[Datum]) -> object:
         trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
@@ -94,9 +94,9 @@ def unsloth(plan: Plan, world: World) -> Step:
 
     with tempfile.TemporaryDirectory() as folder:
         _random_model(plan, world).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(plan.config.model.path).save_pretrained(folder)
-        base, _ = FastLanguageModel.from_pretrained(folder, plan.config.data.max_length, load_in_4bit=False)
-    lora = plan.config.lora
+        AutoTokenizer.from_pretrained(plan.settings.model.path).save_pretrained(folder)
+        base, _ = FastLanguageModel.from_pretrained(folder, plan.settings.data.max_length, load_in_4bit=False)
+    lora = plan.settings.lora
     model = FastLanguageModel.get_peft_model(
         base, r=lora.rank, lora_alpha=lora.alpha, target_modules=PROJECTIONS, use_gradient_checkpointing=False
     )
@@ -105,7 +105,7 @@ def unsloth(plan: Plan, world: World) -> Step:
 
 def floor(plan: Plan, world: World) -> Step:
     """Run only what no bf16 step can omit, in one CUDA graph: two products for each weight, and cuDNN's attention."""
-    shape, tokens = plan.shape, plan.config.data.max_length
+    shape, tokens = plan.shape, plan.settings.data.max_length
     assert shape is not None
 
     def normal(*size: int) -> Tensor:
@@ -141,7 +141,7 @@ def floor(plan: Plan, world: World) -> Step:
 
 
 def _random_model(plan: Plan, world: World) -> Any:
-    config = AutoConfig.from_pretrained(plan.config.model.path).get_text_config()
+    config = AutoConfig.from_pretrained(plan.settings.model.path).get_text_config()
     config.use_cache = False
     with world.device:
         return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype))
@@ -150,7 +150,7 @@ def _random_model(plan: Plan, world: World) -> Any:
 def _with_peft(base: Any, plan: Plan) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    lora = plan.config.lora
+    lora = plan.settings.lora
     assert plan.shape is not None
     leaves = {each.leaf for each in plan.shape.projections() if not each.is_expert}
     settings: dict[str, Any] = {"target_modules": sorted(leaves)}

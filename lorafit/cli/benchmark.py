@@ -58,7 +58,7 @@ def benchmark(
         flags = {"model.path": model, "data.train": data or __file__}
         config = load_config(None, keys, flags)
         flags["model.path"] = _with_layers(model, layers, Path(scratch)) if layers else model
-        plan = make_plan(load_config(None, keys, flags), 1, check_memory=False)
+        plan = make_plan(load_config(None, keys, flags).engine_settings(), 1, check_memory=False)
         if plan.shape is None:
             raise InputError(f"{model}: the benchmark needs a family that the Megatron backend knows.")
         works = [SYNTHETIC[kind](plan.shape.vocab, tokens, batches) for kind in kinds]
@@ -72,7 +72,8 @@ def benchmark(
             if reason := next(_reasons_to_skip(name, plan), None if own else "it is for the work `long` alone"):
                 console.print(f"Leaving out {name}: {reason}.")
                 continue
-            own_plan = make_plan(load_config(None, [*keys, *CONTENDERS[name]], flags), 1, check_memory=False)
+            settings = load_config(None, [*keys, *CONTENDERS[name]], flags).engine_settings()
+            own_plan = make_plan(settings, 1, check_memory=False)
             for result in measure_apart(name, own_plan, own, rounds, profile and name.startswith("lorafit")):
                 results.append(result)
                 console.print(result if isinstance(result, str) else _line(result))

@@ -8,12 +8,12 @@ from rich.text import Text
 
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.config.defaults import Choice
-from lorafit.plan.assumptions import assumptions
-from lorafit.plan.forecast import Forecast, forecast
+from lorafit.engine.launch.prepare import recipe_assumptions
 from lorafit.plan.host import host_phase
+from lorafit.plan.layout import AXES
 from lorafit.plan.memory import LABELS, Phase, estimate
-from lorafit.plan.parallel import AXES
 from lorafit.plan.plan import Plan
+from lorafit.plan.report import Forecast, forecast
 from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.speed import Workload
 from lorafit.plan.teacher import describe_teacher
@@ -38,7 +38,7 @@ def show_plan(
         duration = f", about {_hours(steps * speed.step_seconds)} after loading and compiling" if speed else ""
         _show_lines([("run", f"{steps:,} step{'s' * (steps != 1)}{duration}")])
     if with_assumptions:
-        _show_lines(("assumed", line) for line in assumptions(plan))
+        _show_lines(("assumed", line) for line in recipe_assumptions(plan.config, plan))
     for warning in plan.warnings:
         show_warning(warning)
 
@@ -54,7 +54,7 @@ def _show_lines(lines: Iterable[tuple[str, str]]) -> None:
 
 
 def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
-    config, layout = plan.config, plan.layout
+    config, layout = plan.settings, plan.layout
     weights = f"{plan.dtype}, {config.model.quantize} base" if config.model.quantize else plan.dtype
     yield "model", f"{config.model.path} ({weights})"
     yield "backend", f"{config.backend}, {plan.loader} loader" + ", compiled" * plan.compile
@@ -66,8 +66,8 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "layout", ", ".join([ranks, *sizes, *["sequence parallel"] * layout.sequence])
     if config.samples:
         yield "sampler", describe_sampler(plan)
-    if config.task == "distill":
-        yield "teacher", describe_teacher(plan)
+    if config.teacher:
+        yield "teacher", describe_teacher(plan, config.teacher)
     yield from (("chosen", reason) for reason in plan.reasons)
     yield "memory", plan.choices()
 

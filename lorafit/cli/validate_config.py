@@ -12,13 +12,11 @@ from lorafit.cli.console import console, printable, show_error
 from lorafit.cli.data_flag import gather_data
 from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import Draft, load_draft
-from lorafit.engine.launch.prepare import checked_plan, ranks_here
+from lorafit.engine.launch.prepare import checked_plan, ranks_here, recipe_assumptions
 from lorafit.errors import InputError
-from lorafit.plan.assumptions import assumptions
-from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import stated_gpu
 from lorafit.plan.plan import Plan
-from lorafit.plan.record import plan_record
+from lorafit.plan.report import forecast, plan_record
 from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.search import fits
 from lorafit.runs.loggers import logger_problems
@@ -69,7 +67,7 @@ def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...
         "valid": plan is not None,
         "errors": problems,
         "warnings": plan.warnings if plan else [],
-        "assumed": list(assumptions(plan)) if plan else [],
+        "assumed": list(recipe_assumptions(plan.config, plan)) if plan else [],
         "sampler": describe_sampler(plan) if plan and plan.config.samples else None,
         "config": plan and plan.config.as_recipe(),
         "plan": plan and plan_record(plan),

@@ -1,9 +1,6 @@
 """The recipe's `distill` section."""
 
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -12,22 +9,9 @@ from lorafit.config.grpo import GrpoConfig
 from lorafit.config.paths import existing_or_hub_id
 from lorafit.config.rollout import RolloutConfig, check_server_url, server_root
 from lorafit.config.section import Section
-from lorafit.errors import InputError
+from lorafit.config.teacher import ADDRESS, TeacherSettings
 
-type TeacherKind = Literal["model", "adapter", "server"]
-
-ADDRESS = re.compile(r"(?i)[a-z]+://|[\w.-]+:\d+(/|$)")  # without its scheme too, for the message
 KEYS_OF_KIND = {"model": ("teacher_revision", "teacher_quantize", "teacher_backend"), "server": ("teacher_name",)}
-REWARD_KEYS = ("loss", "resample_rounds", "overlong_tokens")  # of `grpo`: they turn rewards into advantages
-SAME_FAMILY = "Take a teacher of the student's own family."
-OUR_KEYS = {
-    "model.path": "distill.teacher",
-    "lora.from_adapter": "distill.teacher",
-    "model.revision": "distill.teacher_revision",
-    "model.quantize": "distill.teacher_quantize",
-    "backend": "distill.teacher_backend",
-}
-THEIR_KEY = re.compile(rf"\b({'|'.join(map(re.escape, OUR_KEYS))})(?=[:=])")
 
 
 class DistillConfig(Section):
@@ -50,46 +34,35 @@ class DistillConfig(Section):
         return existing_or_hub_id(value)
 
     @property
-    def kind(self) -> TeacherKind | None:
+    def teacher_settings(self) -> TeacherSettings | None:
         if self.teacher is None:
             return None
-        if ADDRESS.match(self.teacher):
-            return "server"
-        # A run's folder counts, so that the message can point to the adapter in it.
-        is_adapter = any(Path(self.teacher, inner, "adapter_config.json").is_file() for inner in (".", "adapter"))
-        return "adapter" if is_adapter else "model"
+        return TeacherSettings(
+            path=self.teacher,
+            revision=self.teacher_revision,
+            quantize=self.teacher_quantize,
+            backend=self.teacher_backend,
+        )
+
+    @property
+    def kind(self) -> str | None:
+        """Whether the teacher is a `model`, an `adapter` or a `server`."""
+        return teacher.kind if (teacher := self.teacher_settings) else None
 
     def problems_with(self, grpo: GrpoConfig, rollout: RolloutConfig) -> Iterator[str]:
-        """Of a distillation run with these other sections."""
-        for key in REWARD_KEYS:
-            if getattr(grpo, key) != getattr(GrpoConfig(), key):
-                yield f"grpo.{key}: has no effect on distillation, whose advantages come from the teacher; remove it"
-        for key in ("reward_workers", "reward_timeout") if not (grpo.reward or grpo.is_interactive) else ():
-            if getattr(grpo, key) != getattr(GrpoConfig(), key):
+        """What does not go together in a distillation run that has these other sections."""
+        for key in grpo.changed_from_default("loss", "resample_rounds", "overlong_tokens"):
+            yield f"grpo.{key}: has no effect on distillation, whose advantages come from the teacher; remove it"
+        if not (grpo.reward or grpo.is_interactive):
+            for key in grpo.changed_from_default("reward_workers", "reward_timeout"):
                 yield f"grpo.{key}: has no effect without grpo.reward; remove it"
         if self.teacher is None:
             yield "distill.teacher: is required. Give a model, an adapter's folder or a vLLM server's URL."
             return
         for kind, keys in KEYS_OF_KIND.items():
-            for key in keys if kind != self.kind else ():
-                if getattr(self, key) != getattr(DistillConfig(), key):
-                    yield f"distill.{key}: has no effect unless the teacher is a {kind}; remove it"
+            for key in self.changed_from_default(*keys) if kind != self.kind else ():
+                yield f"distill.{key}: has no effect unless the teacher is a {kind}; remove it"
         if self.kind == "server" and rollout.temperature != 1:
             yield "rollout.temperature: a vLLM server scores given tokens only at 1. Remove it, or load the teacher."
         if self.teacher in rollout.servers and rollout.merge_lora is True:
             yield "rollout.merge_lora: the student would overwrite the teacher on their server. Set it to false."
-
-
-def as_teachers(message: str) -> str:
-    """A message about a model or an adapter, with the teacher's keys in place of the student's."""
-    message = THEIR_KEY.sub(lambda key: OUR_KEYS[key[0]], message).replace("cannot be continued", "cannot be loaded")
-    return message if message.startswith("distill.") else f"distill.teacher: {message}"
-
-
-@contextmanager
-def about_teacher() -> Iterator[None]:
-    """The teacher is read by the code that reads the student, whose messages name the student's keys."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(*map(as_teachers, error.problems)) from error

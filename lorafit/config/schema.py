@@ -2,34 +2,38 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from lorafit.config.data import DataConfig
+from lorafit.config.data import NO_DATA, DataConfig
 from lorafit.config.distill import DistillConfig
 from lorafit.config.dpo import DpoConfig
+from lorafit.config.engine import (
+    AdamSettings,
+    Backend,
+    Beta,
+    EngineSettings,
+    MegatronConfig,
+    ParallelConfig,
+    RecomputeConfig,
+    SequenceSettings,
+    StepSettings,
+    Usage,
+)
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
-from lorafit.config.parallel import ParallelConfig
 from lorafit.config.paths import NewPath
-from lorafit.config.recompute import RecomputeConfig
 from lorafit.config.rollout import RolloutConfig
 from lorafit.config.section import FOLLOWS_DATA, Section
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.
 TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",)}
+ENGINE_SECTIONS = ("model", "backend", "parallel", "recompute", "megatron", "rollout", "lora")  # it takes these whole
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
-
-
-class MegatronConfig(Section):
-    overrides: dict[str, Any] = Field(default_factory=dict)
-    """Fields of Megatron's `TransformerConfig`. They are checked against the installed version when the job starts."""
 
 
 class OptimizerConfig(Section):
@@ -93,7 +97,7 @@ class CheckpointConfig(Section):
 class Config(Section):
     task: Literal["sft", "dpo", "grpo", "distill"] = "sft"
     """Set by the command. `validate-config` and `inspect-data` infer it from a section of the task's name."""
-    backend: Literal["auto", "megatron", "fsdp2"] = "auto"
+    backend: Backend = "auto"
     """`megatron` is tuned for speed and has every layout; `fsdp2` takes more families. `auto` prefers `megatron`."""
     output_dir: NewPath = "runs/run"
     """The run folder; by default `runs/<recipe name>`, or `runs/<task>`, under the working folder."""
@@ -117,15 +121,32 @@ class Config(Section):
         """Whether the task needs a sampler."""
         return self.task in SAMPLING_TASKS
 
-    @property
-    def unit_examples(self) -> int:
-        """How many examples packing cannot part: one, or in DPO a pair."""
-        return 2 if self.task == "dpo" and self.data.packing else 1
-
-    @property
-    def largest_unit(self) -> int:
-        """The most tokens that packing cannot part."""
-        return self.data.max_length * self.unit_examples
+    def engine_settings(self) -> EngineSettings:
+        """The settings of an engine that can run this recipe. Nothing below them knows the task."""
+        has_pairs, has_kl = self.task == "dpo", self.grpo.kl_coef > 0
+        group_size = self.grpo.group_size if self.samples else 1
+        extra_passes = float(has_kl)
+        if has_pairs:  # a pair's reference is scored once in a run, and without packing the policy runs twice
+            extra_passes = 1 / (1 if self.train.steps else self.train.epochs) + (not self.data.packing)
+        usage = Usage(
+            step_sequences=self.train.batch_size * (2 if has_pairs else group_size),
+            unit_examples=2 if has_pairs and self.data.packing else 1,
+            has_reference=has_pairs or has_kl,
+            extra_forward_passes=extra_passes,
+            samples=self.samples,
+            group_size=group_size,
+            is_multi_turn=self.grpo.is_interactive,
+            scores_while_sampling=self.data.train == NO_DATA,
+        )
+        return EngineSettings(
+            **{name: getattr(self, name) for name in ENGINE_SECTIONS},
+            data=SequenceSettings.taken_from(self.data),
+            train=StepSettings.taken_from(self.train),
+            optimizer=AdamSettings.taken_from(self.optimizer),
+            teacher=self.distill.teacher_settings if self.task == "distill" else None,
+            usage=usage,
+            output_dir=self.output_dir,
+        )
 
     def longest_sequence(self, longest_row: int) -> int:
         """The most tokens that the task trains on as one sequence, given the most that the data has in one."""
@@ -137,19 +158,11 @@ class Config(Section):
         """The run's length."""
         return self.train.steps or math.ceil(self.train.epochs * examples / self.train.batch_size)
 
-    def changed(self, **sections: dict[str, Any]) -> "Config":
-        """A copy with these keys of these sections. The values are not checked."""
-        update = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
-        return self.model_copy(update=update)
-
     def problems(self) -> Iterator[str]:
-        for _, value in self:
-            if isinstance(value, Section):
+        for name, value in self:
+            if isinstance(value, Section) and name not in ENGINE_SECTIONS:
                 yield from value.problems()
-        if self.backend == "fsdp2" and self.megatron.overrides:
-            yield f"megatron.overrides: has no effect with backend={self.backend}; remove it"
-        if self.backend == "fsdp2" and self.model.loader != "auto":
-            yield f"model.loader: has no effect with backend={self.backend}; remove it"
+        yield from self.engine_settings().problems()
         for name, task in self._other_sections().items():
             if (section := getattr(self, name)) != type(section)():
                 yield (

@@ -1,7 +1,7 @@
 """The base of every part of the recipe."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator, model_validator
 
@@ -45,6 +45,22 @@ class Section(BaseModel):
         copy = self.model_copy(update=keys)
         copy.model_fields_set.intersection_update(self.model_fields_set)
         return copy
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy in which these keys of these sections are replaced. The values are not checked."""
+        update = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        return self.model_copy(update=update)
+
+    @classmethod
+    def taken_from(cls, wider: "Section") -> Self:
+        """This section's keys, copied from one that has more. Those that were unstated stay so."""
+        stated = wider.model_fields_set & cls.model_fields.keys()
+        return cast(Self, cls.model_construct(stated, **{key: getattr(wider, key) for key in cls.model_fields}))
+
+    def changed_from_default(self, *keys: str) -> list[str]:
+        """Those of these keys whose value is not the default. A stored run states every key, so `states` won't do."""
+        fields = type(self).model_fields
+        return [key for key in keys if getattr(self, key) != fields[key].get_default(call_default_factory=True)]
 
     def problems(self) -> Iterator[str]:
         """Settings of this section that do not go together. Each message starts with its full key."""

@@ -35,7 +35,7 @@ class PackingSummary:
 def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
     """Of the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
-    budget = config.largest_unit if stated == "auto" else stated
+    budget = config.engine_settings().largest_unit if stated == "auto" else stated
     order = rows.order(config)
     indices = order.indices(0, min(len(rows), size * SAMPLED_BATCHES))
     packs, tokens, padded = [], 0, 0

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from lorafit.models.families import read_shape
-from lorafit.plan.layout import Layout
-from lorafit.plan.parallel import AXES, workable_layouts
+from lorafit.plan.layout import AXES, Layout, workable_layouts
 
 DENSE = {
     "model_type": "qwen3",

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from lorafit.backends.kernel_check import check_kernels
-from lorafit.config.schema import Config
+from lorafit.config.engine import EngineSettings
 from lorafit.doctor.checks import EXPERTS, Row
 from lorafit.kernels.check import TOLERANCE, KernelFinding
 from lorafit.kernels.choice import ADA, capability_of
@@ -27,10 +27,8 @@ def kernel_rows(folder: Path, world: World) -> list[Row]:
     world.on_leader(lambda: (folder / "config.json").write_text(json.dumps(shape)))
     by_kernel: dict[str, list[tuple[int, KernelFinding]]] = defaultdict(list)
     for quantize in (None, "fp8") if capability_of(world.device) >= ADA else (None,):
-        config = Config.model_validate(
-            {"model": {"path": str(folder), "quantize": quantize}, "data": {"train": __file__}}
-        )
-        plan = make_plan(config, 1, check_memory=False)
+        settings = EngineSettings.model_validate({"model": {"path": str(folder), "quantize": quantize}})
+        plan = make_plan(settings, 1, check_memory=False)
         for rank, findings in enumerate(world.share(check_kernels(plan, world.device))):
             for finding in findings:
                 by_kernel[f"kernel {finding.operation} {finding.kernel} {plan.dtype}"].append((rank, finding))

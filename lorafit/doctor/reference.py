@@ -8,12 +8,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import OptimizerConfig
+from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
 
 # An eps above the gradients keeps an update proportional to them. With a usual one Adam's first updates are all sign,
 # and rounding in a gradient near zero would move a weight by the whole rate.
-LR, OPTIMIZER = 0.05, OptimizerConfig(eps=0.1, weight_decay=0.1)
+LR, OPTIMIZER = 0.05, AdamSettings(eps=0.1, weight_decay=0.1)
 
 
 class Trained(NamedTuple):

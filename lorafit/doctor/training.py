@@ -8,11 +8,11 @@ from torch import Tensor
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.build import build_trainer
-from lorafit.config.schema import Config
+from lorafit.config.engine import EngineSettings
 from lorafit.doctor.checks import Row, TrainingCheck
 from lorafit.doctor.models import LONG, random_adapter, random_batches
 from lorafit.doctor.reference import LR, OPTIMIZER, Trained, train_reference
-from lorafit.plan.parallel import AXES
+from lorafit.plan.layout import AXES
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
@@ -35,7 +35,7 @@ class TrainingChecker:
         """Every rank calls it, and rank 0 gets the row."""
         torch.compiler.reset()  # or the checks' graphs would add up to the compiler's limit
         trainer = build_trainer(self._plan(check), self.world)
-        spec = adapter_spec(trainer.plan.config.lora, trainer.projections)
+        spec = adapter_spec(trainer.plan.settings.lora, trainer.projections)
         adapter, start, losses = trainer.add_adapter(spec, OPTIMIZER), random_adapter(spec), []
         trainer.load_adapter(adapter, start.items())
         for batch in random_batches(long=check.dtype == "bfloat16"):
@@ -51,15 +51,15 @@ class TrainingChecker:
 
     def _plan(self, check: TrainingCheck) -> Plan:
         longest = LONG + 300 if check.dtype == "bfloat16" else 96  # a batch of short examples then takes several packs
-        recipe = {
+        settings = {
             "backend": check.backend,
             "model": {"path": str(self.models / check.model), "dtype": check.dtype},
-            "data": {"train": __file__, "max_length": longest},  # the recipe needs a file, which is not read
+            "data": {"max_length": longest},
             "parallel": {axis: getattr(check.layout, axis) for axis in AXES},
             "recompute": {"granularity": "full", "offload": True} if check.offload else {"granularity": "none"},
             "train": {"compile": check.compile, "micro_batch_tokens": longest},
         }
-        return make_plan(Config.model_validate(recipe), self.world.size)
+        return make_plan(EngineSettings.model_validate(settings), self.world.size)
 
     def _judge(self, check: TrainingCheck, spec: AdapterSpec, ours: Trained) -> Row:
         exact, limits = self._reference(check, spec, "float32"), [FLOAT32_LIMIT] * len(FIGURES)

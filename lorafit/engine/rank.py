@@ -17,9 +17,9 @@ from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
-from lorafit.config.distill import about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
+from lorafit.config.teacher import about_teacher
 from lorafit.data.datum import Floats
 from lorafit.engine.batch import Batch
 from lorafit.engine.launch.commands import Refused
@@ -73,7 +73,7 @@ class Rank:
         def add() -> AdapterState:
             lora, seed = config.lora, config.train.seed
             spec = replace(saved, dropout=lora.dropout) if saved else adapter_spec(lora, self.trainer.projections)
-            adapter = self.trainer.add_adapter(spec, config.optimizer if trainable else None, seed)
+            adapter = self.trainer.add_adapter(spec, config.engine_settings().optimizer if trainable else None, seed)
             if not saved:
                 self.trainer.load_adapter(adapter, starting_adapter(lora, spec, seed))
             return adapter
@@ -85,7 +85,7 @@ class Rank:
         spec, config = checkpoint.spec, checkpoint.config
 
         def add() -> AdapterState:
-            adapter = self.trainer.add_adapter(spec, config.optimizer, config.train.seed)
+            adapter = self.trainer.add_adapter(spec, config.engine_settings().optimizer, config.train.seed)
             self.trainer.load_state(adapter, checkpoint.state(), checkpoint.step)
             return adapter
 

@@ -27,7 +27,7 @@ def offloaded_bytes(plan: Plan, stage: int) -> float:
     if not recompute.offload or shape is None:
         return 0
     layers, count = plan.layout.stage_layers(shape.layers)[stage], recompute.num_layers or 1
-    if plan.config.backend != "megatron":
+    if plan.settings.backend != "megatron":
         inputs = count if recompute.method == "block" else layers
     elif recompute.tile_tokens:
         inputs = layers
@@ -59,7 +59,7 @@ class Activations:
         """`tokens` are a context rank's: by default those of the largest pack."""
         self.plan, self.shape, self.layout = plan, shape, plan.layout
         self.modules = plan.recompute.modules or []
-        self.is_megatron = plan.config.backend == "megatron"  # fsdp2 has transformers' norms and activation
+        self.is_megatron = plan.settings.backend == "megatron"  # fsdp2 has transformers' norms and activation
         self.tokens = tokens or plan.largest_pack / self.layout.context
         self.residual_tokens = self.tokens / (self.layout.tensor if self.layout.sequence else 1)
         self.bytes_per_feature = self.tokens * plan.value_bytes  # one value for each token
@@ -83,7 +83,7 @@ class Activations:
         """The logits of one chunk of tokens. Uncompiled, the softmax works in fp32, and GRPO's entropy takes a copy."""
         tokens = min(self._tile_tokens(), CHUNK_TOKENS["cpu" if self.plan.gpu_memory is None else "cuda"])
         size = self.plan.value_bytes
-        eager = FP32 * (1 + self.plan.config.samples) + 2 * size * (size < FP32)
+        eager = FP32 * (1 + self.plan.settings.samples) + 2 * size * (size < FP32)
         eager += 2 * FP32 * self.shape.capped  # a cap's slope, as it is made
         return tokens * self.shape.vocab / self.layout.tensor * (2 * size if self.plan.compile else eager)
 
@@ -112,7 +112,7 @@ class Activations:
         out = tile.bytes_per_feature * layer.products["out"].columns
         gating = 4 * out * (isinstance(spec, DeltaNet) or (isinstance(spec, Attention) and spec.gated))
         finishing = tile._feed_forward(layer).peak + 2 * tile.residual + out + gating
-        finishing += max(tile._input(layer.products["out"]) - out * (not self.plan.config.lora.dropout), 0)
+        finishing += max(tile._input(layer.products["out"]) - out * (not self.plan.settings.lora.dropout), 0)
         return across.kept + max(finishing, (across.peak - across.kept) / head_groups(spec, self.layout))
 
     def _across_attention(self, spec: Attention | Latent, layer: Layer) -> Cost:
@@ -177,9 +177,9 @@ class Activations:
         rows = self._routed_rows() if product.experts else self.tokens
         size = self.plan.value_bytes
         kept = 0 if normed and "layernorm" in self.modules and self.is_megatron else rows * product.columns * size
-        if self.plan.config.lora.dropout:
+        if self.plan.settings.lora.dropout:
             kept = rows * product.columns * (size + 1)  # the dropped input and its mask
-        if self.plan.config.lora.dora:
+        if self.plan.settings.lora.dora:
             kept += rows * product.rows * size
         return kept + rows * working_rank(self.plan, product) * size
 
@@ -222,16 +222,16 @@ class Activations:
         turned = spec.rope_dim if isinstance(spec, Latent) else spec.head_dim
         kept += 2 * self.bytes_per_feature * turned  # RoPE's sines
         # Its input is the kernel's output, which is counted, unless dropout makes a copy.
-        kept += max(self._input(layer["out"]) - out * (not self.plan.config.lora.dropout), 0)
+        kept += max(self._input(layer["out"]) - out * (not self.plan.settings.lora.dropout), 0)
         working = self.residual + 2 * queries + 4 * keys + self._attention_workspace(queries, keys)
         return Cost(kept, kept + working)
 
     def _attention_workspace(self, queries: float, keys: float) -> float:
         """On a GPU, backward holds the queries' gradient in fp32, and the keys' and values' for each query head."""
-        config, widen = self.plan.config, FP32 / self.plan.value_bytes
+        settings, widen = self.plan.settings, FP32 / self.plan.value_bytes
         if self.plan.gpu is None:
             return 0
-        if not (config.data.packing and config.train.share_prefixes):
+        if not (settings.data.packing and settings.train.share_prefixes):
             return (widen + 2) * queries
         copies = most_call_keys(self.plan.largest_pack) / self.plan.largest_pack
         return (widen + 1 + 2 * copies) * queries + (2 * widen + (4 + widen) * copies) * keys
@@ -280,13 +280,13 @@ class Activations:
         kept = self._input(gate_up, normed=True) + (2 if self.is_megatron else 3) * units + self._input(down)
         eager = 4 if down.rank else 5  # an adapter's kept input is freed in time to make room for one
         working = (eager if self.is_megatron and not self.plan.compile else 2) * units
-        if self.plan.config.model.quantize == "nf4":
+        if self.plan.settings.model.quantize == "nf4":
             working += gate_up.rows * gate_up.columns * self.plan.value_bytes  # dequantised for each use
         return Cost(kept, kept + working + self.residual)
 
     def _is_fused(self, product: Product) -> bool:
-        lora, kernel = self.plan.config.lora, self.plan.kernel("mlp", product.stacked_rank)
-        quantized, biased = bool(self.plan.config.model.quantize), bool(self.shape.mlp and self.shape.mlp.bias)
+        lora, kernel = self.plan.settings.lora, self.plan.kernel("mlp", product.stacked_rank)
+        quantized, biased = bool(self.plan.settings.model.quantize), bool(self.shape.mlp and self.shape.mlp.bias)
         fuses = fuses_mlp(kernel, quantized=quantized, biased=biased, dora=lora.dora, dropout=lora.dropout)
         return self.is_megatron and product.rank > 0 and fuses
 

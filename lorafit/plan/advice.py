@@ -5,18 +5,15 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from lorafit.config.parallel import ParallelConfig
-from lorafit.config.recompute import RecomputeConfig
-from lorafit.plan.fit import HEADROOM
+from lorafit.config.engine import ParallelConfig, RecomputeConfig
 from lorafit.plan.gpus import NODE_GPUS, launch_flags
-from lorafit.plan.layout import Layout
+from lorafit.plan.layout import AXES, Layout, by_nearness, layout_overrides, workable_layouts
 from lorafit.plan.memory import estimate, training_phase
-from lorafit.plan.parallel import AXES, by_nearness, layout_overrides, workable_layouts
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import vllm_tensor_sizes
-from lorafit.plan.search import RESTART_MARGIN, choose, fits, fitted
+from lorafit.plan.search import HEADROOM, RESTART_MARGIN, choose, fits, fitted
 
-MOST_RANKS = 128  # in a suggestion
+MOST_RANKS = 128  # no suggestion asks for more
 LENGTH_STEP = 256  # a suggested data.max_length is a multiple of this
 SECTIONS = ("model", "data", "recompute", "train", "rollout")
 
@@ -39,28 +36,28 @@ def nearest_fits(plan: Plan, limit: float | None = None) -> list[str]:
     found = [_first_fit([free], limit)]
     if not found[0]:
         found = [_first_fit(_other_layouts(free, limit), limit)]
-        if plan.config.model.quantize != "nf4" and _can_quantize(plan):
+        if plan.settings.model.quantize != "nf4" and _can_quantize(plan):
             found.append(_first_fit([free.changed(model={"quantize": "nf4"})], limit))
-        if plan.config.backend == "megatron" and plan.sizes and plan.sizes.experts and not plan.expert_form:
+        if plan.settings.backend == "megatron" and plan.sizes and plan.sizes.experts and not plan.expert_form:
             found.append(_first_fit([free.changed(model={"quantize_experts": True})] * _can_quantize(plan), limit))
     return [_suggestion(plan, each) for each in (*found, _shortened(plan, limit)) if each]
 
 
 def _unstated(plan: Plan) -> Plan:
     """The plan with recompute and a large micro-batch left to `auto`. Offload or tiles that were asked for stay."""
-    stated = plan.config.recompute
+    stated = plan.settings.recompute
     recompute = RecomputeConfig(offload=stated.offload or None, tile_tokens=stated.tile_tokens or None)
     free = plan.changed(recompute=recompute.model_dump())
-    if plan.config.train.micro_batch_tokens != "auto" and plan.micro_batch_tokens > plan.config.largest_unit:
+    if plan.settings.train.micro_batch_tokens != "auto" and plan.micro_batch_tokens > plan.settings.largest_unit:
         return free.changed(train={"micro_batch_tokens": "auto"})
     return free
 
 
 def _can_quantize(plan: Plan) -> bool:
-    """vLLM must then be given the quantised base, which these cannot be."""
+    """vLLM must be given the quantised base. It cannot be with a quantised checkpoint, or on an outside server."""
     shape = plan.sizes
     is_stored_quantized = shape is not None and (shape.block_fp8 or bool(shape.experts and shape.experts.mxfp4))
-    return not (plan.sampler == "vllm" and (is_stored_quantized or plan.config.rollout.servers))
+    return not (plan.sampler == "vllm" and (is_stored_quantized or plan.settings.rollout.servers))
 
 
 def _first_fit(candidates: Iterable[Plan], limit: float | None) -> Plan | None:
@@ -76,8 +73,8 @@ def _first_fit(candidates: Iterable[Plan], limit: float | None) -> Plan | None:
 def _samplers(plan: Plan) -> Iterator[Plan]:
     """The plan, then with ever more room for the sampler."""
     yield plan
-    rollout = plan.config.rollout
-    if not plan.config.samples or rollout.servers:
+    rollout = plan.settings.rollout
+    if not plan.settings.samples or rollout.servers:
         return
     arguments = {key: value for key, value in rollout.vllm_args.items() if key != "gpu_memory_utilization"}
     for key, value in {"offload_base": "auto", "vllm_args": arguments, "tensor": "auto"}.items():
@@ -89,7 +86,7 @@ def _samplers(plan: Plan) -> Iterator[Plan]:
 
 
 def _other_layouts(plan: Plan, limit: float | None) -> Iterator[Plan]:
-    """With the layout left to the plan: on the same ranks, then on twice as many, and so on."""
+    """The plan with its layout left open: on the same ranks, then on twice as many, and so on."""
     if not limit and all(phase.fits() for phase in estimate(plan)):
         return  # it is the host that lacks memory
     ranks = plan.layout.ranks
@@ -100,7 +97,7 @@ def _other_layouts(plan: Plan, limit: float | None) -> Iterator[Plan]:
         if plan.shape:
             yield replace(free, layout=Layout(ranks))
         else:  # the plan splits no family outside our table by itself, but the user may try
-            for layout in by_nearness(workable_layouts(plan.sizes, ranks, plan.config.backend), Layout(ranks)):
+            for layout in by_nearness(workable_layouts(plan.sizes, ranks, plan.settings.backend), Layout(ranks)):
                 yield replace(free.changed(parallel={axis: getattr(layout, axis) for axis in AXES}), layout=layout)
         ranks *= 2
 
@@ -108,11 +105,11 @@ def _other_layouts(plan: Plan, limit: float | None) -> Iterator[Plan]:
 def _shortened(plan: Plan, limit: float | None) -> Plan | None:
     """The plan at the longest `data.max_length` that fits its layout, with headroom if any length leaves that."""
     assert plan.gpu_memory is not None
-    lengths = range((plan.config.data.max_length - 1) // LENGTH_STEP * LENGTH_STEP, 0, -LENGTH_STEP)
+    lengths = range((plan.settings.data.max_length - 1) // LENGTH_STEP * LENGTH_STEP, 0, -LENGTH_STEP)
 
     def at(length: int) -> Plan:
         shorter = plan.changed(data={"max_length": length})
-        if plan.config.samples and plan.config.rollout.max_new_tokens >= length:
+        if plan.settings.samples and plan.settings.rollout.max_new_tokens >= length:
             return shorter.changed(rollout={"max_new_tokens": length // 2})
         return shorter
 
@@ -125,14 +122,14 @@ def _shortened(plan: Plan, limit: float | None) -> Plan | None:
 
 def _suggestion(stated: Plan, found: Plan) -> str:
     words, layout = [], " ".join(layout_overrides(Layout(), found.layout))
-    if found.config.parallel != stated.config.parallel:
+    if found.settings.parallel != stated.settings.parallel:
         words += layout_overrides(stated.layout, found.layout)
     for name in SECTIONS:
-        before = getattr(stated.config, name)
-        for key, value in getattr(found.config, name):
+        before = getattr(stated.settings, name)
+        for key, value in getattr(found.settings, name):
             if value == getattr(before, key):
                 continue
-            if key == "vllm_args":  # never echoed, as it may hold a key
+            if key == "vllm_args":  # it is never printed, as it may hold a key
                 words.append("rollout.vllm_args.gpu_memory_utilization=null")
             else:
                 value = found.rollout_tensor if key == "tensor" else value
@@ -140,9 +137,9 @@ def _suggestion(stated: Plan, found: Plan) -> str:
     if found.layout.ranks != stated.layout.ranks:
         words.append(launch_flags(found.layout.ranks, stated.node_gpus))
     change = f"With {' '.join(words)}" if words else "As it is,"
-    is_chosen = layout and not (stated.config.parallel.is_stated or found.config.parallel.is_stated)
+    is_chosen = layout and not (stated.settings.parallel.is_stated or found.settings.parallel.is_stated)
     choices = f"{layout}, {found.choices()}" if is_chosen else found.choices()
     line = f"{change} it trains in {training_phase(found).total:.1f} GiB: {choices}."
-    if found.config.data.max_length < stated.config.data.max_length:
-        return f"{line} Longer rows are then {'left out' if stated.config.samples else 'cut'}."
+    if found.settings.data.max_length < stated.settings.data.max_length:
+        return f"{line} Longer rows are then {'left out' if stated.settings.samples else 'cut'}."
     return line

@@ -9,7 +9,7 @@ from functools import cache
 from lorafit.errors import InputError
 
 GIB = 2**30
-NODE_GPUS = 8  # where a job's nodes are not stated
+NODE_GPUS = 8  # a node is taken to have this many, unless the job says otherwise
 PCIE_LINK = 32  # GB/s
 NO_DEVICE = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE, which a machine without GPUs gives
 COMPUTE_CAPABILITY = (75, 76)  # the driver's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -60,7 +60,7 @@ TYPICAL_CARD = next(card for card in CARDS if card.name == "H100")  # supplies w
 
 
 def find_card(name: str) -> Gpu | None:
-    """By our name or the driver's, in any letter case. A variant with other rates, such as a MIG slice, is None."""
+    """Look a card up by our name or the driver's. A variant with other rates, such as a MIG slice, is not found."""
     return next((card for card in CARDS if FILLER.sub("", card.name) == FILLER.sub("", name.upper())), None)
 
 
@@ -80,7 +80,7 @@ def stated_gpu(name: str | None, memory_gib: float | None) -> Gpu | None:
 
 @cache
 def find_driver() -> Driver | None:
-    """None on a machine that has no GPU, or shows none to this process."""
+    """The CUDA driver, or None on a machine that has no GPU or shows none to this process."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
@@ -96,7 +96,7 @@ def find_driver() -> Driver | None:
 
 @cache
 def find_gpus() -> list[Gpu]:
-    """Asks the CUDA driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG hold. It takes no memory on a GPU."""
+    """Ask the CUDA driver, as torch does, so CUDA_VISIBLE_DEVICES and MIG hold. It takes no memory on a GPU."""
     driver, count = find_driver(), ctypes.c_int()
     if driver is None or driver.error or driver.library.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -120,7 +120,7 @@ def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
 
 
 def ranks_on_a_node(ranks: int, node_gpus: int = NODE_GPUS) -> int:
-    """With the ranks on as few equal nodes as will hold them."""
+    """How many ranks each node gets, on as few equal nodes as will hold them."""
     return max(count for count in range(1, node_gpus + 1) if ranks % count == 0)
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorafit.plan.fit import SHORT_EXAMPLE
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
+from lorafit.plan.search import SHORT_EXAMPLE
 from lorafit.plan.speed import StepTime, Workload
 
 GRAPH_MULTIPLE = 256  # such packs are padded to a multiple of this, so that few sizes are recorded

@@ -19,15 +19,15 @@ from lorafit.plan.weights import (
     stage_products,
 )
 
-# In GiB. These are allowances, where the rest is counted.
+# These are allowances, in GiB. Everything else is counted.
 CUDA_CONTEXT = 1.0  # with the kernels and cuBLAS's workspace
 NCCL_BUFFERS = 1.0
 VLLM_WORKING = 2.0  # its activations and CUDA graphs
-VLLM_CONTEXT = 1.5  # which it holds even asleep
+VLLM_CONTEXT = 1.5  # vLLM holds this even while it sleeps
 SYNC_BUCKET = 0.5
-MOST_SHARE = 0.9  # of a GPU, for vLLM
-SHARE_MARGIN = 0.05  # of a shared GPU, for what the idle trainer holds beyond its estimate
-# As shares of the activations and the log-prob chunk, whose sizes change with every pack.
+MOST_SHARE = 0.9  # vLLM takes at most this share of a GPU
+SHARE_MARGIN = 0.05  # this share of a colocated GPU is left for what the idle trainer holds beyond its estimate
+# These are shares of the activations and the log-prob chunk, whose sizes change with every pack.
 FRAGMENTATION = 0.1
 UNEVEN_ROUTING = 0.15  # under expert parallelism, for a pack that is routed more unevenly than the count allows
 
@@ -67,12 +67,12 @@ class Phase:
         return (self.left or 0) >= 0 and not self.sampler_shortfall
 
     def parts(self) -> str:
-        """Its rows in a line, without the negligible ones."""
+        """The rows in one line, without the negligible ones."""
         return ", ".join(f"{LABELS[key]} {gib:.1f}" for key, gib in self.rows.items() if gib >= 0.05)
 
 
 def estimate(plan: Plan) -> list[Phase]:
-    """Empty for a model whose sizes cannot be read from its config.json."""
+    """The phases of a step. There are none for a model whose sizes cannot be read from its config.json."""
     if plan.sizes is None:
         return []
     return [phase for phase in (training_phase(plan), sampling_phase(plan)) if phase]
@@ -92,7 +92,7 @@ def training_phase(plan: Plan) -> Phase:
             "logprob_chunk": chunk / GIB,
             "reserve": _reserve(plan, peak / GIB),
         }
-        if teacher:  # it scores before the student's pass, in the room that this then takes
+        if teacher:  # it scores before the student's pass, so the two use the same room
             rows["teacher"] = (teacher.weights + teacher.adapter + max(teacher.working - peak, 0)) / GIB
         if plan.samples_beside and plan.sampler == "vllm":
             rows["sampler"] = VLLM_CONTEXT
@@ -101,15 +101,15 @@ def training_phase(plan: Plan) -> Phase:
 
 
 def sampling_phase(plan: Plan) -> Phase | None:
-    """vLLM's KV cache takes the rest of its share, which must hold one sequence. None if no GPU of ours samples."""
-    config, shape = plan.config, plan.sizes
-    if not config.samples or config.rollout.servers or shape is None:
+    """vLLM's KV cache takes the rest of its share, which must hold one sequence. Outside servers have no phase."""
+    settings, shape = plan.settings, plan.sizes
+    if not settings.samples or settings.rollout.servers or shape is None:
         return None
     weights = held_bytes(plan, shape) / GIB
     if plan.sampler == "transformers" or plan.gpu_memory is None:
-        rows = _idle_trainer(plan, shape) if config.rollout.colocate else {"reserve": VLLM_CONTEXT}
+        rows = _idle_trainer(plan, shape) if settings.rollout.colocate else {"reserve": VLLM_CONTEXT}
         together = min(TRANSFORMERS_SEQUENCES, math.ceil(plan.step_sequences / plan.layout.ranks))
-        cache = together * sequence_bytes(plan, shape, config.data.max_length) / GIB
+        cache = together * sequence_bytes(plan, shape, settings.data.max_length) / GIB
         return Phase("sampling", rows | {"sampler": weights, "kv_cache": cache}, plan.gpu_memory)
     rows = _beside_vllm(plan, shape)
     cache = _share(plan, sum(rows.values())) * plan.gpu_memory - weights - VLLM_WORKING
@@ -138,7 +138,7 @@ def offloadable_bytes(plan: Plan, shape: ModelShape) -> float:
 
 def _share(plan: Plan, taken: float | None) -> float:
     """`taken` is the GiB that stay outside vLLM's share, or None if there is no estimate."""
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     if isinstance(stated := rollout.vllm_args.get("gpu_memory_utilization"), int | float):
         return stated
     if not rollout.colocate:
@@ -150,7 +150,7 @@ def _share(plan: Plan, taken: float | None) -> float:
 
 def _beside_vllm(plan: Plan, shape: ModelShape) -> dict[str, float]:
     """What a sampling GPU holds outside vLLM's share."""
-    rows = _idle_trainer(plan, shape) if plan.config.rollout.colocate else {"reserve": 0}
+    rows = _idle_trainer(plan, shape) if plan.settings.rollout.colocate else {"reserve": 0}
     return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + SYNC_BUCKET * plan.merge_lora}
 
 
@@ -170,8 +170,8 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
 
 
 class TeacherBytes(NamedTuple):
-    weights: float = 0  # of a second model, which go to the host with the base
-    working: float = 0  # what that takes while it scores
+    weights: float = 0  # a second model's weights, which go to the host with the base
+    working: float = 0  # what that model takes while it scores
     adapter: float = 0
 
 

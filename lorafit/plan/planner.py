@@ -1,30 +1,28 @@
-"""Check a recipe against the model and the machine, and decide each `auto`."""
+"""Checking an engine's settings against the model and the machine, and making its plan."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.resolve import adapter_spec
-from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.distill import about_teacher, as_teachers
+from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.config.engine import EngineSettings
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
-from lorafit.config.schema import Config
+from lorafit.config.teacher import about_teacher, as_teachers
 from lorafit.errors import InputError
 from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
 from lorafit.plan.advice import nearest_fits
 from lorafit.plan.gpus import GIB, Gpu, find_gpus, stated_gpu
-from lorafit.plan.host import host_phase
-from lorafit.plan.layout import Layout
-from lorafit.plan.machine import host_memory
+from lorafit.plan.host import host_memory, host_phase
+from lorafit.plan.layout import Layout, beyond_fsdp2, fewest_ranks, layout_overrides, layout_problems, stated_layout
 from lorafit.plan.memory import estimate, sampling_phase
-from lorafit.plan.parallel import beyond_fsdp2, fewest_ranks, layout_overrides, layout_problems, stated_layout
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings, tile_problems
 from lorafit.plan.requirements import (
@@ -35,15 +33,27 @@ from lorafit.plan.requirements import (
     machine_problems,
     package_problems,
 )
-from lorafit.plan.rollout import check_rollout, merges_lora, sampler_backend, served_adapter
+from lorafit.plan.rollout import merges_lora, rollout_problems, rollout_warnings, sampler_backend, served_adapter
 from lorafit.plan.sampler import state_blocks
 from lorafit.plan.search import choose, reasons
-from lorafit.plan.survey import SURVEYED_EXCESS, Surveyor
 from lorafit.plan.teacher import vocabulary_problems
+
+SURVEYED_EXCESS = 1.1  # the factor by which the estimate may overstate a model whose weights were counted
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is learnt of a model outside our families by building it with no weights. That needs torch."""
+
+    projections: list[Projection]  # every projection that can take an adapter
+    lookalike: dict[str, Any]  # the config.json of a Llama with as many weights
+
+
+type Surveyor = Callable[[ModelConfig], Survey]
 
 
 def make_plan(
-    config: Config,
+    settings: EngineSettings,
     ranks: int | None = None,
     gpu_memory: float | None = None,
     check_memory: bool = True,
@@ -52,26 +62,26 @@ def make_plan(
     nodes: int = 1,
     surveyor: Surveyor | None = None,
 ) -> Plan:
-    """Raises InputError with every problem. `ranks` are those of all the nodes together.
+    """Decide every `auto`, or raise InputError with every problem. `ranks` counts those of all the nodes together.
 
     A card's name in `gpu`, or a `gpu_memory` in GiB, plans for another machine than this one.
     """
-    backend, backend_warnings = _backend(config)
-    config = config.model_copy(update={"backend": backend})
+    backend, backend_warnings = _backend(settings)
+    settings = settings.model_copy(update={"backend": backend})
     stated = stated_gpu(gpu, gpu_memory)
     gpus = [] if stated else find_gpus()
     card = stated or _weakest(gpus)
-    ranks = ranks or _default_ranks(config, len(gpus), nodes)
+    ranks = ranks or _default_ranks(settings, len(gpus), nodes)
     is_here = ranks // nodes <= len(gpus)  # with more ranks on a node than this one has GPUs, it is for other machines
     plan = Plan(
-        config=config,
+        settings=settings,
         shape=None,
-        layout=stated_layout(config, ranks),
-        dtype=_dtype(config, card),
+        layout=stated_layout(settings, ranks),
+        dtype=_dtype(settings, card),
         recompute=NONE,
-        micro_batch_tokens=config.largest_unit,
-        compile=card is not None if config.train.compile == "auto" else config.train.compile,
-        rollout_tensor=config.rollout.stated_tensor,
+        micro_batch_tokens=settings.largest_unit,
+        compile=card is not None if settings.train.compile == "auto" else settings.train.compile,
+        rollout_tensor=settings.rollout.stated_tensor,
         gpu=card,
         nodes=nodes,
         is_elsewhere=stated is not None,
@@ -88,18 +98,18 @@ def make_plan(
     return replace(plan, reasons=tuple(reasons(plan)), warnings=warnings)
 
 
-def _backend(config: Config) -> tuple[str, list[str]]:
-    """With a warning for each field that keeps a model of one of Megatron's families from it."""
-    if config.backend != "auto":
-        return config.backend, []
+def _backend(settings: EngineSettings) -> tuple[str, list[str]]:
+    """Decide `backend`. Also give a warning for each field of config.json that rules Megatron out."""
+    if settings.backend != "auto":
+        return settings.backend, []
     try:
-        config_json = read_config(config.model.path, config.model.revision)
+        config_json = read_config(settings.model.path, settings.model.revision)
         fields = needs_fsdp2(config_json)
-    except InputError:  # reported with the other problems
+    except InputError:  # it is reported later, with the other problems
         return "megatron", []
-    if config.megatron.overrides or config.model.loader != "auto":
+    if settings.megatron.overrides or settings.model.loader != "auto":
         return "megatron", []
-    if fields and not (beyond_fsdp2(config) or config.model.quantize_experts):
+    if fields and not (beyond_fsdp2(settings) or settings.model.quantize_experts):
         return "fsdp2", [
             f"backend: this run is on fsdp2, as config.json has {name} {value!r}, which Megatron cannot honour."
             for name, value in fields.items()
@@ -116,81 +126,71 @@ def _weakest(gpus: list[Gpu]) -> Gpu | None:
 
 
 def _checked(plan: Plan, gpus: list[Gpu], surveyor: Surveyor | None) -> Plan:
-    """The plan with its model, adapter and warnings."""
-    config = plan.config
+    """Add the model, the adapter, the teacher and the warnings to the plan, or raise every problem with them."""
+    settings = plan.settings
     problems: list[str] = []
     warnings: list[str] = []
     config_json: dict[str, Any] = {}
     try:
-        config_json = read_config(config.model.path, config.model.revision)
-        plan = _with_model(plan, config_json, _loader(config, config_json))
+        config_json = read_config(settings.model.path, settings.model.revision)
+        plan = _with_model(plan, config_json, _loader(settings, config_json))
         if plan.shape:
-            plan = replace(plan, spec=adapter_spec(config.lora, plan.shape.projections()))
+            plan = replace(plan, spec=adapter_spec(settings.lora, plan.shape.projections()))
         elif surveyor and _can_survey(plan, config_json):
-            survey = surveyor(config.model)
+            survey = surveyor(settings.model)
             plan = replace(plan, lookalike=rough_shape(survey.lookalike), lookalike_excess=SURVEYED_EXCESS)
-            adapter_spec(config.lora, survey.projections)  # refuses targets that this model does not have
+            adapter_spec(settings.lora, survey.projections)  # refuses targets that this model does not have
     except InputError as error:
         problems += error.problems
     plan = replace(plan, sampler=sampler_backend(plan), has_recurrent_layers=has_recurrent_layers(config_json))
     problems += machine_problems(plan, gpus)
-    problems += layout_problems(config, plan.layout, plan.sizes)
-    problems += recompute_problems(config.recompute, plan.stage_layers)
+    problems += layout_problems(settings, plan.layout, plan.sizes)
+    problems += recompute_problems(settings.recompute, plan.stage_layers)
     problems += tile_problems(plan)
     problems += [*card_problems(plan), *checkpoint_problems(plan, config_json), *package_problems(plan)]
-    if config.task == "distill" and config_json:
+    if config_json:
         try:
             with about_teacher():
                 plan = _with_teacher(plan)
         except InputError as error:
             problems += error.problems
-    if config.samples:
+    if settings.samples:
         plan = replace(plan, merge_lora=merges_lora(plan, config_json))
-        findings = check_rollout(plan, config_json, len(gpus) if plan.host_memory else None)
-        problems += findings.problems
-        warnings += findings.warnings
+        problems += rollout_problems(plan, config_json, len(gpus) if plan.host_memory else None)
+        warnings += rollout_warnings(plan)
     if problems:
         raise InputError(*problems)
     if plan.sampler == "vllm" and not plan.merge_lora and plan.sizes:
-        plan = replace(plan, lora_slot_values=served_adapter(config, plan.spec).slot_values(plan.sizes))
+        plan = replace(plan, lora_slot_values=served_adapter(settings, plan.spec).slot_values(plan.sizes))
     return replace(plan, warnings=(*_warnings(plan, config_json), *warnings, *plan.warnings))
 
 
 def _with_teacher(plan: Plan) -> Plan:
-    """The plan with its teacher, and the warnings about that."""
-    config, distill = plan.config, plan.config.distill
-    if distill.teacher is None or distill.kind == "server":
+    """Add the teacher to the plan, with the warnings about it."""
+    settings, stated = plan.settings, plan.settings.teacher
+    if stated is None or stated.kind == "server" or settings.teacher_is_base:
         return plan
-    if distill.kind == "adapter":
-        lora = LoraConfig(from_adapter=distill.teacher)
-        spec = adapter_spec(lora, plan.shape.projections()) if plan.shape else None
-        return replace(plan, teacher_spec=spec, warnings=tuple(_other_base(distill.teacher, config.model.path)))
-    identity = {"path": distill.teacher, "revision": distill.teacher_revision, "quantize": distill.teacher_quantize}
-    if config.model.model_dump(include=set(identity)) == identity:  # the base serves, with no second copy
-        if not config.lora.from_adapter:
-            raise InputError(
-                "distill.teacher: is the model that the student starts as, so there is nothing to learn. "
-                "Name another model, or an adapter's folder."
-            )
-        return plan
-    config_json, backend = read_config(distill.teacher, distill.teacher_revision), distill.teacher_backend
+    if stated.kind == "adapter":
+        spec = adapter_spec(LoraConfig(from_adapter=stated.path), plan.shape.projections()) if plan.shape else None
+        return replace(plan, teacher_spec=spec, warnings=tuple(_other_base(stated.path, settings.model.path)))
+    config_json, backend = read_config(stated.path, stated.revision), stated.backend
     if backend == "auto":
         is_megatrons = is_native(config_json) and not needs_fsdp2(config_json)
-        backend = "megatron" if config.backend == "megatron" and is_megatrons else "fsdp2"
-    own = Config(
+        backend = "megatron" if settings.backend == "megatron" and is_megatrons else "fsdp2"
+    own = EngineSettings(
         backend=backend,
-        model=ModelConfig(**identity, trust_remote_code=config.model.trust_remote_code),
-        data=config.data,
-        train=config.train.model_copy(update={"cuda_graphs": False}),
+        model=ModelConfig(**stated.model_dump(exclude={"backend"}), trust_remote_code=settings.model.trust_remote_code),
+        data=settings.data,
+        train=settings.train.model_copy(update={"cuda_graphs": False}),
     )
     loader: Loader = "native" if backend == "megatron" else "transformers"
-    empty = replace(plan, config=own, shape=None, lookalike=None, spec=None, sampler="transformers")
+    empty = replace(plan, settings=own, shape=None, lookalike=None, spec=None, sampler="transformers")
     teacher = _with_model(empty, config_json, loader)
-    if teacher.shape:  # with no sites, so that its weights leave no room for an adapter
+    if teacher.shape:  # an adapter with no sites keeps its weights from leaving room for one
         teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
     problems = [*card_problems(teacher), *checkpoint_problems(teacher, config_json), *package_problems(teacher)]
     problems += vocabulary_problems(plan, teacher)
-    if distill.teacher_backend == "megatron":
+    if stated.backend == "megatron":
         problems += layout_problems(own, plan.layout, teacher.sizes)
     if problems:
         raise InputError(*problems)
@@ -201,7 +201,7 @@ def _with_teacher(plan: Plan) -> Plan:
 
 
 def _other_base(adapter: str, base: str) -> Iterator[str]:
-    """By name alone, as folders move. An adapter fits any model of its base's sizes."""
+    """An adapter fits any model of its base's sizes, so compare the names. Folders move, so their paths are not."""
     named = str(read_json(Path(adapter, CONFIG_FILE)).get("base_model_name_or_path") or base)
     if Path(named).name != Path(base).name:
         yield f"distill.teacher: this adapter was trained on {named}, and here it runs on {base}."
@@ -211,7 +211,7 @@ def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan
     if loader == "native" and not is_native(config_json):
         raise unknown_to_megatron(config_json)
     try:
-        return replace(plan, loader=loader, shape=read_shape(config_json, plan.config.backend))
+        return replace(plan, loader=loader, shape=read_shape(config_json, plan.settings.backend))
     except InputError:
         if loader == "native":
             raise
@@ -222,7 +222,7 @@ def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan
 
 def _can_survey(plan: Plan, config_json: dict[str, Any]) -> bool:
     """A model's own code is left to the job, since it may need packages that only the job's machine has."""
-    runs_own_code = plan.config.model.trust_remote_code and "auto_map" in config_json
+    runs_own_code = plan.settings.model.trust_remote_code and "auto_map" in config_json
     return plan.loader == "transformers" and not runs_own_code and not any(checkpoint_problems(plan, config_json))
 
 
@@ -230,10 +230,10 @@ def has_bridge() -> bool:
     return find_spec("megatron.bridge") is not None
 
 
-def _loader(config: Config, config_json: dict[str, Any]) -> Loader:
-    if config.backend == "fsdp2":
+def _loader(settings: EngineSettings, config_json: dict[str, Any]) -> Loader:
+    if settings.backend == "fsdp2":
         return "transformers"
-    family, stated = str(config_json.get("model_type")), config.model.loader
+    family, stated = str(config_json.get("model_type")), settings.model.loader
     if stated == "native" or (stated == "auto" and (is_native(config_json) or family not in BRIDGE_MODULES)):
         return "native"
     if family not in BRIDGE_MODULES:
@@ -247,16 +247,16 @@ def _loader(config: Config, config_json: dict[str, Any]) -> Loader:
     return "bridge"
 
 
-def _default_ranks(config: Config, gpus: int, nodes: int) -> int:
+def _default_ranks(settings: EngineSettings, gpus: int, nodes: int) -> int:
     if gpus:
-        return nodes * max(gpus - config.rollout.own_gpus, 1)
-    return math.lcm(nodes, fewest_ranks(stated_layout(config, 1)))
+        return nodes * max(gpus - settings.rollout.own_gpus, 1)
+    return math.lcm(nodes, fewest_ranks(stated_layout(settings, 1)))
 
 
-def _dtype(config: Config, gpu: Gpu | None) -> Literal["bfloat16", "float32"]:
-    if config.model.dtype == "auto":
+def _dtype(settings: EngineSettings, gpu: Gpu | None) -> Literal["bfloat16", "float32"]:
+    if settings.model.dtype == "auto":
         return "bfloat16" if gpu and has_bf16(gpu) else "float32"
-    return config.model.dtype
+    return settings.model.dtype
 
 
 def _is_beyond_doubt(plan: Plan) -> bool:
@@ -269,13 +269,13 @@ def _is_beyond_doubt(plan: Plan) -> bool:
 
 
 def _memory_problems(plan: Plan) -> Iterator[str]:
-    settings = f"at data.max_length={plan.config.data.max_length} with {plan.choices()}"
-    if not plan.config.parallel.is_stated and (words := layout_overrides(Layout(), plan.layout)):
-        settings += f", and with {' '.join(words)}, which of the layouts of {plan.layout.ranks} GPUs needs least"
+    tried = f"at data.max_length={plan.settings.data.max_length} with {plan.choices()}"
+    if not plan.settings.parallel.is_stated and (words := layout_overrides(Layout(), plan.layout)):
+        tried += f", and with {' '.join(words)}, which of the layouts of {plan.layout.ranks} GPUs needs least"
     for phase in estimate(plan):
         if phase.capacity and phase.total > phase.capacity:
             yield (
-                f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, {settings}: "
+                f"Memory: {phase.name} needs {phase.total:.1f} GiB and a GPU has {phase.capacity:.4g}, {tried}: "
                 f"{phase.parts()}."
             )
         elif phase.sampler_shortfall:
@@ -285,14 +285,14 @@ def _memory_problems(plan: Plan) -> Iterator[str]:
             )
     if (host := host_phase(plan)) and not host.fits():
         yield (
-            f"Memory: the host needs {host.total:.1f} GiB and this job may use {host.capacity:.1f}, {settings}: "
+            f"Memory: the host needs {host.total:.1f} GiB and this job may use {host.capacity:.1f}, {tried}: "
             f"{host.parts()}. Give the job more host memory, as with Slurm's --mem or Docker's --memory."
         )
 
 
 def _sequence_limit_problem(plan: Plan) -> str | None:
     """vLLM would raise this only once it had loaded the model."""
-    arguments, phase = plan.config.rollout.vllm_args, sampling_phase(plan)
+    arguments, phase = plan.settings.rollout.vllm_args, sampling_phase(plan)
     stated = arguments.get("max_num_seqs")
     if not (isinstance(stated, int) and phase and plan.shape and plan.gpu) or arguments.get("enforce_eager"):
         return None
@@ -305,14 +305,14 @@ def _sequence_limit_problem(plan: Plan) -> str | None:
 
 
 def _idle_rank_warnings(plan: Plan) -> Iterator[str]:
-    has_pairs = plan.config.task == "dpo" and plan.config.data.packing
-    if (plan.config.train.batch_size if has_pairs else plan.step_sequences) < plan.layout.data:
-        units = "pairs" if has_pairs else "sequences"
+    together = plan.settings.usage.unit_examples
+    if plan.step_sequences // together < plan.layout.data:
+        units = "pairs" if together == 2 else "sequences"
         yield f"train.batch_size: a step has fewer {units} than the {plan.layout.data} data-parallel ranks."
 
 
 def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
-    config = plan.config
+    settings = plan.settings
     if plan.shape is None and plan.gpu_memory is not None:
         yield (
             "The memory estimate takes this model for a Llama of the same sizes, so it is rough."
@@ -320,23 +320,23 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
             else "There is no memory estimate, as config.json does not give this model's sizes under the usual names."
         )
     yield from card_warnings(plan)
-    if config.parallel.sequence is True and plan.layout.tensor == 1:
+    if settings.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
-    yield from recompute_warnings(config.recompute, plan.sizes, config.backend)
-    if config.recompute.offload and plan.gpu_memory is None:
+    yield from recompute_warnings(settings.recompute, plan.sizes, settings.backend)
+    if settings.recompute.offload and plan.gpu_memory is None:
         yield "recompute.offload saves no memory on a CPU."
-    if not config.data.packing and config.train.micro_batch_tokens != "auto":
+    if not settings.data.packing and settings.train.micro_batch_tokens != "auto":
         yield "train.micro_batch_tokens has no effect with data.packing=false: each example goes alone."
-    if not config.data.packing and config.train.share_prefixes and "share_prefixes" in config.train.model_fields_set:
+    if not settings.data.packing and settings.train.share_prefixes and settings.train.states("share_prefixes"):
         yield "train.share_prefixes has no effect with data.packing=false: each example goes alone."
-    if config.model.quantize and plan.sizes and plan.sizes.experts and not plan.expert_form:
+    if settings.model.quantize and plan.sizes and plan.sizes.experts and not plan.expert_form:
         yield "model.quantize leaves the routed experts, which are most of this model. Add model.quantize_experts=true."
-    if config.model.quantize_experts and plan.expert_form != "nf4":
+    if settings.model.quantize_experts and plan.expert_form != "nf4":
         reason = "are in four bits already" if plan.expert_form else "are none"
         yield f"model.quantize_experts has no effect, as this model's routed experts {reason}."
-    yield from _position_warnings(config, config_json)
+    yield from _position_warnings(settings, config_json)
 
 
-def _position_warnings(config: Config, config_json: dict[str, Any]) -> Iterator[str]:
-    if config.data.max_length > (positions := context_length(config_json)):
-        yield f"data.max_length: {config.data.max_length} is beyond the {positions} positions that the model knows."
+def _position_warnings(settings: EngineSettings, config_json: dict[str, Any]) -> Iterator[str]:
+    if settings.data.max_length > (positions := context_length(config_json)):
+        yield f"data.max_length: {settings.data.max_length} is beyond the {positions} positions that the model knows."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import get_args
 
-from lorafit.config.recompute import RecomputeConfig, RecomputeModule
+from lorafit.config.engine import RecomputeConfig, RecomputeModule
 from lorafit.models.families.spec import Attention, DeltaNet, Latent, ModelShape
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
@@ -26,14 +26,14 @@ def recompute_problems(stated: RecomputeConfig, stage_layers: int | None) -> Ite
 
 
 def tile_problems(plan: Plan) -> Iterator[str]:
-    if plan.config.recompute.tile_tokens and (reason := _why_no_tiles(plan)):
+    if plan.settings.recompute.tile_tokens and (reason := _why_no_tiles(plan)):
         yield f"recompute.tile_tokens: {reason}. Remove one of the two."
 
 
 def _why_no_tiles(plan: Plan) -> str | None:
-    if plan.config.backend != "megatron":
-        return f"backend {plan.config.backend} cannot run in tiles"
-    keys = (key for key, value in plan.config.megatron.overrides.items() if value and WHOLE_PACK_OVERRIDES.match(key))
+    if plan.settings.backend != "megatron":
+        return f"backend {plan.settings.backend} cannot run in tiles"
+    keys = (key for key, value in plan.settings.megatron.overrides.items() if value and WHOLE_PACK_OVERRIDES.match(key))
     return next((f"tiles would change the result of megatron.overrides.{key}" for key in keys), None)
 
 
@@ -47,7 +47,7 @@ def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backen
 
 def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
     """List the settings that the recipe allows, spelt out in full. Each is slower and leaner than the one before."""
-    stated = plan.config.recompute
+    stated = plan.settings.recompute
     ladder = _stated_choices(stated, plan.sizes, plan.stage_layers)
     if stated.granularity != "auto" or plan.gpu is None or plan.sizes is None:
         return ladder

@@ -1,6 +1,5 @@
-"""What can be known about a run that samples, before launch. Needs no vLLM, contacts no server and runs no reward."""
+"""Checking the `rollout` section, and deciding its sampler. This needs no vLLM, and contacts no server."""
 
-import ast
 import os
 import shutil
 import sys
@@ -12,19 +11,17 @@ from typing import Any
 from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, has_two_as, serving_rank
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.reward import BUILT_IN_REWARDS
+from lorafit.config.engine import EngineSettings
 from lorafit.config.rollout import RolloutConfig
-from lorafit.config.schema import Config
-from lorafit.config.section import Section
 from lorafit.errors import InputError
 from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape
 from lorafit.models.files import context_length, read_json
 from lorafit.plan.plan import Plan, SamplerBackend
 
-VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what its max_lora_rank accepts
-VLLM_TEMPERATURES = (0.01, 2.0)  # it raises a lower one, which the trainer would not, and refuses a higher one
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's max_lora_rank accepts
+VLLM_TEMPERATURES = (0.01, 2.0)  # vLLM raises a lower one, as the trainer would not, and refuses a higher one
 STOPS_VARIABLE, VLLM_STOPS = "VLLM_MAX_STOP_STRINGS", 4
-FP8_BLOCK = 128  # of a block-FP8 checkpoint, which vLLM's tensor ranks cannot cut
+FP8_BLOCK = 128  # vLLM's tensor ranks cannot cut a block of a block-FP8 checkpoint
 VLLM_KEYS = ("colocate", "server_url", "sync_dir", "gpus", "tensor", "executable", "vllm_args", "overlap")
 STARTING_KEYS = ("gpus", "tensor", "executable", "vllm_args")
 # Options of `vllm serve` that a run depends on, and the keys that decide them.
@@ -44,22 +41,16 @@ RESERVED_ARGS = {
 
 
 @dataclass(frozen=True)
-class Findings:
-    problems: list[str]
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class ServedAdapter:
     """What vLLM must make room for, with `rollout.merge_lora: false`."""
 
-    rank: int  # the highest that the adapter's config mentions
+    rank: int  # the highest rank that adapter_config.json mentions
     expert_rank: int
     dora: bool
 
     @property
     def slot_rank(self) -> int:
-        """Its `max_lora_rank`."""
+        """The `max_lora_rank` that vLLM is started with."""
         return next((rank for rank in VLLM_RANKS if rank >= self.rank), self.rank)
 
     def slot_values(self, shape: ModelShape) -> int:
@@ -73,9 +64,9 @@ class ServedAdapter:
         )
 
 
-def served_adapter(config: Config, spec: AdapterSpec | None) -> ServedAdapter:
+def served_adapter(settings: EngineSettings, spec: AdapterSpec | None) -> ServedAdapter:
     """`spec` is None for a family whose projections are known only once it is loaded."""
-    lora = config.lora
+    lora = settings.lora
     if spec:
         # Stacked, a gate and an up with an A each are one adapter of twice the rank.
         is_doubled = ExportLayout.native(spec).experts == "stacked" and has_two_as(spec)
@@ -101,20 +92,20 @@ def vllm_executable(rollout: RolloutConfig) -> str | None:
 
 def sampler_backend(plan: Plan) -> SamplerBackend:
     """`auto` takes vLLM where it is installed, and takes another machine to have it."""
-    rollout = plan.config.rollout
-    if not plan.config.samples:
-        return "transformers"  # for an Engine that is asked to sample, though its plan leaves vLLM no room
+    rollout = plan.settings.rollout
+    if not plan.settings.samples:
+        return "transformers"  # an Engine may still be asked to sample, but its plan leaves vLLM no room
     if rollout.engine != "auto":
         return rollout.engine
     if plan.is_elsewhere or _vllm_keys(rollout):
         return "vllm"
-    has_experts_on_cpu = plan.gpu is None and plan.sizes and plan.sizes.experts  # which vLLM cannot update
+    has_experts_on_cpu = plan.gpu is None and plan.sizes and plan.sizes.experts  # vLLM cannot update those
     return "vllm" if vllm_executable(rollout) and not has_experts_on_cpu else "transformers"
 
 
 def merges_lora(plan: Plan, config_json: dict[str, Any]) -> bool:
     """`auto` merges, which samples fastest, unless vLLM cannot take merged weights or is someone else's."""
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     if rollout.merge_lora != "auto":
         return rollout.merge_lora
     if plan.sampler == "vllm" and config_json.get("quantization_config"):
@@ -124,7 +115,7 @@ def merges_lora(plan: Plan, config_json: dict[str, Any]) -> bool:
 
 def describe_sampler(plan: Plan) -> str:
     """Which sampler the plan is for, and what that assumes."""
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     if plan.sampler == "transformers":
         is_missing = rollout.engine == "auto" and not vllm_executable(rollout)
         return "transformers" + (", as vLLM is not installed here" if is_missing else "")
@@ -134,8 +125,8 @@ def describe_sampler(plan: Plan) -> str:
     if plan.gpu:
         engines, tensor = plan.engines, plan.rollout_tensor
         parts.append(f"{engines} engine{'s' * (engines > 1)} of {tensor} GPU{'s' * (tensor > 1)}")
-    if plan.gpu and plan.config.rollout.own_gpus:
-        parts.append(f"beside the trainer's, so the job needs {plan.layout.ranks + plan.config.rollout.own_gpus} GPUs")
+    if plan.gpu and rollout.own_gpus:
+        parts.append(f"beside the trainer's, so the job needs {plan.layout.ranks + rollout.own_gpus} GPUs")
     parts.append("sent merged weights" if plan.merge_lora else "sent the adapter")
     if not vllm_executable(rollout):
         parts.append("assumed to be installed where the run starts: here it is not")
@@ -156,20 +147,19 @@ def vllm_tensor_sizes(shape: ModelShape) -> list[int]:
     return [size for size in range(1, shape.attention.heads + 1) if divides(size)]
 
 
-def check_rollout(plan: Plan, config_json: dict[str, Any], gpus: int | None) -> Findings:
-    """`gpus` are all of this node's, or None if the job is for other machines."""
-    config = plan.config
-    problems = [*_training_problems(config), *_reward_problems(config), *_placement_problems(config)]
-    if plan.sampler == "vllm":
-        problems += _gpu_problems(config.rollout, plan.node_ranks, gpus)
-        problems += _vllm_problems(plan, config_json)
-        problems += _request_problems(config.rollout)
-        problems += _base_problems(plan, bool(config_json.get("quantization_config")))
-        if not plan.merge_lora:
-            problems += _adapter_problems(plan)
-    else:
-        problems += _transformers_problems(plan)
-    return Findings(problems, list(_warnings(plan)))
+def rollout_problems(plan: Plan, config_json: dict[str, Any], gpus: int | None) -> Iterator[str]:
+    """`gpus` counts all of this node's, and is None if the job is for other machines."""
+    yield from _training_problems(plan.settings)
+    yield from _placement_problems(plan.settings.rollout)
+    if plan.sampler == "transformers":
+        yield from _transformers_problems(plan)
+        return
+    yield from _gpu_problems(plan.settings.rollout, plan.node_ranks, gpus)
+    yield from _vllm_problems(plan, config_json)
+    yield from _request_problems(plan.settings.rollout)
+    yield from _base_problems(plan, bool(config_json.get("quantization_config")))
+    if not plan.merge_lora:
+        yield from _adapter_problems(plan)
 
 
 def _mlp_widths(shape: ModelShape) -> list[int]:
@@ -178,59 +168,22 @@ def _mlp_widths(shape: ModelShape) -> list[int]:
 
 
 def _vllm_keys(rollout: RolloutConfig) -> list[str]:
-    """The stated keys that only vLLM has. The transformers sampler too has one GPU to an engine."""
-    return [key for key in _changed(rollout, VLLM_KEYS) if key != "tensor" or rollout.stated_tensor > 1]
+    """The stated keys that only vLLM has. `tensor: 1` is not one, as it is true of the transformers sampler too."""
+    return [key for key in rollout.changed_from_default(*VLLM_KEYS) if key != "tensor" or rollout.stated_tensor > 1]
 
 
-def _changed(section: Section, keys: tuple[str, ...]) -> list[str]:
-    default = type(section)()
-    return [key for key in keys if getattr(section, key) != getattr(default, key)]
-
-
-def _training_problems(config: Config) -> Iterator[str]:
-    limit = config.rollout.max_new_tokens
-    if config.lora.dropout:
+def _training_problems(settings: EngineSettings) -> Iterator[str]:
+    limit = settings.rollout.max_new_tokens
+    if settings.lora.dropout:
         yield "lora.dropout: the policy that sampled must be the one trained, and dropout changes it. Set it to 0."
-    if limit >= config.data.max_length:
+    if limit >= settings.data.max_length:
         yield (
             f"rollout.max_new_tokens: {limit} leaves no room for a prompt within data.max_length="
-            f"{config.data.max_length}, which bounds the two together. Raise that, or lower this."
+            f"{settings.data.max_length}, which bounds the two together. Raise that, or lower this."
         )
-    if (config.grpo.overlong_tokens or 0) > limit:
-        yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {limit}."
 
 
-def _reward_problems(config: Config) -> Iterator[str]:
-    if config.task == "grpo" and not config.grpo.has_rewards:
-        yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
-    grpo = config.grpo
-    named = {
-        "reward": [each.name for each in grpo.reward],
-        "tools": grpo.tools,
-        "environment": [grpo.environment or ""],
-    }
-    yield from (f"grpo.{key}: {problem}" for key, names in named.items() for name in names for problem in _absent(name))
-
-
-def _absent(name: str) -> Iterator[str]:
-    file, _, wanted = name.rpartition(":")
-    if not file:
-        return
-    try:
-        tree = ast.parse(Path(file).read_bytes(), file)
-    except (OSError, SyntaxError, ValueError) as error:
-        yield f"{file} cannot be read as Python: {error}"
-        return
-    # A def, a class, an import or an assignment; whether it is callable is seen when the job starts.
-    names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
-    if not names & {wanted, "*"}:
-        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        defined = ", ".join(node.name for node in tree.body if isinstance(node, kinds)) or "none"
-        yield f"{file} has no {'class' if wanted[0].isupper() else 'function'} {wanted}. It defines {defined}."
-
-
-def _placement_problems(config: Config) -> Iterator[str]:
-    rollout = config.rollout
+def _placement_problems(rollout: RolloutConfig) -> Iterator[str]:
     if rollout.servers and rollout.colocate:
         yield "rollout.colocate: the servers at rollout.server_url do not share the trainer's GPUs. Set it to false."
     if len(set(rollout.servers)) < len(rollout.servers):
@@ -239,8 +192,6 @@ def _placement_problems(config: Config) -> Iterator[str]:
         yield "rollout.gpus: a colocated vLLM uses all the trainer's GPUs. Remove it, or set rollout.colocate=false."
     if rollout.colocate and rollout.overlap:
         yield "rollout.overlap: a colocated vLLM sleeps during training. Remove it, or set rollout.colocate=false."
-    if rollout.overlap and config.grpo.steps_per_rollout > 1:
-        yield "rollout.overlap: with grpo.steps_per_rollout above 1, samples would be over a step stale. Choose one."
     if not rollout.colocate and rollout.offload_base is True:
         yield "rollout.offload_base: makes room for a colocated sampler. Remove it, or set rollout.colocate=true."
 
@@ -261,7 +212,7 @@ def _gpu_problems(rollout: RolloutConfig, ranks: int, gpus: int | None) -> Itera
 
 
 def _vllm_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
-    rollout, shape, length = plan.config.rollout, plan.sizes, plan.config.data.max_length
+    rollout, shape, length = plan.settings.rollout, plan.sizes, plan.settings.data.max_length
     if shape and not rollout.servers and rollout.stated_tensor not in (sizes := vllm_tensor_sizes(shape)):
         heads = f"{shape.attention.heads} heads ({shape.attention.kv_heads} for keys and values)"
         yield (
@@ -293,8 +244,8 @@ def _request_problems(rollout: RolloutConfig) -> Iterator[str]:
 
 def _base_problems(plan: Plan, is_quantized_checkpoint: bool) -> Iterator[str]:
     """The sampler must have the base that is trained, or its samples are of another policy."""
-    rollout = plan.config.rollout
-    key = "model.quantize" if plan.config.model.quantize else "model.quantize_experts"
+    rollout = plan.settings.rollout
+    key = "model.quantize" if plan.settings.model.quantize else "model.quantize_experts"
     if is_quantized_checkpoint and plan.merge_lora:
         yield "rollout.merge_lora: vLLM cannot merge into a quantised checkpoint. Remove it, or set it to false."
     if is_quantized_checkpoint and plan.quantizes_base:
@@ -311,11 +262,11 @@ def _base_problems(plan: Plan, is_quantized_checkpoint: bool) -> Iterator[str]:
 
 def _adapter_problems(plan: Plan) -> Iterator[str]:
     """Why vLLM could not take this adapter unmerged."""
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     if plan.gpu and not rollout.servers and rollout.vllm_args.get("dtype", plan.dtype) in ("float32", "float"):
         yield "rollout.merge_lora: on a GPU, vLLM's LoRA kernels do not take float32, the model.dtype. Set it to true."
     try:
-        adapter = served_adapter(plan.config, plan.spec)
+        adapter = served_adapter(plan.settings, plan.spec)
     except InputError as error:
         yield from error.problems
         return
@@ -326,14 +277,14 @@ def _adapter_problems(plan: Plan) -> Iterator[str]:
 
 
 def _transformers_problems(plan: Plan) -> Iterator[str]:
-    for key in _vllm_keys(plan.config.rollout):
+    for key in _vllm_keys(plan.settings.rollout):
         yield f"rollout.{key}: is for vLLM, but rollout.engine is transformers. Remove one of them."
     if plan.spec and not plan.merge_lora and plan.spec.dora:
         yield "rollout.merge_lora: the transformers sampler takes DoRA only merged. Set it to true."
 
 
-def _warnings(plan: Plan) -> Iterator[str]:
-    config, rollout, grpo = plan.config, plan.config.rollout, plan.config.grpo
+def rollout_warnings(plan: Plan) -> Iterator[str]:
+    rollout = plan.settings.rollout
     if plan.sampler == "transformers" and rollout.engine == "auto" and plan.gpu:
         yield "vLLM is not installed, so transformers samples, which is many times slower. Install lorafit[vllm]."
     if not rollout.servers and (key := next((key for key in ("host", "port") if key in rollout.vllm_args), None)):
@@ -347,7 +298,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
             "all their clients, until the run ends and puts them back."
         )
     if not rollout.colocate and not plan.merge_lora:
-        folder = rollout.sync_dir or config.output_dir
+        folder = rollout.sync_dir or plan.settings.output_dir
         yield (
             f"rollout.sync_dir: {folder} must be shared storage, which the servers read under the same path."
             if rollout.servers
@@ -356,14 +307,5 @@ def _warnings(plan: Plan) -> Iterator[str]:
         )
     elif rollout.sync_dir and not rollout.servers:
         yield "rollout.sync_dir has no effect without rollout.server_url."
-    if rollout.servers:
-        yield from (f"rollout.{key} has no effect on rollout.server_url." for key in _changed(rollout, STARTING_KEYS))
-    if config.task == "distill" and grpo.reward:
-        yield "grpo.reward is only logged in distillation, whose advantages come from the teacher."
-    if not grpo.is_interactive:
-        idle = _changed(grpo, ("max_turns", "tool_timeout", "concurrent_episodes"))
-        yield from (f"grpo.{key} has no effect without grpo.tools or grpo.environment." for key in idle)
-    if rollout.overlap and grpo.tis_cap is None:
-        yield "grpo.tis_cap: with it null, nothing corrects for the stale samples of rollout.overlap."
-    if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high):
-        yield "grpo.clip_low and clip_high have no effect with grpo.steps_per_rollout=1, where every ratio is 1."
+    for idle in rollout.changed_from_default(*STARTING_KEYS) if rollout.servers else ():
+        yield f"rollout.{idle} has no effect on rollout.server_url."

@@ -6,8 +6,8 @@ from lorafit.models.families.spec import DeltaNet, Experts, ModelShape
 from lorafit.plan.plan import Plan
 from lorafit.plan.weights import EXPERT_BYTES
 
-TRANSFORMERS_SEQUENCES = 64  # that its sampler decodes together
-VLLM_SEQUENCES, VLLM_SEQUENCES_ON_LARGE_GPUS, LARGE_GPU_GIB = 256, 1024, 70  # its default max_num_seqs
+TRANSFORMERS_SEQUENCES = 64  # the transformers sampler decodes this many together
+VLLM_SEQUENCES, VLLM_SEQUENCES_ON_LARGE_GPUS, LARGE_GPU_GIB = 256, 1024, 70  # vLLM's default max_num_seqs
 MXFP4_HIDDEN_MULTIPLE, MXFP4_WIDTH_MULTIPLE = 256, 128  # vLLM pads an expert's sides to these for its kernels
 # vLLM keeps a delta net's state in up to two blocks, as it also caches the state at the end of a prefix.
 VLLM_STATE_COPIES = 2
@@ -18,7 +18,7 @@ UNKNOWN_STATE_BYTES = 2 * 256 * 4
 
 
 def weight_bytes(plan: Plan, shape: ModelShape, tokens: float = math.inf) -> float:
-    """The whole model's, or with only the experts that so many tokens choose.
+    """The bytes of the whole model, or of it with only the experts that so many tokens choose.
 
     vLLM keeps a quantised checkpoint as it is stored, where the transformers sampler expands it.
     """
@@ -60,18 +60,18 @@ def state_bytes(plan: Plan, shape: ModelShape) -> float:
 
 def sequence_bytes(plan: Plan, shape: ModelShape, length: float) -> float:
     """The cache of a sequence that is being decoded. On vLLM, the completions of a group share their prompt's."""
-    config = plan.config
+    settings = plan.settings
     if plan.sampler == "transformers":
         return length * key_bytes(plan, shape, 1) + state_bytes(plan, shape)
-    prompt = 0 if config.grpo.is_interactive else max(length - config.rollout.max_new_tokens, 0)
-    shared = key_bytes(plan, shape, prompt) * (1 - 1 / config.grpo.group_size)
+    prompt = 0 if settings.usage.is_multi_turn else max(length - settings.rollout.max_new_tokens, 0)
+    shared = key_bytes(plan, shape, prompt) * (1 - 1 / settings.usage.group_size)
     return key_bytes(plan, shape, length) - shared + VLLM_STATE_COPIES * state_bytes(plan, shape)
 
 
 def least_cache_bytes(plan: Plan, shape: ModelShape) -> float:
-    """vLLM refuses to start with less. While it reads a prompt, a windowed layer holds more than its window."""
+    """vLLM does not start with less. While it reads a prompt, a windowed layer holds more than its window."""
     states = (VLLM_STATE_COPIES + VLLM_SPARE_STATES) * state_bytes(plan, shape)
-    return plan.config.data.max_length * key_bytes(plan, shape, 1) + states
+    return plan.settings.data.max_length * key_bytes(plan, shape, 1) + states
 
 
 def most_sequences(plan: Plan, shape: ModelShape, cache_bytes: float) -> int:

@@ -1,21 +1,25 @@
-"""Choosing the layout, `rollout.tensor` and `rollout.offload_base` where the recipe leaves them to the plan.
+"""Deciding each `auto` that trades speed for memory.
 
-Each has a usual setting: data parallelism, 1 and false. It stands if it fits, unless another makes a step much faster.
+`resolve_autos` chooses recompute and the micro-batch size for one layout. `choose` also takes the layout,
+`rollout.tensor` and `rollout.offload_base`. Their usual settings are data parallelism, 1 and false, and each stands if
+it fits, unless another makes a step much faster.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import takewhile
+from typing import Any
 
-from lorafit.config.data import NO_DATA
-from lorafit.plan.fit import HEADROOM, leanest, resolve_autos
+from lorafit.config.engine import RecomputeConfig
 from lorafit.plan.gpus import GIB
 from lorafit.plan.host import host_phase
-from lorafit.plan.layout import Layout
+from lorafit.plan.layout import Layout, layout_overrides, layout_problems, workable_layouts
 from lorafit.plan.memory import Phase, estimate, sampling_phase, training_phase
-from lorafit.plan.parallel import layout_overrides, layout_problems, workable_layouts
 from lorafit.plan.plan import Plan
-from lorafit.plan.recompute import NONE, recompute_problems
+from lorafit.plan.recompute import NONE, recompute_ladder, recompute_problems
 from lorafit.plan.rollout import vllm_tensor_sizes
 from lorafit.plan.speed import Workload
 from lorafit.plan.timing import (
@@ -28,18 +32,23 @@ from lorafit.plan.timing import (
 )
 
 WORTH_A_CHANGE = 1.5  # the least estimated speed-up for which a setting that fits is given up
-RESTART_MARGIN = 0.1  # of the GPU's memory: a job restarts only once, so its next setting must free at least this
+RESTART_MARGIN = 0.1  # a job restarts only once, so its next plan must free at least this share of the GPU
 
 type Seconds = Callable[[Plan], float]
+HEADROOM = 0.05  # `auto` leaves this share of the GPU free for the estimate's error
+GROWTH_LIMIT = 0.9  # a micro-batch grows only within this share of the rest, since it gains little
+GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
+SLOW_HOST = 1.2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
+SHORT_EXAMPLE = 256  # tokens
 
 
 def choose(plan: Plan, limit: float | None = None) -> Plan:
     """Decide every `auto`, for training within `limit` GiB. If nothing fits, give the plan that needs least."""
     if plan.gpu_memory is None or plan.sizes is None:
-        return resolve_autos(replace(plan, offload_base=plan.config.rollout.offload_base is True))
-    usual = fitted(plan if plan.config.parallel.is_stated else replace(plan, layout=Layout(plan.layout.ranks)), limit)
+        return resolve_autos(replace(plan, offload_base=plan.settings.rollout.offload_base is True))
+    usual = fitted(plan if plan.settings.parallel.is_stated else replace(plan, layout=Layout(plan.layout.ranks)), limit)
     has_room = fits(usual, limit)
-    if plan.config.parallel.is_stated or (has_room and _result_follows_layout(plan)):
+    if plan.settings.parallel.is_stated or (has_room and _result_follows_layout(plan)):
         return usual
     workload, layouts = Workload.full_length(plan), other_layouts(usual)
     to_beat = seconds_a_step(usual, workload) / WORTH_A_CHANGE if has_room else math.inf
@@ -56,35 +65,35 @@ def choose(plan: Plan, limit: float | None = None) -> Plan:
 def fitted(plan: Plan, limit: float | None = None) -> Plan:
     """The plan at its own layout, with the other `auto`s decided."""
     found = _with_sampler(resolve_autos(plan, limit))
-    if found.recompute.offload and plan.config.recompute.offload is None and not _all_fit([host_phase(found)]):
+    if found.recompute.offload and plan.settings.recompute.offload is None and not _all_fit([host_phase(found)]):
         on_gpu = _with_sampler(resolve_autos(plan.changed(recompute={"offload": False}), limit))
-        return replace(on_gpu, config=plan.config) if fits(on_gpu, limit) else found
+        return replace(on_gpu, settings=plan.settings) if fits(on_gpu, limit) else found
     return found
 
 
 def fits(plan: Plan, limit: float | None = None) -> bool:
-    """On the GPUs and on the host, and with training within `limit` GiB."""
+    """Whether the plan fits the GPUs and the host, with training within `limit` GiB."""
     phases = estimate(plan)
     return _all_fit([*phases, host_phase(plan)]) and not (limit and phases and phases[0].total > limit)
 
 
 def other_layouts(plan: Plan) -> list[Layout]:
-    """Those of the same GPUs that this run is known to work at. Tensor ranks stay within a node."""
-    config, shape = plan.config, plan.shape
+    """The other layouts of the same GPUs that are known to work. Tensor ranks stay within a node."""
+    settings, shape = plan.settings, plan.shape
     if shape is None:  # whether a family outside our table can be split is known only once it is built
         return []
-    if config.backend == "fsdp2" and (shape.delta_net or shape.family == "gpt_oss"):
+    if settings.backend == "fsdp2" and (shape.delta_net or shape.family == "gpt_oss"):
         return []  # transformers has no plan that splits their mixers
 
     def works(layout: Layout) -> bool:
         if layout == plan.layout or plan.node_ranks % layout.tensor:
             return False
-        teacher = plan.teacher if config.distill.teacher_backend == "megatron" else None
-        if teacher and layout_problems(teacher.config, layout, teacher.sizes):
+        teacher = plan.teacher if settings.teacher and settings.teacher.backend == "megatron" else None
+        if teacher and layout_problems(teacher.settings, layout, teacher.sizes):
             return False
-        return not any(recompute_problems(config.recompute, max(layout.stage_layers(shape.layers))))
+        return not any(recompute_problems(settings.recompute, max(layout.stage_layers(shape.layers))))
 
-    return list(filter(works, workable_layouts(shape, plan.layout.ranks, config.backend)))
+    return list(filter(works, workable_layouts(shape, plan.layout.ranks, settings.backend)))
 
 
 def fastest(
@@ -102,7 +111,7 @@ def fastest(
         return None
     # Fitting a layout to memory is slow, so first bound each by its time with all the memory that it could use.
     others = [replace(plan, layout=layout) for layout in layouts]
-    bounds = [step_seconds(plan.config, _least_training_seconds(other, workload), sampling) for other in others]
+    bounds = [step_seconds(plan.settings, _least_training_seconds(other, workload), sampling) for other in others]
     for bound, other in sorted(zip(bounds, others, strict=True), key=lambda pair: pair[0]):
         if bound >= to_beat:
             break
@@ -116,7 +125,7 @@ def fastest(
 
 def seconds_a_step(plan: Plan, workload: Workload) -> float:
     step = step_time(plan, workload)
-    return step_seconds(plan.config, training_seconds(step), sampling_seconds(plan, step))
+    return step_seconds(plan.settings, training_seconds(step), sampling_seconds(plan, step))
 
 
 def sampler_settings(plan: Plan) -> Iterator[Plan]:
@@ -129,12 +138,12 @@ def sampler_settings(plan: Plan) -> Iterator[Plan]:
 def leaner_plan(plan: Plan) -> Plan | None:
     """The plan to restart with after running out of memory; None if no `auto` is left to give way."""
     if plan.gpu_memory is None or plan.sizes is None:
-        offload_base = plan.samples_beside and plan.config.rollout.offload_base is not False
+        offload_base = plan.samples_beside and plan.settings.rollout.offload_base is not False
         leaner = replace(leanest(plan), offload_base=offload_base)
     else:
         limit = training_phase(plan).total - RESTART_MARGIN * plan.gpu_memory
         leaner = fitted(plan, limit)
-        if not (fits(leaner, limit) or plan.config.parallel.is_stated):
+        if not (fits(leaner, limit) or plan.settings.parallel.is_stated):
             leaner = fastest(plan, other_layouts(plan), Workload.full_length(plan), math.inf, limit) or leaner
     return None if (leaner.layout, leaner.choices()) == (plan.layout, plan.choices()) else leaner
 
@@ -143,8 +152,8 @@ def reasons(plan: Plan) -> Iterator[str]:
     """A line for each setting that `choose` took in place of the usual one, in the words that would state it."""
     if plan.gpu is None or plan.sizes is None or not fits(plan):
         return
-    rollout, data_parallel = plan.config.rollout, Layout(plan.layout.ranks)
-    if not plan.config.parallel.is_stated and plan.layout != data_parallel:
+    rollout, data_parallel = plan.settings.rollout, Layout(plan.layout.ranks)
+    if not plan.settings.parallel.is_stated and plan.layout != data_parallel:
         words = " ".join(layout_overrides(data_parallel, plan.layout))
         yield f"{words}: {_reason(plan, fitted(replace(plan, layout=data_parallel)), 'data parallelism alone')}."
     if rollout.tensor == "auto" and plan.rollout_tensor > 1:
@@ -157,8 +166,8 @@ def reasons(plan: Plan) -> Iterator[str]:
 
 
 def _with_sampler(plan: Plan) -> Plan:
-    rollout = plan.config.rollout
-    if not plan.config.samples or rollout.servers:
+    rollout = plan.settings.rollout
+    if not plan.settings.samples or rollout.servers:
         return plan
     seconds = _sampler_timer(plan)
     sizes = _tensor_sizes(plan) if rollout.tensor == "auto" else [rollout.tensor]
@@ -166,37 +175,35 @@ def _with_sampler(plan: Plan) -> Plan:
 
 
 def _with_offload(plan: Plan, seconds: Seconds) -> Plan:
-    stated = plan.config.rollout.offload_base
+    stated = plan.settings.rollout.offload_base
     if stated != "auto" or not plan.samples_beside:
         return replace(plan, offload_base=stated is True)
-    resident = replace(plan, offload_base=False)
-    # An Engine's step is not known, and its caller may score while it serves, which an offloaded base forbids.
-    is_engine = plan.config.data.train == NO_DATA
-    if is_engine and _sampler_fits(resident) and _held_sequences(resident) >= plan.config.grpo.group_size:
+    resident, usage = replace(plan, offload_base=False), plan.settings.usage
+    if usage.scores_while_sampling and _sampler_fits(resident) and _held_sequences(resident) >= usage.group_size:
         return resident
     return _preferred([resident, replace(plan, offload_base=True)], seconds)
 
 
-def _preferred(settings: list[Plan], seconds: Seconds) -> Plan:
-    """Of settings of the sampler. The first is the usual one, and the last leaves the GPU most room."""
-    fitting = list(filter(_sampler_fits, settings))
+def _preferred(candidates: list[Plan], seconds: Seconds) -> Plan:
+    """Choose among plans that differ in the sampler. The first is the usual one, and the last leaves the most room."""
+    fitting = list(filter(_sampler_fits, candidates))
     if not fitting:
-        return settings[-1]
+        return candidates[-1]
     best = min(fitting, key=seconds)
-    is_usual_enough = fitting[0] is settings[0] and seconds(settings[0]) < WORTH_A_CHANGE * seconds(best)
-    return settings[0] if is_usual_enough else best
+    is_usual_enough = fitting[0] is candidates[0] and seconds(fitting[0]) < WORTH_A_CHANGE * seconds(best)
+    return candidates[0] if is_usual_enough else best
 
 
 def _sampler_timer(plan: Plan) -> Seconds:
-    """Gives the seconds of a step for plans that differ from this one only in their sampler."""
+    """A function that gives the seconds of a step, for plans that differ from this one only in their sampler."""
     step = step_time(plan, Workload.full_length(plan))
     training = training_seconds(step)
-    return lambda other: step_seconds(plan.config, training, sampling_seconds(other, step))
+    return lambda other: step_seconds(plan.settings, training, sampling_seconds(other, step))
 
 
 def _tensor_sizes(plan: Plan) -> list[int]:
     assert plan.sizes is not None
-    gpus = plan.config.rollout.own_gpus or plan.node_ranks
+    gpus = plan.settings.rollout.own_gpus or plan.node_ranks
     return [size for size in vllm_tensor_sizes(plan.sizes) if gpus % size == 0] if plan.sampler == "vllm" else [1]
 
 
@@ -210,8 +217,8 @@ def _all_fit(phases: Iterable[Phase | None]) -> bool:
 
 def _result_follows_layout(plan: Plan) -> bool:
     """Dropout's masks, FP8's scales and Megatron's token dropping all depend on what a rank holds."""
-    config = plan.config
-    return bool(config.lora.dropout or config.model.quantize == "fp8" or config.megatron.overrides)
+    settings = plan.settings
+    return bool(settings.lora.dropout or settings.model.quantize == "fp8" or settings.megatron.overrides)
 
 
 def _least_training(plan: Plan) -> float:
@@ -219,12 +226,12 @@ def _least_training(plan: Plan) -> float:
 
 
 def _least_base(plan: Plan) -> float:
-    """The GiB of each GPU, were the base shared out evenly."""
+    """The GiB that the base would take of each GPU if it were shared out evenly."""
     return training_phase(leanest(replace(plan, layout=Layout()))).rows["base_weights"] / plan.layout.ranks
 
 
 def _least_training_seconds(plan: Plan, workload: Workload) -> float:
-    """With no recompute and one micro-batch's overhead, and a pipeline that idles as little as it can."""
+    """A lower bound: no recompute, one micro-batch's overhead, and a pipeline that idles as little as it can."""
     step = step_time(replace(plan, recompute=NONE, micro_batch_tokens=math.ceil(2 * workload.tokens)), workload)
     sequences = math.ceil(workload.sequences / plan.layout.data)
     idling = (sequences + plan.layout.pipeline - 1) / sequences
@@ -232,7 +239,7 @@ def _least_training_seconds(plan: Plan, workload: Workload) -> float:
 
 
 def _least_sampling_seconds(plan: Plan, workload: Workload) -> float:
-    """At any layout, as it takes the idle trainer to hold nothing. Infinite if even then the sampler does not fit."""
+    """A lower bound at any layout, as if the idle trainer held nothing. It is infinite if the sampler cannot fit."""
     if sampling_phase(plan) is None:
         return 0
     step, least = step_time(plan, workload), math.inf
@@ -266,7 +273,57 @@ def _demand(plan: Plan, usual: Plan) -> str:
 
 
 def _held_sequences(plan: Plan) -> int:
-    """By each engine, at full length."""
+    """How many sequences of full length each vLLM engine holds at once."""
     phase = sampling_phase(plan)
     assert phase is not None
-    return sequences_at_once(plan, phase.rows["kv_cache"] * GIB, plan.config.data.max_length)
+    return sequences_at_once(plan, phase.rows["kv_cache"] * GIB, plan.settings.data.max_length)
+
+
+def resolve_autos(plan: Plan, limit: float | None = None) -> Plan:
+    """The fastest choices whose training leaves the GPU its headroom and fits in `limit` GiB, or else the leanest."""
+    plan = leanest(plan)
+    choices = recompute_ladder(plan)
+    if plan.gpu_memory is None or plan.sizes is None:
+        return replace(plan, recompute=choices[0])
+    room = min((1 - HEADROOM) * plan.gpu_memory, math.inf if limit is None else limit)
+
+    def needs(**changes: Any) -> float:
+        return training_phase(replace(plan, **changes)).total
+
+    plan = replace(plan, recompute=_least_recompute(choices, lambda choice: needs(recompute=choice) <= room))
+    faster = _larger_micro_batches(plan)
+    larger = takewhile(lambda tokens: needs(micro_batch_tokens=tokens) <= GROWTH_LIMIT * room, faster)
+    return replace(plan, micro_batch_tokens=max(larger, default=plan.micro_batch_tokens))
+
+
+def leanest(plan: Plan) -> Plan:
+    """The plan with the recompute and the micro-batch size that take the least memory."""
+    stated = plan.settings.train.micro_batch_tokens
+    plan = replace(plan, micro_batch_tokens=plan.settings.largest_unit if stated == "auto" else stated)
+    return replace(plan, recompute=recompute_ladder(plan)[-1])
+
+
+def _least_recompute(choices: list[RecomputeConfig], fits: Callable[[RecomputeConfig], bool]) -> RecomputeConfig:
+    for choice in choices:
+        if choice.granularity != "full" and fits(choice):
+            return choice
+    full = [choice for choice in choices if choice.granularity == "full"] or choices[-1:]
+    return full[min(bisect_left(full, True, key=fits), len(full) - 1)]  # each keeps less than the one before
+
+
+def _larger_micro_batches(plan: Plan) -> Iterator[int]:
+    """Double the size while that pays, as when the host sets the pace or reading the weights takes much of the time."""
+    settings, workload = plan.settings, Workload.full_length(plan)
+    if settings.train.micro_batch_tokens != "auto" or not plan.is_packed:
+        return
+
+    @cache
+    def seconds(tokens: int) -> float:
+        # Examples are often far shorter than data.max_length, and attention then hides none of the host's time.
+        short = replace(workload, span=min(workload.span, SHORT_EXAMPLE))
+        return step_time(replace(plan, micro_batch_tokens=tokens), short).seconds(SLOW_HOST)
+
+    tokens = plan.micro_batch_tokens
+    whole_share = settings.data.max_length * math.ceil(workload.sequences / plan.layout.data)
+    while (larger := min(2 * tokens, whole_share)) > tokens and seconds(tokens) > GROWTH_GAIN * seconds(larger):
+        yield (tokens := larger)

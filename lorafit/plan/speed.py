@@ -57,7 +57,7 @@ class Workload:
 
     @classmethod
     def full_length(cls, plan: Plan) -> "Workload":
-        return cls(plan.step_sequences, plan.config.data.max_length, plan.config.data.max_length)
+        return cls(plan.step_sequences, plan.settings.data.max_length, plan.settings.data.max_length)
 
     @property
     def tokens(self) -> float:
@@ -74,11 +74,11 @@ class StepTime:
         self.flops = 1e12 * (rates.bf16 if plan.dtype == "bfloat16" else rates.fp32)
         self.bandwidth = 1e9 * rates.memory * MEMORY_SHARE
         self.link = 1e9 * rates.link * LINK_SHARE
-        self.code = (plan.config.backend, plan.compile)
+        self.code = (plan.settings.backend, plan.compile)
 
         sequences = math.ceil(workload.sequences / self.layout.data)
         computed = workload.length / workload.sharing
-        in_a_pack = max(plan.micro_batch_tokens // computed, 1) if plan.config.data.packing else 1
+        in_a_pack = max(plan.micro_batch_tokens // computed, 1) if plan.settings.data.packing else 1
         self.micro_batches = math.ceil(sequences / in_a_pack)
         self.tokens = sequences * computed / self.micro_batches / self.layout.context
         self.tiles = math.ceil(self.tokens / plan.recompute.tile_tokens) if plan.recompute.tile_tokens else 1
@@ -152,7 +152,7 @@ class StepTime:
 
     def _product(self, product: Product) -> float:
         """Time a product's forward pass and its input's gradient, with the pointwise work around them."""
-        quantize = None if product.experts else self.plan.config.model.quantize
+        quantize = None if product.experts else self.plan.settings.model.quantize
         tokens = self._routed_tokens() if product.experts else self.tokens
         values = product.rows * product.columns
         rate = self.flops * PRODUCT_SHARE * (2 if quantize == "fp8" else 1)
@@ -191,7 +191,7 @@ class StepTime:
 
     def _weight_gathers(self, layer: Layer) -> float:
         """fsdp2 gathers a layer for forward and for backward, while the layer before it runs."""
-        if self.plan.config.backend == "megatron":
+        if self.plan.settings.backend == "megatron":
             return 0
         size = sum(p.copies * p.rows * p.columns for p in layer.products.values()) * self.plan.value_bytes
         return 2 * self.collective(size, self.layout.data, self.layout.tensor)

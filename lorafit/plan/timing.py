@@ -3,16 +3,14 @@
 import math
 from dataclasses import replace
 
-from lorafit.config.schema import Config
+from lorafit.config.engine import EngineSettings
 from lorafit.plan.gpus import GIB, PCIE_LINK, TYPICAL_CARD
 from lorafit.plan.memory import offloadable_bytes, sampling_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.sampler import key_bytes, most_sequences, sequence_bytes, state_bytes, weight_bytes
-from lorafit.plan.speed import DECODE_LAYER_SECONDS, FORWARD_SHARE, PRODUCT_SHARE, StepTime, Workload
+from lorafit.plan.speed import DECODE_LAYER_SECONDS, FORWARD_SHARE, HOST_LINK, PRODUCT_SHARE, StepTime, Workload
 from lorafit.plan.teacher import placed_teacher
 from lorafit.plan.weights import parameter_count
-
-HOST_LINK = 20e9  # bytes a second from pinned memory to a GPU
 
 
 def step_time(plan: Plan, workload: Workload) -> StepTime:
@@ -24,18 +22,18 @@ def step_time(plan: Plan, workload: Workload) -> StepTime:
     return StepTime(plan, shape, workload)
 
 
-def step_seconds(config: Config, training: float, sampling: float | None) -> float:
-    return max(training, sampling or 0) if config.rollout.overlap else training + (sampling or 0)
+def step_seconds(settings: EngineSettings, training: float, sampling: float | None) -> float:
+    return max(training, sampling or 0) if settings.rollout.overlap else training + (sampling or 0)
 
 
 def training_seconds(step: StepTime) -> float:
-    return step.seconds() * (1 + FORWARD_SHARE * _more_forward_passes(step.plan.config)) + _teacher_seconds(step)
+    return step.seconds() * (1 + FORWARD_SHARE * step.plan.settings.usage.extra_forward_passes) + _teacher_seconds(step)
 
 
 def sampling_seconds(plan: Plan, step: StepTime) -> float | None:
-    """With the time to bring an offloaded base back. None if no GPU of ours samples.
+    """This includes the time to bring an offloaded base back. It is None if no GPU of ours samples.
 
-    `step` supplies the card's rates and the workload, so it may be of the plan with other sampler settings.
+    `step` supplies the card's rates and the workload, so its plan may have other sampler settings.
     """
     if (phase := sampling_phase(plan)) is None:
         return None
@@ -45,9 +43,9 @@ def sampling_seconds(plan: Plan, step: StepTime) -> float | None:
 
 
 def decoding_seconds(plan: Plan, step: StepTime, cache_bytes: float) -> float:
-    """With every completion run to its limit. Each new token reads the weights, and its sequence's cache."""
+    """Every completion is taken to run to its limit. Each new token reads the weights, and its sequence's cache."""
     shape, length, tensor = step.shape, step.workload.length, plan.rollout_tensor
-    new_tokens, sequences = plan.config.rollout.max_new_tokens, math.ceil(step.workload.sequences / plan.engines)
+    new_tokens, sequences = plan.settings.rollout.max_new_tokens, math.ceil(step.workload.sequences / plan.engines)
     together = min(sequences, sequences_at_once(plan, cache_bytes, length))
 
     def tensor_sums(tokens: float) -> float:
@@ -71,15 +69,9 @@ def sequences_at_once(plan: Plan, cache_bytes: float, length: float) -> int:
     return max(min(int(cache_bytes / sequence_bytes(plan, plan.sizes, length)), most), 1)
 
 
-def _more_forward_passes(config: Config) -> float:
-    """In an average step. DPO scores a pair's reference once, and without packing runs the policy twice."""
-    if config.task == "dpo":
-        return 1 / (1 if config.train.steps else config.train.epochs) + (not config.data.packing)
-    return config.grpo.kl_coef > 0
-
-
 def _teacher_seconds(step: StepTime) -> float:
-    """A forward pass, unless it is a server's."""
+    """The teacher's forward pass. A server's takes none of our GPUs' time."""
     if teacher := placed_teacher(step.plan):
         return FORWARD_SHARE * step_time(teacher, step.workload).seconds() if teacher.sizes else 0
-    return FORWARD_SHARE * step.seconds() * (step.plan.config.distill.kind in ("model", "adapter"))
+    stated = step.plan.settings.teacher
+    return FORWARD_SHARE * step.seconds() if stated and stated.kind != "server" else 0

@@ -7,7 +7,6 @@ from functools import lru_cache
 from itertools import groupby
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import Config
 from lorafit.kernels import choice
 from lorafit.models.families.spec import LayerSpec, ModelShape, Stack
 from lorafit.plan.layout import Layout
@@ -27,7 +26,7 @@ class Product:
     rows: int
     columns: int
     rank: int  # 0 without an adapter
-    stacked_rank: int  # of all its A's together
+    stacked_rank: int  # the ranks of all its A's, added up
     experts: int  # how many of this rank's routed experts have one like it; 0 outside them
 
     @property
@@ -47,7 +46,7 @@ class _Model:
 
     shape: ModelShape
     spec: AdapterSpec | None
-    rank: int  # of every projection, where there is no spec
+    rank: int  # every projection gets this rank where there is no spec
 
     def __hash__(self) -> int:
         return hash((id(self.shape), id(self.spec), self.rank))
@@ -64,7 +63,7 @@ class _Model:
 def stage_products(plan: Plan, shape: ModelShape) -> Iterator[list[Layer]]:
     layout, start = plan.layout, 0
     split = Layout(tensor=layout.tensor, expert=layout.expert)  # all that a layer's products depend on
-    layers = _layers(_Model(shape, plan.spec, plan.config.lora.rank), split)
+    layers = _layers(_Model(shape, plan.spec, plan.settings.lora.rank), split)
     for count in layout.stage_layers(shape.layers):
         yield list(layers[start : start + count])
         start += count
@@ -81,32 +80,44 @@ def base_bytes(plan: Plan, shape: ModelShape, layers: Sequence[Layer], stage: in
     sizes = [size for layer, count in _runs(layers) for size in [_layer_bytes(plan, shape, layer)] * count]
     tables = (stage == 0) + (stage == layout.pipeline - 1) - (shape.tied and layout.pipeline == 1)
     vocabulary = tables * shape.vocab * shape.hidden * plan.value_bytes
-    if plan.config.backend == "megatron":
+    if plan.settings.backend == "megatron":
         return sum(sizes) + vocabulary / layout.tensor, 0
     gathered = vocabulary + GATHERED_LAYERS * max(sizes) if layout.data > 1 else 0
     return (sum(sizes) + vocabulary) / layout.data, gathered
 
 
+def host_copy_bytes(plan: Plan, shape: ModelShape, stage: int, ranks: int) -> float:
+    """The host memory that this many neighbouring ranks of a pipeline stage need to offload their base.
+
+    On Megatron, ranks that hold the same products share one copy of them. Each keeps its own norms and routers.
+    """
+    layout, layers = plan.layout, list(stage_products(plan, shape))[stage]
+    held = base_bytes(plan, shape, layers, stage)[0]
+    if plan.settings.backend != "megatron":
+        return ranks * held
+    own = routed = 0.0
+    for layer, count in _runs(layers):
+        own += count * _small_tensor_bytes(plan, shape, layer)
+        routed += count * sum(_product_bytes(plan, product) for product in layer.products.values() if product.experts)
+    dense_parts, routed_parts = min(ranks, layout.tensor), min(ranks, layout.expert * layout.expert_tensor)
+    return ranks * own + routed_parts * routed + dense_parts * (held - own - routed)
+
+
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
-    """The trained one, and any frozen reference."""
-    frozen = one_adapter_bytes(plan, layers, FROZEN_BYTES) if _has_frozen_reference(plan.config) else 0
+    """The trained adapter, and the reference if that is a frozen adapter and not the base."""
+    holds_reference = plan.settings.usage.has_reference and plan.settings.lora.from_adapter
+    frozen = one_adapter_bytes(plan, layers, FROZEN_BYTES) if holds_reference else 0
     return one_adapter_bytes(plan, layers, TRAINED_BYTES) + frozen
 
 
 def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], parameter_bytes: int) -> float:
-    """With the working copy that the kernels read, in the base's dtype."""
+    """This includes the working copy that the kernels read, in the base's dtype."""
     total = 0
     for layer, count in _runs(layers):
         products = layer.products.values()
         working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
         total += count * (parameter_bytes * adapter_parameters(products) + working * plan.value_bytes)
     return total
-
-
-def _has_frozen_reference(config: Config) -> bool:
-    """A run that continues an adapter is held to that, where another is held to the base."""
-    has_reference = config.task == "dpo" or config.grpo.kl_coef > 0
-    return has_reference and config.lora.from_adapter is not None
 
 
 def working_rank(plan: Plan, product: Product) -> int:
@@ -116,7 +127,7 @@ def working_rank(plan: Plan, product: Product) -> int:
 
 def spare_rank(plan: Plan, product: Product) -> int:
     """Count the spare rows or columns that the weight has for the adapter."""
-    is_plain = plan.config.backend == "megatron" and not (product.experts or plan.config.model.quantize)
+    is_plain = plan.settings.backend == "megatron" and not (product.experts or plan.settings.model.quantize)
     return choice.spare_rank(product.rows, product.columns, product.stacked_rank) if is_plain else 0
 
 
@@ -125,7 +136,7 @@ def adapter_parameters(products: Iterable[Product]) -> int:
 
 
 def parameter_count(shape: ModelShape, tokens: float = math.inf) -> float:
-    """Of the whole model, without norms, biases and routers; or with only the experts that so many tokens choose."""
+    """The model's parameters, less norms, biases, routers and the experts that so many tokens do not choose."""
     vocabulary, dense, routed = shape.parameter_counts
     return vocabulary + dense + (routed * shape.experts.chosen_share(tokens) if shape.experts else 0)
 
@@ -155,12 +166,15 @@ def _product(model: _Model, layout: Layout, layer: int, spec: Stack) -> Product:
 
 
 def _layer_bytes(plan: Plan, shape: ModelShape, layer: Layer) -> float:
-    others = sum(map(math.prod, layer.spec.tensors(shape.hidden).values()))
-    return sum(_product_bytes(plan, p) for p in layer.products.values()) + others * plan.value_bytes
+    return sum(_product_bytes(plan, p) for p in layer.products.values()) + _small_tensor_bytes(plan, shape, layer)
+
+
+def _small_tensor_bytes(plan: Plan, shape: ModelShape, layer: Layer) -> float:
+    return sum(map(math.prod, layer.spec.tensors(shape.hidden).values())) * plan.value_bytes
 
 
 def _product_bytes(plan: Plan, product: Product) -> float:
-    values, quantize = product.copies * product.rows * product.columns, plan.config.model.quantize
+    values, quantize = product.copies * product.rows * product.columns, plan.settings.model.quantize
     if product.experts:
         return values * (EXPERT_BYTES[plan.expert_form] if plan.expert_form else plan.value_bytes)
     if quantize:

@@ -3,10 +3,10 @@
 import logging
 from dataclasses import dataclass
 
-from lorafit.config.distill import SAME_FAMILY, about_teacher
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
+from lorafit.config.teacher import SAME_FAMILY, about_teacher
 from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.plan.plan import Plan
-from lorafit.plan.record import plan_record
+from lorafit.plan.report import plan_record
 from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.files import flush, replace_text, writing
 from lorafit.runs.folder import RunFolder, numbered

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def open_sampler(plan: Plan, world: World, stop_ids: list[int]) -> Iterator[LocalSampler]:
     """Open it before the Trainer is built: vLLM sizes its cache by the memory that is free. It starts at rest."""
-    folder = model_folder(plan.config.model.path, plan.config.model.revision)
+    folder = model_folder(plan.settings.model.path, plan.settings.model.revision)
     with ExitStack() as stack:
         if plan.sampler == "vllm":
             yield place_vllm(plan, world, folder, stop_ids, stack)

@@ -30,9 +30,9 @@ class TransformersSampler:
         self.world = world
         self.needs: Extent = "modules" if plan.merge_lora else "adapter"
         self.base_needs: Extent | None = "modules" if plan.quantizes_base else None
-        self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.config.model.trust_remote_code)
+        self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.settings.model.trust_remote_code)
         self.model = self._base.module
-        self.decoder = Decoder(self.model, load_tokenizer(plan.config.model), set(stop_ids))
+        self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model), set(stop_ids))
         self.engines, self.version = 1, ""
         self._waiting: SimpleQueue[list[Waiting]] = SimpleQueue()
         self._thread = ThreadPoolExecutor(1)

@@ -91,7 +91,7 @@ class WeightSource:
 
     @cached_property
     def _checkpoint(self) -> dict[str, Sliceable]:
-        model = self.plan.config.model
+        model = self.plan.settings.model
         stored = dict(base_tensors(model_folder(model.path, model.revision)))
         is_headless = any(name.startswith("layers.") for name in stored)  # saved from the model inside the LM
         return {f"model.{name}": tensor for name, tensor in stored.items()} if is_headless else stored

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorafit.config.distill import about_teacher
+from lorafit.config.teacher import about_teacher
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.nodes import Nodes

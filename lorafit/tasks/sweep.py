@@ -186,7 +186,7 @@ class Sweep:
 
 def _demands(plan: Plan) -> tuple[float, ...]:
     """An engine that is planned for the greatest of these serves every point."""
-    config, adapter = plan.config, served_adapter(plan.config, plan.spec)
+    config, adapter = plan.config, served_adapter(plan.settings, plan.spec)
     size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
     is_tempered = config.rollout.temperature != 1  # an outside server is then checked for it
     return (

@@ -12,8 +12,11 @@ import torch
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends import host_copy
+from lorafit.config.engine import EngineSettings
 from lorafit.config.lora import LoraConfig
 from lorafit.errors import RunError
+from lorafit.plan.planner import make_plan
+from lorafit.plan.weights import host_copy_bytes
 from tests.ranks import run_on_ranks
 from tests.reference import make_trainer, random_adapter, random_batch, train
 
@@ -82,6 +85,12 @@ def test_ranks_share_what_they_hold_alike_and_nothing_else(tiny, tmp_path, name)
     check = copies_after_training, {"folder": tiny(family)} | sections
     first, second = run_on_ranks(2, tmp_path, {name: check})[name]
     assert least <= sum(size for inode, size in first.items() if inode in second) / sum(first.values()) <= most
+    if "apart" not in sections:  # the plan counts what the two have mapped between them
+        model = {"path": str(tiny(family))} | sections.get("model", {})
+        plan = make_plan(EngineSettings.model_validate(sections | {"model": model}), 2)
+        stages, mapped = plan.layout.pipeline, first | second
+        planned = sum(host_copy_bytes(plan, plan.shape, stage, 2 // stages) for stage in range(stages))
+        assert planned == pytest.approx(sum(mapped.values()), abs=4096 * len(mapped))
 
 
 def test_meanwhile_an_adapter_can_read_the_base_but_not_run(world, tiny):

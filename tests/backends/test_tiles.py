@@ -10,9 +10,9 @@ from lorafit.backends.dropout import dropout
 from lorafit.backends.megatron.layers import GatedMlp
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError, RunError
 from lorafit.models.families import FAMILIES as NATIVE
-from lorafit.plan.planner import make_plan
 from tests.models import FAMILIES, save_tiny_model
 from tests.plan.shapes import SHAPES
 from tests.published import PUBLISHED, save_mxfp4, save_published
@@ -171,7 +171,7 @@ def test_dropout_keeps_its_share_with_no_pattern_in_rows_or_columns():
 
 def llama_plan(card, tokens, *words):
     keys = [f"model.path={SHAPES / 'Llama-3.1-8B'}", f"data.train={__file__}", "model.quantize=nf4", "lora.rank=32"]
-    return make_plan(load_config(None, [*keys, f"data.max_length={tokens}", *words]), 1, gpu=card)
+    return plan_recipe(load_config(None, [*keys, f"data.max_length={tokens}", *words]), 1, gpu=card)
 
 
 @pytest.mark.parametrize(

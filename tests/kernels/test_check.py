@@ -10,10 +10,10 @@ from lorafit.backends.kernel_check import check_kernels, choose_kernels
 from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import OptimizerConfig
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import RunError
 from lorafit.kernels import check, choice, grouped
 from lorafit.kernels.attention_kernels import KERNELS
-from lorafit.plan.planner import make_plan
 from tests.reference import check_training
 
 
@@ -24,7 +24,7 @@ def plan(tiny, tmp_path, monkeypatch):
 
     def make(family="qwen3", *keys):
         keys = [f"model.path={tiny(family)}", f"data.train={__file__}", "train.compile=false", *keys]
-        return make_plan(load_config(None, keys), 1)
+        return plan_recipe(load_config(None, keys), 1)
 
     return make
 

@@ -20,11 +20,11 @@ from lorafit.config.load import load_config
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.nodes import Nodes
-from lorafit.plan.planner import make_plan
+from lorafit.engine.launch.prepare import plan_recipe
 
 model, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 config = load_config(flags={"model.path": model, "data.train": "none", "output_dir": str(folder)})
-assignment = Assignment(make_plan(config, 2, nodes=2), entry="tests.launch.jobs:NetworkRank")
+assignment = Assignment(plan_recipe(config, 2, nodes=2), entry="tests.launch.jobs:NetworkRank")
 with Cluster(assignment, Nodes(2, rank, "node0", 29500), folder / f"node-{rank}.log") as cluster:
     print(cluster.ended.result() if rank else cluster.submit("hosts").result())
 """

@@ -122,7 +122,7 @@ def test_expandable_segments_do_not_reach_ranks_that_share_memory_with_vllm(reci
     monkeypatch.setenv(name, "max_split_size_mb:64, expandable_segments: True")
     sft = failing(recipe).plan
     assert rank_variables(sft, Nodes())[name] == os.environ[name]
-    grpo = replace(sft, config=sft.config.model_copy(update={"task": "grpo"}), sampler="vllm")
+    grpo = replace(sft.changed(usage={"samples": True}), sampler="vllm")
     assert rank_variables(grpo, Nodes())[name] == "max_split_size_mb:64, expandable_segments: False"
     assert f"{name}: expandable_segments is turned off" in caplog.text
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from lorafit.config.load import load_config
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
-from lorafit.plan.planner import make_plan
 from tests.commands import invoke
 
 SHAPES = Path(__file__).parent.parent / "shapes"
@@ -22,7 +22,7 @@ def plan_for(model, words="", ranks=1, gpu_memory=None, **options):
         counts[flag], overrides = int(overrides[at + 1]), overrides[:at] + overrides[at + 2 :]
     nproc, nodes = counts.values()
     config = load_config(None, overrides, {"model.path": str(SHAPES / model), "data.train": __file__})
-    return make_plan(config, nproc and nproc * nodes, gpu_memory, nodes=nodes, **options)
+    return plan_recipe(config, nproc and nproc * nodes, gpu_memory, nodes=nodes, **options)
 
 
 def variant(folder, model, **fields):

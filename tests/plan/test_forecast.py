@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import CARDS
+from lorafit.plan.report import forecast
 from lorafit.plan.speed import Workload
 from tests.plan.shapes import plan_for, validate
 

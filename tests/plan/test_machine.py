@@ -10,7 +10,7 @@ import torch
 
 from lorafit.engine.launch.worker import _require_gpu
 from lorafit.errors import InputError
-from lorafit.plan import gpus, machine
+from lorafit.plan import gpus, requirements
 from lorafit.tasks import launcher
 from tests.commands import invoke
 from tests.plan.shapes import SHAPES, plan_for, problems_of
@@ -32,7 +32,7 @@ def driver(library, monkeypatch):
     def install(cuda=13000, capability=90, status=0, torch_cuda="13.0"):
         for name, value in {"CUDA": cuda, "CAPABILITY": capability, "STATUS": status}.items():
             monkeypatch.setenv(f"MOCK_{name}", str(value))
-        monkeypatch.setattr(machine, "torch_cuda", lambda: torch_cuda)
+        monkeypatch.setattr(requirements, "torch_cuda", lambda: torch_cuda)
         forget()
 
     def forget():
@@ -47,7 +47,7 @@ def driver(library, monkeypatch):
 
 
 def test_torchs_cuda_is_read_without_importing_it():
-    assert machine.torch_cuda() == torch.version.cuda
+    assert requirements.torch_cuda() == torch.version.cuda
 
 
 @pytest.mark.parametrize(
@@ -105,5 +105,5 @@ def test_a_missing_compiler_or_header_is_refused_where_kernels_are_built(driver,
 
 
 def test_another_system_is_refused(monkeypatch):
-    monkeypatch.setattr(machine.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(requirements.platform, "system", lambda: "Darwin")
     assert "only on Linux" in problems_of(MODEL)[0]

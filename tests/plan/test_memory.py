@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
-from lorafit.plan.planner import make_plan
 from tests.models import save_tiny_model
 from tests.plan.live_bytes import LiveBytes
 from tests.plan.shapes import SHAPES
@@ -95,7 +95,7 @@ FULL_SIZE = [
 def compare(world, folder, overrides, fake=False):
     """The estimate and this rank's measured peak, in bytes."""
     flags = {"model.path": str(folder), "data.train": __file__}
-    plan = make_plan(load_config(None, ["data.max_length=1024", "lora.rank=8", *overrides], flags), world.size)
+    plan = plan_recipe(load_config(None, ["data.max_length=1024", "lora.rank=8", *overrides], flags), world.size)
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext(), LiveBytes() as memory:
         base = random_weights(plan.shape, torch.bfloat16, world.device) if fake else None
         trainer = build_trainer(plan, world, base)

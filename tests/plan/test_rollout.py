@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from lorafit.config.load import load_config
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.plan import planner, rollout
-from lorafit.plan.planner import make_plan
 from tests.commands import invoke
 
 SHAPES = Path(__file__).parent.parent / "shapes"
@@ -31,7 +31,7 @@ def recipe(tmp_path):
 
 
 def plan(recipe, words, ranks=1):
-    return make_plan(load_config(recipe, words.split()), ranks, gpu_memory=80)
+    return plan_recipe(load_config(recipe, words.split()), ranks, gpu_memory=80)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_vllms_tensor_size_is_its_own(recipe):
 @pytest.mark.parametrize(("ranks", "theirs", "fits"), [(6, 2, True), (7, 2, False), (1, 8, False)])
 def test_a_split_must_leave_both_sides_their_gpus(recipe, ranks, theirs, fits):
     split = plan(recipe, f"rollout.colocate=false rollout.gpus={theirs}", ranks)
-    assert bool(rollout.check_rollout(split, read_config(str(MODEL)), gpus=8).problems) != fits
+    assert any(rollout.rollout_problems(split, read_config(str(MODEL)), gpus=8)) != fits
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_key_in_the_recipe_is_refused_and_not_shown(recipe, word):
 def test_auto_takes_vllm_where_it_is_installed_or_needed(recipe, monkeypatch, installed, words, engine):
     monkeypatch.setattr(rollout, "vllm_executable", lambda _: installed)
     monkeypatch.setattr(planner, "find_gpus", list)
-    assert make_plan(load_config(recipe, ["rollout.engine=auto", *words]), 1).sampler == engine
+    assert plan_recipe(load_config(recipe, ["rollout.engine=auto", *words]), 1).sampler == engine
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,12 @@ import pytest
 
 from lorafit.config.load import load_config
 from lorafit.config.yaml_text import dump_yaml
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
-from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import Gpu
-from lorafit.plan.layout import Layout
+from lorafit.plan.layout import AXES, Layout, workable_layouts
 from lorafit.plan.memory import training_phase
-from lorafit.plan.parallel import AXES, workable_layouts
-from lorafit.plan.planner import make_plan
+from lorafit.plan.report import forecast
 from lorafit.plan.search import choose, fits, leaner_plan, seconds_a_step
 from lorafit.plan.speed import Workload
 from tests.plan.shapes import plan_for, problems_of, validate
@@ -107,14 +106,14 @@ def test_what_was_chosen_is_printed_in_words_that_state_it():
     words = " ".join(re.findall(r"(?m)^chosen +([^:]*):", output))
     assert "parallel." in words and "rollout.tensor=" in words
     chosen, stated = (plan_for("Qwen2.5-32B", f"{GRPO} {more}", 4, gpu="L40S") for more in ("", words))
-    assert replace(stated, config=chosen.config, reasons=chosen.reasons) == chosen
+    assert replace(stated, settings=chosen.settings, reasons=chosen.reasons) == chosen
     assert not stated.reasons
 
 
 def test_a_saved_config_keeps_what_was_unstated_and_so_suits_other_gpus(tmp_path):
     first = plan_for("Qwen2.5-32B", GRPO, 4, gpu="L40S")
     (tmp_path / "config.yaml").write_text(dump_yaml(first.config.as_recipe()))
-    second = make_plan(load_config(tmp_path / "config.yaml"), 1, gpu="B200")
+    second = plan_recipe(load_config(tmp_path / "config.yaml"), 1, gpu="B200")
     assert (first.layout.data < 4, first.rollout_tensor > 1) == (True, True)
     assert (second.layout, second.rollout_tensor) == (Layout(), 1)
 
@@ -143,7 +142,7 @@ def test_the_base_is_offloaded_when_the_step_wants_more_cache_than_one_group():
     resident = plan_for("Qwen3-8B", f"{words}32 rollout.offload_base=false", gpu="L40S")
     assert not resident.offload_base and seconds(resident) > 1.5 * seconds(large)
     # An Engine's caller may score inside `serving()`, which an offloaded base would forbid.
-    assert not choose(large.changed(data={"train": "none"})).offload_base
+    assert not choose(large.changed(usage={"scores_while_sampling": True})).offload_base
 
 
 def test_a_restart_takes_another_layout_once_its_own_has_nothing_left_to_give():

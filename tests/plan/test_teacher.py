@@ -5,9 +5,9 @@ import math
 import pytest
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.plan.forecast import forecast
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import estimate
+from lorafit.plan.report import forecast
 from lorafit.plan.teacher import placed_teacher
 from tests.plan.shapes import SHAPES, plan_for, problems_of, validate
 from tests.reference import random_adapter
@@ -42,8 +42,8 @@ def test_an_adapter_takes_its_weights_and_their_working_copy(tmp_path):
 
 def test_a_teacher_too_large_for_one_gpu_is_refused_there_and_sharded_over_several():
     assert problems_of(STUDENT, f"{TEACHER} rollout.engine=vllm", 1, 16)[0].startswith("Memory:")
-    assert placed_teacher(plan_for(STUDENT, f"{TEACHER} rollout.engine=vllm", 8, 16)).config.backend == "fsdp2"
-    assert placed_teacher(plan_for(STUDENT, f"{TEACHER} rollout.engine=vllm", 8, 80)).config.backend == "megatron"
+    assert placed_teacher(plan_for(STUDENT, f"{TEACHER} rollout.engine=vllm", 8, 16)).settings.backend == "fsdp2"
+    assert placed_teacher(plan_for(STUDENT, f"{TEACHER} rollout.engine=vllm", 8, 80)).settings.backend == "megatron"
 
 
 def test_the_teachers_pass_is_in_the_forecast():

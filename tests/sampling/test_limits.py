@@ -3,10 +3,12 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lorafit.config.load import load_config
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.models.families import read_shape
 from lorafit.models.files import read_config
 from lorafit.plan import rollout
@@ -14,13 +16,13 @@ from lorafit.plan.gpus import find_card
 from lorafit.plan.layout import Layout
 from lorafit.plan.memory import sampling_phase, vllm_share
 from lorafit.plan.plan import Plan
-from lorafit.plan.planner import make_plan
 from lorafit.plan.recompute import NONE
 from lorafit.plan.rollout import (
     ServedAdapter,
-    check_rollout,
     describe_sampler,
     merges_lora,
+    rollout_problems,
+    rollout_warnings,
     sampler_backend,
     served_adapter,
 )
@@ -41,9 +43,11 @@ def config(tmp_path, monkeypatch):
 
 def findings(config, gpu_dtype="bfloat16"):
     """On a CPU, where `gpu_dtype` is None. The plan has no shape, as for a family outside the table."""
-    plan = Plan(config, None, Layout(), gpu_dtype or "float32", NONE, 2048, False, gpu=gpu_dtype and find_card("H100"))
+    settings, gpu = config.engine_settings(), gpu_dtype and find_card("H100")
+    plan = Plan(settings, None, Layout(), gpu_dtype or "float32", NONE, 2048, False, gpu=gpu)
     plan = replace(plan, sampler=sampler_backend(plan))
-    return check_rollout(replace(plan, merge_lora=merges_lora(plan, {})), {}, None)
+    plan = replace(plan, merge_lora=merges_lora(plan, {}))
+    return SimpleNamespace(problems=[*rollout_problems(plan, {}, None)], warnings=[*rollout_warnings(plan)])
 
 
 @pytest.mark.parametrize(
@@ -84,9 +88,9 @@ def test_a_continued_adapter_of_an_unknown_family_gets_slots_of_its_own_rank(con
 
 
 def test_stacked_experts_with_an_a_for_each_of_gate_and_up_take_slots_of_twice_their_rank(config):
-    plan = make_plan(config(f"model.path={SHAPES / 'Qwen3.5-35B-A3B'}", "lora.expert_rank=4"), 1)
+    plan = plan_recipe(config(f"model.path={SHAPES / 'Qwen3.5-35B-A3B'}", "lora.expert_rank=4"), 1)
     sites = {module: replace(site, a_owner=module) for module, site in plan.spec.sites.items()}
-    ranks = [served_adapter(plan.config, spec).expert_rank for spec in (plan.spec, replace(plan.spec, sites=sites))]
+    ranks = [served_adapter(plan.settings, spec).expert_rank for spec in (plan.spec, replace(plan.spec, sites=sites))]
     assert ranks == [4, 8]
 
 
@@ -102,14 +106,14 @@ def test_expert_slots_follow_the_experts_rank():
     ("model", "words"), [("Qwen3-0.6B", []), ("Qwen3-8B", []), ("Qwen3-8B", ["rollout.offload_base=true"])]
 )
 def test_vllm_gets_what_the_idle_trainer_leaves(config, model, words):
-    plan = make_plan(config(f"model.path={SHAPES / model}", *words), 1, gpu_memory=80)
+    plan = plan_recipe(config(f"model.path={SHAPES / model}", *words), 1, gpu_memory=80)
     assert 0.05 * 80 <= sampling_phase(plan).left < 0.07 * 80
     assert vllm_share(plan) > 0.65
 
 
 def test_the_plan_counts_adapter_slots_and_obeys_a_stated_share(config):
     def planned(*words):
-        return make_plan(config(f"model.path={SHAPES / 'Qwen3-30B-A3B'}", *words), 1, gpu_memory=180)
+        return plan_recipe(config(f"model.path={SHAPES / 'Qwen3-30B-A3B'}", *words), 1, gpu_memory=180)
 
     merged, unmerged = (sampling_phase(planned(f"rollout.merge_lora={merge}")) for merge in ("true", "false"))
     assert unmerged.rows["sampler"] - merged.rows["sampler"] > 1.5
@@ -120,8 +124,8 @@ def test_a_plan_says_which_sampler_it_is_for_when_vllm_is_missing(config, monkey
     monkeypatch.setattr(rollout, "vllm_executable", lambda _: None)
     auto = config("rollout.engine=auto")
     assert "vLLM is not installed, so transformers samples" in findings(auto).warnings[0]
-    assert describe_sampler(make_plan(auto, 1)) == "transformers, as vLLM is not installed here"
-    assert "assumed to be installed" in describe_sampler(make_plan(auto, 1, gpu="H100"))  # another machine may have it
+    assert describe_sampler(plan_recipe(auto, 1)) == "transformers, as vLLM is not installed here"
+    assert "assumed to be installed" in describe_sampler(plan_recipe(auto, 1, gpu="H100"))  # another machine may
 
 
 def test_a_port_is_warned_of(config):

@@ -12,9 +12,9 @@ from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
+from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
-from lorafit.plan.planner import make_plan
 from lorafit.world import World
 from tests.standin.case import Step
 from tests.standin.device import CUDA
@@ -37,7 +37,7 @@ def build_step(case, device, folder, weights):
     """A function that trains on one batch, as `lorafit sft` would on this card; and the plan's `Outcome.estimate`."""
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
-    plan = make_plan(config, case.ranks, gpu=case.card, check_memory=False)
+    plan = plan_recipe(config, case.ranks, gpu=case.card, check_memory=False)
     if case.checks_kernels:
         device.outcome.check = device.step = Step()
         with patch("torch.Generator") as generator, patch("lorafit.kernels.check._error", return_value=0):

@@ -22,7 +22,7 @@ from lorafit.models.files import has_weights
 from lorafit.models.sources import Sources
 from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
 from lorafit.models.weights import Weights, base_tensors
-from lorafit.plan.survey import Survey
+from lorafit.plan.planner import Survey
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lorafit.backends.activations import HostOffload
-from lorafit.config.recompute import RecomputeConfig
+from lorafit.config.engine import RecomputeConfig
 
 
 class Recompute:

@@ -38,13 +38,13 @@ log = logging.getLogger(__name__)
 
 class FSDP2Trainer(Trainer):
     def __init__(self, plan: Plan, world: World, weights: Weights | None = None) -> None:
-        config, meshes = plan.config, _meshes(plan.layout, world.device)
-        folder = model_folder(config.model.path, config.model.revision)
-        model = empty_model(folder, getattr(torch, plan.dtype), config.model.trust_remote_code)
+        settings, meshes = plan.settings, _meshes(plan.layout, world.device)
+        folder = model_folder(settings.model.path, settings.model.revision)
+        model = empty_model(folder, getattr(torch, plan.dtype), settings.model.trust_remote_code)
         sources = Sources(model, weights or base_tensors(folder))
         self._layers = decoder_layers(model)
-        packed = config.data.packing and _can_pack(model)
-        ours = replace_layers(model, self._layers, sources, meshes, config.model.quantize)
+        packed = settings.data.packing and _can_pack(model)
+        ours = replace_layers(model, self._layers, sources, meshes, settings.model.quantize)
 
         self.scorer = LogprobModel(model, packed, meshes.tensor)
         if plan.compile:

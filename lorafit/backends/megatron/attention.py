@@ -40,7 +40,7 @@ class Rope:
 
     @classmethod
     def of(cls, build: BuildContext) -> "Rope":
-        model, attention = build.plan.config.model, build.shape.attention
+        model, attention = build.plan.settings.model, build.shape.attention
         latent = attention if isinstance(attention, Latent) else None
         config = AutoConfig.from_pretrained(
             model.path, revision=model.revision, trust_remote_code=model.trust_remote_code

@@ -25,7 +25,7 @@ from lorafit.models.families.decoder import ROPE_TYPES
 from lorafit.models.families.spec import Attention, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.files import model_folder, read_json
 from lorafit.models.weights import Sliceable, Weights, base_tensors
-from lorafit.plan.parallel import layout_problems
+from lorafit.plan.layout import layout_problems
 from lorafit.plan.plan import Plan
 
 # Our layers compute only these values of Megatron's config.
@@ -52,7 +52,7 @@ LAYER_NAMES = {
 
 def through_bridge(plan: Plan, weights: Weights | None = None) -> tuple[Plan, Weights]:
     """Return the plan with the model's shape and adapter, and the weights under the names that our layers know."""
-    model = plan.config.model
+    model = plan.settings.model
     folder = model_folder(model.path, model.revision)
     family = read_json(folder / "config.json")["model_type"]
     try:
@@ -63,9 +63,9 @@ def through_bridge(plan: Plan, weights: Weights | None = None) -> tuple[Plan, We
     if problems := [_refusal(name, value) for name, value in _unhonoured(provider, config).items()]:
         raise InputError(*problems)
     shape = _shape(family, provider, config, mapping)
-    if problems := layout_problems(plan.config, plan.layout, shape):
+    if problems := layout_problems(plan.settings, plan.layout, shape):
         raise InputError(*problems)
-    plan = dataclasses.replace(plan, shape=shape, spec=adapter_spec(plan.config.lora, shape.projections()))
+    plan = dataclasses.replace(plan, shape=shape, spec=adapter_spec(plan.settings.lora, shape.projections()))
     return plan, _renamed(weights or base_tensors(folder), mapping, shape)
 
 

@@ -96,7 +96,7 @@ def transformer_config(plan: Plan, shape: ModelShape) -> TransformerConfig:
         **_recompute(plan),
         **_routing(shape.experts, layout),
     }
-    overrides = plan.config.megatron.overrides
+    overrides = plan.settings.megatron.overrides
     if problems := [problem for key in overrides if (problem := _override_problem(key, ours))]:
         raise InputError(*problems)
     config = TransformerConfig(**ours)

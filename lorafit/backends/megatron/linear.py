@@ -34,7 +34,7 @@ class ParallelLinear(DenseLoraLinear):
         if spec.sections:
             split = replace(split, sections={stack[0].module: spec.sections})
         rows, whole, rank = stack_rows(stack, split)[-1].stop, stack[0].in_features, stacked_rank(build.spec, stack)
-        quantize = build.plan.config.model.quantize
+        quantize = build.plan.settings.model.quantize
         base = frozen_weight(rows, split.columns(whole), whole, rank, quantize, build.dtype, build.device)
         super().__init__(stack, split, base)
         self.bias = nn.Buffer(build.empty(rows).zero_()) if spec.bias else None

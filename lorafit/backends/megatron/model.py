@@ -48,7 +48,7 @@ def build_model(build: BuildContext, softmax_scale: float) -> HybridModel:
         transformer_config(build.plan, shape),
         ModuleSpec(HybridStack, submodules=stack),
         vocab_size=_padded_vocab(build),
-        max_sequence_length=build.plan.config.data.max_length,
+        max_sequence_length=build.plan.settings.data.max_length,
         hybrid_layer_pattern=layer_pattern(shape, layout),
         pre_process=stage == 0,
         post_process=stage == layout.pipeline - 1,

@@ -56,7 +56,7 @@ class MegatronTrainer(Trainer):
             self.rope = Rope.of(self.build)
             model = build_model(self.build, self.rope.softmax_scale)
         if weights is None:
-            weights = base_tensors(model_folder(plan.config.model.path, plan.config.model.revision))
+            weights = base_tensors(model_folder(plan.settings.model.path, plan.settings.model.revision))
         load_base(model, self.build, weights)
         self.offload = HostOffload(world.device) if plan.recompute.offload else None
         self._tiled = self._tiled_layers(model) if plan.recompute.tile_tokens else []

@@ -3,18 +3,24 @@
 It imports torch only for a model whose family has no specs.
 """
 
+import ast
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from lorafit.config.defaults import choose_length, default_lr
 from lorafit.config.load import Draft
 from lorafit.config.model import ModelConfig
+from lorafit.config.reward import BUILT_IN_REWARDS
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
 from lorafit.plan.gpus import find_gpus
 from lorafit.plan.plan import Plan
-from lorafit.plan.planner import make_plan
-from lorafit.plan.survey import Survey
+from lorafit.plan.planner import Survey, make_plan
+from lorafit.plan.report import assumptions
 
 SHORT_ROW = 256  # tokens
 
@@ -31,7 +37,7 @@ def checked_plan(
     draft = replace(draft, config=_with_assumed_length(draft.config))
     try:
         # An estimate made with defaults in place of faulty keys would be of another run.
-        plan = make_plan(
+        plan = plan_recipe(
             draft.config,
             ranks,
             gpu_memory,
@@ -48,6 +54,90 @@ def checked_plan(
         lr = default_lr(config.task, family, hidden)
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": lr})})
     return replace(plan, config=config, warnings=(*config.warnings(), *plan.warnings))
+
+
+def plan_recipe(
+    config: Config, ranks: int | None = None, gpu_memory: float | None = None, check_memory: bool = True, **where: Any
+) -> Plan:
+    """`make_plan` for the recipe's engine, with the problems and warnings that only a recipe can have."""
+    is_elsewhere = gpu_memory is not None or where.get("gpu") is not None
+    problems = list(_sampling_problems(config, is_elsewhere)) if config.samples else []
+    try:
+        plan = make_plan(config.engine_settings(), ranks, gpu_memory, check_memory and not problems, **where)
+    except InputError as error:
+        raise InputError(*error.problems, *problems) from None
+    if problems:
+        raise InputError(*problems)
+    plan = replace(plan, config=config.model_copy(update={"backend": plan.settings.backend}))
+    return replace(plan, warnings=(*plan.warnings, *_sampling_warnings(config))) if config.samples else plan
+
+
+def recipe_assumptions(config: Config, plan: Plan) -> Iterator[str]:
+    """What the plan takes on trust, and what is assumed of rows that have not been read."""
+    if not config.data.states("max_length"):
+        yield f"The rows fit in {config.data.max_length:,} tokens. A run grows data.max_length to hold them."
+    if not (config.samples or config.train.steps or config.train.states("batch_size")):
+        yield f"There are rows enough for batches of {config.train.batch_size}. A small file gets smaller ones."
+    yield from assumptions(plan, ["math-verify"] * _has_math_reward(config) + [*config.train.loggers])
+
+
+def _has_math_reward(config: Config) -> bool:
+    return any(reward.name == "math" for reward in config.grpo.reward)
+
+
+def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
+    grpo, rollout, settings = config.grpo, config.rollout, config.engine_settings()
+    if config.task == "grpo" and not grpo.has_rewards:
+        yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
+    if _has_math_reward(config) and not is_elsewhere and find_spec("math_verify") is None:
+        yield "grpo.reward: needs math_verify, which is not installed. Install math-verify."
+    named = {
+        "reward": [each.name for each in grpo.reward],
+        "tools": grpo.tools,
+        "environment": [grpo.environment or ""],
+    }
+    for key, names in named.items():
+        yield from (f"grpo.{key}: {problem}" for name in names for problem in _missing_definition(name))
+    if (grpo.overlong_tokens or 0) > rollout.max_new_tokens:
+        yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}."
+    if rollout.overlap and grpo.steps_per_rollout > 1:
+        yield "rollout.overlap: with grpo.steps_per_rollout above 1, samples would be over a step stale. Choose one."
+    if settings.teacher_is_base and not config.lora.from_adapter:
+        yield (
+            "distill.teacher: is the model that the student starts as, so there is nothing to learn. "
+            "Name another model, or an adapter's folder."
+        )
+
+
+def _missing_definition(name: str) -> Iterator[str]:
+    """Look for `file.py:name` in the file's source. None of the user's code runs until the job starts."""
+    file, _, wanted = name.rpartition(":")
+    if not file:
+        return
+    try:
+        tree = ast.parse(Path(file).read_bytes(), file)
+    except (OSError, SyntaxError, ValueError) as error:
+        yield f"{file} cannot be read as Python: {error}"
+        return
+    # A def, a class, an import or an assignment will do.
+    names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
+    if not names & {wanted, "*"}:
+        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+        defined = ", ".join(node.name for node in tree.body if isinstance(node, kinds)) or "none"
+        yield f"{file} has no {'class' if wanted[0].isupper() else 'function'} {wanted}. It defines {defined}."
+
+
+def _sampling_warnings(config: Config) -> Iterator[str]:
+    grpo = config.grpo
+    if config.task == "distill" and grpo.reward:
+        yield "grpo.reward is only logged in distillation, whose advantages come from the teacher."
+    if not grpo.is_interactive:
+        for key in grpo.changed_from_default("max_turns", "tool_timeout", "concurrent_episodes"):
+            yield f"grpo.{key} has no effect without grpo.tools or grpo.environment."
+    if config.rollout.overlap and grpo.tis_cap is None:
+        yield "grpo.tis_cap: with it null, nothing corrects for the stale samples of rollout.overlap."
+    if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high):
+        yield "grpo.clip_low and clip_high have no effect with grpo.steps_per_rollout=1, where every ratio is 1."
 
 
 def _with_assumed_length(config: Config) -> Config:

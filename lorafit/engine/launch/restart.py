@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lorafit.engine.launch.failure import OutOfMemory
 from lorafit.engine.launch.nodes import Nodes
-from lorafit.plan.parallel import layout_overrides
+from lorafit.plan.layout import layout_overrides
 from lorafit.plan.plan import Plan
 from lorafit.plan.search import leaner_plan
 

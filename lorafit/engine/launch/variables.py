@@ -20,7 +20,7 @@ def rank_variables(plan: Plan, nodes: Nodes) -> dict[str, str]:
     variables = _defaults(plan, nodes) | os.environ
     if (source := Path(lorafit.__file__).parents[1]) == Path.cwd():  # `python -m lorafit` in a checkout
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), variables.get("PYTHONPATH")]))
-    if plan.samples_beside and not plan.config.rollout.servers and plan.sampler == "vllm":
+    if plan.samples_beside and not plan.settings.rollout.servers and plan.sampler == "vllm":
         for name in ALLOCATOR:
             if EXPANDABLE.search(variables.get(name, "")):
                 variables[name] = EXPANDABLE.sub(r"\1False", variables[name])
@@ -32,10 +32,10 @@ def _defaults(plan: Plan, nodes: Nodes) -> dict[str, str]:
     variables = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if (nproc := plan.layout.ranks // nodes.count) > 1:
         variables["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // nproc, 1))
-    if not plan.config.samples and os.environ.keys().isdisjoint(ALLOCATOR):
+    if not plan.settings.samples and os.environ.keys().isdisjoint(ALLOCATOR):
         variables[ALLOCATOR[0]] = "expandable_segments:True"  # packs of varying size fragment memory
     if nodes.on_loopback:
         variables["GLOO_SOCKET_IFNAME"] = "lo"
-        if not plan.config.rollout.servers:
+        if not plan.settings.rollout.servers:
             variables["NCCL_SOCKET_IFNAME"] = "lo"
     return variables

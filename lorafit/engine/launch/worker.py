@@ -21,8 +21,8 @@ from lorafit.engine.launch.collector import skip_collection_at_exit
 from lorafit.engine.launch.commands import Command, Refused, Reply
 from lorafit.engine.launch.failure import Failure
 from lorafit.errors import InputError
-from lorafit.plan.machine import ON_THE_CPU
 from lorafit.plan.plan import Plan
+from lorafit.plan.requirements import ON_THE_CPU
 from lorafit.runs.events import Event, Started
 from lorafit.runs.folder import RunFolder
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.adapters.export_layout import ExportLayout
-from lorafit.config.schema import Config
+from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
@@ -26,20 +26,21 @@ FOR_ADAPTERS = "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 
 
 def join_servers(plan: Plan, world: World, stack: ExitStack) -> tuple[list[Server], Sync]:
-    config, rollout = plan.config, plan.config.rollout
+    settings, rollout = plan.settings, plan.settings.rollout
     servers = [stack.enter_context(closing(Server(url, rollout.timeout))) for url in rollout.servers]
     if _merges(plan, servers):
         return servers, _merged_sync(plan, world, servers, stack)
-    return servers, _adapter_sync(config, world, servers, stack)
+    return servers, _adapter_sync(settings, world, servers, stack)
 
 
 def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
     """Unless the recipe says so, no base is overwritten on a server that takes adapters, as others may be using it."""
-    config = plan.config
-    if config.rollout.merge_lora != "auto":
+    settings = plan.settings
+    if settings.rollout.merge_lora != "auto":
         return plan.merge_lora
-    is_quantized = bool(read_config(config.model.path, config.model.revision).get("quantization_config"))
-    is_shared = config.distill.teacher in config.rollout.servers or any(map(_takes_adapters, servers))
+    is_quantized = bool(read_config(settings.model.path, settings.model.revision).get("quantization_config"))
+    serves_teacher = settings.teacher is not None and settings.teacher.path in settings.rollout.servers
+    is_shared = serves_teacher or any(map(_takes_adapters, servers))
     if plan.merge_lora and is_shared:
         reason = "its quantised base" if plan.quantizes_base else "its kind of adapter (DoRA, or a rank above 512)"
         raise InputError(
@@ -49,24 +50,24 @@ def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
     return not (is_shared or is_quantized)
 
 
-def _adapter_sync(config: Config, world: World, servers: Sequence[Server], stack: ExitStack) -> AdapterSync:
+def _adapter_sync(settings: EngineSettings, world: World, servers: Sequence[Server], stack: ExitStack) -> AdapterSync:
     for server in servers:
         if not _takes_adapters(server):
             raise InputError(f"rollout.server_url: to take an adapter, {server.url} must be started {FOR_ADAPTERS}.")
-        _check_sampling(server, config)
-    folder = stack.enter_context(_sync_folder(config))
+        _check_sampling(server, settings)
+    folder = stack.enter_context(_sync_folder(settings))
     undos = [Undo(server.url, server.timeout, adapter_folder=str(folder)) for server in servers]
     stack.enter_context(restored_afterwards(undos))
-    log.info("Sampling with vLLM at %s; the adapter goes through %s.", ", ".join(config.rollout.servers), folder)
-    form = ExportLayout.of(read_config(config.model.path, config.model.revision), "vllm")
+    log.info("Sampling with vLLM at %s; the adapter goes through %s.", ", ".join(settings.rollout.servers), folder)
+    form = ExportLayout.of(read_config(settings.model.path, settings.model.revision), "vllm")
     return AdapterSync(servers, world, form, folder)
 
 
 def _merged_sync(plan: Plan, world: World, servers: Sequence[Server], stack: ExitStack) -> MergedSync:
-    rollout, infos = plan.config.rollout, [_server_info(server, plan) for server in servers]
+    rollout, infos = plan.settings.rollout, [_server_info(server, plan) for server in servers]
     post_all(servers, "/resume")  # a run whose machine died during a sync left them paused
     for server in servers:
-        _check_sampling(server, plan.config)
+        _check_sampling(server, plan.settings)
     backends = [(info["vllm_config"].get("weight_transfer_config") or {}).get("backend") for info in infos]
     can_nccl = set(backends) == {"nccl"} and world.device.type == "cuda" and find_spec("vllm") is not None
     by_nccl = can_nccl and not rollout.sync_dir
@@ -76,7 +77,7 @@ def _merged_sync(plan: Plan, world: World, servers: Sequence[Server], stack: Exi
     if by_nccl:
         transport, route = stack.enter_context(closing(Nccl(servers, world.device))), "by NCCL"
     else:
-        folder = stack.enter_context(_sync_folder(plan.config))
+        folder = stack.enter_context(_sync_folder(plan.settings))
         transport, route = Files(servers, folder), f"through {folder}"
     log.info(
         "Sampling with vLLM at %s; merged weights go %s, and replace the base there until the run ends.",
@@ -103,14 +104,14 @@ def _base_undo(server: Server, info: dict[str, Any], by_nccl: bool) -> Undo:
     )
 
 
-def _check_sampling(server: Server, config: Config) -> None:
+def _check_sampling(server: Server, settings: EngineSettings) -> None:
     base = next(model for model in server.get("/v1/models")["data"] if not model.get("parent"))
-    if (length := base["max_model_len"]) < config.data.max_length:
+    if (length := base["max_model_len"]) < settings.data.max_length:
         raise InputError(
             f"data.max_length: vLLM at {server.url} takes only {length} tokens, so a longer prompt and completion "
             f"would stop the run. Set it to {length}, or raise the server's --max-model-len."
         )
-    if config.rollout.temperature != 1:
+    if settings.rollout.temperature != 1:
         # With one token to choose from, its processed log-prob is 0.
         body = {"prompt": [1, 2, 3], "max_tokens": 1, "top_k": 1, "temperature": 1.0, "logprobs": 0}
         [choice] = server.post("/v1/completions", body, repeatable=True)["choices"]
@@ -146,10 +147,10 @@ def _takes_adapters(server: Server) -> bool:
 
 
 @contextmanager
-def _sync_folder(config: Config) -> Iterator[Path]:
+def _sync_folder(settings: EngineSettings) -> Iterator[Path]:
     """Named for the run, so that runs can share `sync_dir` and a resumed one clears what it left when it was killed."""
-    run = hashlib.sha256(str(Path(config.output_dir).absolute()).encode()).hexdigest()[:12]
-    folder = Path(config.rollout.sync_dir or config.output_dir, f"sync-{run}").absolute()
+    run = hashlib.sha256(str(Path(settings.output_dir).absolute()).encode()).hexdigest()[:12]
+    folder = Path(settings.rollout.sync_dir or settings.output_dir, f"sync-{run}").absolute()
     try:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

@@ -38,7 +38,7 @@ CPU_VARIABLES = {
 
 
 def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tuple[list[Server], Sync]:
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     executable = vllm_executable(rollout)
     if executable is None:
         raise InputError(
@@ -56,7 +56,7 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
     for devices in _engine_devices(plan, world):
         url, address = _address(rollout.vllm_args, devices[0] // plan.rollout_tensor, stack)
         options = serve_options(plan, world.device, backend) | address
-        log_file = Path(plan.config.output_dir, "logs", f"vllm-{world.rank + len(servers)}.log")
+        log_file = Path(plan.settings.output_dir, "logs", f"vllm-{world.rank + len(servers)}.log")
         process = VllmProcess(executable, model, options, _variables(plan, world.device, backend, devices), log_file)
         stack.enter_context(closing(process))
         servers.append(stack.enter_context(closing(Server(url, rollout.timeout, process))))
@@ -71,15 +71,15 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
 
 
 def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[str, Any]:
-    config, rollout = plan.config, plan.config.rollout
+    settings, rollout = plan.settings, plan.settings.rollout
     options: dict[str, Any] = {
         "dtype": plan.dtype,
-        "max_model_len": config.data.max_length,
+        "max_model_len": settings.data.max_length,
         "hf_overrides": _stretched_positions(plan),
         "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
         "language_model_only": True,  # a vision tower would take memory that the plan does not leave it
-        "trust_remote_code": config.model.trust_remote_code or None,
+        "trust_remote_code": settings.model.trust_remote_code or None,
         "disable_uvicorn_access_log": True,
     }
     if device.type == "cuda":
@@ -92,7 +92,7 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         options["weight_transfer_config"] = {"backend": backend}
         options["worker_extension_cls"] = "lorafit_transfer.Extension" if backend == "lorafit_files" else None
     if not plan.merge_lora:
-        adapter = served_adapter(config, plan.spec)
+        adapter = served_adapter(settings, plan.spec)
         options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank}
         options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
     return options | {name: value for name, value in rollout.vllm_args.items() if value is not None}
@@ -100,9 +100,9 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
 
 def _stretched_positions(plan: Plan) -> dict[str, Any] | None:
     """vLLM takes max_position_embeddings to include YaRN's stretch, though users add YaRN and leave that as it was."""
-    config_json = read_config(plan.config.model.path, plan.config.model.revision)
+    config_json = read_config(plan.settings.model.path, plan.settings.model.revision)
     stated = (config_json.get("text_config") or config_json).get("max_position_embeddings")
-    if not (stated and stated < plan.config.data.max_length <= (context := context_length(config_json))):
+    if not (stated and stated < plan.settings.data.max_length <= (context := context_length(config_json))):
         return None
     override = {"max_position_embeddings": context}
     return {"text_config": override} if config_json.get("text_config") else override
@@ -133,7 +133,7 @@ def _backend(plan: Plan, device: torch.device) -> Backend:
     """Beside an adapter, weights go at most once, so they take the route that needs no set-up."""
     if device.type != "cuda" or not plan.merge_lora:
         return "lorafit_files"
-    if plan.config.rollout.colocate:
+    if plan.settings.rollout.colocate:
         return "ipc"
     return "nccl" if find_spec("vllm") else "lorafit_files"
 
@@ -146,7 +146,7 @@ def _transport(backend: Backend, servers: Sequence[Server], world: World, tensor
 
 def _engine_devices(plan: Plan, world: World) -> list[range]:
     """The node's GPUs for each engine that this rank starts. Those of vLLM's own come after the trainer's."""
-    rollout, tensor = plan.config.rollout, plan.rollout_tensor
+    rollout, tensor = plan.settings.rollout, plan.rollout_tensor
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if rollout.colocate:
         if local_ranks % tensor:
@@ -160,7 +160,7 @@ def _engine_devices(plan: Plan, world: World) -> list[range]:
 
 
 def _variables(plan: Plan, device: torch.device, backend: Backend, devices: range) -> dict[str, str]:
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     variables = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for sleep and weights
     if device.type == "cuda":

@@ -40,7 +40,7 @@ class Follower:
 
 def place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stack: ExitStack) -> LocalSampler:
     """What must be closed goes on `stack`."""
-    rollout = plan.config.rollout
+    rollout = plan.settings.rollout
     if not rollout.colocate:
         if not world.is_leader:
             return Follower()
