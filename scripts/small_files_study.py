@@ -15,8 +15,8 @@ from pathlib import Path
 import lorafit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HELD_OUT, LONGEST_ROW = 32, 600  # characters, which keeps the study within an hour on one core
-ARMS = {96: [(32, 1), (8, 1), (2, 1), (8, 4)], 24: [(2, 1), (2, 4), (2, 8)]}  # rows: (batch size, epochs)
+HELD_OUT, LONGEST_ROW = 24, 450  # characters, which keeps the study within half an hour on one core
+ARMS = {48: [(32, 1), (8, 1), (2, 1), (4, 2)], 16: [(2, 1), (2, 4), (2, 8)]}  # rows: (batch size, epochs)
 
 
 def read_rows(path: Path) -> list[dict]:
