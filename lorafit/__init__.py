@@ -7,41 +7,59 @@ from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from lorafit.api.results import PointResult, RunResult, SweepResult
-    from lorafit.api.training import distill, dpo, grpo, sft
+    from lorafit.backends.protocol import StepResult
+    from lorafit.cli.main import main
+    from lorafit.config.schema import Config
     from lorafit.data.datum import Datum
+    from lorafit.data.pairs import Pair
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
+    from lorafit.functions import distill, dpo, grpo, sft
+    from lorafit.run import Run
+    from lorafit.runs.score import Scores
     from lorafit.sampling.protocol import Completion, Request
 
 __version__ = "0.2.0"
 __all__ = [
     "Adapter",
     "Completion",
+    "Config",
     "Datum",
     "Engine",
     "InputError",
+    "Pair",
     "PointResult",
     "Policy",
     "Request",
+    "Run",
     "RunError",
     "RunResult",
     "Sampler",
+    "Scores",
+    "StepResult",
     "SweepResult",
     "distill",
     "dpo",
     "grpo",
+    "main",
     "sft",
 ]
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
 _MODULES = {
     "api.results": ("PointResult", "RunResult", "SweepResult"),
-    "api.training": ("distill", "dpo", "grpo", "sft"),
+    "cli.main": ("main",),
+    "config.schema": ("Config",),
+    "backends.protocol": ("StepResult",),
+    "data.pairs": ("Pair",),
     "engine.adapter": ("Adapter", "Policy"),
     "data.datum": ("Datum",),
     "engine.engine": ("Engine",),
     "engine.sampler": ("Sampler",),
+    "functions": ("distill", "dpo", "grpo", "sft"),
+    "run": ("Run",),
+    "runs.score": ("Scores",),
     "sampling.protocol": ("Completion", "Request"),
 }
 

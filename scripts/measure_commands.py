@@ -14,6 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from lorafit.api.launch import run_on_engine
+from lorafit.api.rows import load_rows
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
@@ -23,9 +25,8 @@ from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.launch.signals import StopSignals
 from lorafit.engine.rank import Rank
+from lorafit.run import Run
 from lorafit.tasks import sft
-from lorafit.tasks.launcher import run_on_engine
-from lorafit.tasks.task import Job
 
 BRIEFLY = ["train.steps=8", "data.eval=null", "train.eval_every=null"]
 
@@ -48,7 +49,8 @@ class TimedRank(Rank):
 
 def work(engine: Engine, cluster: Cluster) -> list[tuple[float, float]]:
     config = engine.plan.config
-    sft.train(Job(config, told_to_stop=cluster.told_to_stop), engine, sft.load_data(config, engine.renderer))
+    with Run(config, engine, load_rows(config, engine.renderer), told_to_stop=cluster.told_to_stop) as run:
+        sft.train(run)
     return cluster.submit("timed").result()
 
 

@@ -82,5 +82,5 @@ def here(world, monkeypatch):
         with open_engine(world, assignment.plan) as engine:
             work(engine, SimpleNamespace(announce=announce, told_to_stop=lambda: state.steps == state.stop_after))
 
-    monkeypatch.setattr("lorafit.tasks.launcher.run_on_engine", run_on_engine)
+    monkeypatch.setattr("lorafit.api.launch.run_on_engine", run_on_engine)
     return state

@@ -2,9 +2,12 @@
 
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
+from lorafit.api.rows import load_rows
+from lorafit.api.train import Options, TrainingRequest, prepare
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
 from lorafit.engine.launch.commands import Refused
@@ -12,9 +15,7 @@ from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.rank import Rank
 from lorafit.errors import RunError
-from lorafit.runs.folder import RunFolder
-from lorafit.tasks.rows import RowReader
-from lorafit.tasks.task import Job, find_task
+from lorafit.run import Run
 from lorafit.world import World
 
 
@@ -59,21 +60,18 @@ def open_engine(ranks, plan):
             yield engine
 
 
-def train(engine, config, resume=False, **hooks):
-    task = find_task(config.task)
-    task.train(Job(config, resume, **hooks), engine, task.load_data(config, engine.renderer))
+def train(engine, config, resume=False, data=None, **hooks):
+    with Run(config, engine, data or load_rows(config, engine.renderer), resume=resume, **hooks) as run:
+        import_module(f"lorafit.tasks.{config.task}").train(run)
     return Path(config.output_dir)
 
 
-def train_on(ranks, recipe, output, *overrides, resume=False, **hooks):
-    """The recipe's task, as its command runs it."""
-    request = Path(recipe), overrides, {"output_dir": str(output)}
-    draft = load_draft(*request)
-    if resume:
-        draft = load_draft(*request, RunFolder(output).begun_with(draft.config.task))
-    count = 1 if isinstance(ranks, World) else ranks.nproc
-    rows = RowReader(resume).read(checked_plan(draft, count).config)
-    plan = checked_plan(replace(draft, config=rows.settled(draft.config)), count)
-    with open_engine(ranks, plan) as engine:
-        find_task(plan.config.task).train(Job(plan.config, resume, **hooks), engine, rows.splits)
+def train_on(ranks, recipe, output, *overrides, resume=False, method=None, show=None, told_to_stop=lambda: False):
+    """The recipe's task, as its command runs it. Unlike the command, it replaces whatever the folder holds."""
+    flags = {"output_dir": str(output)}
+    task = load_draft(Path(recipe), overrides, flags).config.task
+    options = Options(nproc=1 if isinstance(ranks, World) else ranks.nproc, resume=resume, overwrite=not resume)
+    sweep = prepare(TrainingRequest(task, Path(recipe), overrides, flags, options))
+    with open_engine(ranks, sweep.plan) as engine:
+        sweep.train_on(engine, SimpleNamespace(announce=show or (lambda _: None), told_to_stop=told_to_stop), method)
     return Path(output)

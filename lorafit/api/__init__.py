@@ -1,1 +1,1 @@
-"""The training commands, as Python functions."""
+"""What the commands do. Nothing here prints: it logs, emits events and returns results."""

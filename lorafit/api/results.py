@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lorafit.api.sweep import Ranking
 from lorafit.config.schema import Config
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import read_metrics
-from lorafit.runs.score import SCORE_OF_TASK, best_of
-from lorafit.tasks.sweep import Sweep
+from lorafit.runs.score import METRIC_OF_TASK, best_of
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ class SweepResult:
 def run_result(config: Config, has_run: bool) -> RunResult:
     folder = RunFolder(config.output_dir)
     lines = read_metrics(folder.metrics) if has_run else []
-    best = best_of(lines, SCORE_OF_TASK[config.task], folder)
+    best = best_of(lines, METRIC_OF_TASK[config.task], folder)
     return RunResult(folder.path, folder.adapter, lines, best_checkpoint=best.checkpoint if best else None)
 
 
-def sweep_result(sweep: Sweep) -> SweepResult:
+def sweep_result(ranking: Ranking) -> SweepResult:
     points = {}
-    for outcome in sweep.outcomes:
-        config = sweep.plan.config.model_copy(update={"output_dir": str(sweep.folder.path / outcome.name)})
+    for outcome in ranking.outcomes:
+        config = ranking.config.model_copy(update={"output_dir": str(ranking.folder.path / outcome.name)})
         run = run_result(config, has_run=bool(outcome.metrics))
         points[outcome.name] = PointResult(
             **vars(run), name=outcome.name, settings=outcome.settings, error=outcome.error
         )
-    best = points[sweep.best.name] if sweep.best else None
-    return SweepResult(sweep.folder.path, list(points.values()), best, sweep.report)
+    best = points[ranking.best.name] if ranking.best else None
+    return SweepResult(ranking.folder.path, list(points.values()), best, ranking.report)

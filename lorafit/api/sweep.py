@@ -1,33 +1,270 @@
-"""The `sweep` keyword."""
+"""Training: the points of a grid take turns on one engine, each as an ordinary run. A run is a sweep of one point."""
 
-import json
-from collections.abc import Iterable, Mapping
-from itertools import islice
-from typing import Any
+import importlib
+import inspect
+import logging
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from lorafit.api.objects import store_functions, store_rows
-from lorafit.config.grid import MAX_POINTS, Axis
-from lorafit.config.keywords import as_settings
-from lorafit.config.yaml_text import dotted_items
-from lorafit.errors import InputError
+from lorafit.api import launch
+from lorafit.api.rows import Rows
+from lorafit.config.grid import Point
+from lorafit.config.schema import Config
+from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.nodes import Nodes
+from lorafit.engine.launch.signals import Interrupted, StopSignals
+from lorafit.errors import RunError
+from lorafit.plan.memory import estimate
+from lorafit.plan.plan import Plan
+from lorafit.plan.rollout import served_adapter
+from lorafit.runs.events import Event, Finished, Stepped, Stopped
+from lorafit.runs.folder import RunFolder
+from lorafit.runs.metrics import as_json, read_metrics
+from lorafit.runs.score import ACCURACY, LOSS, METRIC_OF_TASK, REWARD, Metric
+from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
 
-type Grid = Mapping[str, Any]
+if TYPE_CHECKING:
+    from lorafit.engine.engine import Engine
+    from lorafit.run import Run
+
+log = logging.getLogger(__name__)
+
+type Method = Callable[["Run"], None]
 
 
-def axes_of(grid: Grid) -> list[Axis]:
-    """Keys may be dotted, or nested as in a recipe. A value may be whatever the key's own keyword takes."""
-    if not isinstance(grid, Mapping):
-        raise InputError("sweep: give a dict of keys and their values, such as {'optimizer.lr': [1e-4, 3e-4]}")
-    axes = []
-    for key, values in dotted_items("", dict(grid)):
-        if isinstance(values, str) or not isinstance(values, Iterable):
-            raise InputError(f"{key}: a sweep takes a list of values, not {values!r}")
-        store = store_rows if key in ("data.train", "data.eval") else store_functions
-        plain = as_settings(
-            {"values": values if isinstance(values, set | frozenset) else list(islice(values, MAX_POINTS + 1))}
-        )["values"]
+@dataclass
+class Trial:
+    """One point's run, with the plan that it would have alone."""
+
+    point: Point
+    plan: Plan
+    rows: Rows
+    finished: Finished | None = None
+
+    @classmethod
+    def of(cls, point: Point, plan: Plan, rows: Rows) -> Self:
+        config = plan.config.model_copy(update={"output_dir": str(Path(plan.config.output_dir, point.name))})
+        return cls(point, replace(plan, config=config), rows)
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.output_dir)
+
+
+class Sweep:
+    def __init__(self, trials: Sequence[Trial], nodes: Nodes, resume: bool, overwrite: bool) -> None:
+        self.trials, self.nodes, self.resume, self.overwrite = trials, nodes, resume, overwrite
+        self.ranking = Ranking(trials, resume, overwrite) if trials[0].point.settings else None
+        self.folder = self.ranking.folder if self.ranking else trials[0].folder
+        largest = max((trial.plan for trial in trials), key=_demands)
+        warnings = tuple(dict.fromkeys(warning for trial in trials for warning in trial.plan.warnings))
+        config = largest.config.model_copy(update={"output_dir": str(self.folder.path)})
+        self.plan = replace(largest, config=config, warnings=warnings)  # the engine's
+
+    def train(self, show: Callable[[Event], None], method: Method | None = None) -> None:
+        """Train by the task's own method, or by the user's. It raises Interrupted if a signal stopped the training.
+
+        A point of a grid that fails raises nothing: its outcome has the error.
+        """
+        signals, has_stopped = StopSignals(), False
+
+        def hear(event: Event) -> None:
+            nonlocal has_stopped
+            has_stopped |= isinstance(event, Stopped)
+            show(event)
+
+        with ExitStack() as stack:
+            if self.nodes.rank == 0:  # the other nodes write only their logs
+                stack.enter_context(self.folder.claimed(self.plan.config, self.resume, self.overwrite))
+                stack.enter_context(self.folder.keeping_warnings(self.plan.warnings))
+            work, log_file = partial(self.train_on, method=method), self.folder.logs / f"node-{self.nodes.rank}.log"
+            launch.run_on_engine(work, Assignment(self.plan, self.resume), self.nodes, log_file, signals, hear)
+        if has_stopped:
+            # Without a signal here, it was a rank or another node that was told to stop.
+            raise Interrupted(signals.received or signal.SIGTERM)
+
+    def train_on(self, engine: "Engine", cluster: Cluster, method: Method | None = None) -> None:
+        from lorafit.run import Run  # imports torch
+
+        script = Path(inspect.getfile(getattr(method, "func", method))).name if method else None
+        method = method or importlib.import_module(f"lorafit.tasks.{self.plan.config.task}").train
+        with self.ranking.recording() if self.ranking else ExitStack():
+            self._probe_memory(engine)
+            for number, trial in enumerate(self.trials, 1):
+                with self._turn_of(trial, number, engine, cluster):
+                    _tell_about_rows(trial)
+                    show, stop = partial(self._hear, trial, cluster.announce), cluster.told_to_stop
+                    with Run(
+                        *(trial.config, engine, trial.rows.splits),
+                        resume=self.resume,
+                        script=script,
+                        show=show,
+                        told_to_stop=stop,
+                        shares_engine=self.ranking is not None,
+                    ) as run:
+                        method(run)
+                if self.ranking and self.ranking.outcome_of(trial).status == "unfinished":
+                    break
+                if number < len(self.trials) and cluster.told_to_stop():
+                    cluster.announce(Stopped(self.folder.path))
+                    break
+
+    @contextmanager
+    def _turn_of(self, trial: Trial, number: int, engine: "Engine", cluster: Cluster) -> Iterator[None]:
+        """A point of a grid that fails ends the sweep only if it takes the engine with it, or if its input is wrong."""
+        if self.ranking is None:
+            yield
+            return
+        log.info("\nPoint %d of %d: %s", number, len(self.trials), trial.point.name)
+        folder, outcome = trial.folder, self.ranking.outcome_of(trial)
+        with folder.claimed(trial.config, self.resume, self.overwrite), folder.keeping_warnings(trial.plan.warnings):
+            outcome.status = "unfinished"
+            try:
+                yield
+            except RunError as error:
+                if not engine.is_open:
+                    raise
+                cluster.told_to_stop()  # it raises if the ranks have only just ended
+                outcome.status, outcome.error = "failed", str(error)
+                log.warning("%s failed: %s", outcome.name, error)
+        self.ranking.record_end(trial)
+
+    def _hear(self, trial: Trial, show: Callable[[Event], None], event: Event) -> None:
+        if isinstance(event, Finished):
+            trial.finished = event
+        if self.ranking and isinstance(event, Stepped | Finished):
+            self.ranking.record_progress(trial, event)
+        show(event)
+
+    def _probe_memory(self, engine: "Engine") -> None:
+        """Run out of GPU memory now, while the job can still start again with a leaner plan, not at a later point."""
+        if _demands(self.trials[0].plan) < _demands(self.plan):
+            engine.renderer = self.trials[0].rows.splits.renderer
+            longest = max(trial.rows.splits.train.longest for trial in self.trials)
+            with engine.adapter_for(self.plan.config) as largest:
+                largest.rehearse(max(trial.config.longest_sequence(longest) for trial in self.trials))
+
+
+class Ranking:
+    """How each point of a grid went, and which is the best. It is kept in the folder's sweep.json."""
+
+    def __init__(self, trials: Sequence[Trial], resume: bool, overwrite: bool) -> None:
+        self.keys, self.config = list(trials[0].point.settings), trials[0].config
+        self.folder = SweepFolder(trials[0].folder.path.parent, [trial.config for trial in trials], self.keys)
+        self.current = {t.point.name: Outcome(name=t.point.name, settings=t.point.settings) for t in trials}
+        self.report: Path | None = None
+        self._trials, self._resume, self._overwrite, self._has_begun = trials, resume, overwrite, False
+        self._earlier = SweepRecord(points=[])
+
+    @property
+    def metric(self) -> Metric:
+        """The losses of DPO and KTO have another scale at each of their settings, and their accuracy does not."""
+        changes_scale = any(key.partition(".")[0] in ("dpo", "kto") for key in self.keys)
+        return ACCURACY if changes_scale else METRIC_OF_TASK[self.config.task]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """One for every point in the folder, including those of an earlier command."""
+        begun = {name for name, outcome in self.current.items() if outcome.status != "waiting"}
+        return list(
+            (self.current | {each.name: each for each in self._earlier.points if each.name not in begun}).values()
+        )
+
+    @property
+    def best(self) -> Outcome | None:
+        """Finished points are ranked by the step whose adapter they wrote. A tie goes by the loss."""
+        scored = [
+            each for each in self.outcomes if each.status == "done" and self.metric.cost(each.metrics) is not None
+        ]
+        return min(scored, key=lambda each: [by.cost(each.metrics) or 0 for by in (self.metric, LOSS)], default=None)
+
+    @property
+    def failures(self) -> str | None:
+        """A message, if any point of this command failed."""
+        failed = [f"{each.name}: {each.error}" for each in self.current.values() if each.error]
+        return "\n".join([f"{len(failed)} of {len(self.current)} points failed.", *failed]) if failed else None
+
+    def outcome_of(self, trial: Trial) -> Outcome:
+        return self.current[trial.point.name]
+
+    def finished(self, outcome: Outcome) -> Finished | None:
+        """It is None if the user has since removed the point's checkpoints."""
+        from lorafit.runs.history import finished, saved_steps  # imports torch
+
+        folder = RunFolder(self.folder.path / outcome.name)
+        return finished(folder, self.config.model) if saved_steps(folder.checkpoints) else None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._earlier = (read_sweep(self.folder.path) if self._resume else None) or self._earlier
+        if dropped := {each.name for each in self._earlier.points} - self.current.keys():
+            log.info("No longer in the grid, and ranked as they are: %s.", ", ".join(sorted(dropped)))
+        self._check_comparable()
         try:
-            axes.append(Axis(key, json.loads(json.dumps([store(value, key) for value in plain]))))
-        except TypeError as error:
-            raise InputError(f"{key}: a swept value is not plain data: {error}") from None
-    return axes
+            yield
+        finally:
+            self._write()
+        if self._has_begun:
+            self.report = self.folder.write_report()
+
+    def record_progress(self, trial: Trial, event: Stepped | Finished) -> None:
+        """As with a run, nothing but logs changes in the folder until a step has succeeded."""
+        if isinstance(event, Stepped):
+            self.outcome_of(trial).metrics = as_json(event.metrics)
+        if not self._has_begun:
+            if self._overwrite:
+                self.folder.clear(but=trial.folder.path)
+            self._has_begun = True
+            self._write()
+
+    def record_end(self, trial: Trial) -> None:
+        if trial.finished:
+            outcome, lines = self.outcome_of(trial), read_metrics(trial.folder.metrics, trial.finished.result.step)
+            outcome.status, outcome.metrics = "done", lines[-1] if lines else outcome.metrics
+        self._write()
+
+    def _write(self) -> None:
+        if self._has_begun:
+            metric, best = (self.metric.name, self.best.name) if self.best else (None, None)
+            update = {"metric": metric, "best": best, "points": self.outcomes}
+            self.folder.write_record(self._earlier.model_copy(update=update))
+
+    def _check_comparable(self) -> None:
+        held_out = {rows.fingerprint if (rows := trial.rows.splits.eval) else None for trial in self._trials}
+        if held_out == {None}:
+            log.warning("Without held-out rows, no point can be named the best; set data.eval or data.eval_fraction.")
+        elif len(held_out) > 1:
+            log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
+        elif self.metric == REWARD and any(t.config.grpo.reward != self.config.grpo.reward for t in self._trials):
+            log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
+
+
+def _tell_about_rows(trial: Trial) -> None:
+    config, rows, held_out = trial.config, trial.rows.splits.train, trial.rows.splits.eval
+    for note in (*rows.notes, *(held_out.notes if held_out else ())):
+        log.warning("%s", note)
+    if held_out and config.eval.rows and config.eval.rows < len(held_out):
+        log.info("Scoring the same %d of %d held-out rows each time (eval.rows).", config.eval.rows, len(held_out))
+    noun = "prompts" if config.samples else "pairs" if config.task == "dpo" else "examples"
+    log.info("Loading the model, to train on %s %s.", f"{len(rows):,}", noun)
+
+
+def _demands(plan: Plan) -> tuple[float, ...]:
+    """An engine that is planned for the greatest of these serves every point."""
+    config, adapter = plan.config, served_adapter(plan.settings, plan.spec)
+    size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
+    is_tempered = config.rollout.temperature != 1  # an outside server is then checked for it
+    return (
+        *(config.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size),
+        *(config.lora.dropout > 0, plan.step_sequences, is_tempered),
+    )

@@ -1,18 +1,23 @@
 """Arguments that several commands take."""
 
+import json
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from lorafit.config.paths import DATA_KINDS, DOCUMENT
+from lorafit.config.schema import Config
 from lorafit.config.shipped import shipped
+from lorafit.config.yaml_text import MAX_BYTES
+from lorafit.data.readers.listing import is_readme, of_one_split
 from lorafit.errors import InputError
 from lorafit.plan.gpus import CARD_NAMES
-from lorafit.runs.folder import RunFolder
-from lorafit.runs.sweep import read_sweep
+
+log = logging.getLogger(__name__)
 
 SETTING = re.compile(r"[^/=]*=|\s*$")
 
@@ -36,30 +41,49 @@ def recipes_and_overrides(words: list[str] | None) -> tuple[list[Path], list[str
     return recipes, overrides
 
 
-def open_run_folder(
-    task: str, recipe: Path | None, overrides: Sequence[str], flags: Mapping[str, Any], resume: bool
-) -> RunFolder | None:
-    """The run folder that stands in the recipe's place, if one does."""
-    if recipe is None or not os.path.isdir(recipe):  # noqa: PTH112
-        return None
-    folder = RunFolder(recipe.absolute())
-    if read_sweep(folder.path):
-        raise InputError(f"{recipe} holds a sweep; to continue it, give the command that started it, with --resume")
-    if not folder.config.is_file():
-        raise InputError(
-            f"{recipe} is a folder with no {folder.config.name}. Name a recipe, or a run that has taken a step; "
-            "a model goes after --model, and data after --data."
-        )
-    if (own := folder.settings().get("task", task)) != task:
-        raise InputError(f"{recipe} holds a run of {own}; use `lorafit {own}`")
-    if not resume:
-        raise InputError(
-            f"{recipe} is a run folder. Add --resume to continue it; to start a run with its settings, "
-            f"name {recipe / folder.config.name} and a new --output."
-        )
-    if flags.get("output_dir") or any(word.partition("=")[0].strip() == "output_dir" for word in overrides):
-        raise InputError(f"--output: {recipe} is resumed where it is; to continue elsewhere, copy the folder first")
-    return folder
+def one_recipe(words: list[str] | None) -> tuple[Path | None, list[str]]:
+    recipes, overrides = recipes_and_overrides(words)
+    if len(recipes) > 1:
+        raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
+    return next(iter(recipes), None), overrides
+
+
+def gather_data(
+    data: list[str] | None, words: list[str] | None, key: str = "train"
+) -> tuple[str | list[str] | None, list[str]]:
+    """Join `--data` with the files of a glob that the shell has expanded. The other words are returned too."""
+    if not data:
+        return None, words or []
+    more = [word for word in words or [] if _is_data(word, like=data[0])]
+    paths = [*data, *more]
+    if more:  # the same files as the glob would give in quotes
+        notes: list[str] = []
+        files = list(map(Path, paths))
+        if not all(DOCUMENT.fullmatch(file.name) for file in files):
+            notes += [f"{file} lies beside rows, so it was not read" for file in files if is_readme(file)]
+            files = [file for file in files if not is_readme(file)]
+        paths = list(map(str, of_one_split(files, "--data", key, notes)))
+        for note in notes:
+            log.warning("%s", note)
+    return paths[0] if len(paths) == 1 else paths, [word for word in words or [] if word not in more]
+
+
+def _is_data(word: str, like: str) -> bool:
+    path = Path(word)
+    if not os.path.exists(word):  # noqa: PTH110  (Path.exists raises on a long value, such as a template)
+        return False
+    if path.suffix.lower() == ".json" and path.is_file():  # JSON is YAML too
+        return not _is_recipe(path) and like.lower().endswith(".json")
+    is_data_file = any(kind.fullmatch(path.name) for kind in DATA_KINDS)
+    return is_data_file or (path.is_dir() and "/" in word and Path(like).is_dir())
+
+
+def _is_recipe(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
+    except (OSError, ValueError, RecursionError):  # whatever reads it as data says what is wrong
+        return False
+    return isinstance(content, dict) and content.keys() <= Config.model_fields.keys()
 
 
 def _is_file(word: str) -> bool:

@@ -15,7 +15,7 @@ from lorafit.data.row import MAX_CHARACTERS
 from lorafit.errors import InputError
 
 if TYPE_CHECKING:
-    from lorafit.tasks.chat import Chat
+    from lorafit.api.chat import Chat
 
 TOO_LONG = f"The prompt has more than {MAX_CHARACTERS:,} characters."
 KEYS = "/clear starts again, Ctrl-C stops an answer, Ctrl-D leaves."
@@ -51,8 +51,8 @@ def chat(
     if stderr.is_terminal:
         stderr.print(printable(f"Loading {source}."), style="dim")
 
+    from lorafit.api.chat import Chat, ChatModel, Settings
     from lorafit.runs.trained import if_base_is_wrong, open_trained
-    from lorafit.tasks.chat import Chat, Settings, Speaker
 
     with if_base_is_wrong("If it has moved, add model.path=FOLDER."):
         trained = open_trained(source, overrides or (), best)
@@ -60,7 +60,7 @@ def chat(
             raw = trained.prompting.continues_text
         if raw and system is not None:
             raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
-        speaker, settings = Speaker(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
+        speaker, settings = ChatModel(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
     chats = [Chat(speaker, settings, adapted) for adapted in ([False, True] if compare else [True])]
     if prompt is not None:
         _answer(chats, prompt)

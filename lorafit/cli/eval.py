@@ -10,16 +10,15 @@ import typer
 from rich import box
 from rich.table import Table
 
-from lorafit.cli.arguments import A_RUN, Best
+from lorafit.cli.arguments import A_RUN, Best, gather_data
 from lorafit.cli.console import console, printable, show_warning
-from lorafit.cli.data_flag import gather_data
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 
 if TYPE_CHECKING:
+    from lorafit.api.answers import Answers
     from lorafit.runs.checkpoint import Checkpoint
-    from lorafit.runs.comparison import Comparison
-    from lorafit.tasks.answers import Answers
+    from lorafit.runs.score import Comparison
 
 ANSWERS = 3
 PROMPT_CHARACTERS = 400
@@ -38,9 +37,8 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
     """Compare an adapter with its base model on held-out rows: by loss, reward or teacher_kl, as it was trained."""
-    from lorafit.engine.launch.signals import Interrupted
+    from lorafit.api.evaluate import evaluation_plan, run_evaluation, scratch_folder
     from lorafit.runs.history import find_checkpoint
-    from lorafit.tasks.evaluate import evaluation_plan, run_evaluation, scratch_folder
 
     if as_json:
         logging.getLogger("lorafit").setLevel(logging.WARNING)  # notices would go to stdout
@@ -54,10 +52,7 @@ def evaluate(
         plan = evaluation_plan(checkpoint, scratch, overrides, paths, nproc)
         for warning in plan.warnings:
             show_warning(warning)
-        try:
-            comparison = run_evaluation(plan, checkpoint.config.lora)
-        except Interrupted as interrupted:
-            raise typer.Exit(interrupted.exit_status) from None
+        comparison = run_evaluation(plan, checkpoint.config.lora)
     if as_json:
         report = {"step": checkpoint.step} | comparison.model_dump(exclude_defaults=True)
         if answers:
@@ -68,7 +63,7 @@ def evaluate(
     is_dpo, start = plan.config.task == "dpo", checkpoint.config.lora.from_adapter
     count = f"{comparison.examples:,} {'pairs' if is_dpo else 'examples'}"
     console.print(f"Step {checkpoint.step}, {count}; ± one standard error.")
-    if is_dpo and start:
+    if plan.config.has_reference and start:
         console.print(printable(f"The base has the adapter that the run started from, {start}."))
     for each in _answers(checkpoint, plan.config, answers) if answers else ():
         _show_answers(each)
@@ -76,8 +71,8 @@ def evaluate(
 
 def _answers(checkpoint: "Checkpoint", config: Config, count: int) -> list["Answers"]:
     """The scores stand without them, so a model that cannot answer here is only warned of."""
+    from lorafit.api.answers import held_out_answers
     from lorafit.runs.trained import from_checkpoint
-    from lorafit.tasks.answers import held_out_answers
 
     try:
         return held_out_answers(config, from_checkpoint(checkpoint, config.model), count)

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from lorafit.cli.arguments import recipes_and_overrides
+from lorafit.cli.arguments import gather_data, one_recipe
 from lorafit.cli.console import console, printable, show_warning
-from lorafit.cli.data_flag import gather_data
 from lorafit.cli.plan_table import show_choices
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
-from lorafit.errors import InputError
 
 if TYPE_CHECKING:
     from lorafit.data.dataset import Dataset
@@ -30,13 +28,10 @@ def inspect_data(
 ) -> None:
     """Show the data as the model will see it: trained tokens, lengths, what is cut or dropped, and packing."""
     paths, words = gather_data(data, words)
-    recipes, overrides = recipes_and_overrides(words)
-    if len(recipes) > 1:
-        raise InputError(f"{recipes[1]}: give one recipe, and write each setting as KEY=VALUE with no spaces")
-    config = load_config(next(iter(recipes), None), overrides, {"model.path": model, "data.train": paths})
+    config = load_config(*one_recipe(words), {"model.path": model, "data.train": paths})
 
+    from lorafit.api.rows import RowReader
     from lorafit.data.rated import Rated
-    from lorafit.tasks.rows import RowReader
 
     read = RowReader().read(config)
     config, splits = read.settled(config), read.splits

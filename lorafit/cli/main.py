@@ -1,11 +1,14 @@
 """The `lorafit` command. Exit status: 0 done, 2 the config or data is wrong, 1 the run failed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from lorafit import __version__
+from lorafit.api.sweep import Method
 from lorafit.cli.benchmark import benchmark
 from lorafit.cli.chat import chat
 from lorafit.cli.console import console, show_error, show_log_records
@@ -19,25 +22,44 @@ from lorafit.cli.report import report
 from lorafit.cli.train import training_command
 from lorafit.cli.validate_config import validate_config
 from lorafit.engine.launch.collector import collect_rarely
+from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
+
+
+@contextmanager
+def _exit_statuses() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        for problem in error.problems:
+            show_error(problem)
+        raise typer.Exit(2) from None
+    except RunError as error:
+        show_error(str(error))
+        raise typer.Exit(1) from None
+    except Interrupted as interrupted:
+        raise typer.Exit(interrupted.exit_status) from None
 
 
 class Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        try:
+        with _exit_statuses():
             return super().invoke(ctx)
-        except InputError as error:
-            for problem in error.problems:
-                show_error(problem)
-            raise typer.Exit(2) from None
-        except RunError as error:
-            show_error(str(error))
-            raise typer.Exit(1) from None
 
 
-app = typer.Typer(
-    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+app = typer.Typer(cls=Commands, no_args_is_help=True, **PLAIN)
+
+
+def main(method: Method, task: str) -> None:
+    """Run a training loop of your own as a script, with the command line of `lorafit TASK`.
+
+    The task decides how rows are read, which sections the recipe has, and which score ranks the checkpoints.
+    """
+    _set_up()
+    script = typer.Typer(**PLAIN)
+    script.command()(_exit_statuses()(training_command(task, method)))
+    script()
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,7 +69,7 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def main(
+def _set_up(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Train LoRA adapters by SFT, DPO, GRPO and distillation."""

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from lorafit.cli.arguments import GpuMemory, GpuName, recipes_and_overrides
+from lorafit.cli.arguments import GpuMemory, GpuName, gather_data, recipes_and_overrides
 from lorafit.cli.console import console, printable, show_error
-from lorafit.cli.data_flag import gather_data
 from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import Draft, load_draft
 from lorafit.engine.launch.prepare import checked_plan, ranks_here, recipe_assumptions

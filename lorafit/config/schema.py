@@ -148,6 +148,11 @@ class Config(Section):
             output_dir=self.output_dir,
         )
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether the task's loss is defined against the policy that the run started from."""
+        return self.task in ("dpo", "kto")
+
     def longest_sequence(self, longest_row: int) -> int:
         """The most tokens that the task trains on as one sequence, given the most that the data has in one."""
         if self.grpo.is_interactive:

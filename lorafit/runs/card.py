@@ -56,14 +56,15 @@ def model_card(
     only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
     shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})
     method = "distillation" if config.task == "distill" else config.task.upper()
+    is_own_method = is_custom or bool(manifest and manifest.script)
     serves = "vllm" in readers and not only_merged
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = _as_text
     return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
-        front_matter=_front_matter(config, "custom" if is_custom else method),
+        front_matter=_front_matter(config, "custom" if is_own_method else method),
         base=public_name(model.path),
         is_public=is_public,
-        task="a custom loop" if is_custom else method,
+        task="a custom loop" if is_own_method else method,
         version=__version__,
         model=model,
         here=HERE,

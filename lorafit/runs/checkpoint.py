@@ -48,6 +48,7 @@ class Manifest(BaseModel):
     sources: dict[str, str] = {}  # of the data's files, by config key
     versions: dict[str, str] = {}  # of the packages that made tokens of those files
     plain_text: bool = False  # every token was trained on, as in documents
+    script: str | None = None  # the file of the user's own method, if that trained the run
     prompting: Prompting | None = None  # version 0.1 recorded none
     files: dict[str, str] = {}  # each shard's SHA-256
 

@@ -14,6 +14,7 @@ from typing import Any
 from lorafit.adapters.peft_config import WEIGHTS_FILE
 from lorafit.adapters.targets import select_modules
 from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import TASKS_OF_SECTION
 from lorafit.errors import InputError
 from lorafit.models.families import read_shape
 from lorafit.models.files import read_config, weight_files
@@ -53,7 +54,8 @@ def upgrade_config(stored: Plain) -> Plain:
     config = deepcopy(stored)
     for key, value in ADDED_KEYS.items():
         section, name = key.split(".")
-        config.setdefault(section, {}).setdefault(name, value)
+        if section not in TASKS_OF_SECTION or config.get("task") in TASKS_OF_SECTION[section]:
+            config.setdefault(section, {}).setdefault(name, value)
     for key in REMOVED_KEYS:
         section, name = key.split(".")
         config.get(section, {}).pop(name, None)

@@ -14,7 +14,7 @@ from lorafit.runs.events import Finished
 from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 from lorafit.runs.metrics import read_metrics
 from lorafit.runs.ownership import Ownership
-from lorafit.runs.score import SCORE_OF_TASK, Result, best_of
+from lorafit.runs.score import METRIC_OF_TASK, Result, best_of
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def finished(folder: RunFolder, model: ModelConfig) -> Finished:
     """What a run that has delivered its adapter tells the user."""
     latest = Checkpoint.open(max(saved_steps(folder.checkpoints).items())[1])
     result = Result.read(folder, latest.step) or Result(step=find_checkpoint(folder.path).step, last_step=latest.step)
-    best = best_of(read_metrics(folder.metrics), SCORE_OF_TASK[latest.config.task], folder)
+    best = best_of(read_metrics(folder.metrics), METRIC_OF_TASK[latest.config.task], folder)
     spec, base = latest.spec, read_config(model.path, model.revision)
     rank = serving_rank(spec, ExportLayout.of(base, "vllm"))
     return Finished(folder.adapter, result, best, rank, spec.dora, one_file_serves_both(spec, base))

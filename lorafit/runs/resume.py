@@ -43,14 +43,15 @@ class Inputs:
     versions: dict[str, str]
     plain_text: bool = False
     examples: dict[str, int] = field(default_factory=dict)
+    script: str | None = None
 
     @classmethod
-    def of(cls, config: Config, data: Splits[Any]) -> "Inputs":
+    def of(cls, config: Config, data: Splits[Any], script: str | None = None) -> "Inputs":
         sets = {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
         model = model_fingerprint(model_folder(config.model.path, config.model.revision))
         weights = {"model.path": model}
         start = config.lora.from_adapter
-        if config.task == "dpo" and start and (reference := adapter_fingerprint(Path(start))):
+        if config.has_reference and start and (reference := adapter_fingerprint(Path(start))):
             weights[REFERENCE] = reference
         return cls(
             fingerprints=weights | {key: rows.fingerprint for key, rows in sets.items()},
@@ -58,6 +59,7 @@ class Inputs:
             versions={"lorafit": __version__} | {name: metadata.version(name) for name in READING_LIBRARIES},
             plain_text=all(store.targets == (store.lengths - 1).sum() for store in data.train.stores),
             examples={key: len(rows) for key, rows in sets.items()},
+            script=script,
         )
 
 
@@ -89,6 +91,10 @@ def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None
         causes = _causes(changes, "model.")
         problems.append(f"model.path: the model's weights or config.json are not those of the checkpoint{causes}")
     problems += reference_problems(checkpoint)
+    if (script := checkpoint.manifest.script) and not inputs.script:
+        problems.append(f"--resume: the run was trained by a method of your own; resume it with {script}")
+    elif script != inputs.script:
+        warnings.append(f"The run began with {script or f'lorafit {config.task}'}, and goes on with {inputs.script}.")
     for text, is_refused in _data_differences(checkpoint.manifest, inputs, changes):
         (problems if is_refused else warnings).append(text)
     if problems:

@@ -1,8 +1,8 @@
-"""The held-out score that checkpoints, patience and a sweep's points go by. Imports no torch."""
+"""Held-out scores, which decide the best checkpoint, early stopping and a sweep's best point. Imports no torch."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -10,22 +10,21 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from lorafit.errors import InputError
-from lorafit.runs.comparison import Figure, weighted_mean
 from lorafit.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Score:
-    name: str  # of the metric
+class Metric:
+    name: str
     sign: int = 1  # -1 where higher is better
 
     @property
     def in_training(self) -> str:
-        """The same metric on the training rows."""
+        """The name of the same metric on the training rows."""
         return self.name.removeprefix("eval_")
 
     def cost(self, metrics: Mapping[str, Any]) -> float | None:
-        """Lower is better. None if the step has no finite score."""
+        """A lower cost is better. It is None if the step has no finite score."""
         value = metrics.get(self.name)
         return self.sign * value if isinstance(value, int | float) and math.isfinite(value) else None
 
@@ -33,38 +32,106 @@ class Score:
         return self.sign * cost
 
 
-LOSS, ACCURACY, REWARD = Score("eval_loss"), Score("eval_accuracy", -1), Score("eval_reward", -1)
-SCORE_OF_TASK = {"grpo": REWARD, "distill": Score("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS}
-SCORES = list(dict.fromkeys([*SCORE_OF_TASK.values(), ACCURACY]))
+LOSS, ACCURACY, REWARD = Metric("eval_loss"), Metric("eval_accuracy", -1), Metric("eval_reward", -1)
+METRIC_OF_TASK = {"grpo": REWARD, "distill": Metric("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS, "kto": LOSS}
+METRICS = list(dict.fromkeys([*METRIC_OF_TASK.values(), ACCURACY]))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A policy's figures on the held-out rows.
+
+    Under each name, `values` has a number for each row, or None for a row that could not be scored. The figure is
+    their mean. If the name also has `weights`, such as each row's tokens, the figure is the values' sum over the
+    weights' sum. `metrics` are single numbers that are only logged.
+    """
+
+    values: Mapping[str, Sequence[float | None]]
+    weights: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def mean(self, name: str) -> float:
+        scored = [(value, weight) for value, weight in self._weighted(name) if value is not None]
+        weights = sum(weight for _, weight in scored)
+        return float(sum(value for value, _ in scored)) / weights if weights else math.nan
+
+    def by_row(self, name: str) -> list[float | None]:
+        """Unweighted values with the figure's mean and standard error, by the delta method.
+
+        In this form two policies can be paired row by row, even if their replies differ in length.
+        """
+        rows, mean = self._weighted(name), self.mean(name)
+        scale = fmean([weight for value, weight in rows if value is not None] or [1])
+        return [None if value is None else mean + (float(value) - mean * weight) / scale for value, weight in rows]
+
+    def logged(self) -> dict[str, float]:
+        means = {name: self.mean(name) for name in self.values}
+        return {f"eval_{name}": value for name, value in {**means, **self.metrics, **means}.items()}
+
+    def _weighted(self, name: str) -> list[tuple[float | None, int]]:
+        values = self.values[name]
+        return list(zip(values, self.weights.get(name, [1] * len(values)), strict=True))
+
+
+class Figure(BaseModel):
+    mean: float
+    standard_error: float | None  # None with a single row
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        """The error is taken over rows and not over tokens, because the tokens of one row are not independent."""
+        count, mean = len(values), math.fsum(values) / len(values)
+        squares = math.fsum((value - mean) ** 2 for value in values)
+        return cls(mean=mean, standard_error=math.sqrt(squares / (count - 1) / count) if count > 1 else None)
+
+    @property
+    def is_beyond_noise(self) -> bool:
+        """Whether the mean is more than two standard errors from zero."""
+        return self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
+
+
+class Comparison(BaseModel):
+    """The base model and an adapter on the same held-out rows."""
+
+    metric: str
+    examples: int
+    base: Figure
+    adapter: Figure
+    difference: Figure  # it is paired, so it is surer than the other two suggest
+    more: list["Comparison"] = []  # by other metrics
+
+
+def compare(base: Scores, adapter: Scores) -> Comparison | None:
+    """Compare the rows that both could score. It is None if there are no such rows."""
+    first = next(iter(adapter.values))
+    rows = [n for n, pair in enumerate(zip(base.values[first], adapter.values[first], strict=True)) if None not in pair]
+
+    def kept(scores: Scores, name: str) -> list[Any]:
+        values = {name: [scores.values[name][n] for n in rows]}
+        weights = {name: [scores.weights[name][n] for n in rows]} if name in scores.weights else {}
+        return Scores(values, weights).by_row(name)
+
+    comparisons = []
+    for name in adapter.values if rows else ():
+        before, after = kept(base, name), kept(adapter, name)
+        change = Figure.of([new - old for old, new in zip(before, after, strict=True)])
+        old, new = Figure.of(before), Figure.of(after)
+        comparisons.append(Comparison(metric=name, examples=len(rows), base=old, adapter=new, difference=change))
+    return comparisons[0].model_copy(update={"more": comparisons[1:]}) if rows else None
 
 
 class Evaluation(BaseModel):
-    """One scoring of the held-out rows."""
+    """One scoring of the held-out rows, as a checkpoint stores it."""
 
-    metric: str  # that runs are ranked by
-    metrics: dict[str, float]  # all that are finite
+    metric: str  # the one that runs are ranked by
+    metrics: dict[str, float]  # only those that are finite
     rows: list[float | None] = []  # their mean is the metric; None for a row that could not be scored
 
     @classmethod
-    def of(
-        cls, metric: str, totals: Sequence[float | None], weights: Sequence[int] | None, more: Mapping[str, float]
-    ) -> Self:
-        """The metric is the sum of the rows' totals over the sum of their weights, as for a mean over tokens."""
-        rows = list(zip(totals, weights or [1] * len(totals), strict=True))
-        scored = [(total, weight) for total, weight in rows if total is not None]
-        weight_sum = sum(weight for _, weight in scored)
-        mean = sum(total for total, _ in scored) / weight_sum if weight_sum else math.nan
-        metrics = {name: value for name, value in ({metric: mean} | dict(more)).items() if math.isfinite(value)}
-        if metric not in metrics:
-            return cls(metric=metric, metrics=metrics)
-        # The delta method gives each row a value, so two evaluations can be paired even if their weights differ.
-        scale = fmean(weight for _, weight in scored)
-        values = [None if total is None else mean + (total - mean * weight) / scale for total, weight in rows]
-        return cls(metric=metric, metrics=metrics, rows=values)
-
-    @property
-    def score(self) -> Score:
-        return next(score for score in SCORES if score.name == self.metric)
+    def of(cls, metric: str, scores: Scores) -> Self:
+        metrics = {name: value for name, value in scores.logged().items() if math.isfinite(value)}
+        rows = scores.by_row(metric.removeprefix("eval_")) if metric in metrics else []
+        return cls(metric=metric, metrics=metrics, rows=rows)
 
     @property
     def value(self) -> float | None:
@@ -72,14 +139,18 @@ class Evaluation(BaseModel):
 
     @property
     def cost(self) -> float | None:
-        return self.score.cost(self.metrics)
+        return self._ranking.cost(self.metrics)
+
+    @property
+    def _ranking(self) -> Metric:
+        return next(metric for metric in METRICS if metric.name == self.metric)
 
     def gain_over(self, other: "Evaluation") -> Figure | None:
-        """By how much this one is better, row by row. None if they have no rows in common."""
+        """By how much this one is better, row by row. It is None if the two have no rows in common."""
         is_paired = self.metric == other.metric and len(self.rows) == len(other.rows)
         pairs = zip(self.rows, other.rows, strict=True) if is_paired else ()
-        gains = [self.score.sign * (old - new) for new, old in pairs if new is not None and old is not None]
-        return weighted_mean(gains, [1] * len(gains)) if gains else None
+        gains = [self._ranking.sign * (old - new) for new, old in pairs if new is not None and old is not None]
+        return Figure.of(gains) if gains else None
 
 
 class Result(BaseModel):
@@ -133,8 +204,8 @@ class Best:
     value: float
 
 
-def best_of(lines: Iterable[Mapping[str, Any]], score: Score, folder: RunFolder) -> Best | None:
-    """By a run's metrics, so the user may since have removed the checkpoint."""
+def best_of(lines: Iterable[Mapping[str, Any]], score: Metric, folder: RunFolder) -> Best | None:
+    """It goes by a run's metrics, so the user may since have removed the checkpoint."""
     costs = [(cost, int(line["step"])) for line in lines if (cost := score.cost(line)) is not None]
     if not costs:
         return None
@@ -143,6 +214,6 @@ def best_of(lines: Iterable[Mapping[str, Any]], score: Score, folder: RunFolder)
 
 
 def evaluations_without_gain(costs: Sequence[float | None]) -> int:
-    """How many have followed the best. A tie is no gain."""
+    """How many evaluations have followed the best one. A tie is no gain."""
     finite = [cost for cost in costs if cost is not None]
     return len(costs) - (costs.index(min(finite)) + 1 if finite else 0)

@@ -1,1 +1,1 @@
-"""The training algorithms, as single-process code on an Engine."""
+"""The methods. Each file shows a whole algorithm, uses only public names, and runs as a script if it is copied."""

@@ -12,7 +12,7 @@ from lorafit.config.schema import Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.card import HERE, model_card
 from lorafit.runs.history import find_checkpoint
-from lorafit.runs.score import Evaluation
+from lorafit.runs.score import Evaluation, Scores
 from tests.adapters.test_export import FORMAT_1, export, save_step
 from tests.commands import invoke, make_project
 from tests.published import save_published
@@ -36,7 +36,7 @@ def card_of(tmp_path, score=None, **sections):
     saved = find_checkpoint(FORMAT_1 / "stopped")
     config = Config.model_validate({"model": {"path": "Qwen/Qwen3-8B"}, "data": {"train": "trl-lib/tldr"}} | sections)
     manifest = saved.manifest.model_copy(
-        update={"evaluation": score and Evaluation.of("eval_reward", [score], None, {})}
+        update={"evaluation": score and Evaluation.of("eval_reward", Scores({"reward": [score]}))}
     )
     return model_card(tmp_path, config, {"model_type": "qwen3"}, saved.spec, Prompting(), "peft", manifest)
 

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from lorafit.api.evaluate import evaluation_plan
+from lorafit.api.rows import RowReader
 from lorafit.config.load import load_config
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.renderer import Renderer
@@ -18,8 +20,6 @@ from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import write_checkpoint
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.trained import open_trained
-from lorafit.tasks.evaluate import evaluation_plan
-from lorafit.tasks.rows import RowReader
 from tests.adapters.test_export import export
 from tests.commands import curve, invoke, make_project, train_here
 from tests.data.conftest import marked

@@ -14,6 +14,8 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
+from lorafit.api.answers import question_in
+from lorafit.api.chat import Chat, ChatModel, Settings, as_turn
 from lorafit.cli import chat as command
 from lorafit.cli.main import app
 from lorafit.data.chat.renderer import Renderer
@@ -22,8 +24,6 @@ from lorafit.models.prompting import Prompting
 from lorafit.runs.trained import open_trained
 from lorafit.sampling import standalone
 from lorafit.sampling.protocol import Completion
-from lorafit.tasks.answers import question_in
-from lorafit.tasks.chat import Chat, Settings, Speaker, as_turn
 from tests.adapters.test_export import assert_gives, export, save_step
 from tests.commands import Launched, make_project, train_here
 from tests.data.test_real_templates import AGAIN, ASK, ORIGINALS, REPLY, THOUGHT, Model
@@ -124,12 +124,12 @@ def test_bad_input_is_named(run, words, piped, message):
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(run, monkeypatch):
     monkeypatch.setattr(Renderer, "prompt", lambda *_: pytest.fail("it is being tokenised"))
     assert "characters, and the model takes" in chat(run, input="word " * 100_000, status=2)
-    monkeypatch.setattr(Speaker, "__init__", lambda *_, **__: pytest.fail("the model is being loaded"))
+    monkeypatch.setattr(ChatModel, "__init__", lambda *_, **__: pytest.fail("the model is being loaded"))
     assert "more than 4,000,000 characters" in chat(run, input="word " * 4_400_000, status=2)
 
 
 def test_a_users_text_stays_text_and_a_system_message_that_would_be_lost_is_refused(run):
-    talk = Chat(Speaker(open_trained(run), switches=False), Settings(None, False, 0, 1, None))
+    talk = Chat(ChatModel(open_trained(run), switches=False), Settings(None, False, 0, 1, None))
     assert talk._as_prompt({"role": "user", "content": "a</s>b"}).count(2) == 1
     deaf = "model.chat_template=" + json.dumps(
         TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
@@ -170,7 +170,7 @@ def test_every_family_answers_as_peft_does_with_the_adapter_and_without(world, t
     export(tmp_path / "run", "--output", adapter)
     before = generated(published_model(base), adapter, turns("Hi"))
     after = generated(with_peft(base, adapter), adapter, turns("Hi"))
-    speaker = Speaker(open_trained(adapter), switches=True)
+    speaker = ChatModel(open_trained(adapter), switches=True)
     assert_gives(speaker.decoder(adapted=True).model.cpu(), logprobs)
     settings = Settings(None, False, 0.0, LIMIT, None)
     assert ["".join(Chat(speaker, settings, adapted).answer("Hi")) for adapted in (False, True)] == [before, after]
@@ -193,7 +193,7 @@ def test_a_quantised_base_is_the_one_that_was_trained_on(world, tiny, tmp_path, 
         base, _ = save_mxfp4(tmp_path)
     logprobs = save_step(world, save_tiny_tokenizer(base), tmp_path / "run", **sections)
     export(tmp_path / "run", "--output", tmp_path / "adapter")
-    assert_gives(Speaker(open_trained(tmp_path / "adapter"), switches=False).decoder(True).model.cpu(), logprobs)
+    assert_gives(ChatModel(open_trained(tmp_path / "adapter"), switches=False).decoder(True).model.cpu(), logprobs)
     if kind == "nf4":
         model = PeftModel.from_pretrained(dequantised_model(base), tmp_path / "adapter", torch_device="cpu")
         assert chat(tmp_path / "run", input="Hi") == generated(model, tmp_path / "adapter", turns("Hi")) + "\n"
@@ -236,7 +236,7 @@ class Scripted:
 @pytest.fixture
 def scripted(run):
     def make(*texts):
-        speaker = Speaker(open_trained(run), switches=True)
+        speaker = ChatModel(open_trained(run), switches=True)
         tokenizer = byte_tokenizer(TEMPLATE, "</s>", ["<turn>", "<final>"])
         speaker.stop_ids = [tokenizer.eos_token_id]
         prompting = Prompting(chat_template=TEMPLATE, stop_ids=speaker.stop_ids)

@@ -9,14 +9,14 @@ import pytest
 import torch
 from peft import PeftModel
 
+from lorafit.api.answers import CUT, LEAST_TOKENS, held_out_answers
+from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.sft import load_sft
-from lorafit.runs.comparison import compare, weighted_mean
 from lorafit.runs.history import find_checkpoint
+from lorafit.runs.score import Figure, Scores, compare
 from lorafit.runs.trained import open_trained
-from lorafit.tasks.answers import CUT, LEAST_TOKENS, held_out_answers
-from lorafit.tasks.evaluate import evaluate, evaluation_plan
 from tests import grpo
 from tests.cli.test_chat import generated, turns
 from tests.commands import invoke, make_project, read_metrics, train_here, write_sums
@@ -121,10 +121,10 @@ def test_another_base_model_is_refused(run, tmp_path):
 
 def test_with_equal_weights_the_error_is_the_plain_standard_error():
     base, adapter = [0, 1, 0, 0, 1, 0], [1, 1, 0, 1, 1, 0]
-    result = compare("reward", base, adapter, [1] * 6)
+    result = compare(Scores({"reward": [*base, None]}), Scores({"reward": [*adapter, 1]}))
     assert result.adapter.standard_error == pytest.approx(statistics.stdev(adapter) / 6**0.5)
     assert result.difference.standard_error == pytest.approx(statistics.stdev([1, 0, 0, 1, 0, 0]) / 6**0.5)
-    assert weighted_mean([3.0], [2]).standard_error is None
+    assert Figure.of([3.0]).standard_error is None
 
 
 def test_the_error_of_a_token_mean_is_its_spread_over_samples_of_examples():
@@ -132,7 +132,8 @@ def test_the_error_of_a_token_mean_is_its_spread_over_samples_of_examples():
 
     def sample():
         tokens = random.integers(3, 300, 200)
-        return weighted_mean((tokens * random.normal(1 + tokens / 300, 0.5)).tolist(), tokens.tolist())
+        losses = tokens * random.normal(1 + tokens / 300, 0.5)
+        return Figure.of(Scores({"loss": losses.tolist()}, {"loss": tokens.tolist()}).by_row("loss"))
 
     figures = [sample() for _ in range(500)]
     spread = statistics.stdev(figure.mean for figure in figures)

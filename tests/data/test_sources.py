@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lorafit.cli.data_flag import gather_data
+from lorafit.cli.arguments import gather_data
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
 

@@ -60,7 +60,7 @@ def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path, monkeypa
         with open_engine(world, assignment.plan) as engine:
             work(engine, SimpleNamespace(announce=print, told_to_stop=lambda: False))
 
-    monkeypatch.setattr("lorafit.tasks.launcher.run_on_engine", in_this_process)
+    monkeypatch.setattr("lorafit.api.launch.run_on_engine", in_this_process)
     recipe = make_project(tmp_path, tiny("qwen3"))
     data = {"train": Dataset.from_list(rows_of(tmp_path / "train.jsonl")), "eval": rows_of(tmp_path / "eval.jsonl")}
     run = lorafit.sft(recipe, data=data, output=tmp_path / "run", lora={"target_modules": ("q_proj",)}, nproc=1)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lorafit.api.launch import run_on_engine
 from lorafit.config.load import load_draft
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.nodes import Nodes, find_nodes
@@ -17,7 +18,6 @@ from lorafit.errors import InputError, RunError
 from lorafit.plan.advice import memory_advice
 from lorafit.plan.search import leaner_plan
 from lorafit.runs.events import Started, Stepped
-from lorafit.tasks.launcher import run_on_engine
 from tests import grpo
 from tests.commands import Launched, adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here
 

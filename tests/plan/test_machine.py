@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from lorafit.api import launch
 from lorafit.engine.launch.worker import _require_gpu
 from lorafit.errors import InputError
 from lorafit.plan import gpus, requirements
-from lorafit.tasks import launcher
 from tests.commands import invoke
 from tests.plan.shapes import SHAPES, plan_for, problems_of
 
@@ -62,7 +62,7 @@ def test_torchs_cuda_is_read_without_importing_it():
 )
 def test_gpus_that_torch_cannot_use_stop_the_run_before_the_download(driver, monkeypatch, tmp_path, settings, message):
     driver(**settings)
-    monkeypatch.setattr(launcher, "model_folder", lambda *_: pytest.fail("it went on to the download"))
+    monkeypatch.setattr(launch, "model_folder", lambda *_: pytest.fail("it went on to the download"))
     result = invoke("sft", "--model", SHAPES / MODEL, "--data", __file__, "--output", tmp_path / "run")
     assert result.exit_code == 2 and message in " ".join(result.stderr.split())
     assert "tokens/s" not in result.output

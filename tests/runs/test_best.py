@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import lorafit
 from lorafit.runs.history import find_checkpoint
-from lorafit.runs.score import Evaluation, Result, evaluations_without_gain
+from lorafit.runs.score import Evaluation, Result, Scores, evaluations_without_gain
 from tests import grpo
 from tests.commands import adapter_of, checkpoints_of, curve, invoke, make_project, read_metrics
 
@@ -84,7 +84,7 @@ def test_a_run_that_ends_worse_than_it_began_says_so_and_never_delivers_step_0(r
     ],
 )
 def test_a_gain_is_judged_row_by_row(before, after, words):
-    start, end = (Evaluation.of("eval_loss", scores, None, {}) for scores in (before, after))
+    start, end = (Evaluation.of("eval_loss", Scores({"loss": scores})) for scores in (before, after))
     assert words in Result.of(1, 1, start, end).verdict
 
 

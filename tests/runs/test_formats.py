@@ -56,7 +56,7 @@ def test_a_run_goes_on_with_the_settings_and_the_split_that_it_began_with(task, 
 
 
 def test_eval_scores_the_rows_that_the_run_held_out(world):
-    from lorafit.tasks.evaluate import evaluate, evaluation_plan
+    from lorafit.api.evaluate import evaluate, evaluation_plan
 
     checkpoint = find_checkpoint(Path("sweep/seed-1"))
     with open_engine(world, evaluation_plan(checkpoint, Path.cwd(), [], None, 1)) as engine:

@@ -12,8 +12,8 @@ from huggingface_hub import cached_assets_path
 from safetensors.torch import load_file, save_file
 
 from lorafit import Adapter
+from lorafit import run as run_module
 from lorafit.runs.fingerprint import adapter_fingerprint
-from lorafit.tasks import run as run_module
 from tests import grpo
 from tests.commands import checkpoints_of, curve, invoke, make_project, read_metrics
 

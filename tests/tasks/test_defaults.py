@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from lorafit.api.rows import RowReader
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
-from lorafit.tasks.rows import RowReader
 from tests.commands import invoke
 from tests.tokenizer import save_tiny_tokenizer
 

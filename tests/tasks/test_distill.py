@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import lorafit
+from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.report.page import report_page
 from lorafit.tasks.distill import train as distill
-from lorafit.tasks.evaluate import evaluate, evaluation_plan
 from lorafit.tasks.grpo import loop
 from tests.commands import curve, invoke, read_metrics, train_here
 from tests.engines import open_engine

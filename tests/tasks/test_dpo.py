@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 from lorafit.adapters.peft import write_adapter
+from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
@@ -19,7 +20,6 @@ from lorafit.data.pairs import load_pairs
 from lorafit.engine.adapter import Policy
 from lorafit.errors import InputError
 from lorafit.runs.history import find_checkpoint
-from lorafit.tasks.evaluate import evaluate, evaluation_plan
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics
 from tests.engines import open_engine, plan_for, train_on
 from tests.reference import TOLERANCE, base_model, random_adapter

@@ -4,9 +4,9 @@ from itertools import count
 
 import pytest
 
+from lorafit.api.evaluate import evaluate
 from lorafit.errors import RunError
 from lorafit.runs.report.page import report_page
-from lorafit.tasks.grpo import train as grpo
 from tests.commands import read_metrics, train_here
 from tests.engines import open_engine, plan_for, train_on
 from tests.grpo import KL_LIMIT, check_multi_turn, make_project, multi_turn, read_rollouts
@@ -104,8 +104,7 @@ def test_a_run_stopped_with_episodes_waiting_resumes_on_other_ranks(
 def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
     plan = plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
     with open_engine(world, plan) as engine:
-        held_out = grpo.load_data(plan.config, engine.renderer).eval
-        result = grpo.compare_with_base(plan.config, engine, held_out, plan.config.lora)
+        result = evaluate(engine, plan.config.lora)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
 
 

@@ -12,8 +12,8 @@ from lorafit.config.load import load_config
 from lorafit.config.schema import OptimizerConfig
 from lorafit.data.sft import load_sft
 from lorafit.errors import InputError, RunError
+from lorafit.run import learning_rate
 from lorafit.runs.events import Stepped
-from lorafit.tasks.schedule import learning_rate
 from tests.commands import adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here, write_sums
 from tests.reference import base_model, reference_logprobs
 from tests.tokenizer import renderer_for

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import lorafit
+from lorafit.api import rows
 from lorafit.engine.rank import Rank
 from lorafit.engine.sampler import Sampler
-from lorafit.tasks import rows
 from tests import grpo
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics, train_here, write_sums
 

@@ -10,9 +10,9 @@ import jinja2
 
 from lorafit.runs.report import chart
 from lorafit.runs.report.read import RunRecord, read_run
-from lorafit.runs.score import SCORES
+from lorafit.runs.score import METRICS
 
-RESULTS = [name for score in SCORES for name in (score.in_training, score.name)]
+RESULTS = [name for score in METRICS for name in (score.in_training, score.name)]
 COSTS = ("tokens_per_s", "peak_memory_gib")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a6bbe", "#888888")
 

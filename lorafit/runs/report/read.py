@@ -11,7 +11,7 @@ from typing import Any
 from lorafit.config.changes import shareable
 from lorafit.errors import InputError
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.score import LOSS, REWARD, SCORE_OF_TASK, Best, Result, Score, best_of
+from lorafit.runs.score import LOSS, METRIC_OF_TASK, REWARD, Best, Metric, Result, best_of
 
 type Curve = list[tuple[float, float]]  # step and value
 
@@ -56,7 +56,7 @@ def read_run(path: Path, name: str) -> RunRecord:
                 curves[metric].append((line["step"], value))
     settings = shareable(folder.settings())
     config = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
-    score = SCORE_OF_TASK.get(str(settings.get("task")), REWARD if "reward" in curves else LOSS)
+    score = METRIC_OF_TASK.get(str(settings.get("task")), REWARD if "reward" in curves else LOSS)
     result = Result.read(folder, lines[-1]["step"]) if lines else None
     if result and result.metric and result.start is not None:
         curves[result.metric].insert(0, (0, result.start))
@@ -64,7 +64,7 @@ def read_run(path: Path, name: str) -> RunRecord:
     return RunRecord(name, dict(curves), config, *extremes, best_of(lines, score, folder), result)
 
 
-def _extremes(folder: Path, score: Score) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _extremes(folder: Path, score: Metric) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The best and the worst. Among equal scores, later steps say more about the adapter."""
     best: list[dict[str, Any]] = []
     worst: list[dict[str, Any]] = []

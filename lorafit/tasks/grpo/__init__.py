@@ -1,1 +1,11 @@
-"""GRPO and its variants: the loop, rollouts, advantages and rewards."""
+"""Reinforcement learning."""
+
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("train", "evaluate"):
+        raise AttributeError(name)
+    from lorafit.tasks.grpo import method
+
+    return getattr(method, name)

@@ -10,21 +10,18 @@ from multiprocessing.pool import ThreadPool
 
 from pydantic import BaseModel
 
-from lorafit.config.schema import Config
-from lorafit.data.dataset import Dataset, Splits
-from lorafit.data.prompts import Prompt
-from lorafit.engine.engine import Engine
+from lorafit.engine.adapter import Policy
 from lorafit.engine.sampler import Sampler
-from lorafit.errors import RunError
-from lorafit.rl.episode import Group, Sample
+from lorafit.rl.episode import Group
 from lorafit.rl.reward_styles import TrainerState
+from lorafit.run import Run
+from lorafit.runs.score import Scores
 from lorafit.tasks.grpo.alarms import Alarms
 from lorafit.tasks.grpo.algorithm import Algorithm
 from lorafit.tasks.grpo.batch import Batch, make_batches, summarize
 from lorafit.tasks.grpo.collect import Collector
 from lorafit.tasks.grpo.sync_check import check_sync
 from lorafit.tasks.grpo.transcripts import rollout_rows
-from lorafit.tasks.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +35,19 @@ class Progress(BaseModel):
     waiting: list[Batch] = []
 
 
-def train_on_policy(
-    run: Run, data: Splits[Prompt], algorithm: Algorithm, teach: Teach = list, unlogged: Collection[str] = ()
-) -> None:
+def train_on_policy(run: Run, algorithm: Algorithm, teach: Teach = list, unlogged: Collection[str] = ()) -> None:
     """`unlogged` names the metrics, and the fields of `rollouts/`, that mean nothing in this run."""
-    job, engine, config = run.job, run.engine, run.config
+    engine, config = run.engine, run.config
     rollout, size, temperature = config.rollout, config.train.batch_size, config.rollout.temperature
-    steps = config.steps_for(len(data.train))
-    progress, alarms = Progress.model_validate(run.progress), Alarms(replace(engine.plan, config=config))
+    steps = run.steps
+    progress, alarms = (
+        Progress.model_validate(run.state | {"position": run.position}),
+        Alarms(replace(engine.plan, config=config)),
+    )
 
     def roll_out(sampler: Sampler, batches: int) -> list[Group]:
         rounds = algorithm.resample_rounds
-        return collector.training_groups(sampler, data.train, progress.position, batches * size, rounds)
+        return collector.training_groups(sampler, run.rows, progress.position, batches * size, rounds)
 
     def queue(groups: list[Group], batches: int) -> None:
         """Call it once the sampler rests, as a teacher needs the trainer's GPUs."""
@@ -87,55 +85,41 @@ def train_on_policy(
         policy.forward_backward(computed, "policy", temperature=temperature, entropy=True, **options).wait()
         return sum(map(len, samples))
 
-    def evaluate() -> None:
-        groups = teach(collector.held_out_groups(policy, run.held_out))
-        metrics = {name: value for name, value in logged(summarize(groups)).items() if name != "no_signal_fraction"}
-        samples = [group.samples[0] for group in groups]
-        if config.task == "distill":
-            totals = [None if each.score.reward is None else sum(each.log_ratios) for each in samples]
-            run.record_evaluation(totals, [len(each.log_ratios) for each in samples], metrics)
-        else:
-            run.record_evaluation([each.score.reward for each in samples], metrics=metrics)
-
     def logged[T](fields: dict[str, T]) -> dict[str, T]:
         return {name: value for name, value in fields.items() if name not in unlogged}
 
-    prompts = chain(data.train, data.eval or ())
-    collector = Collector(config, engine, prompts, job.shares_engine, lambda: TrainerState(run.step, steps))
-    with (
-        closing(collector),
-        run.adapter(config.longest_sequence(data.train.longest)) as policy,
-        run.reference() if config.grpo.kl_coef else nullcontext() as reference,
-    ):
-        check_sync(policy, data.train, config)
-        with run.training(policy, steps):
-            while run.continues():
-                if run.evaluation_is_due:
-                    evaluate()
-                    continue
-                collector.stopwatch.reset()
-                batch = next_batch()
-                overlaps = rollout.overlap and run.step + 1 < steps and not progress.waiting
-                with sampling_ahead() if overlaps else nullcontext(), collector.stopwatch.phase("train"):
-                    tokens = forward_backward(batch)
-                metrics = batch.metrics | collector.stopwatch.metrics
-                rows = [logged(row) for row in rollout_rows(batch.groups, algorithm)]
-                result = run.take_step(tokens, progress.model_dump(mode="json"), logged(metrics), rows)
-                alarms.check(run.step, result.grad_norm, batch.metrics | result.metrics)
+    collector = Collector(
+        config, engine, chain(run.rows, run.held_out), run.shares_engine, lambda: TrainerState(run.step, steps)
+    )
+    with closing(collector):
+        policy, reference = run.adapter, run.reference if config.grpo.kl_coef else None
+        check_sync(policy, run.rows, config)
+        while run.continues():
+            if run.evaluation_is_due:
+                run.record_evaluation(held_out_scores(run, policy, collector, teach, unlogged))
+                continue
+            collector.stopwatch.reset()
+            batch = next_batch()
+            overlaps = rollout.overlap and run.step + 1 < steps and not progress.waiting
+            with sampling_ahead() if overlaps else nullcontext(), collector.stopwatch.phase("train"):
+                tokens = forward_backward(batch)
+            metrics = batch.metrics | collector.stopwatch.metrics
+            rows = [logged(row) for row in rollout_rows(batch.groups, algorithm)]
+            run.position, run.state = progress.position, progress.model_dump(mode="json", exclude={"position"})
+            result = run.take_step(tokens, logged(metrics), rows)
+            alarms.check(run.step, result.grad_norm, batch.metrics | result.metrics)
 
 
-def held_out_pairs(
-    config: Config, engine: Engine, held_out: Dataset[Prompt], teach: Teach = list
-) -> list[tuple[Sample, Sample]]:
-    """For each prompt, a sample of the base and one of the adapter that `config` starts from."""
-    with closing(Collector(config, engine, held_out)) as collector, engine.adapter_for(config, False) as adapter:
-        tuned, base = (
-            [group.samples[0] for group in teach(collector.held_out_groups(policy, held_out))]
-            for policy in (adapter, engine.base)
-        )
-    pairs = [pair for pair in zip(base, tuned, strict=True) if all(each.score.reward is not None for each in pair)]
-    if not pairs:
-        raise RunError("The reward failed on every held-out prompt.")
-    if len(pairs) < len(held_out):
-        log.warning("%d prompts are left out, as the reward failed on a completion.", len(held_out) - len(pairs))
-    return pairs
+def held_out_scores(
+    run: Run, policy: Policy, collector: Collector, teach: Teach = list, unlogged: Collection[str] = ()
+) -> Scores:
+    groups = teach(collector.held_out_groups(policy, run.held_out))
+    metrics = {
+        name: value for name, value in summarize(groups).items() if name not in {*unlogged, "no_signal_fraction"}
+    }
+    samples = [group.samples[0] for group in groups]
+    rewards = {} if "reward" in unlogged else {"reward": [each.score.reward for each in samples]}
+    if run.config.task != "distill":
+        return Scores(rewards, metrics=metrics)
+    totals = [None if each.score.reward is None else sum(each.log_ratios) for each in samples]
+    return Scores({"teacher_kl": totals} | rewards, {"teacher_kl": [len(each.log_ratios) for each in samples]}, metrics)

@@ -1,11 +1,10 @@
-"""Start this node's ranks and, on node 0, run a task or a sweep on them."""
+"""Start this node's ranks and, on node 0, do some work on them."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lorafit.config.teacher import about_teacher
 from lorafit.engine.launch.assignment import Assignment
@@ -16,53 +15,11 @@ from lorafit.engine.launch.signals import StopSignals
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.runs.events import Event
-from lorafit.runs.folder import RunFolder
-from lorafit.tasks.sweep import Sweep
-from lorafit.tasks.task import Job, find_task
 
 if TYPE_CHECKING:
-    from lorafit.data.dataset import Splits
     from lorafit.engine.engine import Engine
 
 log = logging.getLogger(__name__)
-
-
-def train(
-    plan: Plan,
-    data: "Splits[Any]",
-    nodes: Nodes,
-    show: Callable[[Event], None],
-    signals: StopSignals,
-    *,
-    resume: bool,
-    overwrite: bool,
-) -> None:
-    config, folder = plan.config, RunFolder(plan.config.output_dir)
-
-    def work(engine: "Engine", cluster: Cluster) -> None:
-        task, job = find_task(config.task), Job(config, resume, cluster.announce, cluster.told_to_stop)
-        task.train(job, engine, data)
-
-    with _writing_to(folder, plan, nodes, resume, overwrite) as log_file:
-        run_on_engine(work, Assignment(plan, resume), nodes, log_file, signals, show)
-
-
-def train_sweep(sweep: Sweep, nodes: Nodes, show: Callable[[Event], None], signals: StopSignals) -> None:
-    def work(engine: "Engine", cluster: Cluster) -> None:
-        sweep.train(engine, cluster.announce, cluster.told_to_stop)
-
-    with _writing_to(sweep.folder, sweep.plan, nodes, sweep.resume, sweep.overwrite) as log_file:
-        run_on_engine(work, Assignment(sweep.plan, sweep.resume), nodes, log_file, signals, show)
-
-
-@contextmanager
-def _writing_to(folder: RunFolder, plan: Plan, nodes: Nodes, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Gives this node's log. The rest of the folder is node 0's."""
-    with ExitStack() as stack:
-        if nodes.rank == 0:
-            stack.enter_context(folder.claimed(plan.config, resume, overwrite))
-            stack.enter_context(folder.keeping_warnings(plan.warnings))
-        yield folder.logs / f"node-{nodes.rank}.log"
 
 
 def run_on_engine[T](

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lorafit.api.chat import ChatModel
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import NEXT, QUESTION, ChatTemplate
 from lorafit.data.datum import Datum
 from lorafit.data.sft import load_sft
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Request
-from lorafit.tasks.chat import Speaker
 
 TEXT_TOKENS = 32  # of a document: as the prompt, and as the continuation that is wanted
 LEAST_TOKENS, MOST_TOKENS = 48, 512  # between these, an answer may be twice as long as the wanted one
@@ -29,7 +29,7 @@ class Answers:
 
 def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answers]:
     """Greedy ones, to examples that are spread evenly over the set, since a file may be sorted."""
-    speaker, held_out = Speaker(trained, switches=True), load_sft(config, trained.renderer).eval
+    speaker, held_out = ChatModel(trained, switches=True), load_sft(config, trained.renderer).eval
     assert held_out is not None
     count = min(count, len(held_out))
     examples = [held_out[number * len(held_out) // count] for number in range(count)]
@@ -42,7 +42,7 @@ def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answe
     return found
 
 
-def _answer(speaker: Speaker, example: Datum, adapted: bool) -> str:
+def _answer(speaker: ChatModel, example: Datum, adapted: bool) -> str:
     """Alone in its batch, so that it is what `lorafit chat` answers."""
     prompt, wanted = _parts(example)
     limit = min(max(2 * len(wanted), LEAST_TOKENS), MOST_TOKENS)
@@ -51,7 +51,7 @@ def _answer(speaker: Speaker, example: Datum, adapted: bool) -> str:
     return _reply(speaker, example, completion.tokens)
 
 
-def _reply(speaker: Speaker, example: Datum, tokens: list[int]) -> str:
+def _reply(speaker: ChatModel, example: Datum, tokens: list[int]) -> str:
     text = speaker.text(tokens, after=_parts(example)[0] if _is_text(example) else ())
     return text if tokens[-1] in speaker.stop_ids else text + CUT
 

@@ -1,5 +1,6 @@
-"""Compare a checkpoint with its base model."""
+"""Compare a checkpoint with its base model, by the task's own held-out scores."""
 
+import importlib
 import logging
 import shutil
 import tempfile
@@ -8,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lorafit.adapters.peft import write_adapter
+from lorafit.api import launch
+from lorafit.api.rows import load_rows
 from lorafit.config.load import load_draft
 from lorafit.config.lora import LoraConfig
-from lorafit.config.yaml_text import dump_yaml
 from lorafit.engine.engine import Engine
 from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.nodes import Nodes
@@ -21,13 +23,12 @@ from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import save_template
 from lorafit.plan.plan import Plan
 from lorafit.rl.teacher_tokens import check_vocabulary
+from lorafit.run import Run
 from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.comparison import Comparison
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import reference_problems, require_base_of
+from lorafit.runs.score import Comparison, compare
 from lorafit.runs.trained import stored_model, stored_prompting
-from lorafit.tasks.launcher import run_on_engine
-from lorafit.tasks.task import find_task
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ ADAPTER = "adapter"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Removed afterwards, but for the logs of a failed job, which its message names."""
+    """The folder is removed afterwards, except for the logs of a failed job, which its message names."""
     scratch = unwanted = Path(tempfile.mkdtemp(prefix="lorafit-eval-"))
     try:
         yield scratch
@@ -52,7 +53,7 @@ def evaluation_plan(
     checkpoint: Checkpoint, scratch: Path, overrides: Sequence[str], data: str | list[str] | None, nproc: int | None
 ) -> Plan:
     """The run's own config, set to start from the checkpoint's adapter and to write only under `scratch`."""
-    config, adapter, recipe = checkpoint.config, scratch / ADAPTER, scratch / "recipe.yaml"
+    config, adapter = checkpoint.config, scratch / ADAPTER
     write_adapter(adapter, checkpoint.spec, checkpoint.adapter(), base_model=config.model.path)
     prompting = stored_prompting(checkpoint)
     prompting.write(adapter)
@@ -67,8 +68,7 @@ def evaluation_plan(
         # A file has no splits, so it can stand in for training rows that may be gone.
         if all(Path(each).is_file() for each in ([data] if isinstance(data, str) else data)):
             flags["data.train"] = data
-    recipe.write_text(dump_yaml(settings), encoding="utf-8")
-    draft, ranks = ranks_here(load_draft(recipe, overrides, flags), nproc, nodes=1)
+    draft, ranks = ranks_here(load_draft(None, overrides, flags, settings), nproc, nodes=1)
     if not (draft.config.data.eval or draft.config.data.eval_fraction):
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
     draft = draft.with_problems(reference_problems(checkpoint))
@@ -81,7 +81,7 @@ def evaluation_plan(
 
 def run_evaluation(plan: Plan, start: LoraConfig) -> Comparison:
     log_file = RunFolder(plan.config.output_dir).logs / "eval.log"
-    comparison = run_on_engine(
+    comparison = launch.run_on_engine(
         lambda engine, _: evaluate(engine, start), Assignment(plan), Nodes(), log_file, StopSignals()
     )
     assert comparison is not None
@@ -89,11 +89,24 @@ def run_evaluation(plan: Plan, start: LoraConfig) -> Comparison:
 
 
 def evaluate(engine: Engine, start: LoraConfig) -> Comparison:
-    """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it."""
-    config, task = engine.plan.config, find_task(engine.plan.config.task)
-    data = task.load_data(config, engine.renderer)
+    """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it.
+
+    `start` is the run's own `lora` section. Where the loss is defined against a reference, that is the base.
+    """
+    config = engine.plan.config
+    data, score = load_rows(config, engine.renderer), importlib.import_module(f"lorafit.tasks.{config.task}").evaluate
     assert data.eval is not None
     for note in data.eval.notes:
         log.warning("%s", note)
     log.info("Scoring %d held-out examples with and without the adapter.", len(data.eval))
-    return task.compare_with_base(config, engine, data.eval, start)
+    began = config.model_copy(update={"lora": start}) if config.has_reference else config
+    with Run(began.changed(eval={"rows": None}), engine, data) as run:
+        run.step = run.steps  # a reward that follows a schedule is scored as at the end of training
+        base = score(run, run.reference if config.has_reference else engine.base)
+        with engine.adapter_for(config, trainable=False) as adapter:
+            comparison = compare(base, score(run, adapter))
+    if comparison is None:
+        raise RunError("The reward failed on every held-out prompt.")
+    if left_out := len(data.eval) - comparison.examples:
+        log.warning("%d prompts are left out, as the reward failed on a completion.", left_out)
+    return comparison

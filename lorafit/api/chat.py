@@ -20,7 +20,7 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character 
 LONGEST_TOKEN = 128  # characters; a prompt with more for each token of the context is refused without tokenising it
 
 
-class Speaker:
+class ChatModel:
     """The loaded model. With `switches`, it can answer without the adapter too."""
 
     def __init__(self, trained: Trained, switches: bool) -> None:
@@ -67,7 +67,7 @@ class Settings:
 class Chat:
     """One conversation, with the adapter or with the base."""
 
-    speaker: Speaker
+    speaker: ChatModel
     settings: Settings
     adapted: bool = True
     turns: list[Message] = field(default_factory=list)

@@ -1,0 +1,201 @@
+"""Reading a run's rows, and choosing the settings that follow from them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lorafit.adapters.peft_config import CONFIG_FILE
+from lorafit.config.defaults import (
+    SHORTEST_LENGTH,
+    Choice,
+    choose_batch_size,
+    choose_epochs,
+    choose_eval_every,
+    choose_length,
+)
+from lorafit.config.model import ModelConfig
+from lorafit.config.schema import Config
+from lorafit.data.chat.renderer import Renderer
+from lorafit.data.dataset import Dataset, Splits
+from lorafit.data.packing.packs import computed_tokens, plan_packs
+from lorafit.data.pairs import as_examples, load_pairs
+from lorafit.data.sft import load_sft
+from lorafit.errors import InputError
+from lorafit.models.files import context_length, model_folder, read_config, read_json, settings_folder
+from lorafit.models.tokenizer import load_tokenizer
+from lorafit.plan.plan import Plan
+from lorafit.plan.speed import Workload
+from lorafit.rl.environments import load_data
+from lorafit.rl.teacher_tokens import with_teacher_stops
+from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
+
+if TYPE_CHECKING:
+    from lorafit.runs.checkpoint import Checkpoint
+
+SAMPLED_EXAMPLES = 1000  # for the estimate of speed
+MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
+
+
+def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
+    """Read the rows in the shape that the config's task takes."""
+    return (load_data if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(config, renderer)
+
+
+@dataclass(frozen=True)
+class Rows:
+    splits: Splits[Any]
+    choices: list[Choice]
+
+    def settled(self, config: Config) -> Config:
+        """The config with nothing left to choose, so that a stored copy of it means the same in every release."""
+        revision = self.splits.renderer.model.revision
+        config = config.changed(data={"truncate": config.data.cuts_rows}, model={"revision": revision})
+        for choice in self.choices:
+            config = choice.applied_to(config)
+        return config
+
+    def workload(self, plan: Plan) -> Workload:
+        """An average step on these rows, for the estimate of speed."""
+        return _workload(plan, self.splits.train)
+
+
+class RowReader:
+    """Configs that read the same rows in the same way, as a sweep's points do, share one reading."""
+
+    def __init__(self, resume: bool = False, download: bool = False) -> None:
+        """With `download`, the weights are fetched first, as they have a say in how the model is prompted."""
+        self._resume, self._download = resume, download
+        self._read: dict[str, Splits[Any]] = {}
+
+    def read(self, config: Config) -> Rows:
+        """Raises InputError for bad rows, by file and line."""
+        if config.data.states("max_length"):
+            splits = self._splits(config)
+            return Rows(splits, list(_schedule(config, splits)))
+        context = context_length(read_config(config.model.path, config.model.revision))
+        splits = self._splits(config.changed(data={"max_length": context, "truncate": config.data.cuts_rows}))
+        _refuse_great_loss(splits.train, context)
+        longest = max(_longest_sequence(config, rows) for rows in (splits.train, splits.eval) if rows)
+        return Rows(splits, [choose_length(config, longest, context), *_schedule(config, splits)])
+
+    def _splits(self, config: Config) -> Splits[Any]:
+        decisive: Any = {"data": True, "rollout": {"max_new_tokens"}, "grpo": {"tools", "environment"}}
+        decisive["lora"] = {"from_adapter"}
+        key = config.model_dump_json(include=decisive, exclude={"data": {"shuffle"}})
+        if key not in self._read:
+            self._read[key] = load_rows(config, run_renderer(config, self._resume, self._download))
+        return self._read[key]
+
+
+def _schedule(config: Config, splits: Splits[Any]) -> Iterator[Choice]:
+    """Each choice bears on the next."""
+    rules = [choose_batch_size] * (not config.train.states("batch_size"))
+    rules += [choose_epochs] * (not config.train.states("epochs") and not config.train.steps)
+    rules += [choose_eval_every] * (config.train.eval_every == "auto" and splits.eval is not None)
+    for rule in rules:
+        choice = rule(config, len(splits.train))
+        config = choice.applied_to(config)
+        yield choice
+
+
+def _longest_sequence(config: Config, rows: Dataset[Any]) -> int:
+    if config.task != "dpo":
+        return rows.longest
+    # A pair's length is that of both its sides, so only the long pairs need reading.
+    long_pairs = {int(rows.lengths.argmax()), *np.flatnonzero(rows.lengths > SHORTEST_LENGTH).tolist()}
+    return max(len(side) for index in long_pairs for side in rows[index].sides)
+
+
+def _refuse_great_loss(rows: Dataset[Any], context: int) -> None:
+    for store in rows.stores:
+        if (lost := store.lost_rows / store.row_count) > MOST_LOST:
+            raise InputError(
+                f"data.train: {lost:.0%} of the rows' content lies beyond the model's context of {context:,} tokens. "
+                f"Shorten the rows, or take a model with a longer context. To train on what fits, set "
+                f"data.max_length={context} data.truncate=false.",
+                *rows.notes,
+            )
+
+
+def run_renderer(config: Config, resume: bool, download: bool) -> Renderer:
+    """A new Renderer, or the one that a resumed run began with.
+
+    Its `model` names a commit where the branch on the hub has moved on from the adapter's base.
+    """
+    model, adapter = config.model, config.lora.from_adapter
+    if checkpoint := resume and _resumed(config):
+        from lorafit.runs.trained import stored_prompting
+
+        stored, began = stored_prompting(checkpoint), checkpoint.config.model
+        if (model.path, model.revision) == (began.path, began.revision):
+            model = _at_commit(model, stored.revision)
+        if model.chat_template == began.chat_template:  # its file may have changed since
+            model = model.model_copy(update={"chat_template": None})
+        return Renderer.of(stored, model, load_tokenizer(model))
+    peft = read_json(file) if adapter and (file := Path(adapter, CONFIG_FILE)).is_file() else {}
+    if model.revision is None and model.path == peft.get("base_model_name_or_path"):
+        model = _at_commit(model, peft.get("revision"))
+    if download:
+        model_folder(model.path, model.revision)
+    renderer = Renderer.new(config.model_copy(update={"model": model}))
+    return with_teacher_stops(renderer, config) if config.task == "distill" else renderer
+
+
+def _resumed(config: Config) -> "Checkpoint | None":
+    """Any checkpoint of the run will do. So will one of a sweep's, whose points all began together."""
+    from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint  # imports torch
+
+    folder = RunFolder(config.output_dir)
+    for checkpoints in (folder.checkpoints, *sorted(folder.path.glob(f"*/{folder.checkpoints.name}"))):
+        for path in reversed(numbered(checkpoints, CHECKPOINT_NAME).values()):
+            with suppress(DamagedCheckpoint):  # resuming reports it
+                checkpoint = Checkpoint.open(path)
+                if checkpoints == folder.checkpoints or checkpoint.config.lora.from_adapter == config.lora.from_adapter:
+                    return checkpoint
+    return None
+
+
+def _at_commit(model: ModelConfig, commit: str | None) -> ModelConfig:
+    if not commit or Path(model.path).is_dir() or settings_folder(model.path, model.revision).name == commit:
+        return model
+    return model.model_copy(update={"revision": commit})
+
+
+def _workload(plan: Plan, rows: Dataset[Any]) -> Workload:
+    steps = plan.config.steps_for(len(rows))
+    config, sequences, lengths = plan.config, plan.step_sequences, rows.lengths.astype(float)
+    if config.samples:
+        lengths += config.rollout.max_new_tokens
+        target_share = config.rollout.max_new_tokens / lengths.mean()
+        shares_prompts = config.data.packing and config.train.share_prefixes
+        sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
+    else:
+        target_share, sharing = _sample_batches(plan, rows)
+        if not config.train.steps:  # the last step is short
+            sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
+        if config.task == "dpo":
+            lengths /= 2
+    span = (lengths**2).sum() / lengths.sum()
+    return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
+
+
+def _sample_batches(plan: Plan, rows: Dataset[Any]) -> tuple[float, float]:
+    """In the run's first batches, find the share of tokens that are targets, and what shared prefixes save."""
+    config, size = plan.config, plan.config.train.batch_size
+    order = rows.order(config)
+    tokens = targets = computed = 0
+    for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
+        batch = as_examples((rows[index] for index in order.indices(start, min(size, len(rows)))), config.data.packing)
+        tokens += sum(map(len, batch))
+        targets += sum(example.target_count for example in batch)
+        computed += computed_tokens(
+            plan_packs(
+                batch, plan.micro_batch_tokens, plan.layout.data, config.data.packing, config.train.share_prefixes
+            )
+        )
+    return targets / tokens, tokens / computed

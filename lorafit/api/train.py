@@ -1,0 +1,169 @@
+"""From a request to train, by the command line or from Python, to a checked Sweep that is ready to start."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from lorafit.api.rows import RowReader
+from lorafit.api.sweep import Sweep, Trial
+from lorafit.config.grid import Axis, Point, make_grid
+from lorafit.config.load import Draft, load_draft
+from lorafit.engine.launch.nodes import Nodes, find_nodes
+from lorafit.engine.launch.prepare import checked_plan, ranks_here
+from lorafit.errors import InputError
+from lorafit.plan.plan import Plan
+from lorafit.rl.teacher_tokens import check_vocabulary
+from lorafit.runs.folder import RunFolder
+from lorafit.runs.loggers import logger_problems
+from lorafit.runs.sweep import point_begun_with, read_sweep
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that set no key of the recipe."""
+
+    nproc: PositiveInt | None = None
+    nnodes: PositiveInt | None = None
+    node_rank: NonNegativeInt | None = None
+    rdzv_endpoint: str | None = None
+    resume: bool = False
+    overwrite: bool = False
+    dry_run: bool = False
+    gpu: str | None = None
+    gpu_memory: float | None = None
+    no_memory_check: bool = False
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.gpu is not None or self.gpu_memory is not None
+
+
+@dataclass(frozen=True)
+class TrainingRequest:
+    task: str
+    recipe: Path | None = None  # a YAML file, or a run folder to resume
+    overrides: Sequence[str] = ()  # KEY=VALUE words
+    flags: Mapping[str, Any] = field(default_factory=dict)  # values by dotted key
+    options: Options = Options()
+    axes: Sequence[Axis] | None = None  # None for a single run
+
+
+def prepare(request: TrainingRequest) -> Sweep:
+    """Check the settings, read the rows and plan each run. A single run is a sweep of one point."""
+    options, nodes = request.options, _nodes(request.options)
+    is_grid = request.axes is not None
+    points = [Point("", {})] if request.axes is None else make_grid(request.axes, request.overrides, request.flags)
+    drafts = [_draft(request, point) for point in points]
+    if nodes.rank == 0 and not is_grid:  # a sweep's folder is checked below, once its points are known
+        drafts = [drafts[0].with_problems(_folder_problems(drafts[0], options))]
+
+    # Plan before reading the rows, so that a wrong setting is refused at once. The rows then settle what follows them.
+    reader, trials = RowReader(options.resume, download=not options.dry_run), []
+    for point, draft, plan in zip(points, drafts, _plan_all(points, drafts, options, nodes), strict=True):
+        check_vocabulary(plan)
+        rows = reader.read(plan.config)
+        try:
+            plan = _plan(replace(draft, config=rows.settled(draft.config)), options, nodes)
+        except InputError as error:
+            chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in rows.choices[:1])
+            raise InputError(*error.problems, *chosen) from None
+        trials.append(Trial.of(point, plan, rows))
+
+    sweep = Sweep(trials, nodes, options.resume, options.overwrite)
+    if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.plan.config, sweep.resume, sweep.overwrite))):
+        raise InputError(*problems)
+    return sweep
+
+
+def _nodes(options: Options) -> Nodes:
+    """It also refuses flags that do not go together."""
+    if options.resume and options.overwrite:
+        raise InputError("--resume continues a run and --overwrite replaces it; give one of them")
+    if options.is_elsewhere and not options.dry_run:
+        raise InputError("--gpu and --gpu-memory plan for another machine, so they go with --dry-run")
+    if options.dry_run and options.nnodes:  # it meets no other node, so it needs only their number
+        return Nodes(options.nnodes, options.node_rank or 0)
+    return find_nodes(options.nnodes, options.node_rank, options.rdzv_endpoint)
+
+
+def _draft(request: TrainingRequest, point: Point) -> Draft:
+    """A resumed run keeps the settings that it began with, except where the request states others."""
+    task, recipe = request.task, request.recipe
+    overrides, flags = [*request.overrides, *point.overrides], {"task": task, **request.flags}
+    if recipe and os.path.isdir(recipe):  # noqa: PTH112  (Path.is_dir raises on a long value)
+        folder = _folder_to_resume(request, recipe)
+        return load_draft(None, overrides, flags | {"output_dir": str(folder.path)}, folder.settings())
+    draft = load_draft(recipe, overrides, flags)
+    if not request.options.resume:
+        return draft
+    config = draft.config
+    began = point_begun_with(config, point.name) if point.name else RunFolder(config.output_dir).begun_with(task)
+    return load_draft(recipe, overrides, flags, began)
+
+
+def _folder_to_resume(request: TrainingRequest, path: Path) -> RunFolder:
+    """Open the run folder that was given in the recipe's place."""
+    folder = RunFolder(path.absolute())
+    if request.axes is not None:
+        raise InputError(f"--sweep: takes a recipe, not the folder {path}; a sweep's folder goes after --output")
+    if read_sweep(folder.path):
+        raise InputError(f"{path} holds a sweep; to continue it, give the command that started it, with --resume")
+    if not folder.config.is_file():
+        raise InputError(
+            f"{path} is a folder with no {folder.config.name}. Name a recipe, or a run that has taken a step; "
+            "a model goes after --model, and data after --data."
+        )
+    if (own := folder.settings().get("task", request.task)) != request.task:
+        raise InputError(f"{path} holds a run of {own}; use `lorafit {own}`")
+    if not request.options.resume:
+        raise InputError(
+            f"{path} is a run folder. Add --resume to continue it; to start a run with its settings, "
+            f"name {path / folder.config.name} and a new --output."
+        )
+    if request.flags.get("output_dir") or "output_dir" in (w.partition("=")[0].strip() for w in request.overrides):
+        raise InputError(f"--output: {path} is resumed where it is; to continue elsewhere, copy the folder first")
+    return folder
+
+
+def _folder_problems(draft: Draft, options: Options) -> Iterator[str]:
+    folder = RunFolder(draft.config.output_dir)
+    if read_sweep(folder.path):
+        yield f"output_dir: {folder.path} holds a sweep; give its --sweep flags, or name another folder with --output"
+    else:
+        yield from folder.problems(draft.config, options.resume, options.overwrite)
+
+
+def _plan(draft: Draft, options: Options, nodes: Nodes) -> Plan:
+    draft, ranks = ranks_here(draft, options.nproc, nodes.count, options.is_elsewhere)
+    if nodes.rank == 0 and not options.is_elsewhere:
+        draft = draft.with_problems(logger_problems(draft.config))
+    check_memory = not options.no_memory_check
+    return checked_plan(draft, ranks, options.gpu_memory, check_memory, gpu=options.gpu, nodes=nodes.count)
+
+
+def _plan_all(points: Sequence[Point], drafts: Sequence[Draft], options: Options, nodes: Nodes) -> list[Plan]:
+    """Each point is checked as it would be alone, and the problems of all are reported together."""
+    plans: list[Plan] = []
+    problems: list[str] = []
+    for draft in drafts:
+        try:
+            plans.append(_plan(draft, options, nodes))
+        except InputError as error:
+            problems += error.problems
+    if problems := problems or list(_grid_problems(points, plans) if points[0].name else ()):
+        raise InputError(*dict.fromkeys(problems))
+    return plans
+
+
+def _grid_problems(points: Sequence[Point], plans: Sequence[Plan]) -> Iterator[str]:
+    seen: dict[str, Point] = {}
+    for point, plan in zip(points, plans, strict=True):
+        if (first := seen.setdefault(plan.config.model_dump_json(), point)) is not point:
+            yield f"--sweep: a value is given twice, so {' '.join(first.overrides)} would run twice; remove one"
+            break
+    if os.environ.get("WANDB_RUN_ID") and any("wandb" in plan.config.train.loggers for plan in plans):
+        yield "WANDB_RUN_ID: would log every point to one run; unset it, and group them with WANDB_RUN_GROUP"

@@ -1,0 +1,118 @@
+"""The training commands as Python functions. Like the commands, they parse their arguments and print progress."""
+
+import json
+import logging
+import signal
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from itertools import islice
+from os import PathLike, fspath
+from typing import Any, Protocol, overload
+
+from pydantic import TypeAdapter, ValidationError
+
+from lorafit.api.objects import store_functions, store_rows
+from lorafit.api.results import RunResult, SweepResult, run_result, sweep_result
+from lorafit.api.sweep import Method
+from lorafit.api.train import Options, TrainingRequest
+from lorafit.cli.arguments import recipes_and_overrides
+from lorafit.cli.console import show_log_records
+from lorafit.cli.train import train_and_show
+from lorafit.config.grid import MAX_POINTS, Axis
+from lorafit.config.keywords import as_settings
+from lorafit.config.yaml_text import dotted_items
+from lorafit.engine.launch.signals import Interrupted
+from lorafit.errors import InputError, RunError
+
+type Place = str | PathLike[str]
+type Grid = Mapping[str, Any]
+
+ARGUMENTS = """`recipe` is a YAML file or the name of a shipped recipe. The keywords are a recipe's sections, as dicts,
+and the command's flags, such as `nproc` and `resume`. `model` and `data` may be just a path, and rows may be given as a
+list of dicts or a `datasets.Dataset`. With `sweep`, as in `{"optimizer.lr": [1e-4, 3e-4]}`, it trains each combination
+of the values on one load of the model. `method` is a training loop of your own, which is called with each `Run`.
+
+Raises InputError for wrong input and RunError for a run that failed. Ctrl-C saves, then raises KeyboardInterrupt."""
+
+
+class TrainingFunction(Protocol):
+    @overload
+    def __call__(self, recipe: Place | None = None, *, sweep: None = None, **settings: Any) -> RunResult: ...
+    @overload
+    def __call__(self, recipe: Place | None = None, *, sweep: Grid, **settings: Any) -> SweepResult: ...
+
+
+def _function(task: str, summary: str) -> Any:
+    def train(
+        recipe: Place | None = None,
+        *,
+        model: Place | Mapping[str, Any] | None = None,
+        data: Any = None,
+        output: Place | None = None,
+        sweep: Grid | None = None,
+        method: Method | None = None,
+        **settings: Any,
+    ) -> RunResult | SweepResult:
+        options = _take_options(settings)
+        recipes, overrides = recipes_and_overrides([] if recipe is None else [fspath(recipe)])
+        sections = {name: store_functions(section, name) for name, section in settings.items()}
+        flags = as_settings({"model": model, "data": store_rows(data), "output": output, **sections})
+        if flags.pop("task", task) != task:
+            raise InputError(f"task: lorafit.{task}() runs {task}; remove the keyword, or call another function")
+        if not (method is None or callable(method)):
+            raise InputError("method: give a function that takes a lorafit.Run")
+        axes = None if sweep is None else _axes(sweep)
+        return _train(TrainingRequest(task, next(iter(recipes), None), overrides, flags, options, axes), method)
+
+    train.__name__ = train.__qualname__ = task
+    train.__doc__ = f"{summary}, as `lorafit {task}` does.\n\n{ARGUMENTS}"
+    return train
+
+
+sft: TrainingFunction = _function("sft", "Train an adapter on examples")
+dpo: TrainingFunction = _function("dpo", "Train an adapter on rows with a `prompt`, a `chosen` and a `rejected` reply")
+grpo: TrainingFunction = _function("grpo", "Train an adapter on rewards, such as `grpo={'reward': function}`")
+distill: TrainingFunction = _function("distill", "Train an adapter to write like `distill={'teacher': model}`")
+
+
+def _train(request: TrainingRequest, method: Method | None) -> RunResult | SweepResult:
+    if not logging.getLogger("lorafit").hasHandlers():  # a program that has set up logging gets the records there
+        show_log_records()
+    try:
+        sweep = train_and_show(request, method)
+    except Interrupted as stop:
+        if stop.exit_status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(stop.exit_status) from None
+    if sweep.ranking is None:
+        return run_result(sweep.plan.config, has_run=not request.options.dry_run)
+    if all(outcome.error for outcome in sweep.ranking.current.values()):
+        raise RunError(sweep.ranking.failures)
+    return sweep_result(sweep.ranking)
+
+
+def _take_options(settings: dict[str, Any]) -> Options:
+    given = {flag.name: settings.pop(flag.name) for flag in fields(Options) if flag.name in settings}
+    try:
+        return TypeAdapter(Options).validate_python(given)
+    except ValidationError as error:
+        raise InputError(*(f"{e['loc'][0]}: {e['msg']}, not {e['input']!r}" for e in error.errors())) from None
+
+
+def _axes(grid: Grid) -> list[Axis]:
+    """Keys may be dotted, or nested as in a recipe. A value may be whatever the key's own keyword takes."""
+    if not isinstance(grid, Mapping):
+        raise InputError("sweep: give a dict of keys and their values, such as {'optimizer.lr': [1e-4, 3e-4]}")
+    axes = []
+    for key, values in dotted_items("", dict(grid)):
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise InputError(f"{key}: a sweep takes a list of values, not {values!r}")
+        store = store_rows if key in ("data.train", "data.eval") else store_functions
+        plain = as_settings(
+            {"values": values if isinstance(values, set | frozenset) else list(islice(values, MAX_POINTS + 1))}
+        )["values"]
+        try:
+            axes.append(Axis(key, json.loads(json.dumps([store(value, key) for value in plain]))))
+        except TypeError as error:
+            raise InputError(f"{key}: a swept value is not plain data: {error}") from None
+    return axes
