@@ -1,20 +1,30 @@
-"""The number that a text gives as its answer, read whole: 1/2 is a half, and never a 1 or a 2."""
+"""Finds a completion's answer, after any reasoning. A number is read whole: 1/2 is a half, never a 1 or a 2."""
 
 import re
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
+# Models put these tags around their reasoning.
+NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+OPENING = re.compile(
+    rf"<{NAME}>|\[THINK\]|◁think▷|<\|(?:start_thinking|begin_of_thought)\|>|<\|channel>|<\|channel\|>analysis", re.I
+)
+CLOSING = re.compile(
+    rf"</{NAME}>|\[/THINK\]|◁/think▷|<\|(?:end_thinking|end_of_thought)\|>|<channel\|>|<\|channel\|>final<\|message\|>",
+    re.I,
+)
+
 BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 HASHES = re.compile(r"####+\s*(?P<line>.*)")
 ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
-# A Markdown heading, such as `#### 1. Add them up`, if more lines follow.
+# A line such as `#### 1. Add them up` is a Markdown heading, if more lines follow it.
 HEADING = re.compile(r"\d{1,2}(?:\.\d+)*(?:[.):] +[^\W\d]|\s+[A-Z][a-z]+ +\w).*(?<![.!])")
 STATES_VALUE = re.compile(
     r"(?:(?:the )?(?:final )?answer(?: is)? ?:? ?)?[*_(]?[-+]? ?(?:\.?\d|[\\√π]|\w ?[=^+*/])", re.I
 )
 
-# Typesetting, and what it stands for.
+# Each pair is a piece of typesetting and the plain text that it stands for.
 PLAIN = [
     (r"\{,\}|,\\!", ","),
     (r"\\!|\\left|\\right|\\displaystyle|\\[()\[\]]|\\?[$€£¥₹]|\*\*|`", ""),
@@ -28,7 +38,7 @@ PLAIN = [
     (r"\\(?:text\w*|math\w+|mbox|boldsymbol|bm|underline|boxed|fbox)(?![a-z])", ""),
     (r"(?<=\d) ?(?=\\[dtc]?frac)", " "),
     (r"\\[dtc]?frac *(?:\{+ *(-?[\d.,]+) *\}+|(\d)) *(?:\{+ *(-?[\d.,]+) *\}|(\d))", r"\1\2/\3\4"),
-    (r"\\[dtc]?frac *\{[^{}]*\} *\{[^{}]*\}", "0/0"),  # of more than two numbers, so no value
+    (r"\\[dtc]?frac *\{[^{}]*\} *\{[^{}]*\}", "0/0"),  # A fraction of expressions gets no value.
     (r"[{}]", ""),
     (r"(?<![\\\w])([a-z]{2,}|m)\^[23]\b", r"\1"),  # square and cubic units
     (r" {2,}", " "),
@@ -42,7 +52,7 @@ VALUE = re.compile(
     rf"(?P<scale>{SCALE})?",
     re.I,
 )
-# A number with all that binds to it, whether or not that makes a value.
+# This matches a number with all that binds to it, whether or not that makes a value.
 EXPRESSION = re.compile(
     rf"(?:(?<![\w)])[-+])?(?:\\sqrt ?|√|[a-zπ)]\^-?)?(?:\d+ (?=\d+/))?(?:{DECIMAL})"
     rf"(?:(?: ?[+*/^x] ?-?|[:,.]|e[-+]?)(?:{DECIMAL}))*"
@@ -50,18 +60,31 @@ EXPRESSION = re.compile(
     re.I,
 )
 REMARK = "in|for|after|per|over|of|at|on|from|with|by|since|because|as"
-# After a marked number: more of a formula (any letter but a unit's), a range, a second guess, or minutes after hours.
+# A marked number is not the whole answer if more of a formula follows (any letter but a unit's), or a range, a second
+# guess, or minutes after hours.
 CONTINUED = re.compile(
     r"[^\W\dcfghlmps]\b|\(| ?[+*^\\<>≤≥±]| ?/ ?[\d\\]"
     rf"|%? ?(?:(?!(?:{REMARK})\b)[a-z]+)? ?,? ?(?:and|or|to|-)? ?-?\d",
     re.I,
 )
-ENDED_VALUE = re.compile(r"\d(?:[.!] |[.,]? [^\W\d]{2,}[ .,!])")  # a whole word or a new sentence follows it
+ENDED_VALUE = re.compile(r"\d(?:[.!] |[.,]? [^\W\d]{2,}[ .,!])")  # A word or a sentence follows the number.
 WORDS = re.compile(r"(?:[^\W\d]|[ \n:,.'*_(])*")
 
 
+def after_reasoning(completion: str, starts_inside: bool = False) -> str:
+    """Return what follows the last reasoning. Reasoning that never ends gives no answer."""
+    *reasoning, rest = CLOSING.split(completion)
+    return "" if starts_inside and not reasoning else OPENING.split(rest)[0]
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a rendered prompt, or its end, leaves the model inside its reasoning."""
+    *before, rest = OPENING.split(prompt)
+    return bool(before) and not rest.strip()
+
+
 def final_number(text: str) -> Fraction | None:
-    """The value after `####`, else in `\\boxed{}`, else in `<answer>` tags, else the last; if it is one number."""
+    """Return the number after `####`, else in `\\boxed{}`, else in `<answer>` tags, else the text's last, or None."""
     for find in (after_hashes, last_box):
         if (marked := find(text)) is not None:
             return marked_number(marked)
@@ -71,7 +94,7 @@ def final_number(text: str) -> Fraction | None:
 
 
 def finished_answer(text: str) -> str:
-    """Of a text that was cut off: as much as holds a marked answer that the cut cannot have changed, or nothing."""
+    """Return a text that was cut off only if it has a marked answer that the cut cannot have changed."""
     line = after_hashes(text)
     if line is not None and text.endswith(line):  # `#### 1` may have been going to be `#### 18`
         return text if ENDED_VALUE.search(_plain(line)) or last_box(line) else ""
@@ -84,7 +107,7 @@ def in_answer_tags(text: str) -> str | None:
 
 
 def after_hashes(text: str) -> str | None:
-    """The rest of the last `####` line that gives a value."""
+    """Return the rest of the last `####` line that gives a value."""
     for match in reversed(list(HASHES.finditer(text))):
         line = _plain(match["line"]).strip()
         is_heading = HEADING.fullmatch(line) and text[match.end() :].strip()
@@ -94,7 +117,7 @@ def after_hashes(text: str) -> str | None:
 
 
 def last_box(text: str) -> str | None:
-    """The content of the last box that has any. One that is cut off gives an empty text."""
+    """Return the content of the last box that has any. One that is cut off gives an empty text."""
     for box in reversed(list(BOX.finditer(text))):
         depth = 1
         for brace in re.compile(r"\\[{}]|[{}]").finditer(text, box.end()):
@@ -108,7 +131,7 @@ def last_box(text: str) -> str | None:
 
 
 def marked_number(text: str) -> Fraction | None:
-    """The one number that a marked answer states. Units and a remark may follow it, and its working lead up to it."""
+    """Return the one number that a marked answer states. Working may come before it, and units or a remark after."""
     sentence = re.split(r"[.!;] |(?<=[^-+*/= ]) \((?![^()]*\) ?=)", _plain(text).strip())[0]
     result = re.sub(r"^- ", "-", sentence.rpartition("=")[2].strip())
     if not (first := EXPRESSION.search(result)):
@@ -138,25 +161,3 @@ def _value(expression: str) -> Fraction | None:
     except ZeroDivisionError:
         return None
     return value * SCALES.get((parts["scale"] or "").strip().lower(), 1) * (-1 if parts["sign"] == "-" else 1)
-
-
-NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
-OPENING = re.compile(
-    rf"<{NAME}>|\[THINK\]|◁think▷|<\|(?:start_thinking|begin_of_thought)\|>|<\|channel>|<\|channel\|>analysis", re.I
-)
-CLOSING = re.compile(
-    rf"</{NAME}>|\[/THINK\]|◁/think▷|<\|(?:end_thinking|end_of_thought)\|>|<channel\|>|<\|channel\|>final<\|message\|>",
-    re.I,
-)
-
-
-def after_reasoning(completion: str, starts_inside: bool = False) -> str:
-    """What follows the last reasoning. Reasoning that never ends gives no answer."""
-    *reasoning, rest = CLOSING.split(completion)
-    return "" if starts_inside and not reasoning else OPENING.split(rest)[0]
-
-
-def opens_reasoning(prompt: str) -> bool:
-    """Whether a rendered prompt, or its end, leaves the model inside its reasoning."""
-    *before, rest = OPENING.split(prompt)
-    return bool(before) and not rest.strip()

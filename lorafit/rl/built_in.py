@@ -27,11 +27,11 @@ SMALL, SMALL_TOLERANCE = 1e-3, 5e-4
 
 
 class UnusableReference(ValueError):
-    """The fault is the row's, whatever the completion."""
+    """The row's reference cannot be used, so the completion is not to blame."""
 
 
 def gsm8k(completion: str, answer: object, starts_in_reasoning: bool = False, truncated: bool = False) -> float:
-    """The final numbers are equal."""
+    """Give 1 if the final numbers are equal."""
     expected = final_number(_reference(answer))
     if expected is None:
         raise UnusableReference(f"its answer is not one number: {str(answer)[-80:]!r}")
@@ -40,7 +40,7 @@ def gsm8k(completion: str, answer: object, starts_in_reasoning: bool = False, tr
 
 
 def math(completion: str, answer: object, starts_in_reasoning: bool = False, truncated: bool = False) -> float:
-    """The final expressions are mathematically equal."""
+    """Give 1 if the final expressions are mathematically equal."""
     from math_verify import parse, verify
 
     reference = _in_digits(_reference(answer).rpartition("####")[2].strip())
@@ -52,11 +52,11 @@ def math(completion: str, answer: object, starts_in_reasoning: bool = False, tru
     if truncated:
         text = finished_answer(text)
     box = last_box(text)
-    if box is None and (line := after_hashes(text)):  # a mark that Math-Verify does not know
+    if box is None and (line := after_hashes(text)):  # Math-Verify does not know this mark.
         number = None if "%" in line else marked_number(line)
         box = line.replace("$", "") if number is None else str(number)
         text = rf"\boxed{{{box}}}"
-    elif box is None and (tagged := in_answer_tags(text)) is not None:  # and another
+    elif box is None and (tagged := in_answer_tags(text)) is not None:  # Nor does it know this one.
         has_words = re.search(r"(?<![\\a-z])[a-z]{2,}|\$|\\[\[(]", tagged, re.I)
         text, box = (tagged, None) if has_words else (rf"\boxed{{{tagged.strip()}}}", tagged.strip())
     if box and E_NOTATION.fullmatch(box):
@@ -67,13 +67,13 @@ def math(completion: str, answer: object, starts_in_reasoning: bool = False, tru
 
 
 def exact_match(completion: str, answer: object, starts_in_reasoning: bool = False, truncated: bool = False) -> float:
-    """Equal but for white space at the ends, and for any reasoning that comes first."""
+    """Give 1 if the texts are equal, apart from white space at the ends and any reasoning that comes first."""
     reference, text = _reference(answer).strip(), after_reasoning(completion, starts_in_reasoning).strip()
     return float(not truncated and (text == reference or _spells(text, answer)))
 
 
 def regex(completion: str, pattern: str) -> float:
-    """The pattern is found somewhere, in the reasoning too; `.` also matches a line break."""
+    """Give 1 if the pattern is found anywhere, even in the reasoning. `.` also matches a line break."""
     try:
         compiled = re.compile(pattern, re.DOTALL)
     except (re.error, TypeError) as error:
@@ -93,7 +93,7 @@ def _in_digits(text: str) -> str:
 
 
 def _differ_though_small(expected: Any, found: Any) -> bool:
-    with suppress(TypeError, ValueError, OverflowError):  # one of them is not a real number
+    with suppress(TypeError, ValueError, OverflowError):  # One of them is not a real number.
         return 0 < abs(float(expected)) < SMALL and not isclose(float(expected), float(found), rel_tol=SMALL_TOLERANCE)
     return False
 

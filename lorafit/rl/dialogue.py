@@ -1,4 +1,4 @@
-"""One episode's messages and tokens.
+"""Writes an episode turn by turn, and keeps the tokens that the model is served next.
 
 The model is always served the text that the chat template gives for the messages so far. Where that extends what it
 has already read and written, only the new end is tokenised, so the sampled ids stay. Otherwise a new sequence starts.
@@ -15,8 +15,8 @@ from lorafit.data.chat.template import LAST, REPLY, Tools
 from lorafit.data.prompts import Prompt
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.answers import opens_reasoning
-from lorafit.rl.episode import Turn
-from lorafit.rl.replies import Reply, ReplyParser
+from lorafit.rl.episode import Episode, Turn
+from lorafit.rl.replies import ParsedReply, ReplyParser
 from lorafit.sampling.protocol import Completion
 
 CUT = " [cut]"
@@ -26,7 +26,7 @@ USUAL_TOKEN = 4  # characters
 
 
 class Codec:
-    """What all of a run's dialogues share."""
+    """The tokenizer, chat template and reply parser that all of a run's dialogues share."""
 
     def __init__(self, config: Config, renderer: Renderer, tools: Tools) -> None:
         self.config, self.renderer = config, renderer
@@ -38,56 +38,54 @@ class Codec:
             self.escaper = renderer.escaper
 
     def encode(self, text: str, after: str = "") -> list[int]:
-        """`after` is the token before. A tokenizer may add a space at a text's start, or strip one after a token."""
+        """Tokenise `text` as it follows the token `after`, since a tokenizer may add or strip a space at the start."""
         encoding = self.escaper.encode(after + text)
         return [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= len(after)]
 
 
 class Dialogue:
-    def __init__(self, codec: Codec, prompt: Prompt, addition: str = "") -> None:
-        """`addition` is what the environment adds to the prompt."""
-        self._codec, self._prompt = codec, prompt
-        self.asked = _extended(prompt.conversation.messages, addition)
-        self.replies: list[Message] = []  # all that follows the prompt
-        self.turns: list[Turn] = []
-        self.text = ""  # of the model's last turn
-        self.response_ids: list[int] = []  # the model's turns and what it read between them, as in TRL and verl
-        self.starts_in_reasoning = False
-        self.observations_cut = 0
-        self.tokens = prompt.tokens  # what the model is served next
-        self._known = 0  # how many of them earlier turns hold
-        self._addition = addition
-        if addition:
-            self.tokens = codec.encode(self._served)
+    """An episode in progress."""
+
+    def __init__(self, codec: Codec, prompt: Prompt, seed: int) -> None:
+        self._codec, self.prompt = codec, prompt
+        self.episode = Episode(prompt.columns, list(prompt.conversation.messages), seed=seed)
+        self.tokens = prompt.tokens  # The model is served these next.
+        self._known = 0  # Earlier turns hold this many of them.
+        self._addition = ""
 
     @property
     def room(self) -> int:
-        """For the next reply, in tokens."""
+        """The most tokens that the next reply may have."""
         config = self._codec.config
         return min(config.rollout.max_new_tokens, config.data.max_length - len(self.tokens))
 
-    @property
-    def response(self) -> str:
-        """The text of all that followed the prompt, as verl decodes it."""
-        return self._codec.tokenizer.decode(self.response_ids, skip_special_tokens=True)
+    def extend_prompt(self, addition: str) -> None:
+        """Add what the environment's `reset` returned to the prompt's last message, before the first turn."""
+        if addition:
+            self._addition = addition
+            self.tokens = self._codec.encode(self._served)
+            self.episode.asked = _extended(self.episode.asked, addition)
 
-    def add_reply(self, completion: Completion) -> Reply:
-        codec = self._codec
-        [self.text] = completion_texts(codec.tokenizer, [completion.tokens], codec.stop_ids, codec.config.rollout.stop)
-        self.starts_in_reasoning = opens_reasoning(codec.tokenizer.decode(self.tokens[-PROMPT_END:]))
-        self.turns.append(Turn(self.tokens[self._known :], completion, continues=self._known > 0))
+    def add_reply(self, completion: Completion) -> ParsedReply:
+        codec, episode = self._codec, self.episode
+        [episode.text] = completion_texts(
+            codec.tokenizer, [completion.tokens], codec.stop_ids, codec.config.rollout.stop
+        )
+        episode.starts_in_reasoning = opens_reasoning(codec.tokenizer.decode(self.tokens[-PROMPT_END:]))
+        episode.turns.append(Turn(self.tokens[self._known :], completion, continues=self._known > 0))
+        episode.response_ids += completion.tokens
         self.tokens = self.tokens + completion.tokens
-        self.response_ids += completion.tokens
-        reply = Reply({"role": "assistant", "content": self.text})
+        reply = ParsedReply({"role": "assistant", "content": episode.text})
         if codec.parser:
-            calls_so_far = sum(message["role"] == "tool" for message in self.replies)
-            reply = codec.parser.parse(self._served, self.text, calls_so_far, completion.truncated)
-            self._escaped.append(codec.parser.for_template(reply.message, self.text))
-        self.replies.append(reply.message)
+            calls_so_far = sum(message["role"] == "tool" for message in episode.replies)
+            reply = codec.parser.parse(self._served, episode.text, calls_so_far, completion.truncated)
+            self._escaped.append(codec.parser.for_template(reply.message, episode.text))
+        episode.replies.append(reply.message)
+        episode.ends_in_call = bool(reply.calls or reply.malformed)
         return reply
 
     def observe(self, observations: list[Message]) -> bool:
-        """Add what the model reads next, cut if need be. False if there is no room for another turn.
+        """Add what the model reads next, cut if need be. Return False if there is no room for another turn.
 
         The next reply keeps its `rollout.max_new_tokens`, or half of what is left where that is less.
         """
@@ -112,31 +110,31 @@ class Dialogue:
                 characters = bisect_left(range(1, characters), True, key=lambda count: len(serve(count)[1]) > limit)
                 served, tokens, known = serve(characters)
         shown = [_shortened(message, characters) for message in observations]
-        self.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
-        self.replies += shown
-        self.response_ids += tokens[known:] if known else self._alone(shown)
+        self.episode.observations_cut += sum(one != other for one, other in zip(shown, observations, strict=True))
+        self.episode.replies += shown
+        self.episode.response_ids += tokens[known:] if known else self._alone(shown)
         self._escaped += map(self._hidden, shown)
         self._served, self.tokens, self._known = served, tokens, known
         return True
 
     def _serve(self, observations: list[Message]) -> tuple[str, list[int], int]:
-        """The next prompt's text, its tokens, and how many of those the sequence in hand holds."""
+        """Return the next prompt's text, its tokens, and how many of those earlier turns already hold."""
         codec, last = self._codec, self.tokens[-1]
         served = self._render([*self._escaped, *observations])
         end = codec.tokenizer.decode([last]) if last in codec.stop_ids else ""
-        so_far = self._served + self.text + end
+        so_far = self._served + self.episode.text + end
         if served.startswith(so_far):
             return served, self.tokens + codec.encode(served[len(so_far) :], after=end), len(self.tokens)
         return served, codec.encode(served), 0
 
     def _alone(self, observations: list[Message]) -> list[int]:
-        """The tokens that these would add after the last reply, had the template left the history as it was."""
+        """Return the tokens that these would add after the last reply, had the template left the history as it was."""
         codec, last = self._codec, self.tokens[-1]
         reply: Message = REPLY
         if calls := self._escaped[-1].get("tool_calls"):
             marked = [call | {"function": call["function"] | {"arguments": {"text": LAST}}} for call in calls]
             reply = {"role": "assistant", "content": "", "tool_calls": marked}
-        whole = self._render([*self._escaped[: len(self.asked)], reply, *map(self._hidden, observations)])
+        whole = self._render([*self._escaped[: len(self.episode.asked)], reply, *map(self._hidden, observations)])
         text = whole.split(LAST, len(calls) if calls else 1)[-1]
         if end := codec.template.ends and codec.template.ends.pattern.search(text):
             text = text[end.end() if last in codec.stop_ids else end.start() :]
@@ -144,8 +142,8 @@ class Dialogue:
 
     @cached_property
     def _escaped(self) -> list[Message]:
-        """The messages as they are rendered: what came from outside cannot spell a control token."""
-        codec, asked = self._codec, self._prompt.conversation.messages
+        """The messages to render, escaped so that text from outside cannot spell a control token."""
+        codec, asked = self._codec, self.prompt.conversation.messages
         if as_text := codec.config.data.special_tokens_as_text:
             asked = map_strings(asked, lambda text: codec.renderer.escape(text, as_text))
         return _extended(asked, codec.escaper.hide(self._addition))
@@ -156,7 +154,7 @@ class Dialogue:
         return self._render(self._escaped)
 
     def _render(self, messages: list[Message]) -> str:
-        row = self._prompt.conversation
+        row = self.prompt.conversation
         return self._codec.template.render(messages, row.tools, True, row.variables)
 
     def _hidden(self, message: Message) -> Message:
@@ -175,7 +173,7 @@ def _shortened(message: Message, characters: int) -> Message:
 def completion_texts(
     tokenizer: Tokenizer, completions: Sequence[list[int]], stop_ids: Collection[int], stop_strings: Sequence[str]
 ) -> list[str]:
-    """Tags such as `</think>` stay even if they are special tokens. The end-of-turn token and padding do not."""
+    """Decode completions for rewards and people. Tags such as `</think>` stay, but stop tokens and padding do not."""
     filler = [token for token in (tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token) if token]
     unasked = [token for token in filler if not any(token in stop for stop in stop_strings)]
     hidden = {*stop_ids, *tokenizer.convert_tokens_to_ids(unasked)}

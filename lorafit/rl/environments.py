@@ -20,7 +20,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Splits
 from lorafit.data.prompts import Prompt, column_names, load_prompts
 from lorafit.errors import InputError, RunError
-from lorafit.rl.failures import Failure, Retries
+from lorafit.rl.failures import CallFailure, Retries
 from lorafit.rl.hosted import Interface, Output, create, invoke, preload
 from lorafit.rl.replies import ReplyParser
 from lorafit.rl.sandbox import (
@@ -33,17 +33,21 @@ from lorafit.rl.sandbox import (
     loading_failure,
 )
 
-SPARE_DESCRIPTORS = 32  # are left for the rest of the run
-STARTS, PAUSE = 5, 1.0  # tries at a process while no other episode has one, and the seconds between them
+SPARE_DESCRIPTORS = 32  # Episodes leave this many free for the rest of the run.
+STARTS, PAUSE = 5, 1.0  # While no episode has a process, a start is tried this often, these seconds apart.
 
 
 class EpisodeFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
+    """A tool or the environment failed in a way that ends the episode."""
+
+    def __init__(self, failure: CallFailure) -> None:
         super().__init__(failure.reason)
         self.failure = failure
 
 
 class Environments:
+    """Starts and ends the processes of a run's episodes."""
+
     def __init__(self, grpo: GrpoConfig, log_file: Path | None = None, longest_text: int | None = None) -> None:
         """A worker cuts each text to `longest_text` characters, so that no more than can be used is ever sent."""
         self.grpo, self._log_file, self.longest_text = grpo, log_file, longest_text
@@ -52,17 +56,13 @@ class Environments:
         self._workers: set[Worker] = set()
         self._changed, self._is_closed = threading.Condition(), False
 
-    @contextmanager
-    def open(
-        self, seed: int, timeout: float | None = None, retries: dict[str, Retries] | None = None
-    ) -> Iterator["Environment"]:
-        """The episodes of a round share `retries`, which has an entry for each tool and method that they call."""
+    def open(self, seed: int, timeout: float | None = None, retries: dict[str, Retries] | None = None) -> "Environment":
+        """Make one episode's environment, which the caller closes. Episodes that run together share `retries`."""
         timeout = timeout or self.grpo.tool_timeout or self.grpo.reward_timeout
-        with closing(Environment(self, seed, timeout, {} if retries is None else retries)) as environment:
-            yield environment
+        return Environment(self, seed, timeout, {} if retries is None else retries)
 
     def start(self) -> Worker:
-        """A new process. Where the machine has no room for one, this waits for other episodes to end."""
+        """Start a process. If the machine has no room for one, wait for other episodes to end."""
         starts = 0
         while True:
             try:
@@ -89,7 +89,7 @@ class Environments:
     def _start(self) -> Worker:
         with self._changed:
             if self._is_closed:
-                raise EpisodeFailed(Failure("the run has ended", "elsewhere"))
+                raise EpisodeFailed(CallFailure("the run has ended", "elsewhere"))
             if self._workers and _free_descriptors() < SPARE_DESCRIPTORS:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             if not (self._parent and self._parent.alive):
@@ -98,7 +98,7 @@ class Environments:
             worker = self._parent.fork()
             self._workers.add(worker)
         try:
-            worker.run(IMPORT_SECONDS, os.getpid)  # the fork itself may have failed
+            worker.run(IMPORT_SECONDS, os.getpid)  # The fork itself may have failed.
         except ProcessEnded as ended:
             self.end(worker)
             raise NeverBegan(f"it {ended}") from None
@@ -118,8 +118,11 @@ class Environments:
 
 
 def describe(grpo: GrpoConfig) -> Interface:
-    """Imports the tools, and makes one environment to look at. What they print meanwhile, the run's log will have."""
-    with closing(Environments(grpo, Path(os.devnull))) as environments, environments.open(0, IMPORT_SECONDS) as probe:
+    """Import the tools, and inspect one environment. What they print is dropped, as the run will log it later."""
+    with (
+        closing(Environments(grpo, Path(os.devnull))) as environments,
+        closing(environments.open(0, IMPORT_SECONDS)) as probe,
+    ):
         try:
             return probe.describe()
         except EpisodeFailed as error:
@@ -127,7 +130,7 @@ def describe(grpo: GrpoConfig) -> Interface:
 
 
 class Environment:
-    """One episode's. Its process starts with the first call, so an episode that makes none costs nothing."""
+    """One episode's tools and environment. Its process starts at the first call, so an episode with none is free."""
 
     def __init__(self, environments: Environments, seed: int, timeout: float, retries: dict[str, Retries]) -> None:
         self._environments, self._seed, self._timeout, self._retries = environments, seed, timeout, retries
@@ -141,11 +144,11 @@ class Environment:
             return self._invoke("reset", "reset", row)
 
     def call(self, calls: list[dict[str, Any]]) -> list[Output]:
-        """The calls run as one turn. Any whose service failed is then repeated alone, in their order."""
+        """Run one turn's tool calls. Any whose service failed is then repeated alone, in the calls' order."""
 
-        def send(some: list[dict[str, Any]]) -> list[Output | Failure | None]:
+        def send(some: list[dict[str, Any]]) -> list[Output | CallFailure | None]:
             results = self._run(invoke, "call", some)
-            if isinstance(results, Failure):
+            if isinstance(results, CallFailure):
                 raise _failed(f"the tool {', '.join(call['name'][:100] for call in some)}", results)
             return results
 
@@ -189,7 +192,7 @@ class Environment:
     def _settled(self, subject: str, send: Callable[[list[Any]], Sequence[Any]], call: Any, first: list[Any]) -> Any:
         retries = self._retries.setdefault(subject, Retries(self._environments.grpo.retry_timeout))
         [result] = retries.settle(send, [call], first)
-        if isinstance(result, Failure):
+        if isinstance(result, CallFailure):
             raise _failed(subject, result)
         return result
 
@@ -198,18 +201,18 @@ class Environment:
         try:
             return self._worker.run(self._timeout, function, *args)
         except TimedOut:
-            return Failure(f"took over grpo.tool_timeout, {self._timeout:g} s")
+            return CallFailure(f"took over grpo.tool_timeout, {self._timeout:g} s")
         except ProcessEnded as ended:
-            return Failure(str(ended))
+            return CallFailure(str(ended))
 
 
-def _failed(subject: str, failure: Failure) -> EpisodeFailed:
+def _failed(subject: str, failure: CallFailure) -> EpisodeFailed:
     return EpisodeFailed(replace(failure, reason=f"{subject} {failure.reason}"))
 
 
 @contextmanager
 def _before_any_reply() -> Iterator[None]:
-    """What fails here has seen nothing that the model wrote."""
+    """Mark a failure in this block as not the model's doing, since the model has written nothing yet."""
     try:
         yield
     except EpisodeFailed as error:
@@ -220,8 +223,8 @@ def _free_descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(list(Path("/proc/self/fd").iterdir()))
 
 
-def load_data(config: Config, renderer: Renderer) -> Splits[Prompt]:
-    """Also imports any tools and environment, and checks them against the template and the rows."""
+def load_rollout_prompts(config: Config, renderer: Renderer) -> Splits[Prompt]:
+    """Load a run's prompts with the tools that they offer, and check those against the chat template and the rows."""
     if not config.grpo.is_interactive:
         return load_prompts(config, renderer)
     interface, name = describe(config.grpo), config.grpo.environment

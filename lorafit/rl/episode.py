@@ -1,101 +1,168 @@
-"""Sampled episodes and their rewards, as plain data: they go into checkpoints."""
+"""Episodes and groups, the two forms between a prompt and its Datums."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, TypeAdapter
 
 from lorafit.data.chat.messages import Message
-from lorafit.rl.failures import Failure
+from lorafit.engine.datum import Datum
+from lorafit.errors import InputError
+from lorafit.rl.failures import CallFailure
 from lorafit.sampling.protocol import Completion
 
-
-@dataclass(frozen=True)
-class Score:
-    reward: float | None  # the weighted sum, or None if the attempt is left out
-    parts: dict[str, float]  # what is logged beside it; the names may differ from one attempt to the next
-    failure: str | None = None
-
-    @classmethod
-    def of_failure(cls, failure: Failure, parts: dict[str, float], leave_out: bool) -> "Score":
-        """A failure that the completion may have caused scores 0, or a model could learn to fail instead of err."""
-        return cls(0.0 if failure.cause == "completion" and not leave_out else None, parts, failure.reason)
-
-
-def with_failures_at_worst(scores: Sequence[Score]) -> list[Score]:
-    """A round's scores, where each failure that scored 0 has the round's worst if that is lower. So has each part."""
-    sound = [score for score in scores if not score.failure]
-    worst = min([0.0, *(score.reward or 0.0 for score in sound)])
-    worst_parts: dict[str, float] = {}
-    for score in sound:
-        worst_parts |= {name: min(value, worst_parts.get(name, 0.0)) for name, value in score.parts.items()}
-    return [
-        Score(worst, worst_parts | score.parts, score.failure) if score.failure and score.reward is not None else score
-        for score in scores
-    ]
+UNSAVED = Field(exclude=True)
 
 
 @dataclass(frozen=True)
 class Turn:
-    read: list[int]  # what the model was served, beyond the tokens of the turns that this one continues
+    """One reply of the model, and the tokens that it read first."""
+
+    read: list[int]  # A turn that continues the last one holds only the tokens that are new.
     completion: Completion
-    continues: bool = False  # the turn before; otherwise it starts a sequence
+    continues: bool = False  # False starts a new sequence, as when the chat template rewrites earlier turns.
 
 
-class Trace(NamedTuple):
-    """A sequence to train on: a run of turns, each of which continues the last."""
+@dataclass
+class Episode:
+    """One attempt at a prompt. It is a single reply, unless the run has tools or an environment."""
 
-    tokens: list[int]
-    is_sampled: list[bool]
-    logprobs: list[float]  # the sampler's, for the sampled tokens
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's, with any reference under `answer`
+    asked: list[Message] = field(default_factory=list)  # the prompt's messages
+    replies: list[Message] = field(default_factory=list)  # the model's messages, and the observations between them
+    turns: list[Turn] = field(default_factory=list)  # It is empty if the episode failed before the first reply.
+    text: str = ""  # the model's last reply
+    seed: int = 0  # The episodes of a group share it.
+    is_out_of_room: bool = False  # data.max_length left no room for another turn.
+    tool_calls: int = 0
+    tool_errors: int = 0
+    observations_cut: int = 0
 
-    @classmethod
-    def of(cls, turns: list[Turn]) -> list["Trace"]:
-        traces: list[Trace] = []
-        for turn in turns:
-            if not turn.continues:
-                traces.append(cls([], [], []))
-            traces[-1].tokens.extend(turn.read + turn.completion.tokens)
-            traces[-1].is_sampled.extend([False] * len(turn.read) + [True] * len(turn.completion.tokens))
-            traces[-1].logprobs.extend(turn.completion.logprobs)
-        return traces
+    reward: float | None = None  # the weighted sum of the rewards; None leaves the episode out of training
+    reward_parts: dict[str, float] = field(default_factory=dict)  # each reward's value, and what it logged
+    failure: str | None = None  # why a reward, a tool or the environment failed
 
+    # A task fills these in. Each has a value for every sampled token.
+    old_logprobs: list[float] | None = None
+    teacher_logprobs: list[float] | None = None
 
-@dataclass(frozen=True)
-class Sample:
-    """An episode. One that failed before the model's first reply has no turn."""
-
-    turns: list[Turn]
-    text: str  # of the last turn
-    score: Score
-    is_out_of_room: bool = False  # data.max_length ended it
-    # These two only with tools or an environment.
-    messages: list[Message] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)
-    teacher: list[float] | None = None  # in distillation, its log-prob of each token that the model wrote
-
-    @property
-    def lengths(self) -> list[int]:
-        """The tokens that the model wrote in each turn."""
-        return [len(turn.completion.tokens) for turn in self.turns]
+    # Only the scoring reads these, so a checkpoint leaves them out.
+    response_ids: Annotated[list[int], UNSAVED] = field(default_factory=list)  # all tokens after the prompt
+    response: Annotated[str, UNSAVED] = ""  # their text without special tokens, as verl decodes it
+    starts_in_reasoning: Annotated[bool, UNSAVED] = False  # The chat template opened the reasoning before `text`.
+    ends_in_call: Annotated[bool, UNSAVED] = False  # The last reply is a tool call, so it is no answer.
+    environment_reward: Annotated[float | None, UNSAVED] = None
+    environment: Annotated[dict[str, Any] | None, UNSAVED] = None  # its final attributes, if a reward asks for them
+    parts_at_failure: Annotated[dict[str, float], UNSAVED] = field(default_factory=dict)
 
     @property
-    def log_ratios(self) -> list[float]:
-        """For each of those tokens, the sampler's log-prob less the teacher's. Empty without a teacher."""
-        sampled = (value for turn in self.turns for value in turn.completion.logprobs)
-        return [ours - theirs for ours, theirs in zip(sampled, self.teacher, strict=True)] if self.teacher else []
+    def messages(self) -> list[Message]:
+        return self.asked + self.replies
+
+    @property
+    def sampled_tokens(self) -> list[int]:
+        """The tokens that the model wrote, in all its turns."""
+        return [token for turn in self.turns for token in turn.completion.tokens]
+
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        """The sampler's log-prob of each of `sampled_tokens`."""
+        return [value for turn in self.turns for value in turn.completion.logprobs]
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens."""
+        return sum(len(turn.completion.tokens) for turn in self.turns)
+
+    @property
+    def total_length(self) -> int:
+        """The number of tokens in the episode's Datums, read or sampled."""
+        return self.length + sum(len(turn.read) for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
+        """Whether rollout.max_new_tokens cut off a reply, or data.max_length ended the episode."""
         return self.is_out_of_room or any(turn.completion.truncated for turn in self.turns)
 
+    def datums(self, weights: ArrayLike = 1.0, **inputs: ArrayLike | None) -> list[Datum]:
+        """The sequences to train on, whose targets are the sampled tokens, exactly as the model was served them.
 
-@dataclass(frozen=True)
+        There is one, or more where the chat template rewrote earlier turns. `weights` and each of the loss's `inputs`
+        is one number, or a number for each sampled token. An input that is None is left out.
+        """
+        by_token = {name: self._by_token(name, values) for name, values in inputs.items() if values is not None}
+        target_weights = self._by_token("weights", weights)
+        data, start = [], 0
+        for tokens, is_sampled in self._sequences():
+            own = slice(start, start + int(is_sampled.sum()))
+            start = own.stop
+            token_weights = np.zeros(len(tokens))
+            token_weights[is_sampled] = target_weights[own]
+            is_target = token_weights[is_sampled].astype(np.float32) != 0  # A Datum has no input where the weight is 0.
+            data.append(Datum(tokens, token_weights, {name: each[own][is_target] for name, each in by_token.items()}))
+        return data
+
+    def fail(self, failure: CallFailure, leave_out: bool) -> None:
+        """Score a failure as 0 if the model may have caused it, or the model could learn to fail instead of to err."""
+        self.reward = 0.0 if failure.cause == "completion" and not leave_out else None
+        self.failure, self.parts_at_failure = failure.reason, self.reward_parts
+
+    def _by_token(self, name: str, values: ArrayLike) -> NDArray[Any]:
+        if np.shape(values) not in ((), (self.length,)):
+            raise InputError(f"{name}: give one number, or one for each of the episode's {self.length} sampled tokens")
+        return np.broadcast_to(values, self.length)
+
+    def _sequences(self) -> Iterator[tuple[list[int], NDArray[np.bool_]]]:
+        """Each run of turns that continue one another, as its tokens and which of them were sampled."""
+        starts = [number for number, turn in enumerate(self.turns) if not turn.continues]
+        for start, end in zip(starts, [*starts[1:], len(self.turns)], strict=False):
+            tokens: list[int] = []
+            is_sampled: list[bool] = []
+            for turn in self.turns[start:end]:
+                tokens += turn.read + turn.completion.tokens
+                is_sampled += [False] * len(turn.read) + [True] * len(turn.completion.tokens)
+            yield tokens, np.array(is_sampled)
+
+
+@dataclass
 class Group:
-    """One prompt's samples."""
+    """The episodes that were sampled for one prompt."""
 
-    prompt: str
-    samples: list[Sample]
+    prompt: str  # the last thing that the user said
+    episodes: list[Episode]
+
+    @property
+    def scored(self) -> list[Episode]:
+        """The episodes that have a reward. The others are left out of training."""
+        return [episode for episode in self.episodes if episode.reward is not None]
 
     @property
     def has_signal(self) -> bool:
-        return len({sample.score.reward for sample in self.samples} - {None}) > 1
+        """Whether the rewards differ, so that some episodes are better than others."""
+        return len({episode.reward for episode in self.scored}) > 1
+
+    def to_json(self) -> dict[str, Any]:
+        """The group as plain data, which `run.state` can keep."""
+        return _GROUP.dump_python(self, mode="json")
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Group":
+        return _GROUP.validate_python(stored)
+
+
+_GROUP = TypeAdapter(Group)
+
+
+def score_failures_as_worst(episodes: Sequence[Episode]) -> None:
+    """Lower a failure's 0 to the worst reward among `episodes`, so that failing never pays. Do so for each part too."""
+    sound = [episode for episode in episodes if not episode.failure]
+    worst = min([0.0, *(episode.reward or 0.0 for episode in sound)])
+    worst_parts: dict[str, float] = {}
+    for episode in sound:
+        worst_parts |= {name: min(value, worst_parts.get(name, 0.0)) for name, value in episode.reward_parts.items()}
+    for episode in episodes:
+        if episode.failure and episode.reward is not None:
+            episode.reward, episode.reward_parts = worst, worst_parts | episode.parts_at_failure

@@ -1,4 +1,4 @@
-"""Why the user's code gave no result, and whose doing that may be.
+"""Why the user's code gave no result, and how a call is retried when a service caused that.
 
 Clients' errors are known by their names and attributes, so that no client has to be imported.
 """
@@ -31,9 +31,17 @@ CLIENT_ERRORS = {
 CLIENTS = {"aiohttp", "http", "httpcore", "httpcore2", "httpx", "httpx2", "requests", "socket", "ssl", "urllib3"}
 UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 
+FIRST_WAIT = 0.5  # seconds
+LONGEST_WAIT = 0.1  # This is a share of grpo.retry_timeout.
+# A service that has answered other calls may fail on this input for ever, so it gets this share of the time-out.
+ONCE_ANSWERED = 0.25
+GROWTH = 0.5  # The limit on calls at once grows by this, each time that so many have succeeded.
+
 
 @dataclass(frozen=True)
-class Failure:
+class CallFailure:
+    """A call to a reward, a tool or an environment that gave no result."""
+
     reason: str
     # "completion" is the default, as any error may be the model's doing. "elsewhere" is known not to be.
     cause: Literal["completion", "service", "elsewhere"] = "completion"
@@ -43,22 +51,22 @@ class Failure:
 
 def is_unavailable(result: object) -> bool:
     """Whether a call failed for want of a service, and so is worth another try."""
-    return isinstance(result, Failure) and result.cause == "service"
+    return isinstance(result, CallFailure) and result.cause == "service"
 
 
-def failure_from(error: Exception) -> Failure:
+def failure_from(error: Exception) -> CallFailure:
     reason = f"raised {explain(error)}"
     for each in _with_causes(error):
         status = _status(each)
         if status == HTTPStatus.TOO_MANY_REQUESTS or (status is None and type(each).__name__ == "RateLimitError"):
-            return Failure(reason, "service", is_rate_limit=True, retry_after=_retry_after(each))
+            return CallFailure(reason, "service", is_rate_limit=True, retry_after=_retry_after(each))
         if _is_outage(each, status):
-            return Failure(reason, "service", retry_after=_retry_after(each))
-    return Failure(reason)
+            return CallFailure(reason, "service", retry_after=_retry_after(each))
+    return CallFailure(reason)
 
 
 def explain(error: Exception) -> str:
-    """The error, and the line of the user's own code that led to it."""
+    """Describe the error, with the line of the user's own code that led to it."""
     others = (OUR_FOLDER, Path(asyncio.__file__).parent)
     frames = [
         frame
@@ -70,12 +78,12 @@ def explain(error: Exception) -> str:
 
 
 def encodable(text: str) -> str:
-    """The text with `?` for each lone surrogate, which neither a tokenizer nor a UTF-8 file takes."""
+    """Put `?` for each lone surrogate, which neither a tokenizer nor a UTF-8 file takes."""
     return text.encode(errors="replace").decode()
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:
-    """The error and all that it wraps, outermost first."""
+    """Yield the error and all that it wraps, outermost first."""
     found = [error]
     for each in found:
         yield each
@@ -91,7 +99,7 @@ def _is_outage(error: BaseException, status: int | None) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
     if names & CLIENT_ERRORS and _is_from_client(error):
         return True
-    if isinstance(error, BrokenPipeError):  # Python counts it as a ConnectionError
+    if isinstance(error, BrokenPipeError):  # Python counts it as a ConnectionError, but any sandbox can raise it.
         return False
     return bool(names & SERVICE_ERRORS) or (isinstance(error, OSError) and error.errno in UNREACHABLE)
 
@@ -102,35 +110,28 @@ def _is_from_client(error: BaseException) -> bool:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, which each client keeps in a place of its own."""
+    """Find the HTTP status, which each client keeps in a place of its own."""
     values = _attributes(error, "status_code", "status", "code")
     return next((value for value in values if isinstance(value, int) and 100 <= value < 600), None)
 
 
 def _retry_after(error: BaseException) -> float:
     for headers in _attributes(error, "headers"):
-        with suppress(AttributeError, TypeError, ValueError):  # it is absent, or is a date
+        with suppress(AttributeError, TypeError, ValueError):  # The header is absent, or is a date.
             return max(0.0, float(headers.get("Retry-After")))
     return 0.0
 
 
 def _attributes(error: BaseException, *names: str) -> Iterator[Any]:
-    """The error's attributes of these names, and its response's."""
+    """Yield the attributes of these names, from the error and from its response."""
     for name in names:
         for of_response in (False, True):
-            with suppress(Exception):  # a property may raise anything where it was never set
+            with suppress(Exception):  # A property may raise anything if it was never set.
                 yield getattr(error.response if of_response else error, name)  # type: ignore[attr-defined]
 
 
-FIRST_WAIT = 0.5  # seconds
-LONGEST_WAIT = 0.1  # of the time-out
-# A service that has answered other calls may fail on this input for ever, so it gets this share of the time-out.
-ONCE_ANSWERED = 0.25
-GROWTH = 0.5  # more calls at once, each time that as many as were allowed have succeeded
-
-
 class Retries:
-    """The calls to one function in one round. They may come from many threads."""
+    """Repeats one function's calls while its service fails: later, and fewer at once. Many threads may share it."""
 
     def __init__(self, timeout: float) -> None:
         """Calls are given up once `timeout` seconds have brought only failures."""
@@ -145,11 +146,11 @@ class Retries:
     def settle[T, R](
         self, send: Callable[[list[T]], Sequence[R]], calls: Sequence[T], results: Sequence[R], share: float = 1.0
     ) -> list[R]:
-        """`results`, once each call whose service failed has been sent again for up to `share` of the time-out."""
+        """Return `results`, after repeating each call whose service failed for up to `share` of the time-out."""
         results, wait = list(results), FIRST_WAIT
         self._note(results)
         while waiting := [n for n, result in enumerate(results) if self._is_worth_repeating(result, share)]:
-            asked = max(failure.retry_after for failure in results if isinstance(failure, Failure))
+            asked = max(failure.retry_after for failure in results if isinstance(failure, CallFailure))
             backoff = min(wait, LONGEST_WAIT * self._timeout) * self._jitter.uniform(0.5, 1.0)
             time.sleep(min(max(backoff, asked), self._timeout))
             wait *= 2
@@ -164,7 +165,7 @@ class Retries:
         return results
 
     def _is_worth_repeating(self, result: object, share: float) -> bool:
-        if not isinstance(result, Failure) or result.cause != "service":
+        if not isinstance(result, CallFailure) or result.cause != "service":
             return False
         if self._has_answered and not result.is_rate_limit:
             share = min(share, ONCE_ANSWERED)
@@ -177,19 +178,19 @@ class Retries:
                     self._allowed = max(1.0, self._allowed - 1)
                     self._failing_since = self._failing_since or time.monotonic()
                     self._failing_for = time.monotonic() - self._failing_since
-                elif not isinstance(result, Failure):
+                elif not isinstance(result, CallFailure):
                     self._allowed += GROWTH / self._allowed
                     self._has_answered, self._failing_since, self._failing_for = True, None, 0.0
             self._changed.notify()
 
     @contextmanager
     def _places(self, wanted: int) -> Iterator[int]:
-        """Waits until at least one more call is allowed, and gives how many are."""
+        """Wait until at least one more call is allowed, and yield how many are."""
         with self._changed:
             self._changed.wait_for(lambda: self._running < int(self._allowed))
             count = min(wanted, int(self._allowed) - self._running)
             self._running += count
-            self._changed.notify()  # there may be room for the next thread too
+            self._changed.notify()  # There may be room for the next thread too.
         try:
             yield count
         finally:

@@ -14,16 +14,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAliasType, get_args, get_origin, get_type_hints
 
-from lorafit.rl.failures import Failure, encodable, explain, failure_from, is_unavailable
+from lorafit.rl.failures import CallFailure, encodable, explain, failure_from, is_unavailable
 from lorafit.rl.sandbox import event_loop, load
 
 LONGEST_ERROR = 1000  # characters
+NOT_TOOLS = ("reset", "get_reward")
+
+
+class Unusable(Exception):
+    """The user's code ran, but did not do as an environment or a tool must."""
 
 
 @dataclass(frozen=True)
 class Interface:
+    """What the tools and the environment offer, and what they need."""
+
     tools: list[dict[str, Any]]  # their JSON schemas
-    columns: frozenset[str]  # that `reset` requires
+    columns: frozenset[str]  # `reset` requires these.
     has_reward: bool
 
 
@@ -35,6 +42,8 @@ class Output(NamedTuple):
 
 
 class Instance:
+    """One episode's tools and environment, inside its worker."""
+
     def __init__(self, tools: Sequence[str], environment: str | None, longest_text: int | None) -> None:
         self.environment: Any = load(environment)() if environment else None
         self.tools = find_tools(tools, self.environment)
@@ -53,22 +62,22 @@ class Instance:
         parameters = self._reset_parameters()
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             row = {parameter.name: row[parameter.name] for parameter in parameters if parameter.name in row}
-        self._restore_generators()  # if it is called again, it must still draw the task that its group does
+        self._restore_generators()  # A second try must still draw the same task as the rest of its group.
         return self._text(self._undone_if_unavailable(partial(self.environment.reset, **row)))
 
-    def call(self, calls: list[dict[str, Any]]) -> list[Output | Failure | None]:
-        """Each call's output, or its service's failure. Async calls run together.
+    def call(self, calls: list[dict[str, Any]]) -> list[Output | CallFailure | None]:
+        """Return each call's output, or its service's failure. Async calls run together.
 
         The calls after a plain one whose service failed may depend on it, so they are not begun, and give None.
         """
 
-        async def outcome(result: Any) -> Output | Failure:
+        async def outcome(result: Any) -> Output | CallFailure:
             try:
                 return Output(self._text(await result))
             except Exception as error:
                 return _from_error(error)
 
-        async def together(results: list[Any]) -> list[Output | Failure]:
+        async def together(results: list[Any]) -> list[Output | CallFailure]:
             return await asyncio.gather(*map(outcome, results))
 
         results: list[Any] = [None] * len(calls)
@@ -99,15 +108,15 @@ class Instance:
         return _number(self._undone_if_unavailable(self.environment.get_reward))
 
     def attributes(self) -> dict[str, Any]:
-        """Those that are plain data, which any process can read."""
+        """Return the environment's attributes that are plain data, which any process can read."""
         plain = {}
         for name in (name for name in dir(self.environment) if not name.startswith("__")):
-            with suppress(Exception):  # it is a method, a client or a file, or a property with no value yet
+            with suppress(Exception):  # It is a method, a client, a file, or a property with no value yet.
                 plain[name] = _plain(getattr(self.environment, name))
         return plain
 
     def _begin(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Outside the event loop, since a plain tool may run one of its own."""
+        """Call a tool. This happens outside the event loop, since a plain tool may run a loop of its own."""
         if name not in self.tools:
             return Output(f"Error: there is no tool {name[:100]}. The tools are {', '.join(self.tools)}.", True)
         undo = _snapshot(self.environment)
@@ -120,7 +129,7 @@ class Instance:
             return outcome
 
     def _undone_if_unavailable(self, method: Callable[[], Any]) -> Any:
-        """The method's result. One whose service fails is called again, so it must find the state that it began in."""
+        """Call the method. If its service fails, restore the environment, because the method will be called again."""
         undo = _snapshot(self.environment)
         try:
             return _settled(method())
@@ -143,7 +152,7 @@ _instance: Instance
 
 
 def preload(names: Sequence[str]) -> str | None:
-    """Imports them, and says what went wrong, if anything."""
+    """Import the tools and the environment, and say what went wrong, if anything."""
     for name in names:
         try:
             load(name)
@@ -152,8 +161,8 @@ def preload(names: Sequence[str]) -> str | None:
     return None
 
 
-def create(tools: Sequence[str], environment: str | None, seed: int, longest_text: int | None) -> Failure | None:
-    """Forks would otherwise all share numpy's state, and Python's would differ within a group."""
+def create(tools: Sequence[str], environment: str | None, seed: int, longest_text: int | None) -> CallFailure | None:
+    """Make the worker's `Instance`. The generators are seeded first, so that a group's episodes draw the same task."""
 
     def make() -> None:
         global _instance
@@ -169,17 +178,17 @@ def invoke(method: str, *args: Any) -> Any:
     return _guarded(lambda: getattr(_instance, method)(*args))
 
 
-def _guarded[T](work: Callable[[], T]) -> T | Failure:
+def _guarded[T](work: Callable[[], T]) -> T | CallFailure:
     try:
         return work()
     except Unusable as error:
-        return Failure(encodable(str(error)))
+        return CallFailure(encodable(str(error)))
     except Exception as error:
         return failure_from(error)
 
 
 def _snapshot(environment: Any) -> Callable[[], None]:
-    """A function that puts back the environment's attributes, and the contents of those that are containers."""
+    """Return a function that puts back the environment's attributes, and the contents of those that are containers."""
     attributes = getattr(environment, "__dict__", {})
     containers = [attributes, *(each for each in attributes.values() if isinstance(each, list | dict | set | deque))]
     saved = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
@@ -193,7 +202,7 @@ def _snapshot(environment: Any) -> Callable[[], None]:
 
 
 def _snapshot_of_generators() -> Callable[[], None]:
-    """A function that puts back the state of Python's and numpy's global random generators."""
+    """Return a function that puts back the state of Python's and numpy's global random generators."""
     numpy = sys.modules.get("numpy")
     state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
 
@@ -212,7 +221,7 @@ def _settled(result: Any) -> Any:
     return event_loop().run(awaited()) if inspect.isawaitable(result) else result
 
 
-def _from_error(error: Exception) -> Output | Failure:
+def _from_error(error: Exception) -> Output | CallFailure:
     """The model reads a tool's error and may mend its call, but a service's failure says nothing about the call."""
     if is_unavailable(failure := failure_from(error)):
         return failure
@@ -220,14 +229,14 @@ def _from_error(error: Exception) -> Output | Failure:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that has only Python's own types. Raises for a value that has no such copy."""
+    """Return a copy that has only Python's own types. Raise for a value that has no such copy."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     for kind in (list, tuple, set, frozenset, deque):
         if isinstance(value, kind):
             return kind(map(_plain, value))
     if isinstance(value, str):
-        return str.__str__(value)  # `str` would give an enum's name, not its value
+        return str.__str__(value)  # `str` would give an enum's name, not its value.
     for scalar in (bool, int, float):
         if isinstance(value, scalar):
             return scalar(value)
@@ -240,15 +249,8 @@ def _number(value: Any) -> float:
     return float(value)
 
 
-NOT_TOOLS = ("reset", "get_reward")
-
-
-class Unusable(Exception):
-    """The user's code ran, but did not do as an environment or a tool must."""
-
-
 def find_tools(names: Sequence[str], environment: Any) -> dict[str, Callable[..., Any]]:
-    """The named functions, and the public methods of an environment that does not answer replies itself."""
+    """Return the named functions, and the public methods of an environment that does not answer replies itself."""
     named = [(name.rpartition(":")[2], load(name)) for name in names]
     if environment is not None and not answers_replies(environment):
         for name, method in inspect.getmembers(type(environment), inspect.isroutine):
@@ -284,7 +286,7 @@ def tool_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 def _is_written_as_tool(step: Callable[..., Any]) -> bool:
     try:
         hints, parameters = get_type_hints(step), inspect.signature(step).parameters
-    except (NameError, TypeError, ValueError):  # transformers could not describe it either
+    except (NameError, TypeError, ValueError):  # transformers could not describe it either.
         return False
     doc = inspect.getdoc(step)
     if not doc or parameters.keys() - hints.keys() or _is_triple(hints.get("return")):

@@ -1,4 +1,4 @@
-"""A reply as a message: its reasoning, its words and its tool calls, told apart by transformers' `parse_response`.
+"""Splits a reply into its reasoning, its words and its tool calls, by transformers' `parse_response`.
 
 The formats are known by what the chat template writes, never by a model's name.
 """
@@ -25,19 +25,19 @@ from lorafit.rl.tool_calls import (
 )
 
 type ResponseTemplate = dict[str, Any]
-type Reader = Callable[[str, bool], Iterator[Call]]  # of a call's body, and of whether its closing tag followed
+type Reader = Callable[[str, bool], Iterator[Call]]  # It takes a call's body, and whether its closing tag followed.
 
 PARSER_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
 VERBATIM = {"content": "text", "content_args": {"strip": False}, "repeats": True}
 WORDS = VERBATIM | {"join": ""}
-CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's templates take no other
+CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's templates take no other form of id.
 THOUGHT = "Zq7thought"
 
 
 class ReasoningTags(NamedTuple):
     opening: str
     closing: str
-    answer: str | None = None  # opens the words
+    answer: str | None = None  # This tag opens the words that follow the reasoning.
 
 
 # Each is known by a tag in the template's source, or among the tokenizer's tokens.
@@ -50,9 +50,11 @@ REASONING = {
 
 
 class CallForm(NamedTuple):
-    opening: str  # patterns
+    """How one family of models writes a tool call. `opening` and `closing` are regular expressions."""
+
+    opening: str
     closing: str
-    read: Reader | None  # without one, `parse_response` reads the call as `content` says
+    read: Reader | None  # With no reader, `parse_response` reads the call as `content` says.
     content: dict[str, Any] = VERBATIM
 
     @property
@@ -84,7 +86,7 @@ CALL_FORMS = (
 
 
 @dataclass(frozen=True)
-class Reply:
+class ParsedReply:
     message: Message
     malformed: str | None = None  # why its tool call could not be read
 
@@ -95,7 +97,7 @@ class Reply:
 
 class ReplyParser:
     def __init__(self, template: ChatTemplate, tools: Tools) -> None:
-        """Refuses a template that cannot offer these tools, or whose calls it cannot read."""
+        """Refuse a template that cannot offer these tools, or whose calls it cannot read."""
         self._tokenizer, self._tools = template.tokenizer, tools
         functions = [tool.get("function", tool) for tool in tools]
         self._schemas = {each.get("name"): (each.get("parameters") or {}).get("properties", {}) for each in functions}
@@ -105,16 +107,16 @@ class ReplyParser:
         self._format, self._read = self._call_format(template) if tools else (self._plain, None)
         self._has_reasoning_slot = _shows_reasoning(template, tools)
 
-    def parse(self, served: str, text: str, calls_so_far: int = 0, is_cut: bool = False) -> Reply:
+    def parse(self, served: str, text: str, calls_so_far: int = 0, is_cut: bool = False) -> ParsedReply:
         """`text` followed the prompt `served`, and lacks its end-of-turn token."""
         try:
             message = self._message(self._format, self._read, served, text, calls_so_far)
             if is_cut and "tool_calls" in message and self._format is self._tokenizer.response_template:
-                raise ValueError("it was cut off")  # a response template may take part of a call for the whole
-            return Reply(message)
+                raise ValueError("it was cut off")  # A response template may take part of a call for all of it.
+            return ParsedReply(message)
         except PARSER_ERRORS as error:
             reason = "it names no function" if isinstance(error, KeyError) else encodable(str(error))
-            return Reply(self._message(self._plain, None, served, text), reason)
+            return ParsedReply(self._message(self._plain, None, served, text), reason)
 
     def for_template(self, message: Message, text: str) -> Message:
         """A template with no place for reasoning gets it in the content, as the model wrote it in `text`."""
@@ -145,7 +147,7 @@ class ReplyParser:
         return message | {"tool_calls": calls} if calls else message
 
     def _call_format(self, template: ChatTemplate) -> tuple[ResponseTemplate, Reader | None]:
-        """The first that reads back a call which the template wrote."""
+        """Find the first form that reads back a call which the chat template wrote."""
         forms = [
             (self._plain | {"fields": self._plain["fields"] | {"tool_calls": form.field}}, form.read)
             for form in CALL_FORMS
@@ -172,7 +174,7 @@ class ReplyParser:
 
 
 def _plain_format(tags: ReasoningTags | None) -> ResponseTemplate:
-    """A response template that knows no calls. Its anchor keeps a prompt's end only where that opens the reasoning."""
+    """Make a response template with no calls. It reads the prompt's end only where that opens the reasoning."""
     if not tags:
         return {"start_anchor_pattern": r"\Z", "fields": {"content": WORDS}}
     opened = rf"{re.escape(tags.opening)}\s*"
@@ -196,5 +198,5 @@ def _shows_reasoning(template: ChatTemplate, tools: Tools) -> bool:
 
 
 def _id(call: Call, number: int) -> str:
-    """The model's own is kept, so that the next prompt continues the tokens that it sampled."""
+    """Keep the model's own id if possible, so that the next prompt continues the tokens that it sampled."""
     return call.id if isinstance(call.id, str) and CALL_ID.fullmatch(call.id) else f"call{number:05d}"

@@ -1,4 +1,7 @@
-"""A reward function, whatever its form: plain or async, of one sample or of the whole batch."""
+"""Calls a reward function inside a worker, and turns whatever it returns into plain data.
+
+The function may be plain or async, and may score one episode or a whole batch.
+"""
 
 import asyncio
 import inspect
@@ -11,77 +14,34 @@ from statistics import fmean
 from typing import Any
 
 from lorafit.rl import built_in
-from lorafit.rl.failures import Failure, explain, failure_from
+from lorafit.rl.failures import CallFailure, explain, failure_from
 from lorafit.rl.sandbox import event_loop, load
+
+type Keywords = dict[str, Any]
+type Outcome = Verdict | CallFailure
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of TRL's `trainer_state` by which a reward can follow a schedule."""
+
+    global_step: int
+    max_steps: int
 
 
 @dataclass(frozen=True)
 class Verdict:
-    value: float | None  # None: the reward does not apply
+    """What one reward made of one episode."""
+
+    value: float | None  # None says that the reward does not apply.
     logged: dict[str, float] = field(default_factory=dict)
-
-
-type Outcome = Verdict | Failure
-
-
-def read_outcome(result: Any, may_abstain: bool) -> Outcome:
-    """A number, or a dict with the number under `score`. None or NaN says that there is no score.
-
-    In TRL's style the other rewards are then summed without it. Otherwise the attempt is left out.
-    """
-    logged = {}
-    if isinstance(result, Mapping):
-        if "score" not in result:
-            return Failure(f"returned {reprlib.repr(result)}, which has no `score`")
-        logged = {str(name): n for name, item in result.items() if name != "score" and (n := _finite(item)) is not None}
-        result = result["score"]
-    if result is None or math.isnan(_number(result) or 0):
-        return Verdict(None, logged) if may_abstain else Failure(f"returned {result}, which is no score", "elsewhere")
-    if (value := _finite(result)) is None:
-        return Failure(f"returned {reprlib.repr(result)}, not a finite number")
-    return Verdict(value, logged)
-
-
-class MetricLog:
-    """TRL's `log_metric`. What one call logs is logged for each of its samples."""
-
-    def __init__(self) -> None:
-        self.values: defaultdict[str, list[float]] = defaultdict(list)
-
-    def __call__(self, name: str, value: float) -> None:
-        if math.isfinite(value):
-            self.values[str(name)].append(float(value))
-
-    def added_to(self, outcome: Outcome) -> Outcome:
-        means = {name: fmean(values) for name, values in self.values.items()}
-        return outcome if isinstance(outcome, Failure) else replace(outcome, logged=means | outcome.logged)
-
-
-def log_extra(column: str, values: list[Any]) -> None:
-    """TRL's `log_extra`. What a reward prints goes to the run's logs."""
-    print(f"{column}: {values!r}")
-
-
-def _number(value: Any) -> float | None:
-    try:
-        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
-    except (TypeError, ValueError, RuntimeError, OverflowError):  # an array, a symbol, or too large
-        return None
-
-
-def _finite(value: Any) -> float | None:
-    number = _number(value)
-    return number if number is not None and math.isfinite(number) else None
-
-
-type Keywords = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Signature:
     named: frozenset[str]
     required: frozenset[str]
-    takes_any: bool  # it has `**kwargs`
+    takes_any: bool  # It has `**kwargs`.
     is_async: bool
 
     def select(self, keywords: Keywords) -> Keywords:
@@ -105,15 +65,67 @@ def describe(name: str) -> Signature | str:
 
 
 def call(name: str, calls: list[Keywords], timeout: float, may_abstain: bool) -> list[Outcome | list[Outcome]]:
-    """Each call's outcome; a batch function has a list of them. Async calls run together."""
+    """Return each call's outcome, or a list of them for a batch function. Async calls run together."""
     results = [_attempt(_load(name), keywords) for keywords in calls]
     if any(map(inspect.isawaitable, results)):
         results = event_loop().run(_await_all(results, timeout))
     return [_outcomes(result, keywords, may_abstain) for result, keywords in zip(results, calls, strict=True)]
 
 
-def timed_out(timeout: float) -> Failure:
-    return Failure(f"took over grpo.reward_timeout, {timeout:g} s")
+def timed_out(timeout: float) -> CallFailure:
+    return CallFailure(f"took over grpo.reward_timeout, {timeout:g} s")
+
+
+def read_outcome(result: Any, may_abstain: bool) -> Outcome:
+    """Read a number, or a dict with the number under `score`. None or NaN says that there is no score.
+
+    In TRL's style the other rewards are then summed without it. Otherwise the episode is left out.
+    """
+    logged = {}
+    if isinstance(result, Mapping):
+        if "score" not in result:
+            return CallFailure(f"returned {reprlib.repr(result)}, which has no `score`")
+        logged = {str(name): n for name, item in result.items() if name != "score" and (n := _finite(item)) is not None}
+        result = result["score"]
+    if result is None or math.isnan(_number(result) or 0):
+        return (
+            Verdict(None, logged) if may_abstain else CallFailure(f"returned {result}, which is no score", "elsewhere")
+        )
+    if (value := _finite(result)) is None:
+        return CallFailure(f"returned {reprlib.repr(result)}, not a finite number")
+    return Verdict(value, logged)
+
+
+class MetricLog:
+    """TRL's `log_metric`. What one call logs is logged for each of its samples."""
+
+    def __init__(self) -> None:
+        self.values: defaultdict[str, list[float]] = defaultdict(list)
+
+    def __call__(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self.values[str(name)].append(float(value))
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        means = {name: fmean(values) for name, values in self.values.items()}
+        return outcome if isinstance(outcome, CallFailure) else replace(outcome, logged=means | outcome.logged)
+
+
+def log_extra(column: str, values: list[Any]) -> None:
+    """TRL's `log_extra`. What a reward prints goes to the run's logs."""
+    print(f"{column}: {values!r}")
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # It is an array or a symbol, or is too large.
+        return None
+
+
+def _finite(value: Any) -> float | None:
+    number = _number(value)
+    return number if number is not None and math.isfinite(number) else None
 
 
 def _load(name: str) -> Callable[..., Any]:
@@ -141,12 +153,12 @@ async def _await_all(results: list[Any], timeout: float) -> list[Any]:
 def _outcomes(result: Any, keywords: Keywords, may_abstain: bool) -> Outcome | list[Outcome]:
     def read(item: Any) -> Outcome:
         if isinstance(item, built_in.UnusableReference):
-            return Failure(f"cannot score the row: {item}", "elsewhere")
-        if isinstance(item, Exception | Failure):
-            return item if isinstance(item, Failure) else failure_from(item)
+            return CallFailure(f"cannot score the row: {item}", "elsewhere")
+        if isinstance(item, Exception | CallFailure):
+            return item if isinstance(item, CallFailure) else failure_from(item)
         outcome = read_outcome(item, may_abstain)
         return log.added_to(outcome) if isinstance(log := keywords.get("log_metric"), MetricLog) else outcome
 
-    if hasattr(result, "tolist"):  # numpy and torch
+    if hasattr(result, "tolist"):  # It is a numpy array or a torch tensor.
         result = result.tolist()
     return list(map(read, result)) if isinstance(result, list | tuple) else read(result)

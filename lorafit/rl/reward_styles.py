@@ -8,31 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from lorafit.config.reward import Reward
-from lorafit.data.chat.messages import Message, is_reply
-from lorafit.rl.reward_function import Keywords, MetricLog, Signature, log_extra
+from lorafit.data.chat.messages import is_reply
+from lorafit.rl.episode import Episode
+from lorafit.rl.reward_function import Keywords, MetricLog, Signature, TrainerState, log_extra
 
-
-@dataclass(frozen=True)
-class Attempt:
-    columns: dict[str, Any]  # the row's
-    asked: list[Message]  # the prompt's messages
-    replies: list[Message]  # all that followed: the model's turns, and the tools' and the user's between them
-    completion: str  # the last thing that the model wrote
-    completion_ids: list[int]  # what it sampled, in all its turns
-    response_ids: list[int]  # those, and what it read between its turns
-    response: str  # their text without special tokens, as verl decodes it
-    group: int = 0  # the same for the attempts at one prompt
-    truncated: bool = False  # the last turn was cut off, or called a tool and got no answer
-    starts_in_reasoning: bool = False  # the chat template opened the reasoning, so `completion` begins inside it
-    environment_reward: float | None = None
-    environment: dict[str, Any] | None = None  # its attributes at the end, if a reward asks for them
-
-    @property
-    def prompt(self) -> str:
-        return next(message["content"] for message in reversed(self.asked) if message["role"] == "user")
-
-
-# Given only to a function that names them: one that takes `**kwargs` may store or pass on all that it gets.
+# These go only to a function that names them, as one that takes `**kwargs` may store or pass on all that it gets.
 ON_REQUEST = ("messages", "completion_ids", "truncated")
 TRL_ONLY = ("trainer_state", "log_metric", "log_extra", "environments")
 USE_TRL = "If it was written for TRL, add `style: trl` beside its name."
@@ -44,16 +24,8 @@ USE_GET_REWARD = (
 
 
 @dataclass(frozen=True)
-class TrainerState:
-    """The part of TRL's `trainer_state` by which a reward can follow a schedule."""
-
-    global_step: int
-    max_steps: int
-
-
-@dataclass(frozen=True)
 class Style:
-    """lorafit's own."""
+    """Calls a reward with lorafit's own keywords. The subclasses call it as TRL and verl do."""
 
     reward: Reward
     signature: Signature
@@ -69,12 +41,12 @@ class Style:
         return False
 
     def offered(self, columns: Collection[str]) -> list[str]:
-        """The keywords that it can count on, if every row has these columns."""
+        """Return the keywords that the reward can count on, if every row has these columns."""
         return [*(["prompts", "completions"] if self.is_batch else ["prompt", "completion"]), *sorted(columns)]
 
-    def rows(self, attempts: Sequence[Attempt]) -> list[Keywords]:
-        """Each attempt's keywords. In a batch, a column that only some rows have is None in the others."""
-        rows = [self._requested(attempt) | self._row(attempt) for attempt in attempts]
+    def rows(self, episodes: Sequence[Episode]) -> list[Keywords]:
+        """Return each episode's keywords. In a batch, a column that only some rows have is None in the others."""
+        rows = [self._requested(episode) | self._row(episode) for episode in episodes]
         absent = dict.fromkeys(name for row in rows for name in row) if self.is_batch else {}
         return [absent | row for row in rows]
 
@@ -99,14 +71,14 @@ class Style:
             yield f"{name} has no parameter `{unused[0]}`. Remove it from the reward's args."
 
     def shadowed(self, columns: Collection[str]) -> list[str]:
-        """What the function asks for, and gets from a column of that name and not from the attempt."""
+        """Return the parameters that get a data column of the same name in place of the episode's value."""
         if self.reward.is_built_in:
             return []
         return sorted(self.signature.named.intersection(ON_REQUEST, self.offered(columns)) - self.reward.args.keys())
 
     def advice(self, failure: str) -> str | None:
-        """For a failure that another style would explain."""
-        if self.is_batch:  # it took text for messages, looked for one of TRL's keywords, or abstained
+        """Suggest another style, if that would explain this failure."""
+        if self.is_batch:  # It may have taken text for messages, looked for one of TRL's keywords, or abstained.
             missed = "|".join((*TRL_ONLY, "completion_ids"))
             signs = rf"string ind|'str' object has no attribute 'get'|KeyError: '({missed})'|^returned None"
             return USE_TRL if re.search(signs, failure) else None
@@ -117,27 +89,28 @@ class Style:
         sampled = {"completion", "completions", *ON_REQUEST}.difference(hidden)
         return self.signature.takes_any or not self.signature.named.isdisjoint(sampled)
 
-    def _requested(self, attempt: Attempt) -> Keywords:
+    def _requested(self, episode: Episode) -> Keywords:
         values = {
-            "messages": attempt.asked + attempt.replies,
-            "completion_ids": attempt.completion_ids,
-            "truncated": attempt.truncated,
+            "messages": episode.messages,
+            "completion_ids": episode.sampled_tokens,
+            "truncated": episode.turns[-1].completion.truncated or episode.ends_in_call,
         }
         return {name: value for name, value in values.items() if name in self.signature.named}
 
-    def _row(self, attempt: Attempt) -> Keywords:
-        columns = attempt.columns
-        if self.reward.is_built_in:  # no column may stand in for what was sampled
+    def _row(self, episode: Episode) -> Keywords:
+        columns = episode.columns
+        if self.reward.is_built_in:  # No column may stand in for what was sampled.
             columns = {name: columns.get(name) for name in ("answer", "pattern")}
-        opened = {"starts_in_reasoning": True} if attempt.starts_in_reasoning else {}
-        return columns | {"prompt": attempt.prompt, "completion": attempt.completion} | opened
+        opened = {"starts_in_reasoning": True} if episode.starts_in_reasoning else {}
+        prompt = next(message["content"] for message in reversed(episode.asked) if message["role"] == "user")
+        return columns | {"prompt": prompt, "completion": episode.text} | opened
 
     def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
         return lists | {"prompts": lists["prompt"], "completions": lists["completion"]}
 
 
 class TrlStyle(Style):
-    """As TRL's GRPOTrainer calls a function on a conversational data set."""
+    """Calls a reward as TRL's GRPOTrainer does on a conversational data set."""
 
     may_abstain = True
 
@@ -153,7 +126,7 @@ class TrlStyle(Style):
         return ["prompts", "completions", "completion_ids", *TRL_ONLY, *sorted(columns)]
 
     def shadowed(self, columns: Collection[str]) -> list[str]:
-        return []  # in TRL too, `messages` is the column
+        return []  # TRL also passes the column under the name `messages`.
 
     def advice(self, failure: str) -> str | None:
         if re.search(r"SimpleNamespace' object has no attribute|KeyError: 'environments'", failure):
@@ -161,17 +134,17 @@ class TrlStyle(Style):
         took_messages_for_text = re.search(r"'list' object has no attribute|expected string.*'list'", failure)
         return DROP_TRL if took_messages_for_text else None
 
-    def _row(self, attempt: Attempt) -> Keywords:
-        own = {"prompts": attempt.asked, "completions": attempt.replies, "completion_ids": attempt.response_ids}
-        copied = {} if attempt.environment is None else {"environments": SimpleNamespace(**attempt.environment)}
-        return attempt.columns | own | copied
+    def _row(self, episode: Episode) -> Keywords:
+        own = {"prompts": episode.asked, "completions": episode.replies, "completion_ids": episode.response_ids}
+        copied = {} if episode.environment is None else {"environments": SimpleNamespace(**episode.environment)}
+        return episode.columns | own | copied
 
     def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
         return lists | {"trainer_state": state, "log_metric": MetricLog(), "log_extra": log_extra}
 
 
 class VerlStyle(Style):
-    """As verl's reward managers call `compute_score`. Its batch manager's keywords are the plurals."""
+    """Calls a reward as verl calls `compute_score`. A batch function takes the same keywords in the plural."""
 
     @property
     def is_batch(self) -> bool:
@@ -185,13 +158,13 @@ class VerlStyle(Style):
     def advice(self, failure: str) -> str | None:
         return None
 
-    def _row(self, attempt: Attempt) -> Keywords:
-        """No other column: `score` and `method` are settings of verl's own functions."""
-        columns, extra_info = attempt.columns, attempt.columns.get("extra_info") or {}
+    def _row(self, episode: Episode) -> Keywords:
+        """Pass no other column, because `score` and `method` are settings of verl's own functions."""
+        columns, extra_info = episode.columns, episode.columns.get("extra_info") or {}
         if isinstance(extra_info, dict):
-            turns = 1 + len(list(groupby(attempt.replies, is_reply)))  # the prompt is one, as are a turn's tool results
+            turns = 1 + len(list(groupby(episode.replies, is_reply)))  # The prompt is a turn, as is a run of results.
             extra_info = extra_info | {"num_turns": turns, "rollout_reward_scores": {}}
-        row = {"solution_str": attempt.response, "ground_truth": _ground_truth(columns), "extra_info": extra_info}
+        row = {"solution_str": episode.response, "ground_truth": _ground_truth(columns), "extra_info": extra_info}
         row |= {"data_source": columns["data_source"]} if "data_source" in columns else {}
         return {self._spelled(name): value for name, value in row.items()}
 
@@ -211,7 +184,7 @@ def style_of(reward: Reward, signature: Signature, columns: Collection[str]) -> 
 
 
 def _ground_truth(columns: dict[str, Any]) -> Any:
-    """Where verl keeps it comes first: beside that, `answer` is often the worked solution."""
+    """Prefer verl's own place for the reference, since in such rows `answer` is often the worked solution."""
     holders = [holder for holder in (columns.get("reward_model"), columns) if isinstance(holder, dict)]
     found = [holder.get("ground_truth") for holder in holders]
     return next((value for value in found if value is not None), columns.get("answer"))

@@ -1,4 +1,4 @@
-"""Scores attempts with the recipe's rewards."""
+"""Scores episodes with the recipe's rewards."""
 
 import logging
 import re
@@ -14,14 +14,107 @@ from queue import LifoQueue
 from lorafit.config.grpo import GrpoConfig
 from lorafit.config.reward import Reward
 from lorafit.errors import InputError, RunError
-from lorafit.rl.episode import Score
-from lorafit.rl.failures import Failure, Retries, is_unavailable
-from lorafit.rl.reward_function import Keywords, Outcome, Signature, Verdict, call, describe, timed_out
-from lorafit.rl.reward_styles import Attempt, Style, TrainerState, style_of
+from lorafit.rl.episode import Episode
+from lorafit.rl.failures import CallFailure, Retries, is_unavailable
+from lorafit.rl.reward_function import Keywords, Outcome, Signature, TrainerState, Verdict, call, describe, timed_out
+from lorafit.rl.reward_styles import Style, style_of
 from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, NeverBegan, ProcessEnded, TimedOut, Worker, loading_failure
+
+log = logging.getLogger(__name__)
+
+type Result = Outcome | list[Outcome]  # A batch function gives a list.
+type Part = tuple[int, ...]  # the places of some episodes
+
+ASYNC_CALLS = 32  # A process has this many async calls in flight.
+WAITING_JOBS = 256  # Each job holds a thread while it waits to be tried again.
+BRIEFLY = 0.05  # A batch whose service fails for this share of grpo.retry_timeout is then called in parts.
+WRONG_COUNT = CallFailure("did not return one reward for each completion")
+
+
+class Rewards:
+    """The recipe's rewards, ready to score episodes. Close it to end their processes."""
+
+    def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
+        """Import the rewards, and check that rows with these columns give them what they need."""
+        self._grpo = grpo
+        self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file)
+        try:
+            signatures = self._pool.signatures() if grpo.reward else {}
+            styles = [style_of(reward, signatures[reward.name], columns) for reward in grpo.reward]
+            _check(styles, columns, bool(grpo.environment))
+        except BaseException:
+            self.close()
+            raise
+        callers = [Caller(style, self._pool, grpo) for style in styles]
+        self._callers = dict(zip(_labels(grpo.reward), callers, strict=True))
+        self.reads_environments = any(style.reads_environments for style in styles)
+
+    def score(self, episodes: Sequence[Episode], state: TrainerState) -> None:
+        """Set each episode's `reward`, `reward_parts` and `failure`."""
+        if episodes:
+            outcomes = {label: caller.outcomes(episodes, state) for label, caller in self._callers.items()}
+            for place, episode in enumerate(episodes):
+                self._combine(episode, {label: outcomes[label][place] for label in outcomes})
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _combine(self, episode: Episode, outcomes: dict[str, Outcome]) -> None:
+        verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
+        values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
+        logged = {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
+        episode.reward_parts = values | logged
+        if episode.environment_reward is not None:
+            episode.reward_parts["environment"] = episode.environment_reward
+        if failures := [
+            self._explained(label, each) for label, each in outcomes.items() if isinstance(each, CallFailure)
+        ]:
+            # Another reward's outage does not excuse a failure that the completion may have caused.
+            episode.fail(min(failures, key=lambda each: each.cause != "completion"), self._grpo.leave_out_failures)
+        elif outcomes and not values and episode.environment_reward is None:
+            episode.fail(CallFailure(f"no reward applies: {', '.join(outcomes)} returned None", "elsewhere"), True)
+        else:
+            weighted = sum(self._callers[label].style.reward.weight * value for label, value in values.items())
+            episode.reward = weighted + (episode.environment_reward or 0.0)
+
+    def _explained(self, label: str, failure: CallFailure) -> CallFailure:
+        advice = self._callers[label].style.advice(failure.reason)
+        return replace(failure, reason=f"{label} {failure.reason}" + (f". {advice}" if advice else ""))
+
+
+def _labels(rewards: Sequence[Reward]) -> list[str]:
+    """Return the functions' names, numbered where they repeat."""
+    names = [reward.name.rpartition(":")[2] for reward in rewards]
+    return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+
+
+def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool) -> None:
+    problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
+    for style in styles:
+        if style.reads_environments and "environments" in style.signature.required and not has_environment:
+            problems.append(f"{style.reward.name} needs `environments`. Set grpo.environment to their class.")
+    if problems:
+        raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
+    for style in styles:
+        for name in style.shadowed(columns):
+            log.warning(
+                "grpo.reward: %s gets the data's column `%s`. For what was sampled, add it to data.ignore_columns.",
+                style.reward.name,
+                name,
+            )
+
+
+def _pattern_problems(reward: Reward) -> Iterator[str]:
+    if reward.name == "regex" and "pattern" in reward.args:
+        try:
+            re.compile(reward.args["pattern"])
+        except (re.error, TypeError) as error:
+            yield f"the pattern of regex is not a regular expression: {error}"
 
 
 class RewardPool:
+    """The processes in which rewards run. Each has imported them all, and takes one job at a time."""
+
     def __init__(self, names: Sequence[str], size: int, log_file: Path | None) -> None:
         self.size = size
         self._signatures: dict[str, Signature] = {}
@@ -30,16 +123,16 @@ class RewardPool:
         self._is_closed = False
         self._idle: LifoQueue[Worker | None] = LifoQueue()
         for _ in range(size):
-            self._idle.put(None)  # a place for a process, which starts when it is needed
+            self._idle.put(None)  # None keeps a place for a process, which starts when it is needed.
 
     def signatures(self) -> dict[str, Signature]:
-        """Starts a process, if none has started. Raises InputError for a reward that cannot be loaded."""
+        """Load the rewards if no process has yet. Raise InputError for a reward that cannot be loaded."""
         with self.worker():
             return self._signatures
 
     @contextmanager
     def worker(self) -> Iterator[Worker]:
-        """Waits for one that is idle."""
+        """Lend an idle worker, waiting for one if need be."""
         while True:
             worker = self._idle.get()
             try:
@@ -47,7 +140,7 @@ class RewardPool:
                 break
             except OSError as error:
                 if self._workers:
-                    continue  # the machine has room for no more, so this place is given up
+                    continue  # The machine has no room for more processes, so this place is given up.
                 self._idle.put(None)
                 raise RunError(NO_ROOM.format(key="grpo.reward", error=error)) from error
             except BaseException:
@@ -82,65 +175,58 @@ class RewardPool:
         return worker
 
 
-log = logging.getLogger(__name__)
-
-type Result = Outcome | list[Outcome]  # a batch function has a list
-type Part = tuple[int, ...]  # the places of some attempts
-
-ASYNC_CALLS = 32  # in flight in each process
-WAITING_JOBS = 256  # each has a thread while it waits to be tried again
-BRIEFLY = 0.05  # of grpo.retry_timeout: a batch that its service refuses for longer is called in parts
-WRONG_COUNT = Failure("did not return one reward for each completion")
-
-
 class Caller:
+    """Calls one reward on many episodes, so that a failure falls only on the episode that caused it."""
+
     def __init__(self, style: Style, pool: RewardPool, grpo: GrpoConfig) -> None:
         self.style, self._pool, self._grpo = style, pool, grpo
         self._has_warned = False
 
-    def outcomes(self, attempts: Sequence[Attempt], state: TrainerState) -> list[Outcome]:
+    def outcomes(self, episodes: Sequence[Episode], state: TrainerState) -> list[Outcome]:
         style, retries = self.style, Retries(self._grpo.retry_timeout)
-        rows = style.rows(attempts)
+        rows = style.rows(episodes)
         if not style.is_batch:
             results = self._run_all(self._send, list(map(style.keywords, rows)), retries)
-            return [Failure("returned a list, not a number") if isinstance(each, list) else each for each in results]
+            return [
+                CallFailure("returned a list, not a number") if isinstance(each, list) else each for each in results
+            ]
 
         def send(parts: Sequence[Part]) -> list[Result]:
             results = self._send([style.batch_keywords([rows[n] for n in part], state) for part in parts])
             return list(map(_counted, results, parts))
 
-        whole = tuple(range(len(attempts)))
-        outcomes = self._in_parts([whole], attempts, partial(self._run_all, send, retries=retries))
+        whole = tuple(range(len(episodes)))
+        outcomes = self._in_parts([whole], episodes, partial(self._run_all, send, retries=retries))
         return [outcomes[place] for place in whole]
 
     def _in_parts(
-        self, parts: list[Part], attempts: Sequence[Attempt], run: Callable[..., list[Result]]
+        self, parts: list[Part], episodes: Sequence[Episode], run: Callable[..., list[Result]]
     ) -> dict[int, Outcome]:
-        """A batch that fails is called again by groups, and a group that fails by single attempts.
+        """A batch that fails is called again by groups, and a group that fails by single episodes.
 
         Those that pass are then called together once more, since a batch function may compare them.
         """
         results = run(parts, share=1.0 if max(map(len, parts)) == 1 else BRIEFLY)
         outcomes = _by_place(parts, results)
-        failed = {part: each for part, each in zip(parts, results, strict=True) if isinstance(each, Failure)}
-        if not (smaller := [each for part in failed if len(part) > 1 for each in _split(part, attempts)]):
+        failed = {part: each for part, each in zip(parts, results, strict=True) if isinstance(each, CallFailure)}
+        if not (smaller := [each for part in failed if len(part) > 1 for each in _split(part, episodes)]):
             return outcomes
-        outcomes |= self._in_parts(smaller, attempts, run)
+        outcomes |= self._in_parts(smaller, episodes, run)
 
         together: list[Part] = []
         indivisible: list[Part] = []
         for part, failure in failed.items():
             passed = tuple(place for place in part if isinstance(outcomes[place], Verdict))
-            if passed == part and failure == WRONG_COUNT:  # no attempt is to blame, so the function is wrong
+            if passed == part and failure == WRONG_COUNT:  # No episode is to blame, so the function is wrong.
                 outcomes |= dict.fromkeys(part, failure)
             elif passed == part and failure == timed_out(self._grpo.reward_timeout):
                 self._warn_of_parts(failure)
             elif len(passed) > 1:
                 together.append(passed)
             elif is_unavailable(failure) and not passed and not any(is_unavailable(outcomes[n]) for n in part):
-                indivisible.append(part)  # the function takes only whole groups, so this one waits for the service
+                indivisible.append(part)  # The function takes only whole groups, so this one waits for the service.
         for part, result in zip(together, run(together, share=BRIEFLY), strict=True):
-            if isinstance(result, Failure):
+            if isinstance(result, CallFailure):
                 self._warn_of_parts(result)
             else:
                 outcomes |= _by_place([part], [result])
@@ -161,24 +247,24 @@ class Caller:
             return list(chain.from_iterable(settled))
 
     def _send(self, calls: Sequence[Keywords]) -> list[Result]:
-        """Runs the calls together, in one process."""
+        """Run the calls together, in one process."""
         timeout = self._grpo.reward_timeout
         try:
             with self._pool.worker() as worker:
                 results = worker.run(timeout, call, self.style.reward.name, calls, timeout, self.style.may_abstain)
-                if timed_out(timeout) in results:  # an async call was cancelled, but what it started still runs
+                if timed_out(timeout) in results:  # An async call was cancelled, but what it started still runs.
                     worker.close()
                 return results
         except NeverBegan as ended:
-            return [Failure(f"was never called: it {ended}", "elsewhere")] * len(calls)
+            return [CallFailure(f"was never called: it {ended}", "elsewhere")] * len(calls)
         except ProcessEnded as ended:
             if len(calls) == 1:
-                return [timed_out(timeout) if isinstance(ended, TimedOut) else Failure(str(ended))]
+                return [timed_out(timeout) if isinstance(ended, TimedOut) else CallFailure(str(ended))]
         # One of the calls crashed the process or blocked its event loop. Only a call by itself shows which.
         with ThreadPool(self._pool.size) as threads:
             return list(chain.from_iterable(threads.imap(self._send, batched(calls, 1))))
 
-    def _warn_of_parts(self, failure: Failure) -> None:
+    def _warn_of_parts(self, failure: CallFailure) -> None:
         if not self._has_warned:
             self._has_warned = True
             name = self.style.reward.name
@@ -187,7 +273,7 @@ class Caller:
 
 def _counted(result: Result, part: Part) -> Result:
     is_whole = isinstance(result, list) and len(result) == len(part)
-    return result if is_whole or isinstance(result, Failure) else WRONG_COUNT
+    return result if is_whole or isinstance(result, CallFailure) else WRONG_COUNT
 
 
 def _by_place(parts: Sequence[Part], results: Sequence[Result]) -> dict[int, Outcome]:
@@ -197,88 +283,6 @@ def _by_place(parts: Sequence[Part], results: Sequence[Result]) -> dict[int, Out
     return outcomes
 
 
-def _split(part: Part, attempts: Sequence[Attempt]) -> list[Part]:
-    groups = [tuple(places) for _, places in groupby(part, lambda place: attempts[place].group)]
+def _split(part: Part, episodes: Sequence[Episode]) -> list[Part]:
+    groups = [tuple(places) for _, places in groupby(part, lambda place: episodes[place].seed)]
     return groups if len(groups) > 1 else [(place,) for place in part]
-
-
-TRAINED = TrainerState(global_step=1, max_steps=1)
-
-
-class Scorer:
-    def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
-        """Imports the rewards, and checks that rows with these columns give them what they need."""
-        self._grpo = grpo
-        self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file)
-        try:
-            signatures = self._pool.signatures() if grpo.reward else {}
-            styles = [style_of(reward, signatures[reward.name], columns) for reward in grpo.reward]
-            _check(styles, columns, bool(grpo.environment))
-        except BaseException:
-            self.close()
-            raise
-        callers = [Caller(style, self._pool, grpo) for style in styles]
-        self._callers = dict(zip(_labels(grpo.reward), callers, strict=True))
-        self.reads_environments = any(style.reads_environments for style in styles)
-
-    def score(self, attempts: Sequence[Attempt], state: TrainerState = TRAINED) -> list[Score]:
-        """Once the round is whole, pass its scores through `with_failures_at_worst`."""
-        if not attempts:
-            return []
-        outcomes = {label: caller.outcomes(attempts, state) for label, caller in self._callers.items()}
-        return [
-            self._combine({label: outcomes[label][place] for label in outcomes}, attempt.environment_reward)
-            for place, attempt in enumerate(attempts)
-        ]
-
-    def close(self) -> None:
-        self._pool.close()
-
-    def _combine(self, outcomes: dict[str, Outcome], of_environment: float | None) -> Score:
-        verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
-        values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
-        parts = values | {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
-        if of_environment is not None:
-            parts["environment"] = of_environment
-        if failures := [self._explained(label, each) for label, each in outcomes.items() if isinstance(each, Failure)]:
-            # Another reward's outage does not excuse a failure that the completion may have caused.
-            failure = min(failures, key=lambda each: each.cause != "completion")
-            return Score.of_failure(failure, parts, self._grpo.leave_out_failures)
-        if outcomes and not values and of_environment is None:
-            return Score(None, parts, f"no reward applies: {', '.join(outcomes)} returned None")
-        weighted = sum(self._callers[label].style.reward.weight * value for label, value in values.items())
-        return Score(weighted + (of_environment or 0.0), parts)
-
-    def _explained(self, label: str, failure: Failure) -> Failure:
-        advice = self._callers[label].style.advice(failure.reason)
-        return replace(failure, reason=f"{label} {failure.reason}" + (f". {advice}" if advice else ""))
-
-
-def _labels(rewards: Sequence[Reward]) -> list[str]:
-    """The functions' names, numbered where they repeat."""
-    names = [reward.name.rpartition(":")[2] for reward in rewards]
-    return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
-
-
-def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool) -> None:
-    problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
-    for style in styles:
-        if style.reads_environments and "environments" in style.signature.required and not has_environment:
-            problems.append(f"{style.reward.name} needs `environments`. Set grpo.environment to their class.")
-    if problems:
-        raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
-    for style in styles:
-        for name in style.shadowed(columns):
-            log.warning(
-                "grpo.reward: %s gets the data's column `%s`. For what was sampled, add it to data.ignore_columns.",
-                style.reward.name,
-                name,
-            )
-
-
-def _pattern_problems(reward: Reward) -> Iterator[str]:
-    if reward.name == "regex" and "pattern" in reward.args:
-        try:
-            re.compile(reward.args["pattern"])
-        except (re.error, TypeError) as error:
-            yield f"the pattern of regex is not a regular expression: {error}"

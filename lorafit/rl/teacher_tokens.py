@@ -1,4 +1,7 @@
-"""Where the teacher ends a turn, which may be at another token than the student's."""
+"""How the teacher's tokens relate to the student's: they share a vocabulary, but may end a turn differently.
+
+This is checked before the engine starts, so it imports no torch.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -12,11 +15,15 @@ from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Stops:
-    ends: set[int]  # the tokens with which it ends a reply or a tool call
-    others: set[int]  # at which it stops too
+    """The tokens at which a teacher stops."""
+
+    ends: set[int]  # These end a reply or a tool call.
+    others: set[int]  # These are its other EOS tokens.
 
     @classmethod
     def of(cls, renderer: Renderer) -> "Stops":
@@ -28,12 +35,12 @@ class Stops:
         return cls(ids & stops, stops - ids)
 
     def instead_of(self, token: int) -> list[int]:
-        """The teacher's other ways to stop, where the student's token is not its own."""
+        """Return the teacher's ways to stop in place of the student's `token`, if it would not end a turn so."""
         return [] if token in self.ends else sorted((self.ends | self.others) - {token})
 
 
 def teacher_stops(config: Config) -> Stops:
-    """Of a teacher that is a model or an adapter. Without a tokenizer, none are known."""
+    """Read the stops of a teacher that is a model or an adapter. A teacher with no tokenizer has none."""
     distill = config.distill
     assert distill.teacher is not None
     is_adapter = distill.kind == "adapter"
@@ -60,11 +67,8 @@ def with_teacher_stops(student: Renderer, config: Config) -> Renderer:
     return Renderer(student.model, student.tokenizer, prompting.but(stop_ids=[*prompting.stop_ids, *more]))
 
 
-log = logging.getLogger(__name__)
-
-
 def check_vocabulary(plan: Plan) -> None:
-    """Of a teacher that is a second model. It reads no weights."""
+    """Refuse a second model whose token ids mean other text than the student's. This reads no weights."""
     if plan.teacher is None or (tokenizer := load_tokenizer(plan.config.model)) is None:
         return
     teacher = plan.teacher.config.model
@@ -75,7 +79,7 @@ def check_vocabulary(plan: Plan) -> None:
     # A model's table has more rows than its tokenizer has tokens, and how many more differs within a family.
     our_rows = plan.sizes.vocab if plan.sizes else len(ours)
     their_rows = plan.teacher.sizes.vocab if plan.teacher.sizes else len(theirs)
-    theirs = {number: text for number, text in theirs.items() if not their_rows <= number < our_rows}  # has no row
+    theirs = {number: text for number, text in theirs.items() if not their_rows <= number < our_rows}  # no row
     different = sorted(number for number in ours | theirs if ours.get(number) != theirs.get(number))
     if refused := [number for number in different if number in ours or number >= our_rows]:
         to_them, to_us = (repr(each[refused[0]]) if refused[0] in each else "nothing" for each in (theirs, ours))
@@ -84,7 +88,7 @@ def check_vocabulary(plan: Plan) -> None:
             f"{len(refused):,} of its tokens: {refused[0]} is {to_them} to the teacher and {to_us} to the student. "
             + SAME_FAMILY
         )
-    if different:  # as when a chat model names rows that its base leaves spare
+    if different:  # A chat model may name rows that its base leaves spare.
         log.warning(
             "distill.teacher: its tokenizer has %d tokens that the student's lacks, such as %r. The student can learn "
             "to write them, but they decode to nothing.",

@@ -1,4 +1,4 @@
-"""Reading the body of a tool call, in each model's form. What cannot be read whole raises ValueError.
+"""Reads the body of a tool call, in each model's form. What cannot be read whole raises ValueError.
 
 No reader skips a part that it does not understand, since the tool would then run on other arguments than were meant.
 """
@@ -35,11 +35,11 @@ class Call:
     name: Any
     arguments: Any
     id: Any = None  # the model's own, where its form has one
-    is_text: bool = False  # its form writes every value as bare text, whatever its type
+    is_text: bool = False  # Its form writes every value as bare text, whatever its type.
 
 
 def read_json(body: str, is_closed: bool) -> Iterator[Call]:
-    """`{"name": ..., "arguments": ...}`, or a list of them."""
+    """Read `{"name": ..., "arguments": ...}`, or a list of them."""
     value = _loads(body)
     for each in value if isinstance(value, list) and value else [value]:
         fields = each if isinstance(each, dict) else {}
@@ -50,7 +50,7 @@ def read_json(body: str, is_closed: bool) -> Iterator[Call]:
 
 
 def read_qwen_xml(body: str, is_closed: bool) -> Iterator[Call]:
-    """`<function=NAME><parameter=KEY>VALUE</parameter></function>`, once or more."""
+    """Read `<function=NAME><parameter=KEY>VALUE</parameter></function>`, once or more."""
     if not QWEN_FUNCTION.match(body):
         raise ValueError("it names no function")
     at, end = 0, None
@@ -63,7 +63,7 @@ def read_qwen_xml(body: str, is_closed: bool) -> Iterator[Call]:
 
 
 def read_glm(body: str, is_closed: bool) -> Iterator[Call]:
-    """`NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`."""
+    """Read `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`."""
     function = GLM_FUNCTION.match(body)
     assert function
     arguments, at = _tagged_values(GLM_PARAMETER, body, function.end())
@@ -72,7 +72,7 @@ def read_glm(body: str, is_closed: bool) -> Iterator[Call]:
 
 
 def read_mistral(body: str, is_closed: bool) -> Iterator[Call]:
-    """Nemo's JSON list, Small 3.2's `NAME[CALL_ID]ID[ARGS]{...}`, or the later `NAME[ARGS]{...}`."""
+    """Read Nemo's JSON list, Small 3.2's `NAME[CALL_ID]ID[ARGS]{...}`, or the later `NAME[ARGS]{...}`."""
     if call := MISTRAL_CALL.fullmatch(body):
         yield Call(call["name"], _loads(call["arguments"]), call["id"])
     else:
@@ -87,7 +87,7 @@ def read_harmony(body: str, is_closed: bool) -> Iterator[Call]:
 
 
 def checked(call: Call, schemas: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The call's `function`, with the types that the tool declares. `schemas` has each tool's parameters."""
+    """Return the call's `function`, with the types that the tool declares. `schemas` has each tool's parameters."""
     if not call.name or not isinstance(call.name, str):
         raise ValueError("it names no function")
     arguments = _loads(call.arguments) if isinstance(call.arguments, str) else call.arguments
@@ -97,7 +97,7 @@ def checked(call: Call, schemas: dict[str, dict[str, Any]]) -> dict[str, Any]:
     typed = {key: _typed(key, value, _types(declared.get(key)), call.is_text) for key, value in arguments.items()}
     function = {"name": call.name, "arguments": typed}
     try:
-        measure(function)  # refuses half of a character, deep nesting, and a name that is given twice
+        measure(function)  # It refuses half of a character, deep nesting, and a name that is given twice.
     except BadRow as error:
         raise ValueError(str(error).replace("the row", "it")) from None
     json.dumps(function, allow_nan=False)
@@ -109,7 +109,7 @@ def _loads(text: str) -> Any:
 
 
 def _tagged_values(pattern: re.Pattern[str], body: str, at: int) -> tuple[dict[str, Any], int]:
-    """The values that follow one another from `at`, and where they end."""
+    """Return the values that follow one another from `at`, and where they end."""
     pairs = []
     while parameter := pattern.match(body, at):
         pairs.append((parameter["key"].strip(), parameter["value"]))
@@ -125,7 +125,7 @@ def _require_end(rest: str, is_closed: bool) -> None:
 
 
 def _types(schema: Any) -> list[str]:
-    """The JSON types that a parameter takes."""
+    """Return the JSON types that a parameter takes."""
     if not isinstance(schema, dict):
         return []
     kind = schema.get("type", [])
@@ -162,7 +162,7 @@ def _readings(text: str) -> Iterator[Any]:
 
 
 def _python_literal(text: str) -> Any:
-    """As JSON would hold it, so a tuple is a list. Brackets are required: `1, 2` and `1,000` are unclear."""
+    """Read a Python literal as JSON data. A tuple needs its brackets, because `1, 2` and `1,000` are unclear."""
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         value = ast.literal_eval(text)
     if isinstance(value, tuple) and not text.startswith("("):

@@ -7,7 +7,9 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from copy import deepcopy
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,7 @@ def upgrade_manifest(stored: Plain) -> Plain:
         manifest["progress"] = _samples_as_turns(stored["progress"])
     if stored["format_version"] < 3:
         manifest["evaluation"] = _evaluation(stored)
+        manifest["progress"] = _samples_as_episodes(manifest["progress"])
     return manifest
 
 
@@ -102,6 +105,38 @@ def _samples_as_turns(progress: Plain) -> Plain:
             for sample in group["samples"]:
                 sample["turns"] = [{"read": group["prompt_tokens"], "completion": sample.pop("completion")}]
     return progress
+
+
+def _samples_as_episodes(progress: Plain) -> Plain:
+    """Format 2 nested a sample's score and counts, and kept a batch's old log-probs in one list."""
+    progress = deepcopy(progress)
+    for batch in progress.get("waiting", []):
+        old = batch.pop("old", None)
+        remaining = iter(old or ())
+        for group in batch["groups"]:
+            group["episodes"] = [_episode(sample, remaining if old else None) for sample in group.pop("samples")]
+    return progress
+
+
+def _episode(sample: Plain, old: Iterator[float] | None) -> Plain:
+    turns, score, messages = sample["turns"], sample["score"], sample.get("messages", [])
+    length = sum(len(turn["completion"]["tokens"]) for turn in turns)
+    # Each turn wrote one message of the assistant's. Any earlier ones belong to the prompt.
+    written = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    first_reply = written[-len(turns)] if turns and written else len(messages)
+    return {
+        "asked": messages[:first_reply],
+        "replies": messages[first_reply:],
+        "turns": turns,
+        "text": sample["text"],
+        "is_out_of_room": sample.get("is_out_of_room", False),
+        **{name: count for name, count in sample.get("counts", {}).items() if name != "turns"},
+        "reward": score["reward"],
+        "reward_parts": score["parts"],
+        "failure": score["failure"],
+        "old_logprobs": old and list(islice(old, length)),
+        "teacher_logprobs": sample.get("teacher"),
+    }
 
 
 def _evaluation(stored: Plain) -> Plain | None:

@@ -12,19 +12,20 @@ from contextlib import closing
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers.utils import get_json_schema
 
 from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
+from lorafit.config.reward import Reward
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
-from lorafit.rl import environments as grpo_data
-from lorafit.rl.dialogue import Codec
-from lorafit.rl.environments import Environments, describe
-from lorafit.rl.episode import Trace
+from lorafit.rl.environments import Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
-from lorafit.rl.runner import Player
+from lorafit.rl.reward_function import Signature
+from lorafit.rl.reward_styles import Style
+from lorafit.rl.runner import EpisodeRunner
 from lorafit.rl.sandbox import GRACE, TimedOut, Worker, load
 from lorafit.sampling.protocol import Completion
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
@@ -244,7 +245,7 @@ def described():
 @pytest.fixture
 def play(code, described, tmp_path, monkeypatch):
     """Gives the episodes, the tokenizer and the sampler."""
-    monkeypatch.setattr(grpo_data, "describe", described)
+    monkeypatch.setattr("lorafit.rl.environments.describe", described)
 
     def play(replies, template="qwen3", tools=True, environment=None, rows=None, size=1, length=4096, **grpo):
         tokenizer = tokenizer_of(template)
@@ -265,14 +266,11 @@ def play(code, described, tmp_path, monkeypatch):
             rollout={"max_new_tokens": 300},
         )
         renderer = renderer_for(config, tokenizer)
-        prompts, stop_ids = list(grpo_data.load_data(config, renderer).train), renderer.prompting.stop_ids
-        sampler, codec = (
-            Script(tokenizer, stop_ids, replies),
-            Codec(config, renderer, prompts[0].conversation.tools),
-        )
-        with closing(Environments(config.grpo, None, codec.longest_text)) as environments:
-            player = Player(codec, environments, keeps_attributes=True)
-            return player.play(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
+        prompts = list(load_rollout_prompts(config, renderer).train)
+        sampler = Script(tokenizer, renderer.prompting.stop_ids, replies)
+        sampler.tools = prompts[0].conversation.tools
+        with closing(EpisodeRunner(config, renderer, sampler.tools, None, keeps_attributes=True)) as runner:
+            return runner.run(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
 
     return play
 
@@ -283,11 +281,11 @@ def running(*codes):
 
 
 def reasons(episodes):
-    return [episode.failure and episode.failure.reason for episode in episodes]
+    return [episode.failure for episode in episodes]
 
 
 def contents(episode, role):
-    return [message["content"] for message in episode.dialogue.replies if message["role"] == role]
+    return [message["content"] for message in episode.replies if message["role"] == role]
 
 
 @pytest.mark.parametrize("template", [name for name in MODELS if "mistral" not in name])
@@ -306,16 +304,13 @@ def test_each_turn_is_served_what_the_template_gives(play, code, template):
         result = {"role": "tool", "name": "add", "tool_call_id": made["id"], "content": "5"}
         return [{"role": "assistant", "content": "", "tool_calls": [made]} | thought, result]
 
-    said, (wrong, error) = {"role": "assistant", "content": "Five"} | thought, episode.dialogue.replies[6:8]
+    said, (wrong, error) = {"role": "assistant", "content": "Five"} | thought, episode.replies[6:8]
     heard = {"role": "user", "content": "heard Five"}
-    assert episode.dialogue.replies == [*exchange(1), *exchange(2), said, heard, wrong, error, *exchange(3), said]
+    assert episode.replies == [*exchange(1), *exchange(2), said, heard, wrong, error, *exchange(3), said]
     assert error["content"].startswith("Error: malformed tool call")
-    assert (episode.reward, episode.counts) == (0.5, {"tool_calls": 4, "tool_errors": 1})
+    assert (episode.environment_reward, episode.tool_calls, episode.tool_errors) == (0.5, 4, 1)
 
-    messages, tools = (
-        [{"role": "user", "content": "Sum? Go."}, *episode.dialogue.replies],
-        episode.prompt.conversation.tools,
-    )
+    messages, tools = [{"role": "user", "content": "Sum? Go."}, *episode.replies], sampler.tools
     assert tools[0] == get_json_schema(load(f"{code}:add"))
     options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
     served = [tokenizer.apply_chat_template(messages[: 2 * turn + 1], **options) for turn in range(6)]
@@ -324,27 +319,35 @@ def test_each_turn_is_served_what_the_template_gives(play, code, template):
 
     # Each reply is trained once, after the very tokens that it was sampled after.
     trained = [
-        (trace.tokens[:at], token)
-        for trace in Trace.of(episode.dialogue.turns)
-        for at, token in enumerate(trace.tokens)
-        if trace.is_sampled[at]
+        (datum.tokens[:at].tolist(), token)
+        for datum in episode.datums()
+        for at, token in enumerate(datum.tokens)
+        if datum.is_target[at]
     ]
     sampled = zip(sampler.served, map(tokenizer.encode, script), strict=True)
     assert trained == [(prompt + reply[:at], token) for prompt, reply in sampled for at, token in enumerate(reply)]
-    continues = [turn.continues for turn in episode.dialogue.turns]
+    continues = [turn.continues for turn in episode.turns]
     assert continues[1] == (template != "gptoss")  # whose template writes a call in another order than its models do
     assert continues[3] == (not thought)  # reasoning is dropped once the user speaks
+
+    # Values for the episode's tokens are dealt to its sequences, and a token of weight 0 takes none.
+    places = np.arange(episode.length)
+    data = episode.datums(places % 2, place=places, whole=7, absent=None)
+    assert np.concatenate([datum.inputs["place"] for datum in data]).tolist() == places[1::2].tolist()
+    assert all(datum.inputs.keys() == {"place", "whole"} and set(datum.inputs["whole"]) == {7} for datum in data)
+    with pytest.raises(InputError, match=f"place: give one number, or one for each of the episode's {len(places)} "):
+        episode.datums(place=places[1:])
 
 
 def test_tokens_that_do_not_survive_decoding_stay(play):
     tokenizer = tokenizer_of("qwen3")
     odd = [tokenizer.encode("é")[0], tokenizer.bos_token_id, *tokenizer.encode(END)]
     [episode], _, sampler = play([odd, "a" * 400, "b" + END], tools=False, environment="Game")
-    [trace] = Trace.of(episode.dialogue.turns)
+    [datum] = episode.datums()
     assert sampler.served[1][len(sampler.served[0]) :][:3] == odd
     assert contents(episode, "user") == ["heard \ufffd", "heard " + "a" * 300]  # a cut reply goes to `step` too
     closing_token = len(sampler.served[1]) + 300
-    assert (trace.tokens[closing_token], trace.is_sampled[closing_token]) == (odd[-1], False)
+    assert (datum.tokens[closing_token], datum.is_target[closing_token]) == (odd[-1], False)
 
 
 @pytest.mark.parametrize("template", MODELS)
@@ -375,14 +378,14 @@ def test_mistakes_are_observations(play):
         "Error: TypeError: add() got an unexpected keyword argument 'c'",
     ]
     assert contents(episode, "user") == ["Error: malformed tool call: it names no function"]
-    assert (episode.failure, episode.counts) == (None, {"tool_calls": 6, "tool_errors": 4})
+    assert (episode.failure, episode.tool_calls, episode.tool_errors) == (None, 6, 4)
 
 
 def test_a_hang_or_a_crash_costs_only_its_episode(play, tmp_path):
     orphan = f"open('{tmp_path}/pid', 'w').write(str(subprocess.Popen(['sleep', '99'], start_new_session=True).pid))"
     codes = {"Hang": "time.sleep(99)", "Crash": "os._exit(3)", "Exit": "exit(4)", "Leave": orphan, "Fine": "1"}
     episodes, _, _ = play({name: [running(code), "Done" + END] for name, code in codes.items()}, tool_timeout=3)
-    assert {episode.failure.cause for episode in episodes[:3]} == {"completion"}
+    assert {episode.reward for episode in episodes[:3]} == {0}
     assert reasons(episodes) == [
         "the tool run took over grpo.tool_timeout, 3 s",
         "the tool run ended its process (status 3)",
@@ -396,18 +399,21 @@ def test_a_hang_or_a_crash_costs_only_its_episode(play, tmp_path):
 
 def test_a_call_whose_service_fails_is_repeated_in_its_order_and_the_model_never_sees_it(play, code):
     calls = [{"name": "flaky", "arguments": {"name": name, "times": 2 * (name == "b")}} for name in "abc"]
-    with closing(Environments(GrpoConfig(tools=f"{code}:flaky", retry_timeout=2))) as pool, pool.open(0) as tools:
+    with (
+        closing(Environments(GrpoConfig(tools=f"{code}:flaky", retry_timeout=2))) as pool,
+        closing(pool.open(0)) as tools,
+    ):
         assert [text for text, _ in tools.call(calls)] == ["a after [1]", "b after [1, 3]", "c after [1, 3, 1]"]
     [episode], _, _ = play([running("flaky('a', 1)"), END])
-    assert (contents(episode, "tool"), episode.counts["tool_errors"]) == (["a after [2]"], 0)
+    assert (contents(episode, "tool"), episode.tool_errors) == (["a after [2]"], 0)
     [episode], _, _ = play([running("flaky('a', 10**9)"), END], retry_timeout=0.2)
-    assert episode.failure.cause == "service" and episode.failure.reason.startswith("the tool run raised RuntimeError")
+    assert episode.reward is None and episode.failure.startswith("the tool run raised RuntimeError")
 
 
 def test_an_environment_whose_service_fails_is_called_again_as_it_was(play):
     [episode], _, _ = play(["a" + END, "b" + END], tools=False, environment="Remote", retry_timeout=5)
-    assert (episode.failure, episode.reward, contents(episode, "user")) == (None, 12, ["['a'] 1"])
-    assert episode.attributes["task"] == random.Random(episode.seed).random()
+    assert (episode.failure, episode.environment_reward, contents(episode, "user")) == (None, 12, ["['a'] 1"])
+    assert episode.environment["task"] == random.Random(episode.seed).random()
 
 
 def test_an_answer_that_is_read_late_is_kept(monkeypatch):
@@ -458,23 +464,24 @@ def test_verl_gets_the_text_that_it_would_decode(play, template):
     spaced = call.replace("<tool_call>\n", "<tool_call> ")  # the template respells this, which starts a new sequence
     rows = [{"prompt": "Sum?", "limit": 2}]
     [episode], _, _ = play([call, spaced, answer, answer], template, environment="Game", rows=rows)
-    assert [turn.continues for turn in episode.dialogue.turns] == [False, True, False, False]
+    assert [turn.continues for turn in episode.turns] == [False, True, False, False]
     opening = "\nassistant\n" + "<think>\n" * ("think" in template)
     result, heard = "\nuser\n<tool_response>\n5\n</tool_response>" + opening, "\nuser\nheard Five" + opening
-    assert episode.attempt().response == f"{call}{result}{spaced}{result}{answer}{heard}{answer}".replace(END, "")
+    assert episode.response == f"{call}{result}{spaced}{result}{answer}{heard}{answer}".replace(END, "")
 
 
 def test_an_episode_that_ends_at_a_call_or_a_cut_has_no_answer(play):
     script = {"A?": [QWEN_CALL + END], "B?": ["3 " * 200], "C?": ["3" + END]}
-    assert [episode.attempt().truncated for episode in play(script, max_turns=1)[0]] == [True, True, False]
+    style = Style(Reward(name="gsm8k"), Signature(frozenset({"truncated"}), frozenset(), False, False))
+    assert [row["truncated"] for row in style.rows(play(script, max_turns=1)[0])] == [True, True, False]
 
 
 def test_trls_step_is_a_tool_and_its_attributes_keep_their_types(play):
     turn = '<tool_call>\n{"name": "step", "arguments": {"clicks": 3}}\n</tool_call>' + END
-    [episode], _, _ = play([turn, "Done" + END], tools=False, environment="Dial")
-    assert [tool["function"]["name"] for tool in episode.prompt.conversation.tools] == ["step"]
-    assert (episode.failure, episode.reward, contents(episode, "tool")) == (None, None, ["at 3"])
-    assert episode.attributes == {"seen": {1: (2, 3)}, "at": {3, 4}}
+    [episode], _, sampler = play([turn, "Done" + END], tools=False, environment="Dial")
+    assert [tool["function"]["name"] for tool in sampler.tools] == ["step"]
+    assert (episode.failure, episode.environment_reward, contents(episode, "tool")) == (None, None, ["at 3"])
+    assert episode.environment == {"seen": {1: (2, 3)}, "at": {3, 4}}
 
 
 ARGS = '"""Acts.\n\n        Args:\n            a: It\n        """'
@@ -510,7 +517,7 @@ def test_mistrals_reasoning_is_kept_from_step_and_in_the_sequence(play):
     rows = [{"prompt": "Sum?", "limit": 2}]
     [episode], _, _ = play([call, answer, answer], "mistral_medium_3_5", environment="Game", rows=rows)
     assert (contents(episode, "tool"), contents(episode, "user")) == (["5"], ["heard Five"])
-    assert [turn.continues for turn in episode.dialogue.turns] == [False, True, True]
+    assert [turn.continues for turn in episode.turns] == [False, True, True]
 
 
 def test_half_of_a_character_in_a_call_is_a_malformed_call(play):
@@ -528,24 +535,24 @@ def test_episodes_do_not_wait_for_each_other(play, tmp_path):
 
 def test_turns_and_length_bound_an_episode(play):
     [episode], _, _ = play([QWEN_CALL + END] * 9, max_turns=3)
-    assert (len(episode.dialogue.turns), episode.is_out_of_room) == (3, False)
+    assert (len(episode.turns), episode.is_out_of_room) == (3, False)
     [episode], _, sampler = play([running("'x' * 10**7", "'short'")] + [running("'y' * 999")] * 9, length=2400)
     long, short, *_ = contents(episode, "tool")
     assert (long.lstrip("x"), short, len(sampler.served[1])) == (" [cut]", "short", 2400 - 300)
-    assert episode.dialogue.observations_cut == len(contents(episode, "tool")) - 1
-    assert max(len(trace.tokens) for trace in Trace.of(episode.dialogue.turns)) == 2400
+    assert episode.observations_cut == len(contents(episode, "tool")) - 1
+    assert max(len(datum.tokens) for datum in episode.datums()) == 2400
     [episode], _, _ = play([running(" " * 245 + "1")], length=len(sampler.served[0]) + 300)
-    assert (len(episode.dialogue.turns), episode.is_out_of_room) == (1, True)
+    assert (len(episode.turns), episode.is_out_of_room) == (1, True)
 
 
 def test_an_environment_in_trls_style_has_an_instance_for_each_episode(play):
     up = '<tool_call>\n{"name": "up", "arguments": {"by": "2"}}\n</tool_call>' + END
     rows = [{"to": 4}, {"to": 5}]  # with no prompt
     script = {"to 4": [up] * 4, "to 5": [up] * 4}
-    episodes, _, _ = play(script, tools=False, environment="Counter", rows=rows, size=2, max_turns=2)
-    assert [tool["function"]["name"] for tool in episodes[0].prompt.conversation.tools] == ["up"]
-    assert [episode.reward for episode in episodes] == [4, 4, 4, 4]
-    draws = [episode.dialogue.asked[0]["content"].split()[-2:] for episode in episodes]
+    episodes, _, sampler = play(script, tools=False, environment="Counter", rows=rows, size=2, max_turns=2)
+    assert [tool["function"]["name"] for tool in sampler.tools] == ["up"]
+    assert [episode.environment_reward for episode in episodes] == [4, 4, 4, 4]
+    draws = [episode.asked[0]["content"].split()[-2:] for episode in episodes]
     assert draws[0] == draws[1]  # a group plays one task
     assert all(one != other for one, other in zip(draws[1], draws[2], strict=True))
 
@@ -559,7 +566,7 @@ def test_the_manuals_examples_work_as_python_objects(tmp_path, monkeypatch):
         return GrpoConfig(**store_functions({"tools": [made["stock"]], "environment": made[environment]}, "grpo"))
 
     assert [tool["function"]["name"] for tool in describe(section("Counter")).tools] == ["stock", "add"]
-    with closing(Environments(section("Guess"))) as environments, environments.open(0) as game:
+    with closing(Environments(section("Guess"))) as environments, closing(environments.open(0)) as game:
         assert game.reset({"number": "7", "other": 1}).startswith("Guess")
         assert [game.step(reply)[1:] for reply in ("Hm", "9", " 7")] == [(-0.1, False), (0, False), (1, True)]
         assert game.call([{"name": "stock", "arguments": {"item": "pens"}}]) == [("944", False)]

@@ -15,10 +15,10 @@ import pytest
 import requests
 
 from lorafit.config.grpo import GrpoConfig
-from lorafit.rl.episode import Score, with_failures_at_worst
-from lorafit.rl.failures import Failure, Retries, failure_from
-from lorafit.rl.rewards import Scorer
-from tests.rl.test_rewards import attempt
+from lorafit.rl.episode import Episode, score_failures_as_worst
+from lorafit.rl.failures import CallFailure, Retries, failure_from
+from lorafit.rl.rewards import Rewards
+from tests.rl.test_rewards import episode, scored
 
 REWARDS = """\
 import asyncio, os, time, urllib.request
@@ -114,9 +114,9 @@ def file(tmp_path_factory):
 
 
 def score(reward, groups, **settings):
-    attempts = [replace(attempt(text), group=number) for number, texts in enumerate(groups) for text in texts]
-    with closing(Scorer(GrpoConfig(reward=reward, **settings), [])) as scorer:
-        return scorer.score(attempts)
+    episodes = [replace(episode(text), seed=number) for number, texts in enumerate(groups) for text in texts]
+    with closing(Rewards(GrpoConfig(reward=reward, **settings), [])) as scorer:
+        return scored(scorer, episodes)
 
 
 def rewards(scores):
@@ -207,10 +207,10 @@ def test_a_function_that_takes_only_whole_groups_waits_out_an_outage(file, judge
 @pytest.mark.parametrize(
     ("failure", "answered", "seconds"),
     [
-        (Failure("", "service"), [], 90),
-        (Failure("", "service"), [1.0], 22.5),
-        (Failure("", "service", is_rate_limit=True), [1.0], 90),
-        (Failure("", "service", retry_after=10**9), [], 90),
+        (CallFailure("", "service"), [], 90),
+        (CallFailure("", "service"), [1.0], 22.5),
+        (CallFailure("", "service", is_rate_limit=True), [1.0], 90),
+        (CallFailure("", "service", retry_after=10**9), [], 90),
     ],
 )
 def test_a_bad_minute_is_waited_out_with_backoff(monkeypatch, failure, answered, seconds):
@@ -228,7 +228,7 @@ def test_calls_that_failed_are_repeated_fewer_at_once():
         return [1.0] * len(calls)
 
     sizes = []
-    assert Retries(1).settle(send, range(32), [Failure("", "service")] * 32) == [1.0] * 32
+    assert Retries(1).settle(send, range(32), [CallFailure("", "service")] * 32) == [1.0] * 32
     assert sizes[0] == 1 < sizes[-2] < 8
 
 
@@ -257,9 +257,18 @@ def test_an_outage_of_one_reward_does_not_excuse_the_failure_of_another(file, ju
     assert found.reward == 0 and "SyntaxError" in found.failure
 
 
-def test_a_failure_has_the_rounds_worst_in_every_part():
-    sound = [Score(1.0, {"right": 1.0, "right/acc": 1.0, "brief": 0.0}), Score(-2.0, {"right": -1.0, "brief": -1.0})]
-    failed, left_out = Score(0.0, {"brief": -0.5}, "raised"), Score(None, {}, "is down")
-    worst = Score(-2.0, {"right": -1.0, "right/acc": 0.0, "brief": -0.5}, "raised")
-    assert with_failures_at_worst([*sound, failed, left_out]) == [*sound, worst, left_out]
-    assert with_failures_at_worst([sound[0], failed])[1].reward == 0
+def test_a_failure_has_the_rounds_worst_in_every_part_though_the_round_grows():
+    def figures(episodes):
+        return [(each.reward, each.reward_parts) for each in episodes]
+
+    good = Episode(reward=1.0, reward_parts={"right": 1.0, "right/acc": 1.0, "brief": 0.0})
+    bad = Episode(reward=-2.0, reward_parts={"right": -1.0, "brief": -1.0})
+    failed, left_out = Episode(reward_parts={"brief": -0.5}), Episode()
+    failed.fail(CallFailure("raised"), leave_out=False)
+    left_out.fail(CallFailure("is down", "service"), leave_out=False)
+    others = figures([good, bad, left_out])
+    score_failures_as_worst([good, failed])
+    assert figures([failed]) == [(0, {"right": 0.0, "right/acc": 0.0, "brief": -0.5})]
+    score_failures_as_worst([good, failed, bad, left_out])
+    assert figures([failed]) == [(-2, {"right": -1.0, "right/acc": 0.0, "brief": -0.5})]
+    assert figures([good, bad, left_out]) == others and others[2] == (None, {})

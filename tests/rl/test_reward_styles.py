@@ -9,9 +9,9 @@ import pytest
 from lorafit.api.objects import store_functions
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
-from lorafit.rl.reward_styles import TrainerState
-from lorafit.rl.rewards import Scorer
-from tests.rl.test_rewards import attempt
+from lorafit.rl.reward_function import TrainerState
+from lorafit.rl.rewards import Rewards
+from tests.rl.test_rewards import episode, scored
 
 WHY, HI = {"role": "user", "content": "why"}, {"role": "assistant", "content": "hi"}
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "answer": "3 + 4 = 7", "score": 99}
@@ -22,11 +22,11 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
 
 
-def score(reward, attempts, *state, log_file=None):
+def score(reward, episodes, *state, log_file=None):
     """Functions go as the Python API sends them."""
     grpo = GrpoConfig(reward=store_functions(reward, "grpo.reward"), reward_workers=1)
-    with closing(Scorer(grpo, attempts[0].columns, log_file)) as scorer:
-        return scorer.score(attempts, *state)
+    with closing(Rewards(grpo, episodes[0].columns, log_file)) as rewards:
+        return scored(rewards, episodes, *state)
 
 
 def trl(function, **keys):
@@ -43,14 +43,21 @@ def test_trls_own_rewards_give_what_they_give_in_trl(tmp_path):
         "repetition_penalty_reward": rewards.get_repetition_penalty_reward(2),
     }
     rows = [(r"<think>so</think>\boxed{0.5}", r"$\frac12$"), (r"no no no \boxed{3}", "$4$"), ("<think></think>", "?")]
-    attempts = [attempt(text, solution=solution) for text, solution in rows]
-    scores = score([trl(f, weight=2) for f in functions.values()], attempts, log_file=tmp_path / "rewards.log")
-    assert [each.parts.get("accuracy_reward") for each in scores] == [1, 0, None]  # it does not apply to the last
-    assert [each.parts["think_format_reward"] for each in scores] == [1, 0, 1]
-    assert 0.5 < scores[0].parts["cosine_scaled_reward"] < 1 and "cosine_scaled_reward" not in scores[2].parts
-    penalties = functions["repetition_penalty_reward"]([each.completion_ids for each in attempts])
-    assert [each.parts["repetition_penalty_reward"] for each in scores] == penalties
-    assert [each.reward for each in scores] == pytest.approx([2 * sum(each.parts.values()) for each in scores])
+    episodes = [episode(text, solution=solution) for text, solution in rows]
+    scores = score([trl(f, weight=2) for f in functions.values()], episodes, log_file=tmp_path / "rewards.log")
+    assert [each.reward_parts.get("accuracy_reward") for each in scores] == [
+        1,
+        0,
+        None,
+    ]  # it does not apply to the last
+    assert [each.reward_parts["think_format_reward"] for each in scores] == [1, 0, 1]
+    assert (
+        0.5 < scores[0].reward_parts["cosine_scaled_reward"] < 1
+        and "cosine_scaled_reward" not in scores[2].reward_parts
+    )
+    penalties = functions["repetition_penalty_reward"]([each.sampled_tokens for each in episodes])
+    assert [each.reward_parts["repetition_penalty_reward"] for each in scores] == penalties
+    assert [each.reward for each in scores] == pytest.approx([2 * sum(each.reward_parts.values()) for each in scores])
     assert "gold_parsed: " in (tmp_path / "rewards.log").read_text()
 
 
@@ -62,8 +69,8 @@ def test_trls_keywords():
         log_metric("calls", 2)
         return [trainer_state.global_step / trainer_state.max_steps, None, float("nan")]
 
-    first, *others = score(trl(check), [attempt("hi", level=n) for n in range(3)], TrainerState(2, 8))
-    assert (first.reward, first.parts) == (0.25, {"check": 0.25, "check/calls": 1.5}), first.failure
+    first, *others = score(trl(check), [episode("hi", level=n) for n in range(3)], TrainerState(2, 8))
+    assert (first.reward, first.reward_parts) == (0.25, {"check": 0.25, "check/calls": 1.5}), first.failure
     assert {(each.reward, each.failure) for each in others} == {(None, "no reward applies: check returned None")}
 
 
@@ -79,7 +86,7 @@ def test_trls_keywords():
     ],
 )
 def test_a_failure_that_another_style_explains_says_so(reward, advice):
-    [found] = score(reward, [attempt("hi")])
+    [found] = score(reward, [episode("hi")])
     assert advice in found.failure if advice else "`style" not in found.failure
 
 
@@ -92,10 +99,15 @@ def test_verls_function_is_known_by_its_signature():
     def batched(data_sources, solution_strs, ground_truths, extra_infos):
         return [{"score": len(text), "nan": float("nan"), "list": [1]} for text in solution_strs]
 
-    right, wrong = (attempt(text, **VERL_ROW, extra_info={"split": "train", "num_turns": 9}) for text in ("is 7", "8"))
+    right, wrong = (episode(text, **VERL_ROW, extra_info={"split": "train", "num_turns": 9}) for text in ("is 7", "8"))
     scores = score([partial(compute_score, bonus=10), {"name": batched, "weight": 0}], [right, wrong])
     assert [each.reward for each in scores] == [11, 10], scores
-    assert scores[0].parts == {"compute_score": 11, "batched": 4, "compute_score/acc": 1, "compute_score/turns": 2}
+    assert scores[0].reward_parts == {
+        "compute_score": 11,
+        "batched": 4,
+        "compute_score/acc": 1,
+        "compute_score/turns": 2,
+    }
 
 
 def test_verls_function_on_rows_that_are_not_verls():
@@ -103,8 +115,8 @@ def test_verls_function_on_rows_that_are_not_verls():
         return solution_str == ground_truth
 
     wrapped = {"name": lambda *args, **kwargs: {"acc": kwargs["ground_truth"]}, "style": "verl"}
-    [found] = score([same, wrapped], [attempt("7", answer="7")])
-    assert found.parts == {"same": 1} and "{'acc': '7'}, which has no `score`" in found.failure
+    [found] = score([same, wrapped], [episode("7", answer="7")])
+    assert found.reward_parts == {"same": 1} and "{'acc': '7'}, which has no `score`" in found.failure
 
 
 def test_the_conversation_and_its_tokens_go_only_to_a_function_that_names_them(caplog):
@@ -114,16 +126,16 @@ def test_the_conversation_and_its_tokens_go_only_to_a_function_that_names_them(c
         lambda completions, messages: [messages == [[WHY, HI, tool, HI]]],
         lambda **kwargs: kwargs == {"prompt": "why", "completion": "hi"},
     ]
-    assert score(rewards, [replace(attempt("hi"), replies=[HI, tool, HI])])[0].reward == 3
+    assert score(rewards, [replace(episode("hi"), replies=[HI, tool, HI])])[0].reward == 3
     assert not caplog.text
 
 
 def test_a_column_keeps_its_name(caplog):
     rewards = [lambda completion, messages: messages, lambda solution_str: solution_str]
-    assert score(rewards, [attempt("hi", messages=2, solution_str=3)])[0].reward == 5
+    assert score(rewards, [episode("hi", messages=2, solution_str=3)])[0].reward == 5
     assert "the data's column `messages`" in caplog.text
     with pytest.raises(InputError, match=r"nothing that was sampled. Set data.ignore_columns=\[messages\]"):
-        score(lambda messages: messages[-1] == HI, [attempt("hi", messages=[WHY, HI])])
+        score(lambda messages: messages[-1] == HI, [episode("hi", messages=[WHY, HI])])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +149,7 @@ def test_a_column_keeps_its_name(caplog):
 )
 def test_what_a_style_cannot_give_is_refused_at_once(reward, message):
     with pytest.raises(InputError, match=message):
-        score(reward, [attempt("hi")])
+        score(reward, [episode("hi")])
 
 
 def test_a_built_in_reward_takes_no_style():

@@ -2,16 +2,16 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from dataclasses import replace
 
 import psutil
 import pytest
 
 from lorafit.config.grpo import GrpoConfig
 from lorafit.errors import InputError
-from lorafit.rl import built_in
-from lorafit.rl.reward_styles import Attempt
-from lorafit.rl.rewards import Scorer
+from lorafit.rl import Episode, Turn, built_in
+from lorafit.rl.reward_function import TrainerState
+from lorafit.rl.rewards import Rewards
+from lorafit.sampling.protocol import Completion
 
 REWARDS = '''\
 from __future__ import annotations
@@ -82,15 +82,21 @@ def file(tmp_path_factory):
     return folder / "math.py"
 
 
-def attempt(completion, **columns):
+def episode(completion, is_cut=False, **columns):
     asked, replies = [{"role": "user", "content": "why"}], [{"role": "assistant", "content": completion}]
     ids = list(completion.encode())
-    return Attempt(columns, asked, replies, completion, ids, ids, completion)
+    turn = Turn([0], Completion(ids, [-1.0] * len(ids), is_cut, ""))
+    return Episode(columns, asked, replies, [turn], completion, response_ids=ids, response=completion)
+
+
+def scored(rewards, episodes, state=None):
+    rewards.score(episodes, state or TrainerState(1, 1))
+    return episodes
 
 
 def score(reward, completions, timeout=30, **columns):
-    with closing(Scorer(GrpoConfig(reward=reward, reward_timeout=timeout), columns)) as scorer:
-        return scorer.score([attempt(text, **columns) for text in completions])
+    with closing(Rewards(GrpoConfig(reward=reward, reward_timeout=timeout), columns)) as rewards:
+        return scored(rewards, [episode(text, **columns) for text in completions])
 
 
 @pytest.mark.parametrize(
@@ -133,9 +139,9 @@ def test_an_unusable_reference_is_a_failure_and_not_a_zero(reward, answer):
 
 def test_no_column_tells_a_built_in_reward_how_the_reply_ended():
     columns = {"answer": 6, "truncated": False, "starts_in_reasoning": True}
-    with closing(Scorer(GrpoConfig(reward="gsm8k"), columns)) as scorer:
-        whole = attempt("1 + 5 = 6 in", **columns)
-        assert [each.reward for each in scorer.score([whole, replace(whole, truncated=True)])] == [1, 0]
+    with closing(Rewards(GrpoConfig(reward="gsm8k"), columns)) as rewards:
+        both = [episode("1 + 5 = 6 in", is_cut, **columns) for is_cut in (False, True)]
+        assert [each.reward for each in scored(rewards, both)] == [1, 0]
 
 
 def test_a_weighted_list_of_every_form(file):
@@ -146,7 +152,7 @@ def test_a_weighted_list_of_every_form(file):
         {"name": f"{file}:whole_batch", "weight": 0.5},
     ]
     first, second = score(rewards, ["a", "abc"], answer=10, level="unused")
-    assert first.parts == {"length": 1, "columns_2": 113, "columns_3": 13, "whole_batch": 14}
+    assert first.reward_parts == {"length": 1, "columns_2": 113, "columns_3": 13, "whole_batch": 14}
     assert (first.reward, second.reward) == (1 - 226 + 7, 3 - 226 + 8)
 
 
@@ -191,15 +197,15 @@ def test_a_reward_ends_on_time_with_every_process_that_it_started(file, seconds)
         f"forks('{seconds}') and os._exit(3)": "status 3",
         f"forks('{seconds}') and sys.exit(3)": "status 3",
     }
-    with closing(Scorer(GrpoConfig(reward=f"{file}:acts", reward_timeout=2), [])) as scorer:
-        scores = scorer.score([attempt(text) for text in failures])
+    with closing(Rewards(GrpoConfig(reward=f"{file}:acts", reward_timeout=2), [])) as rewards:
+        scores = scored(rewards, [episode(text) for text in failures])
         assert all(reason in each.failure for each, reason in zip(scores, failures.values(), strict=True)), scores
         assert not sleeping(seconds)
 
 
 def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
-    with closing(Scorer(GrpoConfig(reward=f"{file}:waits_async", reward_timeout=1), [])) as scorer:
-        assert "reward_timeout" in scorer.score([attempt(seconds)])[0].failure
+    with closing(Rewards(GrpoConfig(reward=f"{file}:waits_async", reward_timeout=1), [])) as rewards:
+        assert "reward_timeout" in scored(rewards, [episode(seconds)])[0].failure
         assert not sleeping(seconds)
 
 
@@ -215,8 +221,8 @@ def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
 
 
 def test_what_a_reward_prints_goes_to_its_log(file, tmp_path, capfd):
-    with closing(Scorer(GrpoConfig(reward=f"{file}:length"), [], tmp_path / "logs/rewards.log")) as scorer:
-        scorer.score([attempt("")])
+    with closing(Rewards(GrpoConfig(reward=f"{file}:length"), [], tmp_path / "logs/rewards.log")) as rewards:
+        scored(rewards, [episode("")])
     assert (tmp_path / "logs/rewards.log").read_text() == "a reward may print\n" and not capfd.readouterr().out
     assert (tmp_path / "logs/rewards.log").stat().st_mode & 0o077 == 0  # it may hold rows or keys
 
@@ -251,7 +257,7 @@ def test_async_calls_run_together_and_time_out_alone(file):
 def test_a_reward_that_cannot_work_is_refused_at_once(file, reward, message):
     before = psutil.Process().children()
     with pytest.raises(InputError, match=message):
-        Scorer(GrpoConfig(reward=reward | {"name": reward["name"].replace("FILE", str(file))}), ["level"])
+        Rewards(GrpoConfig(reward=reward | {"name": reward["name"].replace("FILE", str(file))}), ["level"])
     assert psutil.Process().children() == before
 
 
@@ -259,4 +265,4 @@ def test_a_reward_that_cannot_work_is_refused_at_once(file, reward, message):
 def test_a_file_that_fails_to_import_is_refused(tmp_path, source, message):
     (tmp_path / "broken.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        Scorer(GrpoConfig(reward=f"{tmp_path}/broken.py:score"), [])
+        Rewards(GrpoConfig(reward=f"{tmp_path}/broken.py:score"), [])

@@ -2,19 +2,18 @@
 
 import math
 import statistics
+from unittest import mock
 
 import pytest
 import torch
 
+from lorafit import Config
 from lorafit.backends.protocol import Targets
-from lorafit.config.grpo import GrpoConfig
-from lorafit.engine.batch import Batch as FlatBatch
+from lorafit.engine.batch import Batch
 from lorafit.engine.losses import bind, named_loss
-from lorafit.rl.episode import Group, Sample, Score, Turn
+from lorafit.rl import Episode, Group, Turn
 from lorafit.sampling.protocol import Completion
-from lorafit.tasks.grpo.advantages import group_advantages
-from lorafit.tasks.grpo.algorithm import Algorithm
-from lorafit.tasks.grpo.batch import Batch
+from lorafit.tasks import grpo
 from tests.models import VOCAB
 from tests.ranks import run_on_ranks
 from tests.reference import base_model, make_trainer, peft_model, random_adapter, reference_logprobs
@@ -28,23 +27,31 @@ FULL = {"granularity": "full", "method": "uniform", "num_layers": 1}
 LAYOUTS = {"dp": {}, "tp": {"tensor": 2}, "pp": {"pipeline": 2}, "cp": {"context": 2}}
 
 
-def algorithm_of(loss, **settings):
-    return Algorithm.of(GrpoConfig(loss=loss, **settings), LIMIT)
+def config_of(loss, **settings):
+    return Config(
+        model={"path": "unused"},
+        data={"train": __file__},
+        grpo={"loss": loss, **settings},
+        rollout={"max_new_tokens": LIMIT},
+    )
 
 
 def flat(data):
-    return FlatBatch.of(data, max_length=48, vocabulary=VOCAB)
+    return Batch.of(data, max_length=48, vocabulary=VOCAB)
 
 
 def examples_of(groups):
-    return flat(Batch(groups, {}).sequences()).data()
+    return [each for episode in grpo.episodes_of(groups) for each in episode.datums()]
 
 
-def policy_loss(groups, algorithm, old=None, reference=None, device="cpu"):
-    """As a rank gets it."""
-    batch = Batch(groups, {}, None if old is None else old.tolist())
-    data = batch.data(algorithm, None if reference is None else reference.split(LENGTHS))
-    return bind(named_loss("policy"), flat(data).inputs, algorithm.loss_options, torch.device(device))
+def policy_loss(groups, config, old=None, reference=None, device="cpu"):
+    """The loss as a rank gets it, with every episode in it. test_grpo.py checks that skipping some changes nothing."""
+    if old is not None:
+        for episode, values in zip(grpo.episodes_of(groups), old.split(LENGTHS), strict=True):
+            episode.old_logprobs = values.tolist()
+    with mock.patch.object(grpo, "needs_pass", lambda *_: [True] * len(grpo.episodes_of(groups))):
+        data = grpo.make_data(groups, config, None if reference is None else reference.split(LENGTHS))
+    return bind(named_loss("policy"), flat(data).inputs, grpo.loss_options(config), torch.device(device))
 
 
 def make_groups(samples=SAMPLES, sampled=None):
@@ -56,7 +63,7 @@ def make_groups(samples=SAMPLES, sampled=None):
 
     def sample(prompt, length, reward):
         completion = Completion(tokens(length), [next(logprobs) for _ in range(length)], length == LIMIT, "v")
-        return Sample([Turn(prompt, completion)], "", Score(reward, {}))
+        return Episode(turns=[Turn(prompt, completion)], reward=reward)
 
     def group(prompt, members):
         return Group("", [sample(prompt, *each) for each in members])
@@ -138,8 +145,8 @@ def logprobs():
 def test_value_and_gradient_equal_the_formula(loss, first_step, settings, logprobs):
     old, sampled, reference = nearby(logprobs)
     expected = formula(loss, logprobs, logprobs.detach() if first_step else old, sampled, reference, **settings)
-    algorithm = algorithm_of(loss, **settings)
-    ours = policy_loss(make_groups(sampled=sampled), algorithm, None if first_step else old, reference)
+    config = config_of(loss, **settings)
+    ours = policy_loss(make_groups(sampled=sampled), config, None if first_step else old, reference)
     value, _ = in_micro_batches(ours, logprobs)
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (value, expected)))
@@ -152,7 +159,7 @@ def test_the_dual_clip_and_the_kl_cap(loss, bound, logprobs):
     old, settings = old - 1.5, {"tis_cap": 2.0, "kl_coef": 0.3}  # whole sequences have become more likely
     expected = formula(loss, logprobs, old, sampled, reference, **settings, **bound)
     assert abs(expected - formula(loss, logprobs, old, sampled, reference, **settings)) > 1e-3
-    ours = policy_loss(make_groups(sampled=sampled), algorithm_of(loss, **settings, **bound), old, reference)
+    ours = policy_loss(make_groups(sampled=sampled), config_of(loss, **settings, **bound), old, reference)
     value, _ = in_micro_batches(ours, logprobs)
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (value, expected)))
@@ -160,12 +167,10 @@ def test_the_dual_clip_and_the_kl_cap(loss, bound, logprobs):
 
 def test_metrics_are_means_over_the_sampled_tokens(logprobs):
     old, sampled, _ = nearby(logprobs)
-    groups, algorithm = make_groups(sampled=sampled), algorithm_of("grpo")
-    _, metrics = in_micro_batches(policy_loss(groups, algorithm, old), logprobs)
+    groups, config = make_groups(sampled=sampled), config_of("grpo")
+    _, metrics = in_micro_batches(policy_loss(groups, config, old), logprobs)
     r, ratio = (old - sampled).exp(), (logprobs - old).exp()
-    sign = torch.tensor([a for g in groups for a in group_advantages(g, algorithm)]).repeat_interleave(
-        torch.tensor(LENGTHS)
-    )
+    sign = torch.tensor(grpo.advantages_of(groups, config)).repeat_interleave(torch.tensor(LENGTHS))
     clipped = ((sign > 0) & (ratio > 1.2)) | ((sign < 0) & (ratio < 0.8))
     expected = {"rollout_kl": r - 1 - r.log(), "clip_fraction": clipped.float(), "entropy": -logprobs}
     assert metrics == pytest.approx({name: values.mean().item() for name, values in expected.items()}, rel=1e-5)
@@ -175,14 +180,14 @@ def test_metrics_are_means_over_the_sampled_tokens(logprobs):
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [1e9 + 0.1] * 7, [None, 0.7, None], [None, None]])
 def test_a_group_without_signal_has_no_advantage(rewards):
     [group] = make_groups([[(2, reward) for reward in rewards]])
-    assert group_advantages(group, algorithm_of("grpo")) == [0.0] * len(rewards)
+    assert grpo.advantages_of([group], config_of("grpo")) == [0.0] * len(rewards)
     assert not group.has_signal
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_wild_ratios_stay_finite(loss, logprobs):
     ours = policy_loss(
-        make_groups(sampled=logprobs.detach() - 9999), algorithm_of(loss, kl_coef=1.0), *[logprobs.detach() - 200] * 2
+        make_groups(sampled=logprobs.detach() - 9999), config_of(loss, kl_coef=1.0), *[logprobs.detach() - 200] * 2
     )
     value, metrics = in_micro_batches(ours, logprobs)
     assert all(map(math.isfinite, [value.item(), *metrics.values(), *torch.autograd.grad(value, logprobs)[0].tolist()]))
@@ -203,13 +208,11 @@ def steps_on(world, folder, parallel, recompute):
     for loss in LOSSES:
         figures[loss] = step(
             examples,
-            policy_loss(make_groups(sampled=sampled), algorithm_of(loss, kl_coef=0.3), old, reference, world.device),
+            policy_loss(make_groups(sampled=sampled), config_of(loss, kl_coef=0.3), old, reference, world.device),
         )
     lone = make_groups([[(LIMIT, 1.0)]])
     return figures | {
-        "lone": step(
-            examples_of(lone), policy_loss(lone, algorithm_of("gspo", mask_truncated=True), device=world.device)
-        )
+        "lone": step(examples_of(lone), policy_loss(lone, config_of("gspo", mask_truncated=True), device=world.device))
     }
 
 
