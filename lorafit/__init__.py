@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from lorafit import rl
     from lorafit.api.results import PointResult, RunResult, SweepResult
     from lorafit.backends.protocol import StepResult
     from lorafit.cli.main import main
@@ -43,6 +44,7 @@ __all__ = [
     "dpo",
     "grpo",
     "main",
+    "rl",
     "sft",
 ]
 
@@ -65,6 +67,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rl":
+        return importlib.import_module("lorafit.rl")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"lorafit.{module}"), name)

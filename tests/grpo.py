@@ -10,8 +10,8 @@ import torch
 from tokenizers import Regex, normalizers
 
 from lorafit import Adapter, Engine
+from lorafit.rl import Episode, Turn
 from lorafit.sampling.protocol import Request
-from lorafit.tasks.grpo.batch import as_datum
 from tests.commands import read_metrics, write_sums
 from tests.engines import open_engine
 from tests.reference import random_adapter
@@ -128,7 +128,8 @@ def sample(policy, requests=REQUESTS):
 
 def rollout_kl(policy, groups, requests=REQUESTS, temperature=0.7, adapter=None):
     pairs = [(request.tokens, c) for request, group in zip(requests, groups, strict=True) for c in group]
-    ours = torch.cat((adapter or policy.adapter).logprobs([as_datum(*pair) for pair in pairs], temperature=temperature))
+    data = Episode(turns=[Turn(*pair) for pair in pairs]).datums()
+    ours = torch.cat((adapter or policy.adapter).logprobs(data, temperature=temperature))
     ratio = (ours - torch.tensor([value for _, completion in pairs for value in completion.logprobs])).double().exp()
     return (ratio - 1 - ratio.log()).mean().item()
 

@@ -30,7 +30,7 @@ from lorafit.models.files import context_length, model_folder, read_config, read
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
-from lorafit.rl.environments import load_data
+from lorafit.rl.environments import load_rollout_prompts
 from lorafit.rl.teacher_tokens import with_teacher_stops
 from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 
@@ -43,7 +43,9 @@ MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
 
 def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
     """Read the rows in the shape that the config's task takes."""
-    return (load_data if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(config, renderer)
+    return (load_rollout_prompts if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(
+        config, renderer
+    )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
+from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt
 from lorafit.engine.adapter import Adapter
-from lorafit.engine.datum import Datum
 from lorafit.errors import RunError
 from lorafit.run import Run
 from lorafit.sampling.protocol import Request

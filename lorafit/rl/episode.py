@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, TypeAdapter
 
 from lorafit.data.chat.messages import Message
-from lorafit.engine.datum import Datum
+from lorafit.data.datum import Datum
 from lorafit.errors import InputError
 from lorafit.rl.failures import CallFailure
 from lorafit.sampling.protocol import Completion

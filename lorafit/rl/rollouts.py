@@ -9,9 +9,9 @@ from itertools import batched, chain, islice
 from statistics import fmean
 from typing import Any, Self
 
+from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
-from lorafit.engine.datum import Datum
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.rl.episode import Episode, Group, score_failures_as_worst

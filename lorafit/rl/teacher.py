@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.config.distill import SAME_FAMILY
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
+from lorafit.config.teacher import SAME_FAMILY
 from lorafit.data.chat.template import LAST, QUESTION, REPLY
+from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Policy, TeacherModel
-from lorafit.engine.datum import Datum
 from lorafit.errors import InputError, RunError
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.episode import Episode

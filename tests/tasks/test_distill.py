@@ -3,7 +3,6 @@
 import json
 import shutil
 from statistics import fmean
-from unittest import mock
 
 import pytest
 import torch
@@ -12,14 +11,12 @@ import lorafit
 from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.report.page import report_page
-from lorafit.tasks.distill import train as distill
-from lorafit.tasks.grpo import loop
 from tests.commands import curve, invoke, read_metrics, train_here
 from tests.engines import open_engine
 from tests.grpo import make_project, multi_turn, read_rollouts
 from tests.models import save_tiny_model
 from tests.reference import base_model
-from tests.teachers import check_first_step, logprobs_of, save_random_adapter, with_adapter
+from tests.teachers import check_first_step, logprobs_of, save_random_adapter, taught_episodes, with_adapter
 from tests.tokenizer import TEMPLATE, byte_tokenizer, save_tiny_tokenizer
 
 RECIPE = """\
@@ -109,16 +106,15 @@ def test_a_run_stopped_within_a_rollout_resumes_exactly(world, recipe, settings,
 
 
 def test_eval_compares_the_means_over_tokens(world, recipe, teacher, unbroken, tmp_path):
-    checkpoint, pairs = find_checkpoint(unbroken), []
-    sample = distill.held_out_pairs
+    checkpoint = find_checkpoint(unbroken)
     with (
         open_engine(world, evaluation_plan(checkpoint, tmp_path, ["grpo.reward=gsm8k"], None, 1)) as engine,
-        mock.patch.object(distill, "held_out_pairs", lambda *given: pairs.extend(sample(*given)) or pairs),
+        taught_episodes() as calls,
     ):
         result = evaluate(engine, checkpoint.config.lora)
     students = base_model(recipe.parent / "model"), with_adapter(recipe, unbroken / "adapter")
-    for figure, student, samples in zip((result.base, result.adapter), students, zip(*pairs, strict=True), strict=True):
-        expected = logprobs_of(student, samples, 1) - logprobs_of(teacher, samples, 1)
+    for figure, student, episodes in zip((result.base, result.adapter), students, calls, strict=True):
+        expected = logprobs_of(student, episodes, 1) - logprobs_of(teacher, episodes, 1)
         assert figure.mean == pytest.approx(expected.mean().item(), abs=1e-4)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_teacher_kl"])
     assert [result.metric, *(more.metric for more in result.more)] == ["teacher_kl", "reward"]
@@ -158,14 +154,14 @@ def test_a_teacher_that_ends_turns_with_another_token_scores_the_act_of_stopping
     folder = shutil.copytree(recipe.parent / "teacher", tmp_path / "teacher")
     save_tiny_tokenizer(folder, TEMPLATE.replace("eos_token", "'<unk>'"))
     words = [f"distill.teacher={folder}", "train.steps=1", "grpo.group_size=24", "rollout.temperature=3"]
-    with mock.patch.object(loop, "rollout_rows", wraps=loop.rollout_rows) as written:
+    with taught_episodes() as calls:
         train_here(world, recipe, tmp_path / "run", *words)
     model, ends = base_model(folder), set()
-    for sample in (sample for group in written.call_args.args[0] for sample in group.samples):
-        [turn], last = sample.turns, sample.turns[0].completion.tokens[-1]
+    for episode in calls[0]:
+        [turn], last = episode.turns, episode.turns[0].completion.tokens[-1]
         before = torch.tensor([turn.read + turn.completion.tokens[:-1]])
         logprobs = (model(input_ids=before).logits[0, -1] / 3).log_softmax(-1)
-        assert sample.teacher[-1] == pytest.approx(
+        assert episode.teacher_logprobs[-1] == pytest.approx(
             logprobs[[0, 2] if last == 2 else [last]].logsumexp(0).item(), abs=1e-4
         )
         ends |= set() if turn.completion.truncated else {last}

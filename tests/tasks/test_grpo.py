@@ -12,15 +12,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lorafit import rl
 from lorafit.backends.trainer import Trainer
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
 from lorafit.runs.ownership import Ownership
 from lorafit.sampling import build
 from lorafit.sampling.transformers_sampler import TransformersSampler
-from lorafit.tasks.grpo import loop
-from lorafit.tasks.grpo.batch import Batch
-from tests.commands import adapter_of, read_metrics, train_here
+from lorafit.tasks import grpo
+from tests.commands import adapter_of, checkpoints_of, read_metrics, train_here
 from tests.engines import open_engine, plan_for, train, train_on
 from tests.grpo import KL_LIMIT, make_project, read_rollouts
 from tests.tokenizer import tiny_tokenizer
@@ -84,14 +84,14 @@ def test_later_steps_of_a_rollout_are_clipped_against_the_policy_that_sampled(un
 
 
 def test_one_step_a_rollout_takes_no_extra_forward_pass(world, recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
+    monkeypatch.setattr(rl, "check_sync", lambda *_: None)
     monkeypatch.setattr("lorafit.Adapter.is_finite", lambda _: True)  # which only a save asks
     monkeypatch.delattr(Trainer, "logprobs")
     assert len(read_metrics(train_here(world, recipe, tmp_path))) == 4
 
 
 def test_the_trial_sync_leaves_no_trace(world, recipe, busy, unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
+    monkeypatch.setattr(rl, "check_sync", lambda *_: None)
     assert figures(train_here(world, recipe, tmp_path, *busy)) == figures(unbroken)
 
 
@@ -174,7 +174,7 @@ def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recip
         passes.append(len(batch))
         return packs(self, batch, offsets)
 
-    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
+    monkeypatch.setattr(rl, "check_sync", lambda *_: None)
     monkeypatch.setattr(Trainer, "_packs", counted)
     reward = with_reward(tmp_path, "sum(map(ord, completion)) % 7 if int(answer) % 2 else 0")
     settings = [reward, f"grpo.loss={loss}", "grpo.resample_rounds=0", "grpo.steps_per_rollout=2", "train.steps=2"]
@@ -182,7 +182,7 @@ def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recip
     first, second = (sum(row["advantage"] != 0 for row in read_rollouts(skipping) if row["step"] == n) for n in (1, 2))
     assert passes == [second, first, second, 1]  # the second step's old log-probs come first, and a save's probe last
     assert first + second < 24
-    monkeypatch.setattr(Batch, "computed", lambda *_: range(12))
+    monkeypatch.setattr(grpo, "needs_pass", lambda *_: [True] * 12)
     whole = train_here(world, recipe, tmp_path / "whole", *settings)
     for name in ("loss", "grad_norm", "tokens"):
         ours, theirs = ([line[name] for line in read_metrics(run)] for run in (skipping, whole))
@@ -196,7 +196,7 @@ def test_a_step_with_no_signal_checks_the_sampler_on_one_group(world, recipe, tm
         return submit(self, engine, [replace(request, temperature=0.1) for request in requests])
 
     submit = TransformersSampler.submit
-    monkeypatch.setattr(loop, "check_sync", lambda *_: None)
+    monkeypatch.setattr(rl, "check_sync", lambda *_: None)
     monkeypatch.setattr(TransformersSampler, "submit", too_cold)
     settings = [with_reward(tmp_path, "1"), "train.steps=1", "train.share_prefixes=false"]
     [line] = read_metrics(train_here(world, recipe, tmp_path / "run", *settings))
@@ -248,6 +248,21 @@ def test_samples_that_are_left_out_are_counted_and_are_not_zeros(world, recipe, 
 def test_a_reward_that_always_fails_stops_the_run(world, recipe, tmp_path):
     with pytest.raises(RunError, match=r"failed for all 12 completions: score raised NameError.*mine.py, line 2"):
         train_here(world, recipe, tmp_path / "run", with_reward(tmp_path, "misspelt"))
+
+
+def test_a_round_that_fails_whole_saves_the_run_and_a_resume_takes_the_same_prompts(world, recipe, tmp_path):
+    """The reward scores the first rollout's 12 completions, and then fails for as long as the file `down` exists."""
+    (tmp_path / "down").touch()
+    source = "import os\ncalls = []\ndef score(completion):\n    calls.append(1)\n"
+    source += f"    assert len(calls) <= 12 or not os.path.exists('{tmp_path}/down')\n    return len(set(completion))\n"
+    (tmp_path / "mine.py").write_text(source)
+    settings = [f"grpo.reward={tmp_path}/mine.py:score", "train.steps=2"]
+    with pytest.raises(RunError, match="failed for all 12 completions"):
+        train_here(world, recipe, tmp_path / "run", *settings)
+    assert checkpoints_of(tmp_path / "run") == ["step-000001"]
+    (tmp_path / "down").unlink()
+    resumed = train_here(world, recipe, tmp_path / "run", *settings, resume=True)
+    assert figures(resumed) == figures(train_here(world, recipe, tmp_path / "whole", *settings))
 
 
 def test_a_reward_is_checked_before_the_model_loads(world, recipe, tmp_path, monkeypatch):
@@ -341,7 +356,7 @@ def test_an_update_that_bf16_rounds_away_shows_and_the_warning_has_the_remedy(
     world, tiny, tmp_path, caplog, monkeypatch
 ):
     """Each down_proj gets large weights that cancel, so that their bf16 spacing is wider than any step."""
-    monkeypatch.setattr(loop, "check_sync", lambda *_: None)  # it would already refuse so coarse a model
+    monkeypatch.setattr(rl, "check_sync", lambda *_: None)  # it would already refuse so coarse a model
     recipe = make_project(tmp_path, tiny("llama3"))
     weights = load_file(tmp_path / "model/model.safetensors")
     for layer in range(3):
