@@ -21,18 +21,15 @@ class World:
     host_group: dist.ProcessGroup  # gloo, so that waiting holds no GPU and trips no NCCL watchdog
 
     @classmethod
-    def join(cls) -> "World":
-        """Join the ranks that torchrun started; outside torchrun, make a world of one."""
+    def join(cls, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> "World":
+        """Join the ranks that meet through `store`. Without one, make a world of this process alone."""
         device = torch.device("cpu")
         if torch.cuda.is_available():
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
-            if "RANK" in os.environ:
-                dist.init_process_group(backend)
-            else:
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(backend, store=store or dist.HashStore(), rank=rank, world_size=size)
         host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
         return cls(dist.get_rank(), dist.get_world_size(), device, host_group)
 

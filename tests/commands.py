@@ -1,6 +1,7 @@
 """Running lorafit as a user does, and a tiny project to run it on."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from lorafit.cli.main import app
+from tests import preloaded
 
 RECIPE = """\
 model: {path: model, dtype: float32}
@@ -77,11 +79,21 @@ def checkpoints_of(run):
 class Launched:
     """A command in the background, with its own process group, as a shell would start it."""
 
-    def __init__(self, *words, command=(sys.executable, "-m", "lorafit"), **options):
-        self._output = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        options = {"stdout": self._output, "stderr": self._output, "start_new_session": True} | options
-        command = ["env", "--default-signal", *command]  # under `nohup` or `&`, the tests ignore SIGHUP or SIGINT
-        self.process = psutil.Popen([*command, *map(str, words)], **{"stdin": subprocess.DEVNULL} | options)
+    def __init__(self, *words, command=None, **options):
+        """`command` is `lorafit` unless given, and `options` are those of Popen."""
+        self.words, self._output = list(map(str, words)), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        variables = options.get("env", os.environ)
+        if not command and options.keys() <= {"env", "cwd"} and preloaded.suits(variables):
+            with Path(os.devnull).open() as nothing:
+                standard = {0: nothing.fileno(), 1: self._output.fileno(), 2: self._output.fileno()}
+                self.process = preloaded.start(
+                    "lorafit", self.words, variables, options.get("cwd", Path.cwd()), standard
+                )
+        else:
+            usual = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
+            # Under `nohup` or `&`, the tests themselves ignore SIGHUP or SIGINT.
+            command = ["env", "--default-signal", *(command or (sys.executable, "-m", "lorafit")), *self.words]
+            self.process = psutil.Popen(command, start_new_session=True, **usual | options)
         self.descendants = set()
 
     def __enter__(self):
@@ -112,10 +124,7 @@ class Launched:
             self.descendants |= set(self.process.children(recursive=True))
 
     def rank(self, number):
-        ranks = (process for process in self.descendants if process.is_running())
-        return next(
-            p for p in ranks if "lorafit.engine.launch.worker" in p.cmdline() and p.environ()["RANK"] == str(number)
-        )
+        return next(each for each in self.descendants if each.is_running() and each.name() == f"lorafit:rank{number}")
 
     def finish(self, status=0):
         """Wait for this exit status, and for every process that the command started to be gone."""

@@ -13,6 +13,10 @@ pytest.register_assert_rewrite("tests.reference")
 _ASSETS = tempfile.TemporaryDirectory()
 os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 
+from tests import preloaded  # noqa: E402  # it notes the variables as they are now
+
+preloaded.install()
+
 LONGEST = ("tests/launch/", "tests/shipping/", "tests/standin/")  # first, so that parallel workers end together
 
 
@@ -31,6 +35,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def cold_if_marked(request, monkeypatch):
+    monkeypatch.setattr(preloaded, "is_cold", bool(request.node.get_closest_marker("cold")))
 
 
 @pytest.fixture(scope="session")

@@ -42,7 +42,7 @@ def doctor(
 
 def _show_environment() -> list[str]:
     """Returns what is at fault."""
-    from lorafit.engine.launch.environment import examine
+    from lorafit.doctor.environment import examine
 
     sections = examine()
     console.print(f"lorafit {__version__}")

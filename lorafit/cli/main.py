@@ -21,9 +21,9 @@ from lorafit.cli.recipes import recipes
 from lorafit.cli.report import report
 from lorafit.cli.train import training_command
 from lorafit.cli.validate_config import validate_config
-from lorafit.engine.launch.collector import collect_rarely
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
+from lorafit.processes import collect_rarely
 
 
 @contextmanager

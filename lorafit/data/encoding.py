@@ -6,12 +6,12 @@ import json
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from lorafit.data.row import BadRow, EmptyReply, Row, fold
 from lorafit.data.store import Block, Encoded, Encoder, write_store
 from lorafit.data.unused import doubts, unused_columns
 from lorafit.errors import InputError
+from lorafit.processes import end_with_parent, new_lifeline
 
 CODE = Path(__file__).parent
 READING_KEYS = {"ignore_columns", "allow_unused_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
@@ -131,8 +132,9 @@ def map_chunks(work: Work, chunks: Iterable[list[Row]]) -> Generator[Block]:
     yield from map(work, itertools.islice(chunks, CHUNKS_BEFORE_FORKING))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, MAX_WORKERS)
+    ours, lifeline = new_lifeline()
     # Forked workers share the tokenizer and the imports; started afresh, each would import torch.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, lifeline))
     pending: deque[Future[Block]] = deque()
     try:
         for chunk in chunks:
@@ -141,22 +143,17 @@ def map_chunks(work: Work, chunks: Iterable[list[Row]]) -> Generator[Block]:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
     finally:
-        pool.shutdown(cancel_futures=True)
+        with ours, lifeline:
+            pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Work) -> None:
+def _start_worker(work: Work, lifeline: Connection) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_parent(lifeline, spares_sessions=True)  # it starts no other process
 
 
 def _run(chunk: list[Row]) -> Block:

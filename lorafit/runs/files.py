@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from lorafit.errors import InputError, RunError
 
@@ -34,6 +35,12 @@ def writing(path: Path) -> Iterator[None]:
 def open_private(path: str | Path, flags: int) -> int:
     """An `opener` for `open`. What a run writes may hold rows or keys, so only its owner may read it."""
     return os.open(path, flags, 0o600)
+
+
+def open_log(path: Path) -> IO[bytes]:
+    """Opens the private file to which a child process appends what it prints."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return open(path, "ab", opener=open_private)
 
 
 def replace_text(path: Path, text: str, private: bool = True) -> None:

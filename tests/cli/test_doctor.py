@@ -2,7 +2,7 @@ from importlib import metadata
 
 import torch
 
-from lorafit.engine.launch import environment
+from lorafit.doctor import environment
 from lorafit.plan.gpus import Gpu
 from tests.commands import invoke
 

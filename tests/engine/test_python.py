@@ -15,7 +15,7 @@ from datasets import Dataset
 
 import lorafit
 from lorafit.api.objects import store_rows
-from tests import grpo
+from tests import grpo, preloaded
 from tests.commands import Launched, curve, make_project, read_metrics, train_here
 from tests.engines import open_engine
 
@@ -74,9 +74,9 @@ def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path, monkeypa
 def test_grpo_takes_a_closure_as_its_reward_and_its_saved_config_runs_again(world, tiny, tmp_path):
     recipe, test = grpo.make_project(tmp_path, tiny("qwen3")), str.isupper
     reward = [{"name": lambda completion: sum(map(test, completion)) / 8}]
-    before = set(psutil.Process().children())
+    before = preloaded.children()
     run = lorafit.grpo(recipe, output=tmp_path / "run", grpo={"reward": reward}, train={"steps": 2}, nproc=1)
-    assert set(psutil.Process().children()) <= before
+    assert preloaded.children() <= before
     assert all(row["reward"] == sum(map(test, row["completion"])) / 8 for row in grpo.read_rollouts(run.output))
     again = read_metrics(train_here(world, run.output / "config.yaml", tmp_path / "again"))
     assert [line["reward"] for line in again] == [line["reward"] for line in run.metrics]
@@ -121,9 +121,9 @@ def test_the_oldest_rows_make_room_but_recent_ones_stay(monkeypatch):
 def test_each_example_is_short_and_learns(name, tiny, tmp_path, monkeypatch, capsys):
     make_project(tmp_path, tiny("qwen3"))
     monkeypatch.setattr(sys, "argv", [name, f"{tmp_path}/model", f"{tmp_path}/adapter"])
-    before = set(psutil.Process().children())
+    before = preloaded.children()
     runpy.run_path(EXAMPLES / name)
-    assert set(psutil.Process().children()) <= before
+    assert preloaded.children() <= before
     output = capsys.readouterr().out
     figures = [float(figure) for figure in re.findall(r"step \d+: \w+ ([\d.]+)", output)]
     first, last = sum(figures[:3]), sum(figures[-3:])

@@ -29,7 +29,7 @@ def kill_the_launcher(job, run, ranks):
     job.wait_until(lambda: checkpoints_of(run))
     addresses = listening(job)
     assert addresses and {address.ip for address in addresses} == {"127.0.0.1"}
-    second = invoke(*job.process.cmdline()[3:])
+    second = invoke(*job.words)
     assert second.exit_code == 2 and "another run is using" in second.output
     job.process.kill()
     job.finish(-signal.SIGKILL)

@@ -10,10 +10,10 @@ import pytest
 from lorafit.api.launch import run_on_engine
 from lorafit.config.load import load_draft
 from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.cluster import rank_variables
 from lorafit.engine.launch.nodes import Nodes, find_nodes
 from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.launch.signals import Interrupted, StopSignals
-from lorafit.engine.launch.variables import rank_variables
 from lorafit.errors import InputError, RunError
 from lorafit.plan.advice import memory_advice
 from lorafit.plan.search import leaner_plan

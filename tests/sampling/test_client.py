@@ -169,5 +169,5 @@ def test_a_server_and_its_children_die_with_an_owner_that_is_killed(tmp_path, mo
         descendants = owner.children(recursive=True)
         owner.kill()
     assert len(descendants) == 3
-    assert log.read_text().startswith("0\n")  # torchrun's variables are not passed on
+    assert log.read_text().startswith("0\n")  # a rank's variables are not passed on
     wait_until_gone(descendants)

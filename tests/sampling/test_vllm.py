@@ -55,7 +55,7 @@ def case(request, vllm, world, recipe, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, open_policy(world, plan) as policy:
         patch.setattr(buckets, "BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
         [server] = policy.rank.sampler.servers
-        processes = psutil.Process(server.process.supervisor.pid).children(recursive=True)
+        processes = psutil.Process(server.process.child.supervisor.pid).children(recursive=True)
         yield SimpleNamespace(policy=policy, server=server, settings=settings, config=plan.config, processes=processes)
     wait_until_gone(processes)
 

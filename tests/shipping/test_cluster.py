@@ -1,11 +1,12 @@
 """The Slurm job, as far as it can be tried with no cluster."""
 
-import os
 import re
 import signal
 import time
 from contextlib import closing
 from pathlib import Path
+
+import psutil
 
 from lorafit.engine.launch.signals import stop_signals
 from lorafit.sampling.vllm.process import VllmProcess
@@ -31,7 +32,9 @@ def test_the_warning_of_the_time_limit_stops_the_run_and_spares_its_sampler(tmp_
         while "started" not in log.read_text():
             assert not server.exits_within(0)
             time.sleep(0.02)
-        os.killpg(server.supervisor.pid, warning)
+        supervisor = psutil.Process(server.child.supervisor.pid)
+        for process in (supervisor, *supervisor.children()):
+            process.send_signal(warning)
         (tmp_path / "go").touch()
         assert server.exits_within(30)
     assert "alive" in log.read_text()

@@ -1,13 +1,26 @@
-"""Commands to the ranks, and their answers as futures."""
+"""The messages between a launcher and its node's processes, and the futures that wait for a reply."""
 
 import itertools
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
+from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.failure import Failure
 from lorafit.engine.launch.nodes import Nodes
+
+STOP = "stop"  # tells a rank that the launcher has had a signal
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    """The launcher's one message to its agent."""
+
+    assignment: Assignment
+    nodes: Nodes
+    has_gpus: bool
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,34 @@ class Reply:
     number: int
     value: Any = None
     error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A rank has met all the others."""
+
+    failure_file: Path  # the same on all nodes, and new for each attempt
+
+
+@dataclass(frozen=True)
+class Logged:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """A rank has obeyed its last command."""
+
+    failure: Failure | None  # the task's, which only node 0 has seen
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The agent reports that one of its ranks has gone."""
+
+    local_rank: int
+    code: int
 
 
 class Refused(Exception):

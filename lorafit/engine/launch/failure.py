@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from lorafit.errors import InputError, RunError
+from lorafit.processes import exit_in_words
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +42,12 @@ class Failure:
         return cls("run", [f"{summary}\n\n{''.join(traceback.format_exception(error))}"])
 
 
-def death_of(rank: int, code: int | None) -> Failure:
-    """Of a rank that said nothing."""
-    if code is None or code >= 0:
+def death_of(rank: int, code: int) -> Failure:
+    """Describes a rank that died without reporting why."""
+    if code >= 0:
         return Failure("run", [f"Rank {rank} died" + (f" with exit status {code}." if code else ".")])
     hint = " If nobody sent that, the machine may have run out of memory." if -code == signal.SIGKILL else ""
-    return Failure("run", [f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"])
+    return Failure("run", [f"Rank {rank} was {exit_in_words(code)}.{hint}"])
 
 
 def publish(failure: Failure, file: Path) -> None:

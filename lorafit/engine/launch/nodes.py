@@ -1,15 +1,25 @@
-"""Which machines take part, from the flags or from Slurm."""
+"""Which machines take part, from the flags or from Slurm, and how they reach each other."""
 
 import logging
 import os
 import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lorafit.errors import InputError
+import psutil
+
+from lorafit.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 log = logging.getLogger(__name__)
 
 ENDPOINT = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>\d{1,5})")
+PEER_KEY = "lorafit/address of node 1"
 RESERVED_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are those of the batch script and of salloc's shell
 
 
@@ -64,3 +74,40 @@ def _endpoint_from_environment() -> str:
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]  # gpu[07-09,12],cpu1 -> gpu07
     port = _number("MASTER_PORT") or 20000 + (_number("SLURM_JOB_ID") or 0) % 10000
     return f"{os.environ.get('MASTER_ADDR') or first}:{port}"
+
+
+@contextmanager
+def meeting(nodes: Nodes) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch's DistError is a RuntimeError
+        raise RunError(f"The nodes could not meet at {nodes.host}:{nodes.port}: {error}") from error
+
+
+def interface_to_peers(nodes: Nodes, store: "Store") -> str:
+    """Returns the network interface on which this node reaches the others. Every node must call it.
+
+    Left to itself, gloo takes the address of the machine's own name, which on Debian and Ubuntu is 127.0.1.1. The other
+    nodes take their route to node 0. Node 0's name may be loopback on node 0 itself, so it takes its route to node 1.
+    """
+    peer = store.get(PEER_KEY).decode() if nodes.rank == 0 else nodes.host.strip("[]")
+    address = _own_address(peer, nodes.port)
+    if nodes.rank == 1:
+        store.set(PEER_KEY, address)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == address for each in addresses):
+            return name
+    raise OSError(f"no network interface has this node's address, {address}")
+
+
+def _own_address(peer: str, port: int) -> str:
+    """Connecting a UDP socket only looks the route up, and sends nothing."""
+    error = OSError(f"{peer} has no address")
+    for family, kind, _, _, address in socket.getaddrinfo(peer, port, type=socket.SOCK_DGRAM):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return probe.getsockname()[0]
+        except OSError as unreachable:  # a name may also have an IPv6 address to which there is no route
+            error = unreachable
+    raise error

@@ -4,15 +4,13 @@ import json
 import os
 import re
 import socket
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lorafit.sampling.vllm import supervisor
+from lorafit.processes import Child
+from lorafit.runs.files import open_log
 
-# What torchrun tells a rank; vLLM would take it for its own.
+# These give a rank its place in the job, which vLLM would take for its own.
 RANK_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 ERROR_LINE = re.compile(r"^(?!.*\b(?:WARNING|INFO)\b).*?((?:\b\w*(?:Error|Exception)|: error): .*)", re.MULTILINE)
 PLUGIN_FOLDER = Path(__file__).with_name("plugin")
@@ -26,32 +24,23 @@ class VllmProcess:
         for name, folder in {"PATH": Path(executable).parent, "PYTHONPATH": PLUGIN_FOLDER}.items():
             environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
         environment["PYTHONSAFEPATH"] = "1"  # or its children would import a random.py of the working folder
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.touch(0o600)  # it may quote prompts
-        with log.open("ab") as output:
+        with open_log(log) as output:  # it may quote prompts
             self._log_start = output.tell()  # an earlier start of this run wrote what is before
-            self.supervisor = subprocess.Popen(
-                [sys.executable, "-I", supervisor.__file__, *command],
-                env=environment | variables,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self.child = Child.run(command, output, environment | variables)
 
     def exits_within(self, seconds: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self.supervisor.wait(seconds)
-        return self.supervisor.returncode is not None
+        return self.child.exit_code(seconds) is not None
 
     def first_error(self) -> str:
-        text = self.log.read_bytes()[self._log_start :].decode(errors="replace")
-        found = ERROR_LINE.search(text)
-        line = found[1].removeprefix(": ") if found else text.strip().rpartition("\n")[2]
+        text, code = self.log.read_bytes()[self._log_start :].decode(errors="replace"), self.child.exit_code()
+        if found := ERROR_LINE.search(text):
+            line = found[1].removeprefix(": ")
+        else:
+            line = text.strip().rpartition("\n")[2] if code is None else f"Exit status {code}"
         return f"{line[:1000]} (from its log, {self.log})"
 
     def close(self) -> None:
-        self.supervisor.communicate()  # closes its input, and waits
+        self.child.end()
 
 
 def command_line(options: dict[str, Any]) -> list[str]:

@@ -6,7 +6,6 @@ It reads what to undo as a line of JSON, and undoes it at the next line or when 
 
 import json
 import logging
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,12 +14,10 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePath
 
 from lorafit.errors import RunError
+from lorafit.processes import outlive_stop_signals
 from lorafit.sampling.vllm.client import Server, concurrently
 
 log = logging.getLogger(__name__)
-
-# A scheduler sends these to every process of the job, and this one must outlast the others.
-IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -87,8 +84,7 @@ def _reload_base(server: Server, undo: Undo) -> None:
 
 
 def main() -> None:
-    for number in IGNORED_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    outlive_stop_signals()
     undos = [Undo(**fields) for fields in json.loads(sys.stdin.readline())]
     print("ready", flush=True)
     sys.stdin.readline()
