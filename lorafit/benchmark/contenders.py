@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import ByteLevelBPETokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
@@ -89,12 +91,11 @@ def liger(plan: Plan, world: World) -> Step:
 
 def unsloth(plan: Plan, world: World) -> Step:
     """Unsloth loads only from disk, and wants a tokenizer there."""
-    from transformers import AutoTokenizer
     from unsloth import FastLanguageModel
 
     with tempfile.TemporaryDirectory() as folder:
         _random_model(plan, world).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(plan.settings.model.path).save_pretrained(folder)
+        _byte_tokenizer().save_pretrained(folder)
         base, _ = FastLanguageModel.from_pretrained(folder, plan.settings.data.max_length, load_in_4bit=False)
     lora = plan.settings.lora
     model = FastLanguageModel.get_peft_model(
@@ -145,6 +146,13 @@ def _random_model(plan: Plan, world: World) -> Any:
     config.use_cache = False
     with world.device:
         return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, plan.dtype))
+
+
+def _byte_tokenizer() -> Any:
+    """The model's folder may hold only config.json, and no text is tokenized, so any tokenizer will do."""
+    vocabulary = {token: number for number, token in enumerate(["<pad>", "<eos>", *sorted(ByteLevel.alphabet())])}
+    pieces = ByteLevelBPETokenizer(vocabulary, [])
+    return PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, pad_token="<pad>", eos_token="<eos>")
 
 
 def _with_peft(base: Any, plan: Plan) -> Any:

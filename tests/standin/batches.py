@@ -6,7 +6,11 @@
 90+200,35    examples of 200 and 35 tokens after one prompt of 90 that they share
 gsm8k        32 rows of GSM8K's lengths after one system prompt; gsm8k7 is another 7
 forest3      random prefix trees, from seed 3
+FILE.pickle  what a real run trained on, with its loss, as scripts/check_tuned_path.py records it
 """
+
+import pickle
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +21,8 @@ SYSTEM, QUESTION, ANSWER = 24, (62, 0.3), (114, 0.42)
 
 
 def read_batch(text, vocab):
+    if text.endswith(".pickle"):
+        return pickle.loads(Path(text).read_bytes())
     if text.startswith("forest"):
         return [(row.tokens, row.is_target) for row in random_forest(int(text.removeprefix("forest")), 12, 400, vocab)]
     random = np.random.default_rng(0)

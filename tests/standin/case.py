@@ -41,6 +41,14 @@ class Case:
     plants: tuple[str, ...] = ()  # functions of planted.py
 
 
+class RecordedRows(list):
+    """A batch that a real run trained on. `loss` has the arguments of `bind`, and `scoring` the Trainer's options."""
+
+    def __init__(self, rows=(), loss=None, scoring=None):
+        super().__init__(rows)
+        self.loss, self.scoring = loss, scoring
+
+
 class Launch(NamedTuple):
     name: str
     shapes: tuple = ()

@@ -16,7 +16,8 @@ from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.world import World
-from tests.standin.case import Step
+from lorafit.engine.losses import bind
+from tests.standin.case import RecordedRows, Step
 from tests.standin.device import CUDA
 
 OPERATORS = "lorafit"  # the namespace of our custom operators
@@ -58,7 +59,10 @@ def build_step(case, device, folder, weights):
             with trainer.base_offloaded():
                 list(trainer.merged_tensors(adapter))
         batch = [Datum(tokens, is_target) for tokens, is_target in rows]
-        trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))
+        if isinstance(rows, RecordedRows):
+            trainer.forward_backward(adapter, batch, bind(*rows.loss, CUDA), **rows.scoring)
+        else:
+            trainer.forward_backward(adapter, batch, lambda found: (-found.logprobs.sum() / found.batch_tokens, {}))
         trainer.step(adapter, 1e-5, clip=1.0)
 
     trainer.run_packs = run_packs_with_answers
