@@ -1,10 +1,16 @@
 """Compare the memory plan with a GPU's own peak, on full-size shapes with random weights.
 
 python -m scripts.check_memory ["SHAPE KEY=VALUE..."]...
+
+It fails if the plan's tensors are over 3% below the peak or 10% above it, or if the process takes more than the plan's
+total. On a CPU it only runs the steps; there tests/plan/test_memory.py makes the comparison.
 """
 
 import argparse
 import gc
+import re
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -18,8 +24,10 @@ from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
 from lorafit.world import World
+from tests.standin.models import model_config
 
 SHAPES = Path(__file__).parent.parent / "tests" / "shapes"
+LOWEST, HIGHEST = 0.97, 1.1
 EAGER = "train.compile=false"
 CASES = (
     f"Qwen3-0.6B {EAGER} data.max_length=8192 recompute.granularity=none",
@@ -33,20 +41,24 @@ CASES = (
 )
 
 
-def plan_of(case: str) -> Plan:
-    name, *overrides = case.split()
-    flags = {"model.path": str(SHAPES / name), "data.train": __file__}
+def plan_of(case: str, arguments: argparse.Namespace, scratch: str) -> Plan:
+    shortened = re.sub(r"(max_length|tile_tokens)=(\d+)", lambda m: f"{m[1]}={int(m[2]) // arguments.shorten}", case)
+    name, *overrides = shortened.split()
+    changes = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+    model_config(str(arguments.shapes.resolve() / name), **changes).save_pretrained(scratch)
+    flags = {"model.path": scratch, "data.train": __file__}
     return plan_recipe(load_config(None, ["train.batch_size=1", *overrides], flags), 1, check_memory=False)
 
 
-def measure(plan: Plan, world: World) -> tuple[float, float]:
-    """The peak of the tensors, and all that the process then holds on the GPU, in GiB."""
+def measure(plan: Plan, world: World) -> tuple[float, float] | None:
+    """Return the peak of the tensors, and all that the process then holds on the GPU, in GiB."""
     assert plan.shape is not None and plan.spec is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
     adapter = trainer.add_adapter(plan.spec, plan.config.optimizer)
     trainer.load_adapter(adapter, starting_adapter(plan.config.lora, plan.spec, seed=0))
-    if plan.compile:
-        trainer.rehearse(adapter, plan.config.data.max_length)  # the compiler times its kernels on tensors of their own
+    trainer.rehearse(adapter, plan.config.data.max_length)  # the compiler times kernels on tensors of their own
+    if world.device.type != "cuda":
+        return None
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     trainer.rehearse(adapter, plan.config.data.max_length)
@@ -57,20 +69,28 @@ def measure(plan: Plan, world: World) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES, help="a folder of tests/shapes, then recipe keys")
-    cases, world = parser.parse_args().cases, World.join()
-    if world.device.type != "cuda":
-        parser.error("this needs a GPU; tests/plan/test_memory.py makes the comparison on a CPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, GiB")
+    parser.add_argument("--layers", type=int, help="cut each model down to this many")
+    parser.add_argument("--never-under", action="store_true", help="fail if the plan is below the peak at all")
+    parser.add_argument("--shapes", type=Path, default=SHAPES, help="the folder of models")
+    parser.add_argument("--shorten", type=int, default=1, help="divide the lengths by this")
+    arguments, world, failed = parser.parse_args(), World.join(), []
+    print(f"{torch.cuda.get_device_name() if world.device.type == 'cuda' else 'CPU'}, torch {torch.__version__}, GiB")
     print("tensors: plan  measured  error | with reserve: plan  in use")
-    for case in cases:
-        plan = plan_of(case)
-        phase, (peak, in_use) = training_phase(plan), measure(plan, world)
-        tensors = phase.total - phase.rows["reserve"]
-        print(
-            f"{tensors:13.2f} {peak:9.2f} {tensors / peak - 1:+6.1%} | {phase.total:18.2f} {in_use:7.2f}  {case}",
-            flush=True,
-        )
+    for case in arguments.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            plan = plan_of(case, arguments, scratch)
+            phase, measured = training_phase(plan), measure(plan, world)
         gc.collect()
+        tensors = phase.total - phase.rows.get("reserve", 0)
+        if measured is None:
+            print(f"{tensors:13.2f}  ran, with no GPU to measure: {case}", flush=True)
+            continue
+        peak, in_use = measured
+        figures = f"{tensors:13.2f} {peak:9.2f} {tensors / peak - 1:+6.1%} | {phase.total:18.2f} {in_use:7.2f}"
+        print(f"{figures}  {case}", flush=True)
+        if not (1 if arguments.never_under else LOWEST) <= tensors / peak <= HIGHEST or in_use > phase.total:
+            failed.append(f"The plan does not hold for {case}")
+    sys.exit("\n".join(failed) or 0)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,10 @@ from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
 from lorafit.engine.launch.prepare import plan_recipe
+from lorafit.engine.losses import bind
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.world import World
-from lorafit.engine.losses import bind
 from tests.standin.case import RecordedRows, Step
 from tests.standin.device import CUDA
 
