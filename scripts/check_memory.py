@@ -54,14 +54,14 @@ def measure(plan: Plan, world: World) -> tuple[float, float] | None:
     """Return the peak of the tensors, and all that the process then holds on the GPU, in GiB."""
     assert plan.shape is not None and plan.spec is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
-    adapter = trainer.add_adapter(plan.spec, plan.config.optimizer)
-    trainer.load_adapter(adapter, starting_adapter(plan.config.lora, plan.spec, seed=0))
-    trainer.rehearse(adapter, plan.config.data.max_length)  # the compiler times kernels on tensors of their own
+    adapter = trainer.add_adapter(plan.spec, plan.settings.optimizer)
+    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, plan.spec, seed=0))
+    trainer.rehearse(adapter, plan.settings.data.max_length)  # the compiler times kernels on tensors of their own
     if world.device.type != "cuda":
         return None
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    trainer.rehearse(adapter, plan.config.data.max_length)
+    trainer.rehearse(adapter, plan.settings.data.max_length)
     free, total = torch.cuda.mem_get_info()
     return torch.cuda.max_memory_allocated() / GIB, (total - free) / GIB
 
