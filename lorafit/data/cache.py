@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorafit.data.encoding import Job
+from lorafit.data.encoding import EncodingJob
 from lorafit.data.store import Store
 from lorafit.errors import InputError
 
@@ -22,7 +22,7 @@ CHECKSUMS = "checksums"
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounted without it
 
 
-def cached_store(job: Job) -> Store:
+def cached_store(job: EncodingJob) -> Store:
     """Safe to call from every rank: one builds the entry while the others wait."""
     from huggingface_hub import cached_assets_path
 
@@ -58,7 +58,7 @@ def _limit_bytes() -> float:
     return limit * 2**30
 
 
-def _build(job: Job, entry: Path) -> None:
+def _build(job: EncodingJob, entry: Path) -> None:
     _empty(entry)
     partial = entry / "partial"
     partial.mkdir(0o700)

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from lorafit.data.row import (
+    JSON,
     MAX_CHARACTERS,
     TOO_LARGE,
     BadRow,
@@ -89,6 +91,10 @@ class Columns:
         self.goes_to_rewards = False
         self._taken = [fold(name) for name in self.mapped.values()]
         self._size = 0
+        for part in ("prompt", *SIDES):
+            self._parse_messages(part)
+        if isinstance(self.peek("prompt"), list):  # After a prompt in plain words, the reply may be meant as JSON.
+            self._parse_messages("completion")
 
     def name(self, ours: str, candidates: Sequence[str] = ()) -> str | None:
         """The column that plays this part, if the row has one."""
@@ -159,6 +165,12 @@ class Columns:
     def listed(self) -> str:
         names = [name[:50] + " (null)" * (value is None) for name, value in list(self.fields.items())[:20]]
         return ", ".join(names) or "no columns"
+
+    def _parse_messages(self, part: str) -> None:
+        """Many exports store a list of messages as JSON text. Text that does not parse stays text."""
+        if isinstance(text := self.peek(part), str) and spells_messages(text):
+            with suppress(ValueError, RecursionError):
+                self.values[fold(self.name(part) or "")] = JSON.decode(text)
 
 
 def folded_keys(fields: dict[str, Any]) -> dict[str, Any]:

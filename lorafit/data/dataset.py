@@ -14,13 +14,17 @@ from lorafit.config.data import DataConfig
 from lorafit.config.schema import Config
 from lorafit.data.cache import cached_store
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.encoding import Job
-from lorafit.data.readers.listing import MAX_NAMED, listed
+from lorafit.data.encoding import Encoder, EncodingJob
+from lorafit.data.readers.listing import MAX_NAMED, is_held_out, listed
 from lorafit.data.readers.sources import Key, open_tables
 from lorafit.data.row import fold
-from lorafit.data.store import Encoder, Record, Store
-from lorafit.data.unused import HELD_OUT_ROW
+from lorafit.data.store import Record, SplitMark, Store
 from lorafit.errors import InputError
+
+type Indices = NDArray[np.integer]
+
+MAX_MIXTURE = 50_000_000
+KEEP_MARKED = "data.ignore_columns=[split] keeps them"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +53,6 @@ def _shuffled(order: Order, epoch: int) -> NDArray[np.integer]:
 def permutation(size: int, seed: int, epoch: int) -> NDArray[np.integer]:
     # RandomState's stream is frozen. Generator's may change with numpy, which would reorder a resumed run.
     return np.random.RandomState([seed, epoch]).permutation(size)
-
-
-type Indices = NDArray[np.integer]
-
-MAX_MIXTURE = 50_000_000
 
 
 class Dataset[T](Sequence[T]):
@@ -127,25 +126,27 @@ def load_splits[T](
     decode: Callable[[Record], T],
     takes_documents: bool = False,
 ) -> Splits[T]:
-    jobs = {key: [Job(table, data, encoder, settings) for table in tables] for key, tables in open_tables(data).items()}
+    jobs = {
+        key: [EncodingJob(table, data, encoder, settings) for table in tables]
+        for key, tables in open_tables(data).items()
+    }
     for key in () if takes_documents else jobs:
         if documents := [job.table.name for job in jobs[key] if job.table.is_documents]:
             raise InputError(
                 f"data.{key}: {documents[0]} is plain text, which only `lorafit sft` trains on. "
                 "Give rows with named columns, as in a .csv or .jsonl file."
             )
-    stores, notes = _load("train", jobs["train"])
-    picks = [start + np.arange(len(store)) for start, store in zip(_starts(stores), stores, strict=True)]
+    stores, picks, notes = _load("train", jobs["train"])
     held_out = None
     if data.eval_fraction:
-        chosen = _held_out(stores, data.eval_fraction, data.deduplicate_eval)
+        chosen = _held_out(stores, picks, data.eval_fraction, data.deduplicate_eval)
         held_out, picks = Dataset(stores, chosen, decode, []), [np.setdiff1d(each, chosen, True) for each in picks]
     elif data.eval:
-        eval_stores, eval_notes = _load("eval", jobs["eval"])
-        held_out = Dataset(eval_stores, np.arange(sum(map(len, eval_stores))), decode, eval_notes)
+        eval_stores, eval_picks, eval_notes = _load("eval", jobs["eval"])
+        held_out = Dataset(eval_stores, np.concatenate(eval_picks), decode, eval_notes)
     if held_out:
         picks = _apart_from(held_out, stores, picks, data, notes)
-    notes += idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
+    notes += _idle_settings(data, [*stores, *(held_out.stores if held_out else ())])
     sources = data.sources("train")
     if not sources[0].weight:
         return Splits(Dataset(stores, np.concatenate(picks), decode, notes), held_out, renderer)
@@ -158,18 +159,38 @@ def load_splits[T](
     return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out, renderer)
 
 
-def _load(key: Key, jobs: list[Job]) -> tuple[list[Store], list[str]]:
-    stores, notes = [], []
+def _load(key: Key, jobs: list[EncodingJob]) -> tuple[list[Store], list[Indices], list[str]]:
+    """Returns each source's store, which of its records belong to this split, and the warnings about them all."""
+    stores: list[Store] = []
+    picks, notes = [], []
     for job in jobs:
         store = cached_store(job)
-        described = describe(store, job.table.name, trained=key == "train")
-        found = [f"data.{key}: {note}" for note in (*job.table.notes, *described)]
-        if not len(store):
+        found = [*job.table.notes, *_describe(store, job.table.name)]
+        records = _records_of_split(store, key, job, found)
+        found = [f"data.{key}: {note}" for note in found]
+        if not len(records):
             rest = " left to use" if store.row_count else ""
             raise InputError(f"data.{key}: {job.table.name} has no rows{rest}", *found)
+        picks.append(sum(map(len, stores)) + records)
         stores.append(store)
         notes += found
-    return stores, notes
+    return stores, picks, notes
+
+
+def _records_of_split(store: Store, key: Key, job: EncodingJob, notes: list[str]) -> Indices:
+    """A `split` column keeps held-out rows out of data.train. Beside those, it keeps training rows out of data.eval."""
+    everything = np.arange(len(store))
+    if SplitMark.HELD_OUT not in store.marks or (key == "train" and is_held_out(job.table.source.split or "")):
+        return everything
+    is_other = store.marks == (SplitMark.HELD_OUT if key == "train" else SplitMark.TRAIN)
+    rows = f"{np.count_nonzero(is_other):,} rows of {job.table.name}"
+    if not job.data.deduplicate_eval:
+        notes += [f"the split column marks {rows} as held out, but they are trained on"] * (key == "train")
+        return everything
+    if is_other.any():
+        marked = "held out" if key == "train" else "training rows"
+        notes.append(f"the split column marks {rows} as {marked}, so they are left out; {KEEP_MARKED}")
+    return everything[~is_other[store.row_numbers()]]
 
 
 def _starts(stores: list[Store]) -> Indices:
@@ -181,13 +202,13 @@ def _identities(stores: list[Store]) -> Indices:
     return np.concatenate([store.identities[store.row_numbers()] for store in stores])
 
 
-def _held_out(stores: list[Store], fraction: float, distinct: bool) -> Indices:
+def _held_out(stores: list[Store], picks: list[Indices], fraction: float, distinct: bool) -> Indices:
     """The records of that share of each source's rows. Whole rows go, so no turn of a held-out chat is trained on."""
     chosen, taken = [], np.empty(0, np.int64)
-    for start, store in zip(_starts(stores), stores, strict=True):
-        rows = np.arange(len(store.identities))
+    for start, store, records in zip(_starts(stores), stores, picks, strict=True):
+        rows = np.unique(store.row_numbers()[records - start])
         if distinct:
-            rows = np.sort(np.unique(store.identities, return_index=True)[1])
+            rows = rows[np.sort(np.unique(store.identities[rows], return_index=True)[1])]
         count = max(1, round(len(rows) * fraction))
         if count >= len(rows):
             raise InputError(f"data.eval_fraction: {fraction} of {len(rows)} different rows leaves none to train on")
@@ -232,18 +253,17 @@ def _interleaved(picks: list[Indices], counts: list[int]) -> Indices:
     return repeated[np.argsort(times, kind="stable")]
 
 
-def describe(store: Store, name: str, trained: bool) -> Iterator[str]:
+def _describe(store: Store, name: str) -> Iterator[str]:
     yield from store.notes[:MAX_NAMED]
     if len(store.notes) > MAX_NAMED:
         yield f"and {len(store.notes) - MAX_NAMED:,} more warnings about its files"
     for event, (count, first) in store.events.items():
-        if trained or event != HELD_OUT_ROW:
-            yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
+        yield f"{count:,} of {store.row_count:,} rows: {event} (first: {first})"
     yield from (f"{name}: {loss}" for loss in _tokens_lost(store))
     yield from _unused_columns(store)
 
 
-def idle_settings(data: DataConfig, stores: list[Store]) -> Iterator[str]:
+def _idle_settings(data: DataConfig, stores: list[Store]) -> Iterator[str]:
     present = {name for store in stores for name in store.ignored}
     if absent := [name for name in data.ignore_columns if fold(name) not in present]:
         yield f"data.ignore_columns: no row has {listed(absent)}"

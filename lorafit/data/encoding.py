@@ -18,24 +18,32 @@ from typing import Any
 from lorafit.config.data import DataConfig
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import Columns
+from lorafit.data.readers.listing import split_of
 from lorafit.data.readers.sources import Table
 from lorafit.data.row import BadRow, EmptyReply, Row, fold
-from lorafit.data.store import Block, Encoded, Encoder, write_store
+from lorafit.data.store import Block, Encoded, SplitMark, write_store
 from lorafit.data.unused import doubts, unused_columns
 from lorafit.errors import InputError
 from lorafit.processes import end_with_parent, new_lifeline
+
+type Encoder = Callable[[Columns], Encoded]  # It raises BadRow for a row that cannot be used.
+type Work = Callable[[list[Row]], Block]
 
 CODE = Path(__file__).parent
 READING_KEYS = {"ignore_columns", "allow_unused_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
 CHUNK_ROWS = 256
 CHUNK_CHARACTERS = 1 << 20
+CHUNKS_BEFORE_FORKING = 4  # A small file is done before a pool would start.
+MAX_WORKERS = 16
 MAX_PROBLEMS = 10
 EMPTY = "left out, with an empty reply"
 FEW_EMPTY = 0.05  # of the rows; more suggest the wrong column, or a damaged file
 
+_work: Work  # It is set only in a worker.
+
 
 @dataclass(frozen=True)
-class Job:
+class EncodingJob:
     table: Table
     data: DataConfig
     encoder: Encoder
@@ -50,7 +58,7 @@ class Job:
 
     def write(self, folder: Path) -> None:
         notes: list[str] = []
-        with closing(map_chunks(self._encode, _chunks(self.table.rows(self.data, notes)))) as blocks:
+        with closing(_map_chunks(self._encode, _chunks(self.table.rows(self.data, notes)))) as blocks:
             write_store(folder, blocks if self.data.skip_bad_rows else _sound(blocks), notes)
 
     def _encode(self, rows: list[Row]) -> Block:
@@ -59,7 +67,7 @@ class Job:
         ignored = set(map(fold, self.data.ignore_columns))
         for row in rows:
             if ignored and isinstance(row.fields, dict):
-                block.ignored |= ignored.intersection(map(fold, row.fields))
+                block.ignored |= dict.fromkeys(ignored.intersection(map(fold, row.fields)), (1, row.where))
             try:
                 self._add(block, row, Columns(row.fields, mapping, ignored))
             except UnfitTemplate as error:
@@ -75,8 +83,10 @@ class Job:
         encoded = self.encoder(columns)
         encoded.events += [warning for name, warning in (row.warnings or {}).items() if name in columns.used]
         encoded.events += doubts(columns)
-        unused = unused_columns(columns, strict=not self.data.allow_unused_columns) if encoded.records else ()
-        block.add(row.where, encoded, unused)
+        if encoded.records:
+            encoded.unused = unused_columns(columns, strict=not self.data.allow_unused_columns)
+        split = split_of(named) if isinstance(named := columns.values.get("split"), str) else None
+        block.add(row.where, encoded, {None: SplitMark.NONE, "train": SplitMark.TRAIN}.get(split, SplitMark.HELD_OUT))
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -119,15 +129,7 @@ def _first_of_each(problems: list[str]) -> list[str]:
     return list(first.values())[:MAX_PROBLEMS]
 
 
-type Work = Callable[[list[Row]], Block]
-
-MAX_WORKERS = 16
-CHUNKS_BEFORE_FORKING = 4  # a small file is done before a pool would start
-
-_work: Work  # in a worker
-
-
-def map_chunks(work: Work, chunks: Iterable[list[Row]]) -> Generator[Block]:
+def _map_chunks(work: Work, chunks: Iterable[list[Row]]) -> Generator[Block]:
     chunks = iter(chunks)
     yield from map(work, itertools.islice(chunks, CHUNKS_BEFORE_FORKING))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -3,15 +3,27 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafit.data.columns import Columns
+type Counts = dict[str, tuple[int, str]]  # how many rows, and where the first is
+
+TARGET_BIT = np.uint32(1 << 31)
+FINGERPRINTED = ("tokens", "extras", "index")  # Checkpoints keep a hash of these files, so their layout may not change.
+
+
+class SplitMark(IntEnum):
+    """What a row's `split` column says."""
+
+    NONE = 0
+    TRAIN = 1
+    HELD_OUT = 2
 
 
 class Record(NamedTuple):
@@ -27,48 +39,56 @@ class Encoded:
     records: list[Record] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # before any was cut or dropped
     events: list[str] = field(default_factory=list)  # each is counted, and reads on from "3 rows: "
+    unused: list[str] = field(default_factory=list)  # the columns that a warning names
     lost_targets: int = 0  # tokens to train on that lay past the cut
     is_too_long: bool = False  # a prompt, which has no targets to lose, was dropped for its length
     is_split: bool = False  # the records are pieces of one text, and each is held out or not by itself
 
 
-class Encoder(Protocol):
-    def __call__(self, row: Columns) -> Encoded:
-        """Raises BadRow."""
-
-
-type Counts = dict[str, tuple[int, str]]  # how many rows, and the first
-
-TARGET_BIT = np.uint32(1 << 31)
-
-
-@dataclass
-class Block:
-    """The records of some rows, laid out as on disk."""
+@dataclass(eq=False)
+class Tally:
+    """Counts what happened to some rows, for the warnings and refusals that a run gives."""
 
     row_count: int = 0
+    targets: int = 0
+    lost_targets: int = 0
+    lost_rows: float = 0  # A row that is cut short counts by the share of its targets that it loses.
+    split_pieces: int = 0  # the records that came from splitting a text
+    events: Counts = field(default_factory=dict)
+    unused: Counts = field(default_factory=dict)  # by column
+    ignored: Counts = field(default_factory=dict)  # by column of data.ignore_columns
+
+    def include(self, other: "Tally") -> None:
+        for name in (each.name for each in fields(Tally)):
+            if isinstance(total := getattr(self, name), dict):
+                _count(total, getattr(other, name))
+            else:
+                setattr(self, name, total + getattr(other, name))
+
+
+@dataclass(eq=False)
+class Block(Tally):
+    """The records of some rows, laid out as on disk."""
+
     tokens: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
-    # For each record: its tokens, its extra bytes, and 1 if it is the first of its row, or a piece of a text.
+    # Each record has three numbers: its tokens, its extra bytes, and 1 if it starts a row or is a piece of a text.
     index: array = field(default_factory=lambda: array("q"))
     restated: bytearray = field(default_factory=bytearray)  # a line for each record, if the encoder restates them
     lengths: array = field(default_factory=lambda: array("q"))
     identities: bytearray = field(default_factory=bytearray)  # 8 bytes for each row, which its copies share
-    lost_targets: int = 0
-    lost_rows: float = 0  # a row that is cut short counts by the share of its targets that it loses
-    split_pieces: int = 0  # records that came of splitting a text
-    events: Counts = field(default_factory=dict)
-    unused: Counts = field(default_factory=dict)  # by column
-    ignored: set[str] = field(default_factory=set)  # those of data.ignore_columns that some row has
+    marks: bytearray = field(default_factory=bytearray)  # a SplitMark for each row
     problems: list[str] = field(default_factory=list)
 
-    def add(self, where: str, encoded: Encoded, unused: Sequence[str] = ()) -> None:
+    def add(self, where: str, encoded: Encoded, mark: SplitMark = SplitMark.NONE) -> None:
         self.row_count += 1
+        kept = sum(int(np.count_nonzero(record.is_target)) for record in encoded.records)
+        self.targets += kept
         self.lost_targets += encoded.lost_targets
-        kept = sum(np.count_nonzero(record.is_target) for record in encoded.records)
         self.lost_rows += encoded.lost_targets / (encoded.lost_targets + kept or 1) + encoded.is_too_long
-        rows = [[piece] for piece in encoded.records] if encoded.is_split else filter(None, [encoded.records])
-        self.identities += b"".join(map(_identity, rows))
+        for row in [[piece] for piece in encoded.records] if encoded.is_split else filter(None, [encoded.records]):
+            self.identities += _identity(row)
+            self.marks.append(mark)
         self.split_pieces += len(encoded.records) * encoded.is_split
         self.lengths.extend(encoded.lengths)
         for number, (tokens, is_target, extra, restated, _) in enumerate(encoded.records):
@@ -77,10 +97,7 @@ class Block:
             self.restated += restated and restated + b"\n"
             self.index.extend((len(tokens), len(extra), number == 0 or encoded.is_split))
         _count(self.events, dict.fromkeys(encoded.events, (1, where)))
-        _count(self.unused, dict.fromkeys(unused, (1, where)))
-
-    def count_targets(self) -> int:
-        return int(np.count_nonzero(np.frombuffer(self.tokens, np.uint32) >= TARGET_BIT))
+        _count(self.unused, dict.fromkeys(encoded.unused, (1, where)))
 
 
 def _identity(records: list[Record]) -> bytes:
@@ -96,52 +113,30 @@ def _count(total: Counts, more: Counts) -> None:
 
 
 def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None:
-    """`notes` may grow while the blocks are made."""
-    total, targets = Block(), 0
-    parts = {name: hashlib.sha256() for name in ("tokens", "extras", "index", "lengths", "restated", "identities")}
+    """Writes the blocks end to end. `notes` is written last, since reading the rows adds to it."""
+    total, digests = Tally(), {name: hashlib.sha256() for name in FINGERPRINTED}
     for block in blocks:
-        total.row_count += block.row_count
-        total.lost_targets += block.lost_targets
-        total.lost_rows += block.lost_rows
-        total.split_pieces += block.split_pieces
-        targets += block.count_targets()
-        _count(total.events, block.events)
-        _count(total.unused, block.unused)
-        total.ignored |= block.ignored
-        for name, digest in parts.items():
+        total.include(block)
+        for name in (*FINGERPRINTED, "lengths", "restated", "identities", "marks"):
             with (folder / name).open("ab") as file:
                 file.write(getattr(block, name))
+        for name, digest in digests.items():
             digest.update(getattr(block, name))
-    fingerprint = hashlib.sha256(b"".join(parts[name].digest() for name in ("tokens", "extras", "index"))).hexdigest()
-    summary = {
-        "rows": total.row_count,
-        "targets": targets,
-        "lost_targets": total.lost_targets,
-        "lost_rows": total.lost_rows,
-        "split_pieces": total.split_pieces,
-        "events": total.events,
-        "unused": total.unused,
-        "ignored": sorted(total.ignored),
-        "notes": notes,
-        "fingerprint": fingerprint,
-    }
+    fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
+    summary = {"tally": asdict(total), "notes": notes, "fingerprint": fingerprint}
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-class Store:
+class Store(Tally):
+    """The records of one source, read from memory-mapped files."""
+
     def __init__(self, folder: Path, source_fingerprint: str) -> None:
-        self.source_fingerprint = source_fingerprint
         summary = json.loads((folder / "summary.json").read_bytes())
-        self.row_count: int = summary["rows"]
-        self.targets: int = summary["targets"]
-        self.lost_targets: int = summary["lost_targets"]
-        self.lost_rows: float = summary["lost_rows"]
-        self.split_pieces: int = summary["split_pieces"]
-        self.events: Counts = summary["events"]
-        self.unused: Counts = summary["unused"]
-        self.ignored: list[str] = summary["ignored"]
+        super().__init__(**summary["tally"])
         self.notes: list[str] = summary["notes"]
         self.fingerprint: str = summary["fingerprint"]
+        self.source_fingerprint = source_fingerprint
+        self.marks = _mapped(folder / "marks", np.uint8)  # by row number
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
         self.identities = _mapped(folder / "identities", np.int64)  # by row number
         self._tokens = _mapped(folder / "tokens", np.uint32)

@@ -12,7 +12,6 @@ from uuid import UUID
 
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_media, spells_messages
 from lorafit.data.labels import USE_KTO, rating_column
-from lorafit.data.readers.listing import is_held_out
 from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
@@ -35,7 +34,6 @@ FOR_THE_MODEL = {
     *PASSAGES,
     "enable_thinking",
 }
-HELD_OUT_ROW = "their split column marks them as held out, but they are trained on; give data.eval a file of its own"
 
 
 def refuse_labelled_text(row: Columns, strict: bool) -> None:
@@ -124,14 +122,11 @@ def _may_matter(name: str, value: Any, row: Columns) -> bool:
 def doubts(row: Columns) -> Iterator[str]:
     """Warnings about values that are taken as they are, but may be meant otherwise."""
     for part in TEXT_OR_MESSAGES:
-        name = fold(row.name(part) or "")
-        if name in row.used and isinstance(text := row.values.get(name), str) and spells_messages(text):
-            yield f"{name} is text that spells a list of messages, and is used as text; store it as a list"
+        if isinstance(text := row.peek(part), str) and spells_messages(text) and not row.goes_to_rewards:
+            yield f"{row.name(part)} is text that spells a list of messages, and is used as text; store it as a list"
     for name, value in row.values.items() if row.goes_to_rewards else ():
         if name in row.used and isinstance(value, WrittenNumber):
             yield f"{name} is a number, so rewards get 1.50 as 1.5; put it in quotes where its spelling matters"
-    if isinstance(split := row.values.get("split"), str) and is_held_out(split):
-        yield HELD_OUT_ROW
 
 
 @lru_cache(maxsize=1024)

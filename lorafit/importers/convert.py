@@ -11,7 +11,7 @@ from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.importers.rules import GRPO_RULES, REWARD_ARGS, SFT_RULES, PartialRecipe, nested
 from lorafit.importers.script import PROGRAM, UNKNOWN
-from lorafit.importers.trainers import TRAINERS, Trainer
+from lorafit.importers.trainers import TRAINERS, ForeignTrainer
 
 NO_COUNTERPART = "it has no direct counterpart"
 OFF: tuple[Any, ...] = (None, "", [])
@@ -63,7 +63,7 @@ def convert(settings: dict[str, Any]) -> Imported:
     return Imported(tool.name, _nested(recipe.values), left_out, recipe.notes + problems)
 
 
-def _trainer(program: str, settings: dict[str, Any]) -> Trainer:
+def _trainer(program: str, settings: dict[str, Any]) -> ForeignTrainer:
     """The one that the script starts, or else the one that the keys point to."""
 
     def known_keys(tool: Tool) -> int:
@@ -79,7 +79,7 @@ def _trainer(program: str, settings: dict[str, Any]) -> Trainer:
     return next(trainer for trainer in (*started, *keyed) if trainer.tool is tool)
 
 
-def _backend(trainer: Trainer, settings: dict[str, Any]) -> str:
+def _backend(trainer: ForeignTrainer, settings: dict[str, Any]) -> str:
     table = trainer.tool.all_keys
     stated = [(table[key], value) for key, value in settings.items() if key in table]
     for ours, value in reversed(stated):
@@ -92,7 +92,7 @@ def _backend(trainer: Trainer, settings: dict[str, Any]) -> str:
     return "megatron" if trainer.tool.keys["megatron"].keys() & settings.keys() and not is_off else trainer.backend
 
 
-def _translate(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]) -> PartialRecipe:
+def _translate(trainer: ForeignTrainer, table: dict[str, str], settings: dict[str, Any]) -> PartialRecipe:
     recipe = PartialRecipe()
     for key, value in settings.items():
         ours = our_key(table, key)
@@ -109,7 +109,7 @@ def _translate(trainer: Trainer, table: dict[str, str], settings: dict[str, Any]
     return recipe
 
 
-def _why_unread(trainer: Trainer, key: str) -> str:
+def _why_unread(trainer: ForeignTrainer, key: str) -> str:
     tool = trainer.tool
     if key in trainer.unread:
         return f"{trainer.name} does not read it"

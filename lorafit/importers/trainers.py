@@ -12,7 +12,7 @@ type Defaults = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Trainer:
+class ForeignTrainer:
     name: str
     tool: Tool
     task: Literal["sft", "grpo"]
@@ -37,7 +37,7 @@ NEMO_RATE = CONSTANT_RATE | {"optimizer.lr": 5e-6}
 
 # Within a tool, the first that a config's keys point to is taken.
 TRAINERS = (
-    Trainer(
+    ForeignTrainer(
         "verl's PPO trainer", VERL, "grpo", r"main_ppo|main_dapo",
         ("actor_rollout_ref.", "algorithm.", "data.max_prompt_length", "data.max_response_length"),
         VERL_LORA | {
@@ -57,7 +57,7 @@ TRAINERS = (
         },
         {"grpo.loss:advantage": "Without algorithm.adv_estimator, verl runs PPO with a critic. This recipe is GRPO."},
     ),
-    Trainer(
+    ForeignTrainer(
         "verl's fsdp_sft_trainer", VERL, "sft", r"fsdp_sft_trainer",
         (
             "model.partial_pretrain", "model.strategy", "model.fsdp_config.", "data.prompt_", "data.response_",
@@ -77,11 +77,11 @@ TRAINERS = (
         },
         unread=("optim.lr_scheduler_type", "optim.warmup_style", "optim.lr_warmup_steps"),
     ),
-    Trainer(
+    ForeignTrainer(
         "verl's sft_trainer", VERL, "sft", r"\bsft_trainer", (),
         VERL_LORA | {"any": VERL_SFT | {"optimizer.lr": 1e-3}},
     ),
-    Trainer(
+    ForeignTrainer(
         "SkyRL's RL trainer", SKYRL, "grpo", r"main_base",
         ("trainer.", "generator.", "environment.", "data."),
         {
@@ -102,7 +102,7 @@ TRAINERS = (
             "fsdp2": {"rollout.merge_lora": False},
         },
     ),
-    Trainer(
+    ForeignTrainer(
         "SkyRL's SFT trainer", SKYRL, "sft", r"main_sft", (),
         {
             "any": CONSTANT_RATE | {
@@ -119,7 +119,7 @@ TRAINERS = (
         },
         backend="megatron",
     ),
-    Trainer(
+    ForeignTrainer(
         "NeMo-RL's GRPO", NEMO_RL, "grpo", r"run_grpo\w*\.py",
         ("grpo.", "loss_fn.", "policy.generation."),
         {
@@ -139,7 +139,7 @@ TRAINERS = (
         },
         {"grpo.loss:baseline": "By default NeMo-RL leaves a sample out of its own baseline. lorafit does not."},
     ),
-    Trainer(
+    ForeignTrainer(
         "NeMo-RL's SFT", NEMO_RL, "sft", r"run_sft\.py", (),
         {
             "any": NEMO_LORA | NEMO_RATE | {

@@ -124,5 +124,7 @@ def test_inspect_data_tells_of_the_split(make_config, folder):
     assert "split into 3 examples" in result.output and "data.train: 4 examples" in result.output, result.output
 
 
-def test_text_in_an_unmarked_encoding_is_warned_of(load):
-    assert "NUL characters" in load("Hello".encode("utf-16-le"), name="a.txt").train.notes[0]
+def test_text_in_an_unmarked_encoding_is_refused(load):
+    with pytest.raises(InputError, match="line 1: looks like UTF-16"):
+        load("Hello".encode("utf-16-le"), name="a.txt")
+    assert load("A stray \0 from a PDF", name="a.txt").train.notes == []

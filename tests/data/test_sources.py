@@ -11,6 +11,9 @@ import pytest
 from lorafit.cli.arguments import gather_data
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
+from lorafit.runs.formats import upgrade_config
+from tests.data.test_sets import numbers
+from tests.tokenizer import TEMPLATE, tiny_tokenizer
 
 ROWS = [{"prompt": "Q", "completion": "A"}, {"prompt": "R", "completion": "B"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -67,8 +70,35 @@ def test_held_out_files_that_the_user_names_are_trained_on_with_a_warning(load, 
     assert len(train) == 3 and train.notes[0].endswith("but are trained on: test.jsonl")
     assert len(load(None, train=f"{path}/*.jsonl").train) == 1
     assert gather_data(both, [])[0] == both and gather_data(both[:1], both[1:])[0] == both[0]  # as a shell expands it
-    assert "are trained on" in load([ROWS[0] | {"split": "test"}]).train.notes[0]
     assert load(None, train=f"{path}/train.jsonl", eval=str(Path(path, "../rows.jsonl"))).eval.notes == []
+
+
+def test_rows_that_a_split_column_holds_out_are_not_trained_on(load, tmp_path):
+    marks = ["train", "Test", "", "validation", "train", "train"]
+    rows = [{"input_ids": [0, number], "Split": mark} for number, mark in enumerate(marks)]
+    for name in ("rows.jsonl", "*.jsonl"):
+        train = load(rows, train=str(tmp_path / name)).train
+        assert numbers(train) == [0, 2, 4, 5] and "marks 2 rows" in train.notes[0]
+    marked = [row for row in rows if row["Split"]]
+    both = load(marked, eval=str(tmp_path / "rows.jsonl"))
+    assert (numbers(both.train), numbers(both.eval)) == ([0, 4, 5], [1, 3])
+    share = load(rows, eval_fraction=0.5)
+    assert len(share.eval) == 2 and sorted(numbers(share.train) + numbers(share.eval)) == [0, 2, 4, 5]
+    with pytest.raises(InputError, match=r"no rows left to use\n.*data\.ignore_columns=\[split\]"):
+        load(rows[1:2])
+    assert len(load(rows, ignore_columns=["split"]).train) == 6
+
+
+def test_a_stored_run_keeps_the_rows_that_it_began_with(load, folder):
+    """Version 0.1 trained on all of these, with a warning at most."""
+    path = Path(folder("train.jsonl", "test.jsonl"))
+    more = [{"split": "test"}, {"label": 0}, {"rating": "down"}, {"choices": ["x"]}, {"image": "a.png"}, {"input": "I"}]
+    rows = [*(ROWS[0] | columns for columns in more), {"text": "Q", "label": "A"}, ROWS[0] | {"system": "S"}]
+    (path / "train.jsonl").write_text("\n".join(map(json.dumps, [*rows, ROWS[0] | {"label": False}])))
+    no_system = tiny_tokenizer(TEMPLATE.replace("messages %", "messages if message.role != 'system' %"))
+    train = load(None, no_system, **upgrade_config({"data": {"train": f"{path}/*.jsonl"}})["data"]).train
+    assert len(train) == len(rows) + 2
+    assert all(name in str(train.notes) for name in ("test.jsonl", "split", "rating", "choices", "system message"))
 
 
 @pytest.mark.parametrize("name", ["set", "set/*"])

@@ -133,8 +133,15 @@ def test_a_cell_may_hold_a_list_of_messages(shown, tmp_path, spell):
     assert shown(None, name="a.csv") == expected
 
 
-def test_messages_that_stay_text_are_named(load, tmp_path):
-    assert "spells a list of messages" in load([{"prompt": json.dumps(MESSAGES), "completion": "A"}]).train.notes[0]
+def test_messages_that_json_holds_as_text_are_messages_unless_they_answer_plain_words(load, shown):
+    reply = [{"role": "assistant", "content": "A"}]
+    expected = shown([{"messages": MESSAGES + reply}])
+    assert shown([{"prompt": json.dumps(MESSAGES), "completion": json.dumps(reply)}]) == expected
+    rows = [{"prompt": "Write a chat", "completion": json.dumps(MESSAGES)}]
+    assert f"«{json.dumps(MESSAGES)}</s>»" in shown(rows)[0] and "spells a list of" in load(rows).train.notes[0]
+
+
+def test_a_cell_of_messages_that_is_cut_short_is_refused(load, tmp_path):
     write(tmp_path / "a.csv", [["prompt", "completion"], [json.dumps(MESSAGES)[:-3], "A"]])
     with pytest.raises(InputError, match="line 2: prompt looks like a list of messages"):
         load(None, name="a.csv")

@@ -82,6 +82,17 @@ def test_a_cell_without_a_value_stops_its_row_if_it_is_used(load, tmp_path):
     assert len(load(None, name="a.xlsx", skip_bad_rows=True).train) == 1
 
 
+def test_a_formulas_zero_counts_only_if_it_was_calculated(load, shown, book, saved, tmp_path):
+    fill(book, [HEADER, ["Q"]]).write_formula("B2", "=1-1")
+    with pytest.raises(InputError, match=r"row 2: .*no saved result"):
+        load(None, train=saved())
+    calculated = xlsxwriter.Workbook(tmp_path / "b.xlsx")
+    calculated.calc_on_load = False
+    fill(calculated, [HEADER, ["Q"]]).write_formula("B2", "=1-1")
+    calculated.close()
+    assert shown(None, name="b.xlsx") == shown([{"prompt": "Q", "completion": "0"}])
+
+
 def test_several_sheets(load, book, saved):
     fill(book, [["About this file"]], "Notes")
     fill(book, CELLS, "May")

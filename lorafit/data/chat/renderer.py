@@ -18,7 +18,7 @@ from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.messages import Message, map_strings
 from lorafit.data.chat.prompting import completed, new_prompting
 from lorafit.data.chat.template import HELLO, ChatTemplate, any_of
-from lorafit.data.chat.turns import Rendered, Turn, render_turns, served_prompt
+from lorafit.data.chat.turns import Rendered, ServedTurn, render_turns, served_prompt
 from lorafit.data.row import BadRow
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
@@ -100,7 +100,7 @@ class Renderer:
     def prompt(self, conversation: Conversation, as_text: AsText = "auto") -> ChatTokens:
         """What the model is served before it writes the conversation's next message."""
         prompt = self._as_formatted(conversation)
-        turn = Turn(prompt) if prompt else served_prompt(self.template, self._escaped(conversation, as_text))
+        turn = ServedTurn(prompt) if prompt else served_prompt(self.template, self._escaped(conversation, as_text))
         return self._encode_chat(Rendered.of(turn), as_text)
 
     def examples(
@@ -114,7 +114,7 @@ class Renderer:
         reply, end = escaped.messages[-1], self.template.ends.reply
         if end and reply.keys() == {"role", "content"} and (prompt := self._as_formatted(conversation)):
             begun = prompt.rpartition(self.template.reply_header)[2].lstrip()
-            texts = iter([Rendered.of(Turn(prompt, reply["content"].removeprefix(begun) + end))])
+            texts = iter([Rendered.of(ServedTurn(prompt, reply["content"].removeprefix(begun) + end))])
         else:
             texts = render_turns(self.template, escaped, turns, apart)
         return (self._encode_chat(rendered, as_text) for rendered in texts)

@@ -19,24 +19,24 @@ from lorafit.data.row import BadRow
 HEADER = re.compile(r"(<[^<>]*>|\[[^\[\]]*\])[^<>\[\]]*\Z|\S*\s*\Z")  # a prompt from its last tag, or its last word
 
 
-class Turn(NamedTuple):
+class ServedTurn(NamedTuple):
     prompt: str
     reply: str = ""  # through the token at which the model stops
     tail: str = ""  # what the template writes after that
     omitted: tuple[str, ...] = ()  # each reads on from "leaves out"
 
 
-def served_prompt(template: ChatTemplate, conversation: Conversation) -> Turn:
+def served_prompt(template: ChatTemplate, conversation: Conversation) -> ServedTurn:
     """The prompt after which the assistant writes the conversation's next message."""
 
     def render(each: Conversation) -> tuple[str, str]:
         return template.render(each.messages, each.tools, True, each.variables), ""
 
     texts = render(conversation)
-    return Turn(texts[0], omitted=tuple(find_omissions(conversation, 0, None, render, texts).others))
+    return ServedTurn(texts[0], omitted=tuple(find_omissions(conversation, 0, None, render, texts).others))
 
 
-def served_turn(template: ChatTemplate, conversation: Conversation, first: int) -> Turn:
+def served_turn(template: ChatTemplate, conversation: Conversation, first: int) -> ServedTurn:
     """The conversation's last message. Omissions are looked for in the messages from `first` on."""
     prompt, written, tail, _ = _as_written(template, conversation)
     reply_at, render = len(conversation.messages) - 1, partial(_as_written, template)
@@ -46,12 +46,12 @@ def served_turn(template: ChatTemplate, conversation: Conversation, first: int) 
     if (parts := tags.split(written)) and not parts[0] and parts[1].lstrip().startswith(tags.opening):
         written = parts[1].lstrip()  # the content has a thought of its own, after the template's empty one
     if written.startswith(lead) and not lost:
-        return Turn(prompt, written.removeprefix(lead), tail, tuple(omitted))
+        return ServedTurn(prompt, written.removeprefix(lead), tail, tuple(omitted))
     reply, has_lost_thought = _after_lead(tags, lead, written, lost)
-    return Turn(prompt, reply, tail, (*omitted, *[THINKING_OFF] * has_lost_thought))
+    return ServedTurn(prompt, reply, tail, (*omitted, *[THINKING_OFF] * has_lost_thought))
 
 
-def _as_written(template: ChatTemplate, conversation: Conversation) -> Turn:
+def _as_written(template: ChatTemplate, conversation: Conversation) -> ServedTurn:
     """The reply starts where the prompt ends, or where the prompt starts a thought."""
     *earlier, message = conversation.messages
     prompt = template.render(earlier, conversation.tools, True, conversation.variables)
@@ -60,11 +60,11 @@ def _as_written(template: ChatTemplate, conversation: Conversation) -> Turn:
     rest = whole[len(stem) if whole.startswith(stem) else _start_of_reply(template, conversation, stem, whole) :]
     ends = template.ends
     if stop := ends.pattern.search(rest):
-        return Turn(prompt, rest[: stop.end()], rest[stop.end() :])
+        return ServedTurn(prompt, rest[: stop.end()], rest[stop.end() :])
     token = ends.call if "tool_calls" in message else ends.reply  # such as the next speaker's
     if token is None or token not in ends.stops:
         raise UnfitTemplate("ends the assistant's turn without a token to stop at, such as {{ eos_token }}")
-    return Turn(prompt, rest + token)
+    return ServedTurn(prompt, rest + token)
 
 
 def _start_of_reply(template: ChatTemplate, conversation: Conversation, stem: str, whole: str) -> int:
@@ -110,7 +110,7 @@ class Rendered:
     omitted: list[str] = field(default_factory=list)  # each reads on from "leaves out"
 
     @classmethod
-    def of(cls, turn: Turn) -> "Rendered":
+    def of(cls, turn: ServedTurn) -> "Rendered":
         end = len(turn.prompt) + len(turn.reply)
         return cls(turn.prompt + turn.reply + turn.tail, [(len(turn.prompt), end)] * bool(turn.reply), [*turn.omitted])
 
@@ -125,7 +125,7 @@ def render_turns(
     return map(Rendered.of, served) if apart else _joined(served, template.thought_tags)
 
 
-def _served_turns(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> Iterator[Turn]:
+def _served_turns(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> Iterator[ServedTurn]:
     characters = 0
     for previous, index in pairwise([-1, *turns]):
         turn = served_turn(template, replace(conversation, messages=conversation.messages[: index + 1]), previous + 1)
@@ -134,7 +134,7 @@ def _served_turns(template: ChatTemplate, conversation: Conversation, turns: Seq
         yield turn
 
 
-def _joined(turns: Iterable[Turn], tags: ThoughtTags) -> Iterator[Rendered]:
+def _joined(turns: Iterable[ServedTurn], tags: ThoughtTags) -> Iterator[Rendered]:
     current: Rendered | None = None
     for turn in turns:
         following = Rendered.of(turn)

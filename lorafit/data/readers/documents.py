@@ -14,7 +14,6 @@ from lorafit.data.row import Row, fold
 from lorafit.errors import InputError
 
 PASSAGE_CHARACTERS = 1 << 18
-NUL = "the text holds NUL characters, as UTF-16 without a byte-order mark does; save it as UTF-8"
 OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -29,7 +28,9 @@ def read_document(path: Path, mapping: Mapping[str, str]) -> Iterator[Row]:
     for passage in _passages(path):
         if line == 1 and format_of(path) == ".txt":
             _refuse_rows(path, passage, mapping)
-        yield Row(f"{path}, line {line}", {"text": passage}, len(passage), {"text": NUL} if "\0" in passage else None)
+        if passage.count("\0") > len(passage) / 4:
+            raise InputError(f"{path}, line {line}: looks like UTF-16 without a byte-order mark; save it as UTF-8")
+        yield Row(f"{path}, line {line}", {"text": passage}, len(passage))
         line += passage.count("\n")
 
 

@@ -14,6 +14,12 @@ from lorafit.data.readers.text import format_of
 from lorafit.data.row import words_in
 from lorafit.errors import InputError
 
+FORMATS = ".jsonl, .json, .csv, .tsv, .txt or .md (any of them with .gz, .bz2, .xz or .zst), .parquet or .xlsx"
+# What Spark, Delta Lake, `datasets` and macOS leave beside the rows.
+SIDE_FOLDERS = {"_temporary", "_delta_log", "__MACOSX"}
+SIDE_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+MARKER = re.compile(r"_(SUCCESS|started|committed|(common_)?metadata)[_\d]*")
+MAX_NAMED = 50
 # Held-out splits are in the order in which `data.eval` looks for them.
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -38,14 +44,6 @@ def split_of(name: PurePath | str) -> str | None:
 
 def is_held_out(name: PurePath | str) -> bool:
     return split_of(name) in HELD_OUT
-
-
-FORMATS = ".jsonl, .json, .csv, .tsv, .txt or .md (any of them with .gz, .bz2, .xz or .zst), .parquet or .xlsx"
-# What Spark, Delta Lake, `datasets` and macOS leave beside the rows.
-SIDE_FOLDERS = {"_temporary", "_delta_log", "__MACOSX"}
-SIDE_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-MARKER = re.compile(r"_(SUCCESS|started|committed|(common_)?metadata)[_\d]*")
-MAX_NAMED = 50
 
 
 def files_in_folder(source: Source, key: str, notes: list[str]) -> list[Path]:
@@ -74,7 +72,7 @@ def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
     read = {*files, *(folder for file in files for folder in file.parents)}
     if left := [match for match in matches if match not in read and not MARKER.fullmatch(match.name)]:
         notes.append(f"these match {pattern} but are not {_kind_name(files)}, so were not read: {listed(left)}")
-    return of_one_split(list(dict.fromkeys(files)), pattern, key, notes)
+    return list(dict.fromkeys(files))
 
 
 def of_one_split(files: list[Path], pattern: str, key: str, notes: list[str]) -> list[Path]:

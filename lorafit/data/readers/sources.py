@@ -20,6 +20,7 @@ from lorafit.data.readers.listing import (
     is_readme,
     listed,
     of_default_split,
+    of_one_split,
     same_stems,
     split_of,
 )
@@ -89,8 +90,8 @@ class Table:
 
 def open_tables(data: DataConfig) -> dict[Key, list[Table]]:
     """Each table's notes tell of rows that may be on the wrong side of the split."""
-    train = [_open_table(source, "train") for source in data.sources("train")]
-    held_out = [_open_table(source, "eval") for source in data.sources("eval")]
+    train = [_open_table(source, "train", data) for source in data.sources("train")]
+    held_out = [_open_table(source, "eval", data) for source in data.sources("eval")]
     for table in train:
         # One file, given alone, is what the user means whatever its name.
         if len(train) > 1 or table.files != [Path(table.source.path)]:
@@ -139,7 +140,7 @@ def _check_apart(table: Table, train: list[Table]) -> None:
         table.notes.append(f"{table.source.path} has no validation or test split, so its train split is read")
 
 
-def _open_table(source: Source, key: Key) -> Table:
+def _open_table(source: Source, key: Key, data: DataConfig) -> Table:
     path = Path(source.path)
     if not path.exists() and HUB_ID.fullmatch(source.path) and not FILE_NAME.fullmatch(source.path):
         return _from_hub(source, key)
@@ -154,6 +155,8 @@ def _open_table(source: Source, key: Key) -> Table:
         return _from_disk(source, key)
     notes: list[str] = []
     files = files_in_folder(source, key, notes) if path.is_dir() else files_matching(source.path, key, notes)
+    if data.deduplicate_eval and not path.is_dir():
+        files = of_one_split(files, source.path, key, notes)
     if copies := same_stems(files):
         notes.append(f"these may be the same rows in several formats, and all are read: {listed(copies)}")
     return Table(source, files, notes)

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,13 @@ from lorafit.data.readers.text import format_of, read_lines
 from lorafit.data.row import JSON, MAX_CHARACTERS, Row, Unreadable, fold, to_object
 from lorafit.errors import InputError
 
+HEADER_WITHIN = 20  # records
+AS_TEXT = "data.csv_quoting=none keeps quotes as text"
+AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
+TRIMMED = "spaces around a cell are removed; data.csv_verbatim=true keeps them"
+CARRIAGE_RETURN = re.compile(r"\r\n?")
+NEEDS_QUOTES = re.compile(r'["\t,\r\n]')  # Excel wraps a comma in TSV too.
+
 
 class Dialect(NamedTuple):
     separator: str
@@ -24,7 +30,7 @@ class Dialect(NamedTuple):
     spaced: bool  # a space follows each separator
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
@@ -48,7 +54,45 @@ class BadRecord(Exception):
     """Reads on from the file's name."""
 
 
-def parse_records(lines: Iterable[str], dialect: Dialect, first_line: int = 1, strict: bool = True) -> Iterator[Record]:
+@dataclass(frozen=True)
+class Header:
+    source: str  # the file, or its sheet
+    dialect: Dialect
+    record: TableRecord
+    above: list[TableRecord]
+    below: list[TableRecord]  # the first few
+
+    unit = "line"
+
+    def at(self, record: TableRecord) -> str:
+        return f"{self.source}, {self.unit} {record.line}"
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.record.cells[: self.record.width]]
+
+    def body(self, quoted: bool) -> Iterator[TableRecord]:
+        lines = itertools.islice(read_lines(Path(self.source)), self.record.last_line, None)
+        return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
+
+    def rows_above(self) -> list[TableRecord]:
+        """Records that are passed over, though they are as full as a row."""
+        full = max(self.record.width, 2)
+        return [record for record in self.above if sum(bool(cell.strip()) for cell in record.cells) >= full]
+
+
+def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, notes: list[str]) -> Iterator[Row]:
+    """Warnings about the whole file are added to `notes`."""
+    header = find_header(path, mapping, data.csv_quoting != "none", notes)
+    if header is None:
+        return
+    quoted = _is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
+    yield from rows_under(header, quoted, mapping, data, notes)
+
+
+def parse_records(
+    lines: Iterable[str], dialect: Dialect, first_line: int = 1, strict: bool = True
+) -> Iterator[TableRecord]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     taken: list[str] = []
 
@@ -67,41 +111,11 @@ def parse_records(lines: Iterable[str], dialect: Dialect, first_line: int = 1, s
     line = first_line
     try:
         for cells in reader:
-            yield Record(line, line + len(taken) - 1, cells, "".join(taken))
+            yield TableRecord(line, line + len(taken) - 1, cells, "".join(taken))
             line += len(taken)
             taken.clear()
     except csv.Error as error:
         raise BadRecord(f"line {line}: {error}") from None
-
-
-HEADER_WITHIN = 20  # records
-
-
-@dataclass(frozen=True)
-class Header:
-    source: str  # the file, or its sheet
-    dialect: Dialect
-    record: Record
-    above: list[Record]
-    below: list[Record]  # the first few
-
-    unit = "line"
-
-    def at(self, record: Record) -> str:
-        return f"{self.source}, {self.unit} {record.line}"
-
-    @property
-    def names(self) -> list[str]:
-        return [cell.strip() for cell in self.record.cells[: self.record.width]]
-
-    def body(self, quoted: bool) -> Iterator[Record]:
-        lines = itertools.islice(read_lines(Path(self.source)), self.record.last_line, None)
-        return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
-
-    def rows_above(self) -> list[Record]:
-        """Records that are passed over, though they are as full as a row."""
-        full = max(self.record.width, 2)
-        return [record for record in self.above if sum(bool(cell.strip()) for cell in record.cells) >= full]
 
 
 def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
@@ -170,8 +184,8 @@ def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
             yield Header(str(path), dialect, record, records[:index], records[index + 1 :])
 
 
-def _first_records(lines: Iterable[str], dialect: Dialect) -> list[Record]:
-    records: list[Record] = []
+def _first_records(lines: Iterable[str], dialect: Dialect) -> list[TableRecord]:
+    records: list[TableRecord] = []
     with suppress(BadRecord):  # the separator may be the wrong one; reading the rows reports a real fault
         records.extend(itertools.islice(parse_records(lines, dialect, strict=False), 2 * HEADER_WITHIN))
     return records
@@ -186,82 +200,43 @@ def _is_title(first: Header, later: Header) -> bool:
     return width > 1 and bool(later.below) and all(record.fits(width) for record in later.below)
 
 
-AS_TEXT = "data.csv_quoting=none keeps quotes as text"
-AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
-
-
-class Quotes(Enum):
-    """How a cell has them, if the file is read as quoted."""
-
-    BROKEN = auto()  # it cannot be read that way
-    BARE = auto()  # in an unwrapped cell, which no program that quotes would leave
-    NEEDLESS = auto()  # around plain text
-    AROUND_SEPARATOR = auto()  # a tab, or a comma, which Excel wraps in TSV too
-    AROUND_LINES = auto()
-    DOUBLED = auto()  # inside a wrapped cell, which only a program that quotes would write
-
-
-def is_quoted(header: Header, notes: list[str]) -> bool:
-    """Tries both readings on the whole file. Where both give whole rows, says which was taken, or refuses."""
-    width = header.record.width
-    if '"' in header.record.text or not all(record.fits(width) for record in header.body(quoted=False)):
-        return True
-    found = _first_lines(header)
-    if found.keys() <= {Quotes.BARE} or (Quotes.DOUBLED in found and not found.keys() & {Quotes.BARE, Quotes.BROKEN}):
+def _is_quoted(header: Header, notes: list[str]) -> bool:
+    """Decides whether quotes wrap the cells. In CSV they do. Spreadsheets quote TSV too, but `"\\t".join` does not."""
+    if '"' in header.record.text or not _fits(header, quoted=False):
         return True
     is_tsv = header.dialect.separator == "\t"
-    where = f"{header.source}, line {min(line for quotes, line in found.items() if quotes is not Quotes.BARE)}"
-    if is_tsv and found.keys() & {Quotes.BROKEN, Quotes.BARE, Quotes.NEEDLESS}:
-        notes.append(f"{where}: the file does not seem to quote its cells, so quotes are kept as text; {AS_SYNTAX}")
-        return False
-    if Quotes.AROUND_LINES in found and width > 1:
-        doubt = f"{header.source}, line {found[Quotes.AROUND_LINES]}: a quote joins lines that could each be a row"
+    first = next((record for record in header.body(quoted=False) if '"' in record.text), None)
+    if first is None:
+        return True
+    if not _fits(header, quoted=True) or (is_tsv and not all(map(_is_as_written, header.body(quoted=True)))):
         if is_tsv:
-            raise InputError(f"{doubt}; {AS_TEXT}, and {AS_SYNTAX}")
-        notes.append(f"{doubt}; {AS_TEXT}")
+            notes.append(f"{header.at(first)}: the cells are not quoted, so quotes are kept as text; {AS_SYNTAX}")
+        return not is_tsv
+    # Both readings give whole rows. Only a program that quotes its cells would double a quote.
+    if any('"' in cell and '""' in record.text for record in header.body(quoted=True) for cell in record.cells):
+        return True
+    joined = next((record for record in header.body(quoted=True) if record.last_line > record.line), None)
+    if joined and header.record.width > 1:
+        doubt = f"{header.at(joined)}: a quote joins lines that could each be a row; {AS_TEXT}"
+        if is_tsv:
+            raise InputError(f"{doubt}, and {AS_SYNTAX}")
+        notes.append(doubt)
     elif is_tsv:
-        notes.append(f"{where}: quotes are read as wrapping a cell, and removed; {AS_TEXT}")
+        notes.append(f"{header.at(first)}: quotes are read as wrapping a cell, and removed; {AS_TEXT}")
     return True
 
 
-def _first_lines(header: Header) -> dict[Quotes, int]:
-    """Each way that cells have quotes, and the first line where one does."""
-    found: dict[Quotes, int] = {}
-    width, last_line = header.record.width, header.record.last_line
+def _fits(header: Header, quoted: bool) -> bool:
     try:
-        for record in header.body(quoted=True):
-            if not record.fits(width):
-                return found | {Quotes.BROKEN: record.line}
-            last_line = record.last_line
-            for cell in record.cells if '"' in record.text else ():
-                if quotes := _quotes_of(cell, record.text):
-                    found.setdefault(quotes, record.line)
+        return all(record.fits(header.record.width) for record in header.body(quoted))
     except BadRecord:
-        return found | {Quotes.BROKEN: last_line + 1}
-    return found
+        return False
 
 
-def _quotes_of(cell: str, record_text: str) -> Quotes | None:
-    if not cell or '"' + cell.replace('"', '""') + '"' not in record_text:
-        return Quotes.BARE if '"' in cell else None
-    if '"' in cell:
-        return Quotes.DOUBLED
-    if "\n" in cell or "\r" in cell:
-        return Quotes.AROUND_LINES
-    return Quotes.AROUND_SEPARATOR if "," in cell or "\t" in cell else Quotes.NEEDLESS
-
-
-TRIMMED = "spaces around a cell are removed; data.csv_verbatim=true keeps them"
-CARRIAGE_RETURN = re.compile(r"\r\n?")
-
-
-def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, notes: list[str]) -> Iterator[Row]:
-    """Warnings about the whole file are added to `notes`."""
-    header = find_header(path, mapping, data.csv_quoting != "none", notes)
-    if header is None:
-        return
-    quoted = is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
-    yield from rows_under(header, quoted, mapping, data, notes)
+def _is_as_written(record: TableRecord) -> bool:
+    """Checks that a program which quotes TSV would have written these cells in just this way."""
+    cells = ('"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell for cell in record.cells)
+    return not record.width or "\t".join(cells) == record.text.rstrip("\r\n")
 
 
 def rows_under(
@@ -294,7 +269,7 @@ def _column_names(header: Header, mapping: Mapping[str, str]) -> list[str]:
     return [name or (f"column {number}" if number > 1 else "unnamed") for number, name in enumerate(header.names, 1)]
 
 
-def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[Record]:
+def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[TableRecord]:
     names, repeats = header.names, []
     fenced = any(record.text.startswith("```") for record in header.above)
     try:
@@ -319,13 +294,13 @@ def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[Rec
         notes.append(f"{header.source}: {header.unit}s that repeat the header are left out ({count})")
 
 
-def _repeats_header(record: Record, names: list[str]) -> bool:
+def _repeats_header(record: TableRecord, names: list[str]) -> bool:
     """As in files joined with `cat`, where a byte-order mark may stand before the first cell's quote."""
     cells = [cell.strip('\ufeff"') if cell.startswith("\ufeff") else cell for cell in record.cells[: len(names)]]
     return [cell.strip() for cell in cells] == names
 
 
-def _with_line_feeds(cell: str, record: Record) -> str:
+def _with_line_feeds(cell: str, record: TableRecord) -> str:
     """Saving a file with another system's line ends changes those inside its cells too."""
     if "\r" not in cell:
         return cell

@@ -19,7 +19,7 @@ from openpyxl.worksheet._reader import WorkSheetParser
 
 from lorafit.config.data import DataConfig
 from lorafit.data.readers.listing import listed
-from lorafit.data.readers.table import HEADER_WITHIN, Dialect, Header, Record, choose_header, no_header, rows_under
+from lorafit.data.readers.table import HEADER_WITHIN, Dialect, Header, TableRecord, choose_header, no_header, rows_under
 from lorafit.data.row import Row, Unreadable
 from lorafit.errors import InputError
 
@@ -27,7 +27,6 @@ DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, LookupError, Syntax
 CELLS = Dialect("\t", quoted=False, spaced=False)
 PLAIN_FORMATS = ("general", "@", "yyyy-mm-dd")
 FORMATTED = "a number or date is read as its value, such as 0.5 for 50%; to keep its spelling, store it as text"
-ZERO = "a formula's result is 0, which programs also write where they do not calculate; save the file in a spreadsheet"
 NO_RESULT = "is a formula with no saved result; open the file in a spreadsheet and save it, or store the cell as text"
 
 
@@ -41,7 +40,7 @@ class SheetHeader(Header):
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.record.cells]
 
-    def body(self, quoted: bool) -> Iterator[Record]:
+    def body(self, quoted: bool) -> Iterator[TableRecord]:
         return iter(self.below)
 
 
@@ -56,7 +55,8 @@ def read_workbook_rows(
     """Of those `sheets`, or else of all, that have a header. A hidden one is read only if it is named alone."""
     with _workbook(path) as book:
         chosen = [sheet for sheet in book.worksheets if not sheets or sheet.title in sheets]
-        found = {sheet.title: list(_records(sheet)) for sheet in chosen}
+        is_calculated = _is_calculated(book)
+        found = {sheet.title: list(_records(sheet, is_calculated)) for sheet in chosen}
         hidden = {sheet.title for sheet in chosen if sheet.sheet_state != "visible" and len(sheets) != 1}
     filled = {name: records for name, records in found.items() if records}
     headers = {
@@ -86,7 +86,13 @@ def _workbook(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _header(name: str, records: list[Record], mapping: Mapping[str, str], notes: list[str]) -> Header | None:
+def _is_calculated(book: Any) -> bool:
+    """Programs that do not calculate write 0 as each formula's result, and ask for a calculation on loading."""
+    files = book._archive
+    return not any(b'fullCalcOnLoad="1"' in files.read(name) for name in files.namelist() if name == "xl/workbook.xml")
+
+
+def _header(name: str, records: list[TableRecord], mapping: Mapping[str, str], notes: list[str]) -> Header | None:
     first = enumerate(records[:HEADER_WITHIN])
     possible = (SheetHeader(name, CELLS, record, records[:at], records[at + 1 :]) for at, record in first)
     return choose_header(possible, mapping, notes)
@@ -102,12 +108,12 @@ def _written_cells(sheet: Any, data_only: bool, merged: list[Any]) -> Iterator[A
     merged += parser.merged_cells.mergeCell if parser.merged_cells else []
 
 
-def _records(sheet: Any) -> Iterator[Record]:
+def _records(sheet: Any, is_calculated: bool) -> Iterator[TableRecord]:
     rows: defaultdict[int, dict[int, tuple[str, str | Unreadable | None]]] = defaultdict(dict)
     formulas = {(cell.row, cell.column) for cell in _written_cells(sheet, False, []) if cell.data_type == "f"}
     merged: list[Any] = []
     for cell in _written_cells(sheet, True, merged):
-        text, remark = _text(cell.value), _remark(cell, (cell.row, cell.column) in formulas)
+        text, remark = _text(cell.value), _remark(cell, (cell.row, cell.column) in formulas, is_calculated)
         if text.strip() or remark:
             rows[cell.row][cell.column] = text, remark
     filled = sorted(rows)
@@ -119,7 +125,7 @@ def _records(sheet: Any) -> Iterator[Record]:
     for row in sorted(rows):
         cells = [rows[row].get(column, ("", None)) for column in columns]
         texts, remarks = [text for text, _ in cells], {at: remark for at, (_, remark) in enumerate(cells) if remark}
-        yield Record(row, row, texts, "\t".join(texts), remarks)
+        yield TableRecord(row, row, texts, "\t".join(texts), remarks)
 
 
 def _text(value: Any) -> str:
@@ -132,10 +138,10 @@ def _text(value: Any) -> str:
     return "" if value is None else unescape(str(value))  # a carriage return is stored as _x000D_
 
 
-def _remark(cell: Any, is_formula: bool) -> str | Unreadable | None:
+def _remark(cell: Any, is_formula: bool, is_calculated: bool) -> str | Unreadable | None:
     if cell.data_type == "e":
         return Unreadable(f"the cell {cell.coordinate} holds the error {cell.value}")
-    if is_formula and cell.data_type == "n" and not cell.value:
-        return Unreadable(f"the cell {cell.coordinate} {NO_RESULT}") if cell.value is None else ZERO
+    if is_formula and cell.data_type == "n" and (cell.value is None or (cell.value == 0 and not is_calculated)):
+        return Unreadable(f"the cell {cell.coordinate} {NO_RESULT}")
     is_typed = cell.value is not None and cell.data_type in ("n", "d")
     return FORMATTED if is_typed and cell.number_format.lower() not in PLAIN_FORMATS else None
