@@ -496,7 +496,7 @@ SHORT = {"lora.dim": "lora.rank", "lora.r": "lora.rank", "lora.merge": "rollout.
 
 
 def replacement(key: str) -> str | None:
-    """What to write in its place, wherever in the recipe it was put; None if no other tool has such a key."""
+    """Returns what to write in its place, wherever in the recipe it was put; None if no other tool has such a key."""
     if key in SHORT:
         return f"is another tool's key; use {SHORT[key]}"
     words = key.lower().split(".")

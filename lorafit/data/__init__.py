@@ -1,1 +1,1 @@
-"""Files to conversations to tokens with loss masks to packs."""
+"""Turns files into rows, rows into tokens with loss masks, and batches into packs."""

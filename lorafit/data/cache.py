@@ -1,4 +1,4 @@
-"""The token cache."""
+"""Keeps each source's tokens on disk between runs, checks them before use, and removes the least recently used."""
 
 import errno
 import fcntl
@@ -23,7 +23,7 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounte
 
 
 def cached_store(job: EncodingJob) -> Store:
-    """Safe to call from every rank: one builds the entry while the others wait."""
+    """Returns the job's tokens. If several processes ask at once, one builds the entry while the others wait."""
     from huggingface_hub import cached_assets_path
 
     limit = _limit_bytes()
@@ -73,7 +73,7 @@ def _build(job: EncodingJob, entry: Path) -> None:
 
 
 def _empty(entry: Path) -> None:
-    """The lock files stay, as another process may be waiting on them."""
+    """Removes an entry's tokens. Its lock files stay, as another process may be waiting on them."""
     for folder in (entry / "whole", entry / "partial"):
         if folder.exists():
             shutil.rmtree(folder)

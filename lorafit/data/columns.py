@@ -1,4 +1,4 @@
-"""Which of a row's columns is the prompt, the reply and so on."""
+"""Finds which of a row's columns is the prompt, the reply and so on."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -53,18 +53,18 @@ MESSAGE_KEYS = [re.compile(rf"""["'](?:{keys})["']\s*:""", re.IGNORECASE) for ke
 
 
 def names_for(parts: Collection[str], mapping: Mapping[str, str]) -> set[str]:
-    """The folded names of the columns that may play these parts."""
+    """Returns the folded names of the columns that may play these parts."""
     mapped = {fold(theirs) for ours, theirs in mapping.items() if SYNONYMS.get(ours, ours) in parts}
     return {name for part in parts for name in NAMES[part]} | mapped
 
 
 def spells_messages(text: str) -> bool:
-    """Whether text looks like a list of messages written out."""
+    """Returns whether text looks like a list of messages written out."""
     return bool(LIST_OF_OBJECTS.match(text)) and all(keys.search(text) for keys in MESSAGE_KEYS)
 
 
 def is_media(name: str, value: Any) -> bool:
-    """Whether a column or a key holds pictures or sound, or says where they are."""
+    """Returns whether a column or a key holds pictures or sound, or says where they are."""
     return _names_media(name) and not is_blank(value) and value != "[]" and not isinstance(value, int | float)
 
 
@@ -97,7 +97,7 @@ class Columns:
             self._parse_messages("completion")
 
     def name(self, ours: str, candidates: Sequence[str] = ()) -> str | None:
-        """The column that plays this part, if the row has one."""
+        """Returns the column that plays this part, if the row has one."""
         if ours in self.mapped:
             return self.mapped[ours]
         for name in candidates or NAMES[ours]:
@@ -114,7 +114,7 @@ class Columns:
         return self.values.get(fold(self.name(ours) or ""))
 
     def at(self, name: str) -> Any:
-        """The value of a column, or of `column.key`."""
+        """Returns the value of a column, or of `column.key`."""
         key = fold(name)
         value = self.values.get(key)
         if value is None and "." in key:
@@ -132,7 +132,7 @@ class Columns:
         return value
 
     def prompt_additions(self) -> list[str]:
-        """The texts that follow the prompt in the user's turn: Alpaca's `input`, and a `context`.
+        """Returns the texts that follow the prompt in the user's turn: Alpaca's `input`, and a `context`.
 
         Beside another prompt than `instruction`, an `input` may be meant for a reward, so it has to be mapped.
         """
@@ -149,12 +149,15 @@ class Columns:
         return texts
 
     def pass_on(self) -> dict[str, Any]:
-        """The row's columns as written, for rewards to use."""
+        """Returns the row's columns as written, for rewards to use."""
         self.goes_to_rewards = True
         return {key: with_nulls(value) for key, value in self.fields.items() if not isinstance(value, Unreadable)}
 
     def shape(self, shapes: Sequence[str]) -> str:
-        """The first of these leading columns that the row has. One that the user has mapped comes before them all."""
+        """Returns the first of these leading columns that the row has.
+
+        One that the user has mapped comes before them all.
+        """
         found = [shape for shape in shapes if shape in self.mapped] or [shape for shape in shapes if self.name(shape)]
         if not found:
             raise BadRow(

@@ -1,4 +1,4 @@
-"""The training and held-out sets: sources joined, weighted and split."""
+"""Makes the training and held-out sets from their sources, and says what became of their rows."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ from lorafit.data.encoding import Encoder, EncodingJob
 from lorafit.data.readers.listing import MAX_NAMED, is_held_out, listed
 from lorafit.data.readers.sources import Key, open_tables
 from lorafit.data.row import fold
-from lorafit.data.store import Record, SplitMark, Store
+from lorafit.data.store import SplitMark, Store, TokenRecord
 from lorafit.errors import InputError
 
 type Indices = NDArray[np.integer]
@@ -35,7 +35,7 @@ class Order:
     groups: NDArray[np.integer] | None = None  # numbered from 0; the examples of a group are shuffled as one
 
     def indices(self, position: int, count: int) -> list[int]:
-        """The `count` examples that follow the first `position`, running on into later epochs."""
+        """Returns the `count` examples that follow the first `position`, running on into later epochs."""
         places = [divmod(place, self.size) for place in range(position, position + count)]
         if not self.shuffle:
             return [offset for _, offset in places]
@@ -58,7 +58,9 @@ def permutation(size: int, seed: int, epoch: int) -> NDArray[np.integer]:
 class Dataset[T](Sequence[T]):
     """Examples by index, read from disk as they are asked for."""
 
-    def __init__(self, stores: list[Store], picks: Indices, decode: Callable[[Record], T], notes: list[str]) -> None:
+    def __init__(
+        self, stores: list[Store], picks: Indices, decode: Callable[[TokenRecord], T], notes: list[str]
+    ) -> None:
         self.stores = stores
         self.notes = notes  # sentences on what was cut, dropped or left out
         self._picks = picks  # into the stores laid end to end
@@ -79,7 +81,7 @@ class Dataset[T](Sequence[T]):
 
     @property
     def lengths(self) -> Indices:
-        """Each example's tokens, without reading it."""
+        """How many tokens each example has. No example is read for it."""
         return np.concatenate([store.lengths for store in self.stores])[self._picks]
 
     @property
@@ -100,7 +102,7 @@ class Dataset[T](Sequence[T]):
         return replace(order, groups=np.unique(rows[self._picks] + repeats * firsts[-1], return_inverse=True)[1])
 
     def sample(self, count: int | None) -> "Dataset[T]":
-        """At most `count` of the examples, and the same ones every time."""
+        """Returns at most `count` of the examples, and the same ones every time."""
         kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
         return Dataset(self.stores, self._picks[kept], self._decode, self.notes)
 
@@ -123,7 +125,7 @@ def load_splits[T](
     encoder: Encoder,
     renderer: Renderer,
     settings: list[Any],
-    decode: Callable[[Record], T],
+    decode: Callable[[TokenRecord], T],
     takes_documents: bool = False,
 ) -> Splits[T]:
     jobs = {
@@ -178,7 +180,7 @@ def _load(key: Key, jobs: list[EncodingJob]) -> tuple[list[Store], list[Indices]
 
 
 def _records_of_split(store: Store, key: Key, job: EncodingJob, notes: list[str]) -> Indices:
-    """A `split` column keeps held-out rows out of data.train. Beside those, it keeps training rows out of data.eval."""
+    """Applies a `split` column: held-out rows leave data.train, and beside them training rows leave data.eval."""
     everything = np.arange(len(store))
     if SplitMark.HELD_OUT not in store.marks or (key == "train" and is_held_out(job.table.source.split or "")):
         return everything
@@ -198,12 +200,12 @@ def _starts(stores: list[Store]) -> Indices:
 
 
 def _identities(stores: list[Store]) -> Indices:
-    """For each record, a number that the copies of its row share."""
+    """Returns a number for each record, which the copies of its row share."""
     return np.concatenate([store.identities[store.row_numbers()] for store in stores])
 
 
 def _held_out(stores: list[Store], picks: list[Indices], fraction: float, distinct: bool) -> Indices:
-    """The records of that share of each source's rows. Whole rows go, so no turn of a held-out chat is trained on."""
+    """Holds out that share of each source's rows. Whole rows go, so no turn of a held-out chat is trained on."""
     chosen, taken = [], np.empty(0, np.int64)
     for start, store, records in zip(_starts(stores), stores, picks, strict=True):
         rows = np.unique(store.row_numbers()[records - start])
@@ -223,7 +225,7 @@ def _held_out(stores: list[Store], picks: list[Indices], fraction: float, distin
 def _apart_from(
     held_out: Dataset[Any], stores: list[Store], picks: list[Indices], data: DataConfig, notes: list[str]
 ) -> list[Indices]:
-    """Each source's picks, less the copies of held-out rows."""
+    """Returns each source's picks, less the copies of held-out rows."""
     is_copy = np.isin(_identities(stores), _identities(held_out.stores)[held_out.records])
     copies, total = sum(np.count_nonzero(is_copy[indices]) for indices in picks), sum(map(len, picks))
     if not copies:
@@ -239,7 +241,7 @@ def _apart_from(
 
 
 def _weighted_counts(sizes: list[int], weights: list[float]) -> list[int]:
-    """The shortest epoch with these shares in which every example appears."""
+    """Returns the shortest epoch with these shares in which every example appears."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
     if not math.isfinite(scale) or scale * sum(weights) > max(MAX_MIXTURE, 2 * sum(sizes)):
         raise InputError(f"data.train: these weights make an epoch of over {MAX_MIXTURE:,} examples; even them out")

@@ -1,4 +1,4 @@
-"""The work of tokenising one source: its rows in, blocks of records out."""
+"""Tokenises the rows of one source, in several processes if they are many."""
 
 import hashlib
 import itertools
@@ -50,7 +50,10 @@ class EncodingJob:
     settings: list[Any]  # whatever else the encoder's result depends on
 
     def key(self) -> str:
-        """A hash of all that decides the result. That includes our own code, so a corrected reading takes effect."""
+        """Returns a hash of all that decides the result.
+
+        That includes our own code, so a corrected reading takes effect.
+        """
         code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
         table = [self.table.name, self.table.files, self.table.fingerprint]
         reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]
@@ -122,7 +125,7 @@ def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def _first_of_each(problems: list[str]) -> list[str]:
-    """A fault that every row has is said once."""
+    """Keeps one message for each kind of fault, so that a fault in every row is reported once."""
     first: dict[str, str] = {}
     for problem in problems:
         first.setdefault(problem.partition(": ")[2], problem)

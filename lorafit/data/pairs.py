@@ -19,10 +19,11 @@ from lorafit.data.labels import USE_KTO, rating_column
 from lorafit.data.rated import Rated
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.sft import SftEncoder
-from lorafit.data.store import Encoded, Record
+from lorafit.data.store import Encoded, TokenRecord
 from lorafit.data.unused import unused_columns
 
 SAME = "dropped, as chosen and rejected are the same"
+HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Dat
     return examples
 
 
-def _decode(record: Record) -> Pair:
+def _decode(record: TokenRecord) -> Pair:
     halves = slice(int(record.extra)), slice(int(record.extra), None)
     return Pair(*(Datum(record.tokens[half], record.is_target[half]) for half in halves))
 
@@ -97,21 +98,18 @@ class _PairEncoder:
         is_target = np.concatenate([chosen.is_target, rejected.is_target])
         if "text" in sides[0]:
             is_target &= _past_common_start(chosen, rejected)
-        return replace(result, records=[Record(tokens, is_target, b"%d" % len(chosen.tokens))])
+        return replace(result, records=[TokenRecord(tokens, is_target, b"%d" % len(chosen.tokens))])
 
 
-def _past_common_start(chosen: Record, rejected: Record) -> np.ndarray:
-    """Of two texts, what they start with is the prompt. Each keeps at least its last token."""
+def _past_common_start(chosen: TokenRecord, rejected: TokenRecord) -> np.ndarray:
+    """Masks the common start of two texts, which is their prompt. Each keeps at least its last token."""
     length = min(len(chosen.tokens), len(rejected.tokens)) - 1
     common = np.append(chosen.tokens[:length] != rejected.tokens[:length], True).argmax()
     return np.concatenate([np.arange(len(side.tokens)) >= common for side in (chosen, rejected)])
 
 
-HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
-
-
 def read_sides(row: Columns) -> list[dict[str, Any]]:
-    """The chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
+    """Returns the chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
     columns = [_chosen_column(row) or "", row.name("rejected") or ""]
     if not all(columns):
         advice = USE_KTO if rating_column(row) else HOW_TO_MAP
@@ -131,7 +129,7 @@ def read_sides(row: Columns) -> list[dict[str, Any]]:
 
 
 def are_transcripts(row: Columns) -> bool:
-    """Whether each side is a whole conversation in one text, as in HH-RLHF."""
+    """Returns whether each side is a whole conversation in one text, as in HH-RLHF."""
     sides = [row.peek(side) for side in SIDES]
     return not _prompt_shape(row) and all(isinstance(side, str) and read_transcript(side) for side in sides)
 
@@ -161,7 +159,7 @@ def _side_value(row: Columns, column: str, shape: str | None) -> str | list[Any]
 
 
 def _texts(row: Columns, texts: list[Any]) -> list[dict[str, Any]]:
-    """Two texts with a common start. Any other column may be the prompt, under a name that we do not know."""
+    """Reads two texts with a common start. It refuses a further column, which may be the prompt under another name."""
     if unused_columns(row, strict=False) or len({text.split(maxsplit=1)[0] for text in texts}) > 1:
         raise BadRow(f"the pair has no prompt; the row has {row.listed()}. {HOW_TO_MAP}")
     return [{"text": text} for text in texts]
@@ -193,7 +191,10 @@ def _starts(side: list[Message], start: list[Message] | None) -> bool:
 
 
 def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many messages two conversations share. If one is the start of the other, its last reply is not counted."""
+    """Returns how many messages two conversations share.
+
+    If one is the start of the other, its last reply is not counted.
+    """
     count = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen, rejected, strict=False))))
     if count == min(len(chosen), len(rejected)):
         count = max((index for index in range(count) if is_reply(chosen[index])), default=count)
@@ -209,7 +210,7 @@ def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
 
 
 def _use_repeats(row: Columns, prompt: list[Message], sides: list[list[Message]]) -> None:
-    """Whole conversations often come with columns that repeat part of them. One that does not is named in a warning."""
+    """Counts as used the columns that only repeat part of whole conversations. A warning names any that differ."""
     asked = {message["content"].strip() for message in prompt}
     for name in filter(None, map(row.name, ("prompt", "messages"))):
         value = row.values.get(fold(name))

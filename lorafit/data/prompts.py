@@ -16,7 +16,7 @@ from lorafit.data.chat.template import Tools, UnfitTemplate
 from lorafit.data.columns import NAMES, Columns
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.row import BadRow, fold, with_nulls
-from lorafit.data.store import Encoded, Record
+from lorafit.data.store import Encoded, TokenRecord
 from lorafit.errors import InputError
 
 REFERENCES = ("answer", "ground_truth", "reward_model.ground_truth", *NAMES["completion"])
@@ -57,7 +57,7 @@ def render_prompt(renderer: Renderer, messages: Sequence[Message], tools: Sequen
 
 
 def column_names(prompts: Iterable[Prompt]) -> set[str]:
-    """The columns that every row offers to a reward."""
+    """Returns the columns that every row offers to a reward."""
     return reduce(set.intersection, (set(prompt.columns) for prompt in prompts))
 
 
@@ -91,15 +91,17 @@ class _PromptEncoder:
         extra = json.dumps([text, dict(sorted(_reward_columns(row, column, worked).items()))], default=str)
         restated = json.dumps([asked, [] if self.tools else conversation.tools, conversation.variables], default=str)
         identity = b"" if self.needs_prompt else extra.encode()  # an environment makes its task from the columns
-        return Encoded([Record(tokens, is_target, extra.encode(), restated.encode(), identity)], [len(tokens)], notes)
+        return Encoded(
+            [TokenRecord(tokens, is_target, extra.encode(), restated.encode(), identity)], [len(tokens)], notes
+        )
 
-    def decode(self, record: Record) -> Prompt:
+    def decode(self, record: TokenRecord) -> Prompt:
         (text, columns), (messages, tools, variables) = json.loads(record.extra), json.loads(record.restated)
         return Prompt(text, record.tokens.tolist(), columns, Conversation(messages, self.tools or tools, variables))
 
 
 def _split_off_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """All from the reply to the user's last turn onwards is a worked answer, tool calls and their results included."""
+    """Everything after the user's last turn is a worked answer, including tool calls and their results."""
     roles = [message["role"] for message in messages]
     if "user" not in roles:
         raise BadRow("there is no user message to answer")

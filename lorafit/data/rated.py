@@ -12,7 +12,7 @@ from lorafit.data.dataset import Dataset, Splits, load_splits
 from lorafit.data.datum import Datum
 from lorafit.data.labels import read_label
 from lorafit.data.sft import SftEncoder, as_datum
-from lorafit.data.store import Encoded, Record
+from lorafit.data.store import Encoded, TokenRecord
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ def _encode(sft: SftEncoder, row: Columns) -> Encoded:
     return replace(encoded, records=[record._replace(extra=label) for record in encoded.records])
 
 
-def _decode(record: Record) -> Rated:
+def _decode(record: TokenRecord) -> Rated:
     return Rated(as_datum(record), bool(record.extra[0]))

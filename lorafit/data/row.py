@@ -16,6 +16,7 @@ MAX_DEPTH = 32
 TOO_LARGE = f"the row has more than {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+WORD = re.compile(r"(?i:h[eo]ld[-_ ]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 class Row(NamedTuple):
@@ -26,11 +27,11 @@ class Row(NamedTuple):
 
 
 class BadRow(Exception):
-    """Why a row cannot be used. Whoever catches it knows the file and line."""
+    """A row cannot be used. Whoever catches this adds the file and line."""
 
 
 class EmptyReply(BadRow):
-    """Most published data sets have a few. They are left out and counted, unless they are many."""
+    """A reply is empty. Most published data sets have a few, so they are left out and counted unless they are many."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,14 @@ class Struct(dict[str, Any]):
 
 
 def with_nulls(value: Any) -> Any:
-    """A value as `datasets` would give it: code that was written for TRL or verl counts on every key of a struct."""
+    """Returns a value as `datasets` would give it: code that was written for TRL or verl counts on every key of a struct."""
     if isinstance(value, dict):
         return {key: with_nulls(value.get(key)) for key in (value.stored_keys if isinstance(value, Struct) else value)}
     return list(map(with_nulls, value)) if isinstance(value, list) else value
 
 
 def to_object(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    """As `dict`, but a repeated name does not replace the earlier value."""
+    """Builds a dict, in which a name that is given two values becomes Unreadable."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for name, value in pairs:
@@ -84,12 +85,12 @@ JSON = json.JSONDecoder(parse_float=WrittenNumber.parse, object_pairs_hook=to_ob
 
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
-    """A column, key or role, less the differences that people do not mean."""
+    """Returns a column, key or role, less the differences that people do not mean."""
     return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def measure(value: Any, depth: int = 0) -> int:
-    """Characters in a value, where a number counts as one. Refuses what is unreadable or past the limits."""
+    """Counts a value's characters, taking a number as one. Refuses what is unreadable or past the limits."""
     if isinstance(value, str):
         size = len(value)
         _check_characters(value)
@@ -123,7 +124,7 @@ def _check_characters(text: str) -> None:
 
 
 def is_blank(value: Any) -> bool:
-    """Nothing, as JSON, a table or pandas (NaN) writes it."""
+    """Returns whether the value is nothing, as JSON, a table or pandas (NaN) writes it."""
     if isinstance(value, str):
         return not value.strip()
     return not value if isinstance(value, list | dict) else value is None or value != value
@@ -142,7 +143,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_structure[T: (list, dict)](value: Any, kind: type[T], name: str) -> T:
-    """A list or an object, which a CSV cell and many exports hold as JSON text."""
+    """Returns a list or an object, parsing it if it is JSON text, as in a CSV cell and in many exports."""
     if isinstance(value, str):
         try:
             value = JSON.decode(value)
@@ -161,9 +162,6 @@ def kind_of(value: Any) -> str:
         return "missing"
     kind = dict if isinstance(value, Struct) else type(value)
     return KINDS.get(kind, "a number" if isinstance(value, float) else f"a value of type {type(value).__name__}")
-
-
-WORD = re.compile(r"(?i:h[eo]ld[-_ ]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def words_in(name: str) -> list[str]:

@@ -24,7 +24,7 @@ from lorafit.data.datum import Datum
 from lorafit.data.labels import USE_DPO, USE_KTO, rated_bad
 from lorafit.data.readers.documents import Passage, split_tokens
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold
-from lorafit.data.store import Encoded, Record
+from lorafit.data.store import Encoded, TokenRecord
 from lorafit.data.unused import refuse_labelled_text, unused_columns
 from lorafit.errors import InputError
 
@@ -63,7 +63,7 @@ def render_row(renderer: Renderer, row: Mapping[str, Any], max_length: int, **se
     return list(map(as_datum, encoded.records))
 
 
-def as_datum(record: Record) -> Datum:
+def as_datum(record: TokenRecord) -> Datum:
     return Datum(record.tokens, record.is_target)
 
 
@@ -120,7 +120,7 @@ class SftEncoder:
                 why = NO_TARGET if self.data.cuts_rows else "dropped, with no whole reply"
                 result.events.append(f"{why} within {limit}")
             else:
-                result.records.append(Record(tokens[:end], is_target[:end]))
+                result.records.append(TokenRecord(tokens[:end], is_target[:end]))
                 if self.data.cuts_rows and end < len(tokens):
                     hint = "; data.split_text=true keeps all of a text" if shape == "text" else ""
                     result.events.append(f"cut at {limit}{hint}")
@@ -129,13 +129,13 @@ class SftEncoder:
         return result
 
     def _kept(self, is_target: NDArray[np.bool_]) -> int:
-        """How many of an example's tokens stay."""
+        """Returns how many of an example's tokens stay."""
         if self.data.cuts_rows or len(is_target) <= self.data.max_length:
             return min(len(is_target), self.data.max_length)
         ends_a_turn = is_target[: self.data.max_length] & ~is_target[1 : self.data.max_length + 1]
         return int(np.flatnonzero(ends_a_turn).max(initial=-1)) + 1
 
-    def _from_ids(self, row: Columns) -> Record:
+    def _from_ids(self, row: Columns) -> TokenRecord:
         ids = _whole_numbers(row.get("input_ids"), "input_ids")
         labels = ids if row.get("labels") is None else _whole_numbers(row.get("labels"), "labels", len(ids))
         mask = row.at("attention_mask")
@@ -150,9 +150,9 @@ class SftEncoder:
         for name in TARGET_MASKS:
             if (mask := row.at(name)) is not None:
                 is_target &= np.array(_whole_numbers(mask, name, len(ids))) != 0
-        return Record(tokens[real], is_target[real])
+        return TokenRecord(tokens[real], is_target[real])
 
-    def _from_text(self, row: Columns, result: Encoded, may_split: bool) -> list[Record]:
+    def _from_text(self, row: Columns, result: Encoded, may_split: bool) -> list[TokenRecord]:
         refuse_labelled_text(row, strict=not self.data.allow_unused_columns)
         text, data, eos = row.get("text"), self.data, self.renderer.eos_id
         is_document = isinstance(text, Passage)
@@ -169,9 +169,9 @@ class SftEncoder:
         most = data.max_length if data.cuts_rows else min(data.max_length, TEXT_PIECE)
         result.is_split = may_split and (is_document or data.split_text or not data.cuts_rows) and len(tokens) > most
         pieces = split_tokens(text, tokens, starts, most, self.renderer.prompting.bos_id)
-        return [Record(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
+        return [TokenRecord(each, np.ones(len(each), dtype=bool)) for each in (pieces if result.is_split else [tokens])]
 
-    def _from_chat(self, row: Columns, shape: str, result: Encoded, is_judged: bool) -> Iterator[Record]:
+    def _from_chat(self, row: Columns, shape: str, result: Encoded, is_judged: bool) -> Iterator[TokenRecord]:
         conversation, trained = _read_chat(row, shape, result.events, is_judged)
         if not trained:
             return
@@ -179,7 +179,7 @@ class SftEncoder:
         result.events += unread_settings(template, conversation)
         for example in self.renderer.examples(conversation, trained, data.special_tokens_as_text, data.split_turns):
             result.events += accepted_omissions(example.omitted, data.allow_omissions, template)
-            yield Record(example.tokens, example.is_target)
+            yield TokenRecord(example.tokens, example.is_target)
             done += example.turns
             # No later turn has room either. Counting their own words, and not rendering them, keeps the cost linear.
             if not example.is_target[: data.max_length].any() and _only_grows(messages, trained[done - 1]):
@@ -211,7 +211,10 @@ def _read_chat(row: Columns, shape: str, events: list[str], is_judged: bool) -> 
 
 
 def _only_grows(messages: list[Message], turn: int) -> bool:
-    """Whether later prompts are longer than this turn's. A tool loop loses its reasoning when the user speaks."""
+    """Returns whether later prompts are longer than this turn's.
+
+    A tool loop loses its reasoning when the user speaks.
+    """
     earlier = takewhile(lambda message: message["role"] != "user", reversed(messages[:turn]))
     has_reasoning = any("reasoning_content" in message or "</think>" in message["content"] for message in earlier)
     return not has_reasoning or all(message["role"] != "user" for message in messages[turn:])

@@ -16,7 +16,10 @@ SAMPLED_BATCHES = 50
 
 
 def length_histogram(rows: Dataset[Any]) -> list[tuple[int, int, int]]:
-    """The least and most tokens of each bin, and its count. Bins end at powers of two, as `max_length` tends to."""
+    """Returns the least and most tokens of each bin, and its count.
+
+    Bins end at powers of two, as `max_length` tends to.
+    """
     lengths = np.concatenate([store.uncut_lengths for store in rows.stores])
     powers = np.ceil(np.log2(lengths.clip(min=1))).astype(int)
     counts = np.bincount(powers)
@@ -33,7 +36,7 @@ class PackingSummary:
 
 
 def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
-    """Of the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
+    """Packs the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
     budget = config.engine_settings().largest_unit if stated == "auto" else stated
     order = rows.order(config)

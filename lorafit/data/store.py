@@ -1,4 +1,4 @@
-"""Records on disk, memory-mapped, so that all the ranks of a node share one copy."""
+"""Stores tokenised rows in memory-mapped files, so that a data set need not fit in memory."""
 
 import hashlib
 import json
@@ -26,19 +26,19 @@ class SplitMark(IntEnum):
     HELD_OUT = 2
 
 
-class Record(NamedTuple):
+class TokenRecord(NamedTuple):
     tokens: NDArray[np.integer]
     is_target: NDArray[np.bool_]
     extra: bytes = b""
-    restated: bytes = b""  # what the tokens say, in another form; so it is no part of a fingerprint
+    restated: bytes = b""  # It repeats the tokens in another form, so no fingerprint holds it.
     identity: bytes = b""  # whatever else tells this row from one with the same tokens
 
 
 @dataclass
 class Encoded:
-    records: list[Record] = field(default_factory=list)
+    records: list[TokenRecord] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # before any was cut or dropped
-    events: list[str] = field(default_factory=list)  # each is counted, and reads on from "3 rows: "
+    events: list[str] = field(default_factory=list)  # each is counted, and completes "3 of 9 rows: ..."
     unused: list[str] = field(default_factory=list)  # the columns that a warning names
     lost_targets: int = 0  # tokens to train on that lay past the cut
     is_too_long: bool = False  # a prompt, which has no targets to lose, was dropped for its length
@@ -100,8 +100,8 @@ class Block(Tally):
         _count(self.unused, dict.fromkeys(encoded.unused, (1, where)))
 
 
-def _identity(records: list[Record]) -> bytes:
-    """Of what the model sees, so an id or a date in another column does not make a copy differ."""
+def _identity(records: list[TokenRecord]) -> bytes:
+    """Hashes what the model sees, so an id or a date in another column does not make a copy differ."""
     tokens = np.concatenate([record.tokens for record in records]).astype(np.uint32)
     return hashlib.blake2b(tokens.tobytes() + records[0].identity, digest_size=8).digest()
 
@@ -149,11 +149,11 @@ class Store(Tally):
     def __len__(self) -> int:
         return len(self._index)
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> TokenRecord:
         (token_end, extra_end), (token_count, extra_size, _) = self._ends[index], self._index[index]
         tokens = np.asarray(self._tokens[token_end - token_count : token_end])
         extra = self.extras[extra_end - extra_size : extra_end].tobytes()
-        return Record((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra, self._line(index))
+        return TokenRecord((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra, self._line(index))
 
     def _line(self, index: int) -> bytes:
         if not len(self._line_ends):
@@ -165,7 +165,7 @@ class Store(Tally):
         return self._index[:, 0]
 
     def row_numbers(self) -> NDArray[np.integer]:
-        """For each record, which of the kept rows it came from. A piece of a text counts as a row."""
+        """Returns the number of the kept row that each record came from. A piece of a text counts as a row."""
         return self._index[:, 2].cumsum() - 1
 
 

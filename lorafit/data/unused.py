@@ -1,4 +1,4 @@
-"""Columns that no shape reads. Any of them may change what a row means, so all but bookkeeping are named.
+"""Checks the columns that no shape reads, since any of them may change what a row means.
 
 Where the row is sure to teach the wrong thing without one, it is refused.
 """
@@ -95,7 +95,7 @@ def _belongs_in_prompt(name: str, row: Columns) -> bool:
 
 
 def _is_shown(value: Any, row: Columns) -> bool:
-    """Whether the columns that are used repeat all of its text."""
+    """Returns whether the columns that are used repeat all of its text."""
     asked = "\n".join(_strings([value for name, value in row.values.items() if name in row.used]))
     return not isinstance(value, Unreadable) and all(text.strip() in asked for text in _strings(value))
 
@@ -120,7 +120,7 @@ def _may_matter(name: str, value: Any, row: Columns) -> bool:
 
 
 def doubts(row: Columns) -> Iterator[str]:
-    """Warnings about values that are taken as they are, but may be meant otherwise."""
+    """Yields warnings about values that are taken as they are, but may be meant otherwise."""
     for part in TEXT_OR_MESSAGES:
         if isinstance(text := row.peek(part), str) and spells_messages(text) and not row.goes_to_rewards:
             yield f"{row.name(part)} is text that spells a list of messages, and is used as text; store it as a list"

@@ -1,4 +1,4 @@
-"""Another tool's settings as one of our recipes."""
+"""Converts another tool's settings into one of our recipes."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ NULL_MEANS_OFF = (
     "recompute.granularity:override",
     "optimizer.clip",
 )
-NULLABLE = ("grpo.tis_cap", "optimizer.clip")  # of ours, where null is not the default
+NULLABLE = ("grpo.tis_cap", "optimizer.clip")  # our keys that take null, though it is not their default
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def convert(settings: dict[str, Any]) -> Imported:
 
 
 def _trainer(program: str, settings: dict[str, Any]) -> ForeignTrainer:
-    """The one that the script starts, or else the one that the keys point to."""
+    """Picks the trainer that the script starts, or else the one that the keys point to."""
 
     def known_keys(tool: Tool) -> int:
         table = tool.all_keys
@@ -147,7 +147,7 @@ def _drop_invalid(recipe: PartialRecipe) -> list[str]:
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:
-    """In the schema's order, without the keys that only served to work others out."""
+    """Nests the keys in the schema's order, without those that only served to work others out."""
     kept = [key for key, value in values.items() if ":" not in key and (value is not None or key in NULLABLE)]
     order = list(Config.model_fields)
     return nested({key: values[key] for key in sorted(kept, key=lambda key: order.index(key.partition(".")[0]))})

@@ -7,6 +7,17 @@ from typing import Any
 
 from lorafit.config.yaml_text import dotted_items
 
+SOURCE_PARTS = ("split", "config", "weight")
+# NeMo-RL's built-in data sets that are hub data sets as they are. Its code rewrites the others.
+BUILT_IN = {
+    "gsm8k": {"path": "openai/gsm8k", "config": "main"},
+    "tulu3_sft_mixture": {"path": "allenai/tulu-3-sft-mixture"},
+}
+LOADERS = ("responsedataset", "openai_format")  # its names for "the rows at data_path"
+NO_STEP_LIMIT = 1_000_000  # NeMo-RL's way to say that epochs decide
+REWARD_ARGS = "grpo.reward:args."
+TORCH_SCHEDULES = {"ConstantLR": "constant", "LinearLR": "linear", "CosineAnnealingLR": "cosine"}
+
 
 @dataclass
 class PartialRecipe:
@@ -22,7 +33,7 @@ class PartialRecipe:
         return self.values.pop(key, default)
 
     def number(self, key: str) -> Any:
-        """A positive number. The other tools write -1, 0 or null for a setting that is off."""
+        """Takes a positive number, or None: the other tools write -1, 0 or null for a setting that is off."""
         value = self.take(key)
         if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
             self.drop(key, "it is not a number")
@@ -34,7 +45,7 @@ class PartialRecipe:
             self.values[key] = value
 
     def drop(self, key: str, reason: str) -> None:
-        """Also every key under this one, or that only serves to work it out."""
+        """Drops the key, every key under it, and every key that only serves to work it out."""
         for name in [*self.values, *self.origins]:
             if name == key or name.startswith((f"{key}.", f"{key}:")):
                 self.values.pop(name, None)
@@ -42,7 +53,7 @@ class PartialRecipe:
 
 
 def nested(values: dict[str, Any]) -> dict[str, Any]:
-    """The tree that these dotted keys spell."""
+    """Returns the tree that these dotted keys spell."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *sections, name = key.split(".")
@@ -51,15 +62,6 @@ def nested(values: dict[str, Any]) -> dict[str, Any]:
             branch = branch.setdefault(section, {})
         branch[name] = value
     return tree
-
-
-SOURCE_PARTS = ("split", "config", "weight")
-# NeMo-RL's built-in data sets that are hub data sets as they are. Its code rewrites the others.
-BUILT_IN = {
-    "gsm8k": {"path": "openai/gsm8k", "config": "main"},
-    "tulu3_sft_mixture": {"path": "allenai/tulu-3-sft-mixture"},
-}
-LOADERS = ("responsedataset", "openai_format")  # its names for "the rows at data_path"
 
 
 def sources(recipe: PartialRecipe) -> None:
@@ -116,7 +118,7 @@ def _source(recipe: PartialRecipe, key: str, source: dict[str, Any]) -> Any:
         if others := entry.keys() - {"dataset_name", *known, *columns}:
             recipe.notes.append(f"Not carried over from an entry of {key}: {', '.join(sorted(map(str, others)))}.")
     is_file = PurePath(str(source.get("path"))).suffix.lower() in (".json", ".jsonl", ".parquet", ".csv", ".txt")
-    if is_file and (split := source.pop("split", None)) not in (None, "train"):  # which is the whole file
+    if is_file and (split := source.pop("split", None)) not in (None, "train"):  # `train` is the whole file.
         recipe.notes.append(f"{key}: a file has no splits, so all of it is read, not only {split}.")
     source = {part: value for part, value in source.items() if value}
     return source["path"] if list(source) == ["path"] else source
@@ -148,11 +150,6 @@ def template(recipe: PartialRecipe) -> None:
         recipe.drop("model.chat_template", "it is neither a template nor a file; set model.chat_template")
     if str(values.get("model.chat_template_kwargs.enable_thinking")).lower() == "none":
         recipe.take("model.chat_template_kwargs.enable_thinking")
-
-
-NO_STEP_LIMIT = 1_000_000  # NeMo-RL's way to say that epochs decide
-REWARD_ARGS = "grpo.reward:args."
-TORCH_SCHEDULES = {"ConstantLR": "constant", "LinearLR": "linear", "CosineAnnealingLR": "cosine"}
 
 
 def lora(recipe: PartialRecipe) -> None:
@@ -267,7 +264,7 @@ def placement(recipe: PartialRecipe) -> None:
 
 
 def corrections(recipe: PartialRecipe) -> None:
-    """The KL term, importance sampling, and DAPO's two additions: each has a switch and an amount."""
+    """Converts the KL term, importance sampling and DAPO's two additions. Each has a switch and an amount."""
     kl, cap, batches, overlong = map(
         recipe.number, ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
     )
@@ -316,7 +313,7 @@ def loss(recipe: PartialRecipe) -> None:
 
 
 def bounds(recipe: PartialRecipe) -> None:
-    """The dual clip and the cap on the KL term, where the source's loss has them."""
+    """Keeps the dual clip and the cap on the KL term only where the source's loss has them."""
     values = recipe.values
     if values.get("grpo.loss") == "dual_clip":  # SkyRL's name for the loss that has it
         recipe.put("grpo.dual_clip", recipe.take("grpo.dual_clip:if_named"))
@@ -327,7 +324,7 @@ def bounds(recipe: PartialRecipe) -> None:
 
 
 def reward(recipe: PartialRecipe) -> None:
-    """verl's own function."""
+    """Names verl's own reward function, with its arguments."""
     file, function = recipe.take("grpo.reward:file"), recipe.take("grpo.reward:function")
     if file and function:
         keys = [key for key in recipe.values if key.startswith(REWARD_ARGS)]

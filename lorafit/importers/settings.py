@@ -1,4 +1,4 @@
-"""Another tool's config as dotted keys, from YAML files, launch scripts and KEY=VALUE words."""
+"""Reads another tool's config as dotted keys, from YAML files, launch scripts and KEY=VALUE words."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ MAX_LINKS = 10
 
 
 def read_settings(files: Sequence[Path], words: Sequence[str]) -> dict[str, Any]:
-    """Later ones win. A value that the text does not settle is UNKNOWN."""
+    """Later files and words win. A value that the text does not settle is UNKNOWN."""
     settings: dict[str, Any] = {}
     for file in files:
         is_yaml = file.suffix.lower() in (".yaml", ".yml", ".json")
@@ -37,9 +37,8 @@ def _from_yaml(file: Path, children: int = 0) -> dict[str, Any]:
     parents = tree.get("defaults")
     parents = parents if isinstance(parents, list) else [parents]
     settings: dict[str, Any] = {}
-    if all(
-        isinstance(parent, str) and parent.endswith((".yaml", ".yml")) for parent in parents
-    ):  # NeMo-RL's, not Hydra's
+    # NeMo-RL's `defaults` name files, which we can read. Hydra's name config groups.
+    if all(isinstance(parent, str) and parent.endswith((".yaml", ".yml")) for parent in parents):
         del tree["defaults"]
         for parent in (file.parent / name for name in parents):
             inherited = _from_yaml(parent, children + 1) if parent.is_file() else {"defaults": str(parent)}

@@ -19,7 +19,7 @@ UNDATED = datetime.date(2025, 1, 1)  # the day that version 0.1 gave every templ
 
 
 class Prompting(BaseModel):
-    """It has no `trust_remote_code`: an adapter from a stranger must not decide that."""
+    """How a model is prompted. It has no `trust_remote_code`, since a stranger's adapter must not decide that."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -51,7 +51,7 @@ class Prompting(BaseModel):
 
     @classmethod
     def read(cls, adapter: Path) -> Self:
-        """What an adapter's folder holds. Another tool's may hold only a template, or nothing."""
+        """Reads an adapter's folder. One from another tool may hold only a template, or nothing."""
         file, peft = adapter / PROMPTING_FILE, adapter / "adapter_config.json"
         fields: dict[str, Any] = read_json(file) if file.exists() else {"date": datetime.date.today()}
         fields["chat_template"] = saved_template(adapter)

@@ -37,7 +37,7 @@ PLAIN_TEMPLATE = r"""
 
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
-    """As published. None for a model folder without one, which can train only on rows of `input_ids`."""
+    """Loads it as published. Returns None for a model folder without one, which can train only on `input_ids`."""
     folder = Path(model.path)
     if folder.is_dir() and not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
@@ -62,7 +62,7 @@ def adds_bos(tokenizer: Tokenizer) -> bool:
 
 
 def copy_tokenizer(tokenizer: Tokenizer, model: ModelConfig, folder: Path, template: Template) -> None:
-    """The published files with this template. Those that transformers writes would not load in its older versions."""
+    """Copies the published files, with this template. Files that transformers writes may not load in older versions."""
     own = Path(tokenizer.name_or_path)
     source = own if own.is_dir() else settings_folder(model.path, model.revision)
     settings = read_json(source / TOKENIZER_CONFIG) if (source / TOKENIZER_CONFIG).is_file() else {}
@@ -90,7 +90,7 @@ def save_template(folder: Path, template: Template) -> None:
 
 
 def saved_template(folder: Path) -> Template | None:
-    """The one that transformers would load from this folder."""
+    """Returns the template that transformers would load from this folder."""
     files = {file.stem: file for file in sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))}
     if (folder / TEMPLATE_FILE).is_file():
         files["default"] = folder / TEMPLATE_FILE
@@ -101,7 +101,7 @@ def saved_template(folder: Path) -> Template | None:
 
 
 def stated_template(model: ModelConfig) -> str | None:
-    """The text of `model.chat_template`, which may name a file."""
+    """Returns the text of `model.chat_template`, which may name a file."""
     value = model.chat_template
     return value if value is None or "{{" in value or "{%" in value else read_template(Path(value))
 
@@ -114,7 +114,7 @@ def read_template(file: Path) -> str:
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
-    """Where `generate` stops: `eos_token_id` of generation_config.json, or of config.json if there is no such file."""
+    """Returns where `generate` stops: `eos_token_id` of generation_config.json, or of config.json if there is no such file."""
     file = _generation_config(model)
     config = read_json(file) if file and file.is_file() else read_config(model.path, model.revision)
     ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))

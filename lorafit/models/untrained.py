@@ -22,7 +22,7 @@ COLUMNS = 512  # enough to tell rows apart
 
 
 def untrained_ids(folder: Path, candidates: Collection[int]) -> set[int]:
-    """Those of these token ids whose rows of the head are near zero, or repeat another row."""
+    """Returns those of these token ids whose rows of the LM head are near zero, or repeat another row."""
     if (head := _head(folder)) is None:
         return set()
     count = head.shape[0]

@@ -1,1 +1,1 @@
-"""Rows to conversations, and conversations to the tokens that a model is served."""
+"""Turns rows into conversations, and conversations into the tokens that a model is served."""

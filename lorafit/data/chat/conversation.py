@@ -1,4 +1,4 @@
-"""A row of any chat-like shape as a list of messages."""
+"""Reads a row of any chat-like shape as messages, even where it holds them as text in some chat format."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -11,6 +11,25 @@ from lorafit.data.row import BadRow, EmptyReply, as_structure, as_text, fold, is
 USUAL_REPLY = {"prompt": "completion", "instruction": "output", "input": "output", "question": "answer"}
 # In some data sets a column `reasoning` says whether, or how hard, the model thought.
 REASONING_MODES = {"on", "off", "true", "false", "yes", "no", "none", "minimal", "low", "medium", "high"}
+BAR = "[|\N{FULLWIDTH VERTICAL LINE}]"
+ROLES = "(?i:system|user|assistant|model)"
+# What opens a turn, with its role: ChatML, Llama 3, Gemma, Zephyr and DeepSeek, Llama 2 and Mistral.
+OPENINGS = [
+    re.compile(pattern)
+    for pattern in (
+        r"<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>|\Z)",
+        r"<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*",
+        r"(?:<start_of_turn>|<\|turn>)(\w+)(?:\n|\Z)",
+        rf"<{BAR}({ROLES}){BAR}>\n?",
+        r"\[(/?INST)\] ?",
+    )
+]
+SPEAKER = re.compile(r"(?:\A\s*|\n\n|\s?### )(Human|Assistant): ?")  # as in Anthropic's HH-RLHF, and Guanaco
+BOS = re.compile(rf"\s*(?:<s>|<bos>|<{BAR}begin.of.(?:text|sentence){BAR}>)?\s*")
+ENDS = r"</?s>|<eos>|<end_of_turn>|<turn\|>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>"
+CLOSING = re.compile(rf"(?:(?:{ENDS}|<{BAR}end.of.sentence{BAR}>)\s*)+\Z")
+LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>\s*", re.DOTALL)
+ROLE_NAMES = ROLE_OF | {"inst": "user", "/inst": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +41,7 @@ class Conversation:
 
 
 def read_conversation(row: Columns, shape: str) -> Conversation:
-    """The row's `messages`, or its `prompt` without the reply."""
+    """Returns the row's `messages`, or its `prompt` without the reply."""
     column = row.name(shape) or shape
     value = row.at(column)
     if shape == "messages" or isinstance(value, list):
@@ -40,17 +59,17 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
 
 
 def with_settings(row: Columns, messages: list[Message]) -> Conversation:
-    """These messages, with the row's system prompt, tools and template variables."""
+    """Returns these messages, with the row's system prompt, tools and template variables."""
     if messages[0]["role"] != "system":
         if system := row.get("system"):
             messages = [{"role": "system", "content": as_text(system, "system")}, *messages]
     elif row.peek("system") == messages[0]["content"]:
-        row.get("system")  # counts it as used; one that differs is named in a warning
+        row.get("system")  # This counts it as used. A warning names one that differs.
     return Conversation(messages, read_tools(row.get("tools")), _variables(row))
 
 
 def with_reply(row: Columns, prompt: Conversation) -> tuple[list[Message], int]:
-    """The prompt's messages and what follows them, and how many of those are only context."""
+    """Returns the prompt's messages and what follows them, and how many of those are only context."""
     column, messages, stated = _reply_column(row), prompt.messages, row.get("prompt")
     if isinstance(value := row.at(column), list):
         reply = read_messages(value, column)
@@ -71,7 +90,7 @@ def with_reply(row: Columns, prompt: Conversation) -> tuple[list[Message], int]:
 
 
 def add_reasoning(row: Columns, reply: Message) -> Message:
-    """The reply with the row's `reasoning` column, unless it has reasoning of its own."""
+    """Returns the reply with the row's `reasoning` column, unless it has reasoning of its own."""
     if not row.name("reasoning") or "reasoning_content" in reply or "</think>" in reply["content"]:
         return reply
     value = row.peek("reasoning")
@@ -125,29 +144,8 @@ def _reply_column(row: Columns) -> str:
     return found[0] if found else "extra_info.answer"
 
 
-BAR = "[|\N{FULLWIDTH VERTICAL LINE}]"
-ROLES = "(?i:system|user|assistant|model)"
-# What opens a turn, with its role: ChatML, Llama 3, Gemma, Zephyr and DeepSeek, Llama 2 and Mistral.
-OPENINGS = [
-    re.compile(pattern)
-    for pattern in (
-        r"<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>|\Z)",
-        r"<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*",
-        r"(?:<start_of_turn>|<\|turn>)(\w+)(?:\n|\Z)",
-        rf"<{BAR}({ROLES}){BAR}>\n?",
-        r"\[(/?INST)\] ?",
-    )
-]
-SPEAKER = re.compile(r"(?:\A\s*|\n\n|\s?### )(Human|Assistant): ?")  # as in Anthropic's HH-RLHF, and Guanaco
-BOS = re.compile(rf"\s*(?:<s>|<bos>|<{BAR}begin.of.(?:text|sentence){BAR}>)?\s*")
-ENDS = r"</?s>|<eos>|<end_of_turn>|<turn\|>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>"
-CLOSING = re.compile(rf"(?:(?:{ENDS}|<{BAR}end.of.sentence{BAR}>)\s*)+\Z")
-LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>\s*", re.DOTALL)
-ROLE_NAMES = ROLE_OF | {"inst": "user", "/inst": "assistant"}
-
-
 def read_transcript(text: str) -> list[Message] | None:
-    """None unless the text starts as a known format does. A turn that is opened at the end is an empty message."""
+    """Returns None unless the text starts as a known format does. A turn opened at the end is an empty message."""
     body = BOS.sub("", text, count=1)
     opening = next((pattern for pattern in (*OPENINGS, SPEAKER) if pattern.match(body)), None)
     if opening is None:
@@ -175,6 +173,6 @@ def read_formatted_prompt(text: str) -> list[Message] | None:
 
 
 def without_closing(text: str) -> str:
-    """A turn's words, without the format's tokens and line breaks after them."""
+    """Returns a turn's words, without the format's tokens and line breaks after them."""
     tail = text[-200:]
     return (text[: len(text) - len(tail)] + CLOSING.sub("", tail)).rstrip()

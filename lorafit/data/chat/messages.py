@@ -1,4 +1,4 @@
-"""OpenAI's and ShareGPT's messages, in the one form that chat templates expect."""
+"""Brings OpenAI's and ShareGPT's messages into the one form that chat templates expect."""
 
 import json
 import reprlib
@@ -36,7 +36,7 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Every string in a JSON value, apart from its keys."""
+    """Applies `change` to every string in a JSON value, apart from its keys."""
     if isinstance(value, list):
         return [map_strings(item, change) for item in value]
     if isinstance(value, dict):
@@ -87,7 +87,7 @@ def _read_message(fields: dict[str, Any]) -> Message:
     if flags and role == "assistant":
         message["weight"] = int(_is_trained(flags))
     elif any(_flag(value) == TRAIN_FLAGS[key] for key, value in flags.items()):
-        message["weight"] = 1  # which cannot be honoured, and is warned of
+        message["weight"] = 1  # Only replies are trained on, so this gives a warning.
     if media := next((key for key, value in fields.items() if is_media(key, value)), None):
         raise BadRow(f"it has {media:.50}, and lorafit trains on text")
     # A template may read keys of its own, as transformers would pass them.
@@ -95,7 +95,7 @@ def _read_message(fields: dict[str, Any]) -> Message:
 
 
 def _read_content(content: Any) -> tuple[str, str]:
-    """The text and the reasoning of a string or a list of parts."""
+    """Returns the text and the reasoning of a string or a list of parts."""
     text, reasoning = "", ""
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
@@ -110,7 +110,7 @@ def _read_content(content: Any) -> tuple[str, str]:
 
 
 def _as_json(value: Any) -> str:
-    """As `json.dumps`, but 1.50 stays 1.50."""
+    """Writes JSON as `json.dumps` does, except that 1.50 stays 1.50."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

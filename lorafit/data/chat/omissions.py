@@ -1,4 +1,4 @@
-"""What a template leaves out of a conversation.
+"""Finds what a template leaves out of a conversation.
 
 Each piece of text gets a numbered mark, and the conversation is rendered again. A missing mark tells that the template
 left that piece out, however short or common its words are.
@@ -23,7 +23,7 @@ type Render = Callable[[Conversation], tuple[str, str]]  # the prompt, and what 
 OPENING = re.compile(r"\s*(<\w+>)?")
 INLINE_REASONING = re.compile(r"(\s*<think>)?(.*)(</think>)(.*)", re.DOTALL)
 WORD = re.compile(r"[a-z0-9]+")
-FEW_PIECES = 8  # each is searched for in the whole text
+FEW_PIECES = 8  # Up to this many pieces are searched for one by one.
 THINKING_OFF = "the reasoning, since it serves the model with thinking off"
 
 
@@ -35,13 +35,13 @@ class Piece(NamedTuple):
 
 class Omissions(NamedTuple):
     reasoning: str  # the reply's own, if the template has no place for it
-    others: list[str]  # each reads on from "leaves out"
+    others: list[str]  # each completes "the template leaves out ..."
 
 
 def find_omissions(
     conversation: Conversation, first: int, reply_at: int | None, render: Render, texts: tuple[str, str]
 ) -> Omissions:
-    """Of the messages from `first` on. `texts` is what `render` gives for the conversation.
+    """Checks the messages from `first` on. `texts` is what `render` gives for the conversation.
 
     Raises UnfitTemplate where a reply would answer a message that is not there, or would lack a call.
     """
@@ -70,7 +70,7 @@ def find_omissions(
 
 
 def accepted_omissions(omitted: list[str], are_allowed: bool, template: ChatTemplate) -> list[str]:
-    """What to count for a row that loses these things. Unless they are allowed, it raises UnfitTemplate."""
+    """Returns the events to count for a row that loses these things, or raises UnfitTemplate if that is not allowed."""
     if omitted and not are_allowed:
         fix, words = "set model.chat_template to one that does not", _words(template.source([]))
         if omitted[0] == THINKING_OFF and (switches := sorted(words & {"enable_thinking", "thinking"})):
@@ -80,7 +80,7 @@ def accepted_omissions(omitted: list[str], are_allowed: bool, template: ChatTemp
 
 
 def unread_settings(template: ChatTemplate, conversation: Conversation) -> Iterator[str]:
-    """The variables and the messages' further keys that this template does not read, here or when it is served."""
+    """Yields the variables and the messages' further keys that this template does not read, here or when it is served."""
     words = _words(template.source(conversation.tools))
     for name in {**template.variables, **conversation.variables}:
         if name not in words:
@@ -115,7 +115,7 @@ class _Marks:
         return message | marked | ({"tool_calls": calls} if calls else {})
 
     def _call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
-        """Templates may look a name up, so it is marked only if no argument can be."""
+        """Marks the call's arguments. Templates may look a name up, so that is marked only if no argument can be."""
         function, count = call["function"], len(self.pieces)
         change = {"arguments": map_strings(function["arguments"], partial(self._add, index, "call"))}
         if len(self.pieces) == count:
@@ -138,7 +138,10 @@ def _opening(text: str) -> int:
 
 
 def _are_plainly_there(pieces: list[Piece], reply_at: int | None, texts: tuple[str, str]) -> bool:
-    """Whether a search leaves no doubt, which spares a second rendering. No piece may be found within a longer one."""
+    """Returns whether a search leaves no doubt, which spares a second rendering.
+
+    No piece may be found within a longer one.
+    """
     if len(pieces) > FEW_PIECES:
         return False
     rest = list(texts)
@@ -151,7 +154,7 @@ def _are_plainly_there(pieces: list[Piece], reply_at: int | None, texts: tuple[s
 
 
 def _has_words(lower_text: str, piece: str, at: int = 0) -> bool:
-    """Whether all of a piece is there, though maybe trimmed, indented or escaped."""
+    """Returns whether all of a piece is there, though maybe trimmed, indented or escaped."""
     piece = piece.lower().strip()
     if lower_text.startswith(piece, at):
         return True
@@ -165,7 +168,7 @@ def _has_tools(conversation: Conversation, prompt: str) -> bool:
 
 
 def _has_call(call: dict[str, Any], reply: str) -> bool:
-    """A name and a number take no mark."""
+    """Checks the call's name and its numbers, which cannot carry a mark."""
     function = call["function"]
     return function["name"] in reply and all(json.dumps(number) in reply for number in _numbers(function["arguments"]))
 
@@ -188,7 +191,7 @@ def _name(piece: Piece, messages: list[Message]) -> str:
 
 
 def _without(message: Message, key: str) -> Message:
-    if key == "name" and message["role"] == "tool":  # which says whose result it is
+    if key == "name" and message["role"] == "tool":  # A tool's name says whose result it is.
         return message
     return {name: value for name, value in message.items() if name != key}
 

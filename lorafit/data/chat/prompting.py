@@ -1,4 +1,4 @@
-"""Deciding how a model is prompted. Nothing else chooses a template, a stop token or a BOS."""
+"""Decides how a model is prompted. Nothing else chooses a template, a stop token or a BOS."""
 
 import datetime
 import json
@@ -22,7 +22,7 @@ BOS = "{{- bos_token }}"
 
 
 def new_prompting(config: Config, tokenizer: Tokenizer | None) -> Prompting:
-    """That of a run which begins now. What the config does not state comes from the adapter that it continues."""
+    """Decides for a run that begins now. What the config does not state comes from the adapter that it continues."""
     model, adapter = config.model, config.lora.from_adapter
     start = Prompting.read(Path(adapter)) if adapter else Prompting()
     is_recorded = bool(start.chat_template or (adapter and Path(adapter, PROMPTING_FILE).exists()))
@@ -40,7 +40,7 @@ def new_prompting(config: Config, tokenizer: Tokenizer | None) -> Prompting:
 
 
 def completed(stored: Prompting, model: ModelConfig, tokenizer: Tokenizer | None) -> Prompting:
-    """`stored`, changed by what `model` states. The base fills any gaps, as in an adapter from another tool."""
+    """Applies what `model` states to `stored`. The base fills any gaps, as in an adapter from another tool."""
     revision = pinned_revision(model.path, model.revision)
     prompting = stored.but(quantize=model.quantize, quantize_experts=model.quantize_experts, revision=revision)
     if tokenizer is None:
@@ -63,7 +63,7 @@ def _edited(prompting: Prompting, edit: Callable[[str], str]) -> Prompting:
 
 
 def _with_defaults(source: str, variables: dict[str, Any], date: datetime.date) -> str:
-    """A template that gives the trained text wherever it is served. Doing this again changes nothing."""
+    """Returns a template that gives the trained text wherever it is served. Doing this again changes nothing."""
     source = TODAY.sub(lambda call: repr(date.strftime(call[2])), source)
     for name, value in variables.items():
         opening = f"{{%- if {name} is not defined %}}{{%- set {name} = "
@@ -82,7 +82,7 @@ def _jinja_literal(value: Any) -> str:
 
 
 def _with_stops(prompting: Prompting, model: ModelConfig, tokenizer: Tokenizer) -> Prompting:
-    """The base's own come first, since `generate` pads with the first where there is no pad token."""
+    """Adds the template's stop tokens after the base's, since `generate` pads with the first if there is no pad token."""
     known = [*generation_stop_ids(model), tokenizer.eos_token_id, *prompting.stop_ids]
     known = [token for token in known if token is not None]
     ends = ChatTemplate(tokenizer, prompting.but(stop_ids=known)).ends.stops
@@ -90,7 +90,7 @@ def _with_stops(prompting: Prompting, model: ModelConfig, tokenizer: Tokenizer) 
 
 
 def _is_gemma(model: ModelConfig) -> bool:
-    """Every Gemma is lost without BOS, though Gemma 4's tokenizer leaves it to the template."""
+    """Every Gemma needs BOS, though Gemma 4's tokenizer leaves it to the template."""
     return "gemma" in str(read_config(model.path, model.revision).get("model_type"))
 
 
@@ -102,7 +102,7 @@ def _needs_bos(model: ModelConfig, tokenizer: Tokenizer) -> bool:
 
 
 def _with_bos(prompting: Prompting, model: ModelConfig, tokenizer: Tokenizer) -> Prompting:
-    """Some other families' chat models were trained without the BOS of their base, so their templates stand."""
+    """Adds BOS to a Gemma template that lacks it. Other families' chat models may have been trained without one."""
     if not (tokenizer.bos_token and _is_gemma(model)):
         return prompting
     text = ChatTemplate(tokenizer, prompting).sample(HELLO)
@@ -110,7 +110,7 @@ def _with_bos(prompting: Prompting, model: ModelConfig, tokenizer: Tokenizer) ->
 
 
 def _untrained_tokens(model: ModelConfig, tokenizer: Tokenizer, prompting: Prompting) -> list[str]:
-    """Spare special tokens, of which a model may have thousands, are of no account."""
+    """Returns the tokens that the base never learnt. It skips spare special tokens, as a model may have thousands."""
     if not has_weights(folder := fetched_folder(model.path, model.revision)):
         if not Path(model.path).is_dir():
             log.info("The weights are not downloaded yet. A run also checks them for tokens that were never trained.")
@@ -128,7 +128,7 @@ def _untrained_tokens(model: ModelConfig, tokenizer: Tokenizer, prompting: Promp
 
 
 def _with_trained_ends(prompting: Prompting, tokenizer: Tokenizer) -> Prompting:
-    """An end of turn that the base never learnt gives way to the token that ended its documents."""
+    """Replaces an end of turn that the base never learnt by the token that ended its documents."""
     ends = ChatTemplate(tokenizer, prompting).ends
     untrained = sorted({token for token in (ends.reply, ends.call) if token and token in prompting.untrained})
     choices = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(prompting.stop_ids), tokenizer.pad_token]

@@ -1,4 +1,4 @@
-"""Conversations and text to token ids, as a model is prompted."""
+"""Turns conversations and text into token ids, in the way that a model is prompted."""
 
 import json
 import re
@@ -33,10 +33,10 @@ PRIVATE_USE = 0x100000  # the last plane of Unicode, which no text has a use for
 
 
 class SpecialTokenEscaper:
-    """Stand-ins for the first characters of some added tokens, and a tokenizer whose normalizer undoes them.
+    """Keeps text that spells a special token from becoming that token, by putting a stand-in for its first character.
 
-    Added tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text. A stand-in
-    is one character, so escaping moves nothing.
+    Added tokens are matched before the normalizer runs, so one that starts with a stand-in is read as text. The
+    normalizer then undoes the stand-in. A stand-in is one character, so escaping moves nothing.
     """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, tokens: Collection[str]) -> None:
@@ -47,7 +47,7 @@ class SpecialTokenEscaper:
         self._all, self._any_stand_in = any_of(self._tokens), any_of(self._stand_ins.values())
 
     def hide(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
-        """Escapes these tokens, or else all."""
+        """Escapes the tokens that the pattern matches, or else all of them."""
         return (tokens or self._all).sub(lambda token: self._stand_ins[token[0][0]] + token[0][1:], text)
 
     def reveal(self, text: str) -> str:
@@ -79,7 +79,7 @@ class ChatTokens(NamedTuple):
 
 
 class Renderer:
-    """A Prompting at work with the model's tokenizer. Without a tokenizer it can only check ids."""
+    """Applies a Prompting with the model's tokenizer. Without a tokenizer it can only check ids."""
 
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
         config = read_config(model.path, model.revision)
@@ -88,17 +88,17 @@ class Renderer:
 
     @classmethod
     def new(cls, config: Config) -> "Renderer":
-        """For a run that begins now."""
+        """Makes the renderer of a run that begins now."""
         tokenizer = load_tokenizer(config.model)
         return cls(config.model, tokenizer, new_prompting(config, tokenizer))._with_template()
 
     @classmethod
     def of(cls, stored: Prompting, model: ModelConfig, tokenizer: Tokenizer | None) -> "Renderer":
-        """For an adapter that is trained already. A template or variables that `model` states come first."""
+        """Makes the renderer of a trained adapter. A template or variables that `model` states come first."""
         return cls(model, tokenizer, completed(stored, model, tokenizer))._with_template()
 
     def prompt(self, conversation: Conversation, as_text: AsText = "auto") -> ChatTokens:
-        """What the model is served before it writes the conversation's next message."""
+        """Returns what the model is served before it writes the conversation's next message."""
         prompt = self._as_formatted(conversation)
         turn = ServedTurn(prompt) if prompt else served_prompt(self.template, self._escaped(conversation, as_text))
         return self._encode_chat(Rendered.of(turn), as_text)
@@ -106,7 +106,7 @@ class Renderer:
     def examples(
         self, conversation: Conversation, turns: Sequence[int], as_text: AsText = "auto", apart: bool = False
     ) -> Iterator[ChatTokens]:
-        """The replies at these indices as targets, each after the prompt that it is served. See `render_turns`."""
+        """Makes the replies at these indices targets, each after the prompt that it is served. See `render_turns`."""
         messages = [*conversation.messages]
         for turn in turns:
             messages[turn] = self._ended_once(messages[turn])
@@ -120,7 +120,10 @@ class Renderer:
         return (self._encode_chat(rendered, as_text) for rendered in texts)
 
     def text(self, text: str, as_text: AsText = False) -> tuple[Ids, Ids]:
-        """The ids from BOS on, and where each token starts and ends in the text. One that was added has no length."""
+        """Returns the ids from BOS on, and where each token starts and ends in the text.
+
+        One that was added has no length.
+        """
         text = self.escaper.hide(self.escape(text, as_text) if as_text else text, self._spelt_out)
         tokens, offsets = self._arrays(self.escaper.encode(text, add_special_tokens=not text.startswith(self._bos)))
         if (bos := self.prompting.bos_id) is not None and tokens[:1].tolist() != [bos]:
@@ -136,7 +139,7 @@ class Renderer:
         return self._replaced_ids.get(eos, eos)
 
     def escape(self, text: str, as_text: AsText = "auto") -> str:
-        """A row's or a user's text, in which the tokens that open and close turns, or all special ones, stay text."""
+        """Escapes a row's or a user's text, so that the tokens of turns, or all special tokens, stay text in it."""
         return self.escaper.hide(text, self._special_tokens if as_text is True else self._turn_tokens)
 
     def checked(self, ids: Sequence[int], source: str) -> Ids:
@@ -147,7 +150,7 @@ class Renderer:
         return np.array(ids, dtype=np.int32)
 
     def identity(self) -> list[Any]:
-        """Everything here that decides a text's tokens."""
+        """Returns everything here that decides a text's tokens."""
         if self.tokenizer is None or not self.tokenizer.is_fast:
             return [self.vocab_size]
         unrelated = {"date", "stop", "plain_text", "quantize", "quantize_experts", "revision"}
@@ -165,7 +168,7 @@ class Renderer:
 
     @cached_property
     def escaper(self) -> SpecialTokenEscaper:
-        """Of the special and the untrained tokens, and of others that the template writes, like `</tool_response>`."""
+        """It can escape special tokens, untrained ones, and others that the template writes, like `</tool_response>`."""
         template, source = self.template, str(self.prompting.chat_template)
         written = {token for token in template.is_special if token in source}
         return SpecialTokenEscaper(
@@ -173,13 +176,13 @@ class Renderer:
         )
 
     def _with_template(self) -> "Renderer":
-        """Users call the tokenizer's own `apply_chat_template` too."""
+        """Gives the tokenizer the template too, since users call its own `apply_chat_template`."""
         if self.tokenizer is not None:
             self.tokenizer.chat_template = self.prompting.chat_template
         return self
 
     def _escaped(self, conversation: Conversation, as_text: AsText) -> Conversation:
-        """Even where mentions become tokens in the end, none may pass for the end of a turn meanwhile."""
+        """Escapes every message, so that no mention of a token can pass for the end of a turn while the text is split."""
         escape = partial(self.escape, as_text=as_text)
         messages, tools = map_strings([conversation.messages, conversation.tools], escape)
         return replace(conversation, messages=messages, tools=tools)
@@ -195,7 +198,7 @@ class Renderer:
         return reply
 
     def _as_formatted(self, conversation: Conversation) -> str | None:
-        """The prompt as the row wrote it, if that is in this template's own format already."""
+        """Returns the prompt as the row wrote it, if that is in this template's own format already."""
         text, header, bos = conversation.written, self.template.reply_header, self._bos
         for untrained, trained in self.prompting.replaced.items():
             text = text.replace(untrained, trained)
@@ -245,7 +248,7 @@ class Renderer:
 
     @cached_property
     def _backend(self) -> tokenizers.Tokenizer:
-        """Called directly, since transformers' wrapper takes as long as a short row's tokenising."""
+        """We call this directly, since transformers' wrapper takes as long as tokenising a short row."""
         self.template.tokenizer("")  # transformers clears a saved truncation or padding on first use
         return self.template.tokenizer.backend_tokenizer
 

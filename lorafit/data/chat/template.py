@@ -1,4 +1,4 @@
-"""A model's chat template: the text of a conversation, and what its markup is made of."""
+"""Renders conversations with a model's chat template, and learns its markup from sample conversations."""
 
 import json
 import re
@@ -16,7 +16,8 @@ from lorafit.errors import InputError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 
-type Render = Callable[[list[Message]], str]  # of what follows some prompt
+type Tools = list[dict[str, Any]]
+type Render = Callable[[list[Message]], str]  # renders these messages after some prompt
 
 LAST, NEXT = "Zq7last", "Zq7next"  # the last words of a sample turn, and the first of the message after it
 QUESTION = {"role": "user", "content": NEXT}
@@ -29,6 +30,12 @@ TOOL: dict[str, Any] = {
     "type": "function",
     "function": {"name": "echo", "description": "Repeats text", "parameters": PARAMETERS},
 }
+OUR_ARGUMENTS = {
+    "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt",
+    "continue_final_message", "return_assistant_tokens_mask",
+}  # fmt: skip
+HELLO, SYSTEM = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
+IN_ASCII_JSON = re.compile(r"\\udbc0\\udc[0-9a-f]{2}")
 
 
 @dataclass
@@ -56,7 +63,7 @@ class EndFinder:
         self.known = known
 
     def find(self, render: Render) -> TurnEnds | None:
-        """None if the template refuses the samples, which says nothing about any row."""
+        """Returns None if the template refuses the samples. It may still take real rows."""
         ends = TurnEnds(set(self.known))
         if (at_end := self._closing(render, [REPLY])) is None:
             return None
@@ -79,7 +86,7 @@ class EndFinder:
         return ends
 
     def _closing(self, render: Render, turns: list[Message]) -> list[str] | None:
-        """The added tokens from the sample turn's last words to the next message."""
+        """Returns the added tokens from the sample turn's last words to the next message."""
         try:
             _, found, rest = render(turns).partition(LAST)
         except BadRow:
@@ -87,22 +94,13 @@ class EndFinder:
         return self.pattern.findall(rest.partition(NEXT)[0]) if found else None
 
     def _within_a_turn(self, render: Render) -> set[str]:
-        """The tokens between a turn's reasoning and its answer."""
+        """Returns the tokens between a turn's reasoning and its answer."""
         reasoned = {"role": "assistant", "content": NEXT, "reasoning_content": LAST, "thinking": LAST}
         return set(self._closing(render, [reasoned]) or [])
 
     def _best(self, tokens: list[str]) -> str | None:
-        """The first that the model stops at, or else the first special one, or else the first."""
+        """Picks the first token that the model stops at, or else the first special one, or else the first."""
         return min(tokens, key=lambda token: (token not in self.known, not self.is_special[token]), default=None)
-
-
-type Tools = list[dict[str, Any]]
-
-OUR_ARGUMENTS = {
-    "conversation", "conversations", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt",
-    "continue_final_message", "return_assistant_tokens_mask",
-}  # fmt: skip
-HELLO, SYSTEM = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
 
 
 class ThoughtTags(NamedTuple):
@@ -111,13 +109,13 @@ class ThoughtTags(NamedTuple):
     gap: str = ""  # between the thought and the answer
 
     def lead_of(self, prompt: str) -> str:
-        """The end of a prompt that opens a thought, or closes an empty one to turn thinking off."""
+        """Returns the end of a prompt that opens a thought, or closes an empty one to turn thinking off."""
         opening, closing = re.escape(self.opening), re.escape(self.closing)
         lead = re.search(rf"({opening}\s*)?({closing}\s*)?\Z", prompt[-100:])
         return lead[0] if lead else ""
 
     def split(self, reply: str) -> tuple[str, str] | None:
-        """The thought and the answer, if the reply has a thought."""
+        """Returns the thought and the answer, if the reply has a thought."""
         thought, closing, answer = reply.partition(self.closing)
         return (thought.strip().removeprefix(self.opening).strip(), answer) if closing else None
 
@@ -178,14 +176,14 @@ class ChatTemplate:
         return self._apply([_with_arguments_as_text(message) for message in messages], tools, settings)
 
     def sample(self, *messages: Message, as_prompt: bool = False) -> str:
-        """The text of made-up messages, to learn the markup from. Empty if the template refuses them."""
+        """Returns the text of made-up messages, to learn the markup from. Empty if the template refuses them."""
         with suppress(BadRow):
             return self.render(messages, [], as_prompt)
         return ""
 
     @cached_property
     def ends(self) -> TurnEnds:
-        """The model's own stop tokens alone, if the template takes none of the sample conversations."""
+        """Finds the tokens that end a turn. If the template refuses every sample, the model's own stop tokens stand."""
         for prompt in ([HELLO], [SYSTEM, HELLO]):
             plain, with_tools = (self._ends_after(prompt, tools) for tools in ([], [TOOL]))
             if plain and with_tools:
@@ -234,7 +232,7 @@ class ChatTemplate:
             raise InputError(f"model.chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the chat template (model.chat_template) refuses the row: {error}") from error
-        return with_stand_ins_restored(text)
+        return _with_stand_ins_restored(text)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -261,9 +259,6 @@ def _with_arguments_as_text(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-IN_ASCII_JSON = re.compile(r"\\udbc0\\udc[0-9a-f]{2}")
-
-
-def with_stand_ins_restored(text: str) -> str:
+def _with_stand_ins_restored(text: str) -> str:
     """A template may write a value as ASCII-only JSON, which spells out the stand-ins in it."""
     return IN_ASCII_JSON.sub(lambda spelt: json.loads(f'"{spelt[0]}"'), text)

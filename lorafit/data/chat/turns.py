@@ -1,4 +1,7 @@
-"""A conversation as texts to train on, in which every turn follows the prompt that it is served.
+"""Renders a conversation as texts to train on, in which every turn follows the prompt that it is served.
+
+Most templates render a conversation as the served prompt and then the reply. Some render the earlier messages
+differently once a reply follows, end the prompt with the start of a thought, or have no place for reasoning.
 
 A turn joins the text of the turn before it if its own prompt goes on from there. Where the template has rewritten the
 past, as by dropping earlier reasoning, it starts another text.
@@ -16,18 +19,26 @@ from lorafit.data.chat.omissions import THINKING_OFF, find_omissions
 from lorafit.data.chat.template import LAST, REPLY, ChatTemplate, ThoughtTags, UnfitTemplate
 from lorafit.data.row import BadRow
 
+type Span = tuple[int, int]
+
 HEADER = re.compile(r"(<[^<>]*>|\[[^\[\]]*\])[^<>\[\]]*\Z|\S*\s*\Z")  # a prompt from its last tag, or its last word
+WINDOW = 8  # turns
+MAX_CHARACTERS = 50_000_000  # in all the prompts of one row
+TOO_MANY_TURNS = (
+    f"each turn is served after its own copy of the conversation, and these hold over {MAX_CHARACTERS:,} characters; "
+    "divide the conversation, or set a lower data.max_length"
+)
 
 
 class ServedTurn(NamedTuple):
     prompt: str
     reply: str = ""  # through the token at which the model stops
     tail: str = ""  # what the template writes after that
-    omitted: tuple[str, ...] = ()  # each reads on from "leaves out"
+    omitted: tuple[str, ...] = ()  # each completes "the template leaves out ..."
 
 
 def served_prompt(template: ChatTemplate, conversation: Conversation) -> ServedTurn:
-    """The prompt after which the assistant writes the conversation's next message."""
+    """Returns the prompt after which the assistant writes the conversation's next message."""
 
     def render(each: Conversation) -> tuple[str, str]:
         return template.render(each.messages, each.tools, True, each.variables), ""
@@ -37,7 +48,7 @@ def served_prompt(template: ChatTemplate, conversation: Conversation) -> ServedT
 
 
 def served_turn(template: ChatTemplate, conversation: Conversation, first: int) -> ServedTurn:
-    """The conversation's last message. Omissions are looked for in the messages from `first` on."""
+    """Renders the conversation's last message. It looks for omissions in the messages from `first` on."""
     prompt, written, tail, _ = _as_written(template, conversation)
     reply_at, render = len(conversation.messages) - 1, partial(_as_written, template)
     lost, omitted = find_omissions(conversation, first, reply_at, lambda each: render(each)[:2], (prompt, written))
@@ -78,7 +89,7 @@ def _start_of_reply(template: ChatTemplate, conversation: Conversation, stem: st
 
 
 def _after_lead(tags: ThoughtTags, lead: str, written: str, lost: str) -> tuple[str, bool]:
-    """The reply after a prompt that ends in `lead`, with the reasoning that the template `lost`.
+    """Returns the reply after a prompt that ends in `lead`, with the reasoning that the template `lost`.
 
     The flag says that the prompt has closed the thought, so that the reply's reasoning cannot follow it.
     """
@@ -93,21 +104,11 @@ def _after_lead(tags: ThoughtTags, lead: str, written: str, lost: str) -> tuple[
     return opening + thought + space + tags.closing + gap + answer, False
 
 
-type Span = tuple[int, int]
-
-WINDOW = 8  # turns
-MAX_CHARACTERS = 50_000_000  # in all the prompts of one row
-TOO_MANY_TURNS = (
-    f"each turn is served after its own copy of the conversation, and these hold over {MAX_CHARACTERS:,} characters; "
-    "divide the conversation, or set a lower data.max_length"
-)
-
-
 @dataclass
 class Rendered:
     text: str = ""
     spans: list[Span] = field(default_factory=list)  # what the assistant writes in each trained turn
-    omitted: list[str] = field(default_factory=list)  # each reads on from "leaves out"
+    omitted: list[str] = field(default_factory=list)  # each completes "the template leaves out ..."
 
     @classmethod
     def of(cls, turn: ServedTurn) -> "Rendered":
@@ -149,7 +150,7 @@ def _joined(turns: Iterable[ServedTurn], tags: ThoughtTags) -> Iterator[Rendered
 
 
 def _end_within(rendered: Rendered, prompt: str, tags: ThoughtTags) -> int | None:
-    """Where the text's last turn ends in a later prompt, if that holds the turn and all before it.
+    """Returns where the text's last turn ends in a later prompt, if that holds the turn and all before it.
 
     Qwen3 writes an empty thought only in the last turn. An earlier turn loses nothing with it, so it may lack that.
     """
@@ -162,7 +163,7 @@ def _end_within(rendered: Rendered, prompt: str, tags: ThoughtTags) -> int | Non
 
 
 def _by_windows(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> Rendered | None:
-    """One text for a long conversation, at a cost that is linear in its turns. None if the template rewrites the past.
+    """Renders a long conversation as one text in linear time. Returns None if the template rewrites the past.
 
     Each window of turns is rendered after only the system message and the user's last words, and overlaps the next by
     one turn. The result stands if the windows, laid end to end, give the real text of the last turn.

@@ -1,4 +1,4 @@
-"""Sequences, put into packs of about equal size and dealt to the data-parallel ranks."""
+"""Puts sequences into packs of about equal size, and deals the packs to the data-parallel ranks."""
 
 import heapq
 import math
@@ -19,7 +19,7 @@ class _Part(NamedTuple):
 def share_out(
     lengths: Sequence[int], budget: int, ranks: int = 1, packing: bool = True, overlaps: Sequence[int] | None = None
 ) -> list[list[list[int]]]:
-    """For each rank, its packs, as indices of sequences.
+    """Returns each rank's packs, as indices of sequences.
 
     Ranks get the same number of packs, as their collectives must pair up, so a pack may be empty. A sequence longer
     than the budget has a pack to itself. With `overlaps`, the sequences are sorted, and each has that many tokens in
@@ -53,7 +53,7 @@ class _Tree:
         self.split(largest)
 
     def split(self, largest: int) -> None:
-        """Into parts of at most this size. From the leaves up, each fork packs its branches into as few as it can."""
+        """Splits the tree into parts of at most this size. From the leaves up, each fork packs its branches tightly."""
         forks: list[tuple[int, list[_Part]]] = [(self.trunk, [])]  # on the path to a leaf: depth, and branches so far
         for leaf, overlap in zip(self.leaves, [*self.overlaps, self.trunk], strict=False):
             parts = [leaf]
@@ -69,7 +69,7 @@ class _Tree:
 
 
 def _to_split(shares: list[list[_Part]], tree_of: Sequence[_Tree]) -> set[_Tree]:
-    """For each rank that has too much, the tree whose parts are nearest to its excess; a larger one if there is any."""
+    """For each rank that has too much, picks the tree whose parts are nearest to its excess, and larger if possible."""
     loads, culprits = _loads(shares), set()
     mean = sum(loads) / len(loads)
     for share, load in zip(shares, loads, strict=True):
@@ -81,7 +81,7 @@ def _to_split(shares: list[list[_Part]], tree_of: Sequence[_Tree]) -> set[_Tree]
 
 
 def _fill(parts: Sequence[_Part], common: int, budget: int, multiple: int = 1) -> list[_Part]:
-    """Parts that start with `common` tokens, in as few packs as a multiple allows.
+    """Puts parts that share `common` tokens into as few packs as possible, in a multiple of `multiple`.
 
     The largest goes first, each into the emptiest pack; when one does not fit, `multiple` packs are added.
     """
@@ -104,7 +104,7 @@ def _fill(parts: Sequence[_Part], common: int, budget: int, multiple: int = 1) -
 
 
 def _deal(packs: Sequence[_Part], ranks: int) -> list[list[_Part]]:
-    """In rounds, the largest pack to the rank that has least so far."""
+    """Deals in rounds, giving the largest pack to the rank that has least so far."""
     waiting = sorted([*packs, *(_Part(0, []) for _ in range(-len(packs) % ranks))], reverse=True)
     shares: list[list[_Part]] = [[] for _ in range(ranks)]
     loads = [0] * ranks

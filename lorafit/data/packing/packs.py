@@ -1,4 +1,8 @@
-"""A batch's examples as packs: micro-batches in which each common prefix is held once."""
+"""Packs a batch into micro-batches in which each common prefix is held once.
+
+When sequences are sorted, each has its longest common prefix with a neighbour. So the sorted order and the length of
+each overlap describe the whole prefix tree.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,6 +15,8 @@ from numpy.typing import NDArray
 from lorafit.data.datum import Datum
 from lorafit.data.packing.balance import share_out
 from lorafit.errors import InputError
+
+type Indices = NDArray[np.int64]
 
 ALWAYS_SHARED = 64  # tokens
 # Attention copies the keys of a pack that shares anything, so shorter prefixes must save this share of a batch.
@@ -41,7 +47,7 @@ class Prefixes:
         self._places = {member: place for place, member in enumerate(self.order)}
 
     def shared(self, first: int, second: int) -> int:
-        """How many tokens these two examples share when they are in one pack."""
+        """Returns how many tokens these two examples share when they are in one pack."""
         if self._shortest is None:
             return 0
         common = self._common(first, second)
@@ -59,12 +65,9 @@ class Prefixes:
         return int(differences[0]) if len(differences) else length
 
 
-type Indices = NDArray[np.int64]
-
-
 @dataclass(frozen=True)
 class Pack:
-    """Each example's tokens after those that it shares, as runs end to end.
+    """A micro-batch. It holds a run of tokens for each example: those after the prefix that the example shares.
 
     Padding lengthens the last run: attention is causal, so no real token sees it.
     """
@@ -84,7 +87,7 @@ class Pack:
 def plan_packs(
     batch: Sequence[Datum], budget: int, ranks: int = 1, packing: bool = True, share_prefixes: bool = True
 ) -> list[list[Tree]]:
-    """For each rank, what each of its packs holds. The budget counts distinct tokens."""
+    """Decides what each pack of each rank holds. The budget counts distinct tokens."""
     prefixes = Prefixes(batch, share=packing and share_prefixes)
     groups = defaultdict(list)
     for member in prefixes.order:
@@ -100,17 +103,17 @@ def plan_packs(
 
 
 def computed_tokens(shares: Sequence[Sequence[Tree]]) -> int:
-    """What the ranks compute between them, without padding."""
+    """Returns what the ranks compute between them, without padding."""
     return sum(tree.size for share in shares for tree in share)
 
 
 def target_offsets(batch: Sequence[Datum]) -> Indices:
-    """How many targets come before each example, then how many there are in all."""
+    """Returns how many targets come before each example, then how many there are in all."""
     return np.cumsum([0, *(example.target_count for example in batch)])
 
 
 def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -> Pack:
-    """The tree's examples, padded to `size` tokens."""
+    """Lays out the tree's examples, padded to `size` tokens."""
     lengths = np.array([len(batch[member]) for member in tree.members], np.int64) - np.array(tree.shared, np.int64)
     # Longest first, as attention takes the long runs one at a time and all the short ones together.
     order = np.argsort(-lengths, kind="stable")

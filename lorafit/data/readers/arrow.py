@@ -48,7 +48,7 @@ def _values(name: str, column: Any) -> list[Any]:
 
 
 def _converter(kind: Any) -> Convert:
-    """From what `to_pylist` gives for an Arrow type to the value that was stored."""
+    """Returns a function that turns what `to_pylist` gives for this Arrow type into the value that was stored."""
     convert: Convert
     if getattr(kind, "extension_name", None) == "arrow.json":
         convert = JSON.decode
@@ -82,5 +82,5 @@ def _list_converter(convert: Convert) -> Convert:
 
 
 def _shortest_float32(value: float) -> float:
-    """0.1, where widening it gives 0.10000000149011612."""
+    """Gives 0.1 for a float32 of 0.1, where widening it would give 0.10000000149011612."""
     return float(str(np.float32(value)))

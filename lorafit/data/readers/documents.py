@@ -1,4 +1,4 @@
-"""A `.txt` or `.md` file as rows of text."""
+"""Reads a `.txt` or `.md` file as rows of text, and splits long texts at natural boundaries."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,10 @@ from lorafit.errors import InputError
 
 PASSAGE_CHARACTERS = 1 << 18
 OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+# Best first: before a Markdown heading, and after a paragraph, a line, a sentence or a word.
+BOUNDARIES = [
+    re.compile(each) for each in (r"\n\n(?=#{1,6} )", r"\n[ \t]*\n", r"\n", r"[.!?](?=\s)|\u3002", r"\S(?=\s)")
+]
 
 
 class Passage(str):
@@ -48,7 +52,7 @@ def _passages(path: Path) -> Iterator[Passage]:
 
 
 def _refuse_rows(path: Path, text: str, mapping: Mapping[str, str]) -> None:
-    """Excel saves tables as `.txt`, and people save JSON so. As text, their syntax would be trained on."""
+    """Refuses a table or JSON that was saved as `.txt`, since its syntax would be trained on as text."""
     known, leading = names_for(NAMES, mapping), names_for(LEADING, mapping)
     advice = "To read its rows, rename it to end in {}; to train on it as text, in .md"
     if OPENS_JSON.match(text) and leading.intersection(map(fold, re.findall(r'"([^"\n]*)"\s*:', text))):
@@ -62,14 +66,8 @@ def _refuse_rows(path: Path, text: str, mapping: Mapping[str, str]) -> None:
             )
 
 
-# Best first: before a Markdown heading, and after a paragraph, a line, a sentence or a word.
-BOUNDARIES = [
-    re.compile(each) for each in (r"\n\n(?=#{1,6} )", r"\n[ \t]*\n", r"\n", r"[.!?](?=\s)|\u3002", r"\S(?=\s)")
-]
-
-
 def best_boundary(text: str, low: int, high: int) -> int:
-    """The last place of the best kind within these characters, or else their end."""
+    """Returns the last place of the best kind within these characters, or else their end."""
     for pattern in BOUNDARIES:
         if ends := [match.end() for match in pattern.finditer(text, low, high)]:
             return ends[-1]
@@ -79,7 +77,7 @@ def best_boundary(text: str, low: int, high: int) -> int:
 def split_tokens(
     text: str, tokens: NDArray[np.integer], starts: NDArray[np.integer], most: int, bos: int | None
 ) -> Iterator[NDArray[np.integer]]:
-    """Examples of at most `most` tokens. `starts` says where in the text each token begins.
+    """Splits a text's tokens into examples of at most `most`. `starts` says where in the text each token begins.
 
     An example's first token is never a target. So it is BOS if the text has one, and otherwise the token before.
     """

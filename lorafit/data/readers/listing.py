@@ -1,4 +1,4 @@
-"""Which files a folder or a glob stands for. Each file that is passed over is named in a note."""
+"""Finds which files a folder or a glob stands for, and which split a name stands for. Notes name skipped files."""
 
 import glob
 import os
@@ -35,7 +35,10 @@ SPLIT_OF = {
 
 
 def split_of(name: PurePath | str) -> str | None:
-    """A folder named for just a split decides. Otherwise the last such word does, as in `train_test_split/test.csv`."""
+    """A folder that is named just for a split decides.
+
+    Otherwise the last such word does: `my_train/test.csv` is test.
+    """
     for folder in reversed(PurePath(name).parts[:-1]):
         if split := SPLIT_OF.get(folder.rpartition("=")[2].lower()):
             return split
@@ -61,7 +64,7 @@ def files_in_folder(source: Source, key: str, notes: list[str]) -> list[Path]:
 
 
 def files_matching(pattern: str, key: str, notes: list[str]) -> list[Path]:
-    """Of a glob, or of one file's path. As in a folder, names may tell splits apart."""
+    """Returns the data files that a glob matches, or the one file that a path names."""
     found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     matches, files = [Path(match) for match in found], []
     for match in _of_first_kind([match for match in matches if not _is_lock(match)]):
@@ -86,7 +89,7 @@ def of_one_split(files: list[Path], pattern: str, key: str, notes: list[str]) ->
 
 
 def same_stems(files: list[Path]) -> list[Path]:
-    """Those that differ from another only in their extensions, as `a.jsonl` and `a.jsonl.gz` do."""
+    """Returns the files that differ from another only in their extensions, as `a.jsonl` and `a.jsonl.gz` do."""
     stems = [file.parent / file.name.lower().rpartition(format_of(file) or ".")[0] for file in files]
     counts = Counter(stems)
     return [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]
@@ -102,7 +105,7 @@ def listed(names: Collection[object]) -> str:
 
 
 def _data_names(folder: Path, notes: list[str]) -> list[Path]:
-    """The data files under a folder, relative to it."""
+    """Returns the data files under a folder, relative to it."""
     found = [(parent / name).relative_to(folder) for parent, _, files in folder.walk(on_error=_fail) for name in files]
     shown = {name for name in found if not (_is_lock(name) or any(part.startswith(".") for part in name.parts))}
     names = _of_first_kind(sorted(n for n in shown if n.name not in SIDE_FILES and SIDE_FOLDERS.isdisjoint(n.parts)))
@@ -122,7 +125,7 @@ def _kind_name(read: list[Path]) -> str:
 
 
 def _is_lock(name: Path) -> bool:
-    """Excel keeps one beside a workbook that is open."""
+    """Excel keeps a lock file beside a workbook that is open."""
     return name.name.startswith("~$")
 
 

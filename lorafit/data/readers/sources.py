@@ -1,4 +1,4 @@
-"""From the entries of `data.train` and `data.eval` to their files and rows."""
+"""Opens the entries of `data.train` and `data.eval`, and picks the reader for each of their files."""
 
 import hashlib
 import os
@@ -39,9 +39,9 @@ class Table:
     source: Source
     files: list[Path]  # everything that the rows depend on
     notes: list[str]
-    dataset: Any = None  # where `datasets` has opened them
-    split: str = ""  # of that data set; it may be a slice of the files' rows
-    sheets: list[str] = field(default_factory=list)  # of a workbook, where not all are meant
+    dataset: Any = None  # set if `datasets` has opened the rows
+    split: str = ""  # the data set's split, which may be a slice of the files' rows
+    sheets: list[str] = field(default_factory=list)  # a workbook's sheets, if not all are meant
 
     @property
     def is_documents(self) -> bool:
@@ -53,7 +53,10 @@ class Table:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files' bytes, so it is the same wherever they lie and however they are read. Checkpoints keep it."""
+        """This hashes the files' bytes, so moving them or reading them otherwise leaves it the same.
+
+        Checkpoints keep it.
+        """
         digest = hashlib.sha256(self.split.encode())
         for path in self.files:
             try:
@@ -89,7 +92,7 @@ class Table:
 
 
 def open_tables(data: DataConfig) -> dict[Key, list[Table]]:
-    """Each table's notes tell of rows that may be on the wrong side of the split."""
+    """Opens every source, and adds notes about rows that may be on the wrong side of the split."""
     train = [_open_table(source, "train", data) for source in data.sources("train")]
     held_out = [_open_table(source, "eval", data) for source in data.sources("eval")]
     for table in train:
@@ -163,7 +166,7 @@ def _open_table(source: Source, key: Key, data: DataConfig) -> Table:
 
 
 def _from_workbook(source: Source, key: Key) -> Table:
-    """Its sheets are its splits."""
+    """Treats the workbook's sheets as its splits."""
     from lorafit.data.readers.workbook import sheet_names
 
     path = Path(source.path)

@@ -1,4 +1,7 @@
-"""A table's header: the first record that gives rows a shape. A title may stand above it."""
+"""Reads CSV and TSV files as rows. A cell is text (`NA` and `008` stay as they are), or else a list of messages.
+
+The header is the first record that gives rows a shape, so a title may stand above it.
+"""
 
 import ast
 import csv
@@ -39,19 +42,19 @@ class TableRecord(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Its cells, up to the last that holds something."""
+        """The number of its cells, up to the last that holds something."""
         width = len(self.cells)
         while width and not self.cells[width - 1].strip():
             width -= 1
         return width
 
     def fits(self, width: int) -> bool:
-        """Whether it could be a row, or a blank line, under a header of this width."""
+        """Returns whether it could be a row, or a blank line, under a header of this width."""
         return not self.width or self.width <= width <= len(self.cells)
 
 
 class BadRecord(Exception):
-    """Reads on from the file's name."""
+    """A record cannot be parsed. The message follows the file's name."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Header:
         return parse_records(lines, self.dialect._replace(quoted=quoted), self.record.last_line + 1)
 
     def rows_above(self) -> list[TableRecord]:
-        """Records that are passed over, though they are as full as a row."""
+        """Returns records that are passed over, though they are as full as a row."""
         full = max(self.record.width, 2)
         return [record for record in self.above if sum(bool(cell.strip()) for cell in record.cells) >= full]
 
@@ -119,7 +122,7 @@ def parse_records(
 
 
 def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
-    """None for a file with nothing in it."""
+    """Returns None for a file with nothing in it."""
     header = choose_header(_possible_headers(path, quoted), mapping, notes)
     if header is None and (first_line := next(filter(str.strip, read_lines(path)), "")):
         raise no_header(str(path), first_line)
@@ -175,7 +178,7 @@ def _has_one_column(header: Header) -> bool:
 
 
 def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
-    """Each of the first records, under each separator."""
+    """Tries each of the first records as the header, under each separator."""
     separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"  # the first wins where there is one column
     for separator, lines in zip(separators, itertools.tee(read_lines(path), len(separators)), strict=True):
         records = _first_records(lines, Dialect(separator, quoted, spaced=True))
@@ -192,7 +195,7 @@ def _first_records(lines: Iterable[str], dialect: Dialect) -> list[TableRecord]:
 
 
 def _is_title(first: Header, later: Header) -> bool:
-    """Whether `first` is a title with a known word in it, such as "Text", above the real header."""
+    """Returns whether `first` is a title with a known word in it, such as "Text", above the real header."""
     rows = [record for record in first.below if record.width and record.line <= later.record.line]
     if first.record.width > 1 and (not rows or any(record.fits(first.record.width) for record in rows)):
         return False
@@ -201,12 +204,12 @@ def _is_title(first: Header, later: Header) -> bool:
 
 
 def _is_quoted(header: Header, notes: list[str]) -> bool:
-    """Decides whether quotes wrap the cells. In CSV they do. Spreadsheets quote TSV too, but `"\\t".join` does not."""
+    """Decides whether quotes wrap the cells. In CSV they do, but TSV is written both with and without quoting."""
     if '"' in header.record.text or not _fits(header, quoted=False):
         return True
     is_tsv = header.dialect.separator == "\t"
-    first = next((record for record in header.body(quoted=False) if '"' in record.text), None)
-    if first is None:
+    first = next((record for record in header.body(quoted=False) if _opens_a_quote(record)), None)
+    if first is None:  # Both readings give the same cells.
         return True
     if not _fits(header, quoted=True) or (is_tsv and not all(map(_is_as_written, header.body(quoted=True)))):
         if is_tsv:
@@ -231,6 +234,10 @@ def _fits(header: Header, quoted: bool) -> bool:
         return all(record.fits(header.record.width) for record in header.body(quoted))
     except BadRecord:
         return False
+
+
+def _opens_a_quote(record: TableRecord) -> bool:
+    return any(cell.startswith('"') for cell in record.cells)
 
 
 def _is_as_written(record: TableRecord) -> bool:
@@ -295,7 +302,7 @@ def _row_records(header: Header, quoted: bool, notes: list[str]) -> Iterator[Tab
 
 
 def _repeats_header(record: TableRecord, names: list[str]) -> bool:
-    """As in files joined with `cat`, where a byte-order mark may stand before the first cell's quote."""
+    """Files joined with `cat` repeat their header, maybe with a byte-order mark before the first cell's quote."""
     cells = [cell.strip('\ufeff"') if cell.startswith("\ufeff") else cell for cell in record.cells[: len(names)]]
     return [cell.strip() for cell in cells] == names
 
@@ -308,7 +315,7 @@ def _with_line_feeds(cell: str, record: TableRecord) -> str:
 
 
 def _parse_messages(cell: str, name: str) -> Any:
-    """From JSON, or from Python's spelling, which pandas writes."""
+    """Parses JSON, or Python's spelling, which pandas writes."""
     try:
         return ast.literal_eval(cell.strip()) if re.match(r"\s*\[\s*\{\s*'", cell) else JSON.decode(cell)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:

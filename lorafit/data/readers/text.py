@@ -1,4 +1,4 @@
-"""The text of a file, a piece at a time."""
+"""Reads a file's text a piece at a time, and JSON rows from that, whether in one array or one after another."""
 
 import bz2
 import gzip
@@ -17,6 +17,8 @@ from lorafit.data.row import JSON, MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
 from lorafit.errors import InputError
 
 PIECE_BYTES = 1 << 20
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joining files with `cat` leaves their BOMs here
+NOT_JSON = {"`": "a Markdown code fence", "/": "a comment", "#": "a comment"}
 
 
 def _open_zstd(path: Path) -> Any:
@@ -34,12 +36,12 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 
 
 def format_of(path: Path) -> str:
-    """`.csv` for `Rows.CSV.gz`."""
+    """Returns the suffix under any compression's, such as `.csv` for `Rows.CSV.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
 
 
 def read_pieces(path: Path, translate: bool = True) -> Iterator[str]:
-    """With `translate`, every line end comes back as a line feed. None is split between two pieces."""
+    """With `translate`, every line end comes back as a line feed. No line end is split between two pieces."""
     newlines = io.IncrementalNewlineDecoder(None, translate)
     line = 1
     try:
@@ -57,7 +59,7 @@ def read_pieces(path: Path, translate: bool = True) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Lines with their ends as written. `str.splitlines` would also split at characters that belong to the text."""
+    """Yields lines with their ends as written. `str.splitlines` would also split at characters of the text."""
     rest, count = "", 0
     for piece in read_pieces(path, translate=False):
         lines = io.StringIO(rest + piece, newline="").readlines()
@@ -68,10 +70,6 @@ def read_lines(path: Path) -> Iterator[str]:
             raise InputError(f"{path}, line {count + 1}: {TOO_LARGE}")
     if rest:
         yield rest
-
-
-BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joining files with `cat` leaves their BOMs here
-NOT_JSON = {"`": "a Markdown code fence", "/": "a comment", "#": "a comment"}
 
 
 def read_json_rows(path: Path) -> Iterator[Row]:
@@ -116,7 +114,7 @@ class _Cursor:
             self.text, self.position = self.text[self.position :] + (piece or ""), 0
 
     def peek(self) -> str:
-        """The next character that matters, or nothing at the end of the file."""
+        """Returns the next character that matters, or nothing at the end of the file."""
         self.move_to(self.position)
         while (gap := BETWEEN_ROWS.match(self.text, self.position)) and gap.end() > self.position:
             self.move_to(gap.end())

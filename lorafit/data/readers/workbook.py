@@ -52,7 +52,7 @@ def sheet_names(path: Path) -> list[str]:
 def read_workbook_rows(
     path: Path, sheets: Sequence[str], mapping: Mapping[str, str], data: DataConfig, notes: list[str]
 ) -> Iterator[Row]:
-    """Of those `sheets`, or else of all, that have a header. A hidden one is read only if it is named alone."""
+    """Reads those of `sheets`, or of all, that have a header. A hidden sheet is read only if it is named alone."""
     with _workbook(path) as book:
         chosen = [sheet for sheet in book.worksheets if not sheets or sheet.title in sheets]
         is_calculated = _is_calculated(book)
@@ -76,7 +76,7 @@ def read_workbook_rows(
 
 @contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
-    """Read-only, since otherwise openpyxl makes an object of every cell in a merged range, even a whole column."""
+    """Opens it read-only, since otherwise openpyxl makes an object of every cell in a merged range."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
             yield openpyxl.load_workbook(file, keep_links=False, read_only=True)
@@ -99,7 +99,7 @@ def _header(name: str, records: list[TableRecord], mapping: Mapping[str, str], n
 
 
 def _written_cells(sheet: Any, data_only: bool, merged: list[Any]) -> Iterator[Any]:
-    """Not iter_rows(), which makes every cell up to the last that has a style. `merged` gains the merged ranges."""
+    """Yields only stored cells, where `iter_rows` makes all up to the last styled one. It adds ranges to `merged`."""
     book = sheet.parent
     with sheet._get_source() as source:
         formats = book._date_formats, book._timedelta_formats
