@@ -64,7 +64,7 @@ class Struct(dict[str, Any]):
 
 
 def with_nulls(value: Any) -> Any:
-    """Returns a value as `datasets` would give it: code that was written for TRL or verl counts on every key of a struct."""
+    """Restores a struct's nulls, since code that was written for TRL or verl counts on every key being there."""
     if isinstance(value, dict):
         return {key: with_nulls(value.get(key)) for key in (value.stored_keys if isinstance(value, Struct) else value)}
     return list(map(with_nulls, value)) if isinstance(value, list) else value

@@ -114,7 +114,7 @@ def read_template(file: Path) -> str:
 
 
 def generation_stop_ids(model: ModelConfig) -> list[int]:
-    """Returns where `generate` stops: `eos_token_id` of generation_config.json, or of config.json if there is no such file."""
+    """Returns where `generate` stops: `eos_token_id` of generation_config.json, or else of config.json."""
     file = _generation_config(model)
     config = read_json(file) if file and file.is_file() else read_config(model.path, model.revision)
     ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))

@@ -80,7 +80,7 @@ def accepted_omissions(omitted: list[str], are_allowed: bool, template: ChatTemp
 
 
 def unread_settings(template: ChatTemplate, conversation: Conversation) -> Iterator[str]:
-    """Yields the variables and the messages' further keys that this template does not read, here or when it is served."""
+    """Yields a warning for each variable or further key of a message that the template does not read."""
     words = _words(template.source(conversation.tools))
     for name in {**template.variables, **conversation.variables}:
         if name not in words:

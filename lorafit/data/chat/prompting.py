@@ -82,7 +82,7 @@ def _jinja_literal(value: Any) -> str:
 
 
 def _with_stops(prompting: Prompting, model: ModelConfig, tokenizer: Tokenizer) -> Prompting:
-    """Adds the template's stop tokens after the base's, since `generate` pads with the first if there is no pad token."""
+    """Adds the template's stop tokens after the base's, as `generate` may pad with the first."""
     known = [*generation_stop_ids(model), tokenizer.eos_token_id, *prompting.stop_ids]
     known = [token for token in known if token is not None]
     ends = ChatTemplate(tokenizer, prompting.but(stop_ids=known)).ends.stops

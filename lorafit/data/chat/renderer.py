@@ -168,7 +168,7 @@ class Renderer:
 
     @cached_property
     def escaper(self) -> SpecialTokenEscaper:
-        """It can escape special tokens, untrained ones, and others that the template writes, like `</tool_response>`."""
+        """It can escape special and untrained tokens, and others that the template writes, like </tool_response>."""
         template, source = self.template, str(self.prompting.chat_template)
         written = {token for token in template.is_special if token in source}
         return SpecialTokenEscaper(
@@ -182,7 +182,7 @@ class Renderer:
         return self
 
     def _escaped(self, conversation: Conversation, as_text: AsText) -> Conversation:
-        """Escapes every message, so that no mention of a token can pass for the end of a turn while the text is split."""
+        """Escapes every message, so that no mention of a token can pass for the end of a turn."""
         escape = partial(self.escape, as_text=as_text)
         messages, tools = map_strings([conversation.messages, conversation.tools], escape)
         return replace(conversation, messages=messages, tools=tools)
