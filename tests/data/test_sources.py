@@ -70,7 +70,7 @@ def test_held_out_files_that_the_user_names_are_trained_on_with_a_warning(load, 
     assert len(train) == 3 and train.notes[0].endswith("but are trained on: test.jsonl")
     assert len(load(None, train=f"{path}/*.jsonl").train) == 1
     assert gather_data(both, [])[0] == both and gather_data(both[:1], both[1:])[0] == both[0]  # as a shell expands it
-    assert load(None, train=f"{path}/train.jsonl", eval=str(Path(path, "../rows.jsonl"))).eval.notes == []
+    assert load(ROWS, train=f"{path}/train.jsonl", eval=str(Path(path, "../rows.jsonl"))).eval.notes == []
 
 
 def test_rows_that_a_split_column_holds_out_are_not_trained_on(load, tmp_path):

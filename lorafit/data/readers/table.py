@@ -24,7 +24,7 @@ AS_TEXT = "data.csv_quoting=none keeps quotes as text"
 AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
 TRIMMED = "spaces around a cell are removed; data.csv_verbatim=true keeps them"
 CARRIAGE_RETURN = re.compile(r"\r\n?")
-NEEDS_QUOTES = re.compile(r'["\t,\r\n]')  # Excel wraps a comma in TSV too.
+WRAPPED_CELLS = [re.compile(r'["\t\r\n]'), re.compile(r'["\t\r\n,]')]  # in TSV, by Python's csv and by Excel
 
 
 class Dialect(NamedTuple):
@@ -242,8 +242,11 @@ def _opens_a_quote(record: TableRecord) -> bool:
 
 def _is_as_written(record: TableRecord) -> bool:
     """Checks that a program which quotes TSV would have written these cells in just this way."""
-    cells = ('"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell for cell in record.cells)
-    return not record.width or "\t".join(cells) == record.text.rstrip("\r\n")
+    spellings = (
+        "\t".join('"' + cell.replace('"', '""') + '"' if wrapped.search(cell) else cell for cell in record.cells)
+        for wrapped in WRAPPED_CELLS
+    )
+    return not record.width or record.text.rstrip("\r\n") in spellings
 
 
 def rows_under(
