@@ -69,9 +69,9 @@ def with_teacher_stops(student: Renderer, config: Config) -> Renderer:
 
 def check_vocabulary(plan: Plan) -> None:
     """Refuse a second model whose token ids mean other text than the student's. This reads no weights."""
-    if plan.teacher is None or (tokenizer := load_tokenizer(plan.config.model)) is None:
+    if plan.teacher is None or (tokenizer := load_tokenizer(plan.settings.model)) is None:
         return
-    teacher = plan.teacher.config.model
+    teacher = plan.teacher.settings.model
     with about_teacher():
         if (its_tokenizer := load_tokenizer(teacher)) is None:
             raise InputError(f"{teacher.path} has no tokenizer, so its vocabulary cannot be checked. Save one there.")
@@ -84,7 +84,7 @@ def check_vocabulary(plan: Plan) -> None:
     if refused := [number for number in different if number in ours or number >= our_rows]:
         to_them, to_us = (repr(each[refused[0]]) if refused[0] in each else "nothing" for each in (theirs, ours))
         raise InputError(
-            f"distill.teacher: {teacher.path} has another vocabulary than {plan.config.model.path}, in "
+            f"distill.teacher: {teacher.path} has another vocabulary than {plan.settings.model.path}, in "
             f"{len(refused):,} of its tokens: {refused[0]} is {to_them} to the teacher and {to_us} to the student. "
             + SAME_FAMILY
         )
