@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
-    from lorafit.functions import distill, dpo, grpo, sft
+    from lorafit.functions import distill, dpo, grpo, kto, sft
+    from lorafit.data.rated import Rated
     from lorafit.run import Run
     from lorafit.runs.score import Scores
     from lorafit.sampling.protocol import Completion, Request
@@ -30,6 +31,8 @@ __all__ = [
     "Engine",
     "InputError",
     "Pair",
+    "Rated",
+    "kto",
     "PointResult",
     "Policy",
     "Request",
@@ -55,11 +58,12 @@ _MODULES = {
     "config.schema": ("Config",),
     "backends.protocol": ("StepResult",),
     "data.pairs": ("Pair",),
+    "data.rated": ("Rated",),
     "engine.adapter": ("Adapter", "Policy"),
     "data.datum": ("Datum",),
     "engine.engine": ("Engine",),
     "engine.sampler": ("Sampler",),
-    "functions": ("distill", "dpo", "grpo", "sft"),
+    "functions": ("distill", "dpo", "grpo", "kto", "sft"),
     "run": ("Run",),
     "runs.score": ("Scores",),
     "sampling.protocol": ("Completion", "Request"),

@@ -71,6 +71,7 @@ def _function(task: str, summary: str) -> Any:
 
 sft: TrainingFunction = _function("sft", "Train an adapter on examples")
 dpo: TrainingFunction = _function("dpo", "Train an adapter on rows with a `prompt`, a `chosen` and a `rejected` reply")
+kto: TrainingFunction = _function("kto", "Train an adapter on examples whose `label` says if the reply is a good one")
 grpo: TrainingFunction = _function("grpo", "Train an adapter on rewards, such as `grpo={'reward': function}`")
 distill: TrainingFunction = _function("distill", "Train an adapter to write like `distill={'teacher': model}`")
 

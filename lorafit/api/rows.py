@@ -16,6 +16,7 @@ from lorafit.config.defaults import (
     choose_batch_size,
     choose_epochs,
     choose_eval_every,
+    choose_kto_weights,
     choose_length,
 )
 from lorafit.config.model import ModelConfig
@@ -28,6 +29,7 @@ from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, model_folder, read_config, read_json, settings_folder
 from lorafit.models.tokenizer import load_tokenizer
+from lorafit.data.rated import count_labels, load_rated
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
 from lorafit.rl.environments import load_rollout_prompts
@@ -43,9 +45,8 @@ MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
 
 def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
     """Read the rows in the shape that the config's task takes."""
-    return (load_rollout_prompts if config.samples else {"sft": load_sft, "dpo": load_pairs}[config.task])(
-        config, renderer
-    )
+    loaders = {"sft": load_sft, "dpo": load_pairs, "kto": load_rated}
+    return (load_rollout_prompts if config.samples else loaders[config.task])(config, renderer)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ def _schedule(config: Config, splits: Splits[Any]) -> Iterator[Choice]:
         choice = rule(config, len(splits.train))
         config = choice.applied_to(config)
         yield choice
+    if config.task == "kto":
+        yield from choose_kto_weights(config, *count_labels(splits.train))
 
 
 def _longest_sequence(config: Config, rows: Dataset[Any]) -> int:

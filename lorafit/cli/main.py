@@ -72,13 +72,14 @@ def _show_version(wanted: bool) -> None:
 def _set_up(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train LoRA adapters by SFT, DPO, GRPO and distillation."""
+    """Train LoRA adapters by SFT, DPO, KTO, GRPO and distillation."""
     show_log_records()
     collect_rarely()
 
 
 app.command("sft", help="Train an adapter on examples.")(training_command("sft"))
 app.command("dpo", help="Train an adapter on pairs of preferences.")(training_command("dpo"))
+app.command("kto", help="Train an adapter on thumbs up and down.")(training_command("kto"))
 app.command("grpo", help="Train an adapter on rewards.")(training_command("grpo"))
 app.command("distill", help="Train an adapter to write as a teacher does.")(training_command("distill"))
 app.command("validate-config")(validate_config)

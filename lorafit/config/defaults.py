@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass
 
 from lorafit.config.schema import Config
+from lorafit.errors import InputError
 
 # The fit that tinker-cookbook publishes with "LoRA Without Regret": 5e-4 at a hidden size of 2000, falling with width
 # by a power for each family. Families that it did not fit take the flatter of its two powers.
 RATE, WIDTH = 5e-4, 2000
 POWERS = {"llama": 0.781}
 OTHER_POWER = 0.0775
-# At this width, DPO's gives that cookbook's 1e-5, and distillation's its 1e-4.
-FACTORS = {"sft": 1, "grpo": 0.1, "dpo": 0.02, "distill": 0.2}
+# At this width, DPO's gives that cookbook's 1e-5, and distillation's its 1e-4. KTO's paper advises
+# 2 to 10 times DPO's rate.
+FACTORS = {"sft": 1, "grpo": 0.1, "dpo": 0.02, "kto": 0.1, "distill": 0.2}
 
 SHORTEST_LENGTH, LENGTH_MULTIPLE = 2048, 256
 # docs/sft.md has the study behind these three.
@@ -22,7 +24,7 @@ EVALUATIONS = 8
 @dataclass(frozen=True)
 class Choice:
     key: str
-    value: int
+    value: float
     reason: str
 
     def applied_to(self, config: Config) -> Config:
@@ -65,3 +67,18 @@ def choose_eval_every(config: Config, examples: int) -> Choice:
     steps = config.steps_for(examples)
     every = math.ceil(steps / EVALUATIONS)
     return Choice("train.eval_every", every, f"to score the start and {math.ceil(steps / every)} of {steps:,} steps")
+
+
+def choose_kto_weights(config: Config, desirable: int, undesirable: int) -> list[Choice]:
+    """Give both labels the same total weight, as KTO's paper advises. By default the commoner label's is 1."""
+    kto, counts = config.kto, {"desirable": desirable, "undesirable": undesirable}
+    stated = {label: getattr(kto, f"{label}_weight") for label in counts if kto.states(f"{label}_weight")}
+    if len(stated) < len(counts) and not all(counts.values()):
+        raise InputError(
+            f"data.train: every row is {max(counts, key=counts.__getitem__)}, and KTO learns by contrasting the two "
+            "labels. Add rows of the other, or use `lorafit sft` for good replies alone. To train on these as they "
+            "are, set kto.desirable_weight=1 kto.undesirable_weight=1."
+        )
+    total = next((weight * counts[label] for label, weight in stated.items()), max(counts.values()))
+    reason = f"to balance {desirable:,} desirable and {undesirable:,} undesirable rows"
+    return [Choice(f"kto.{label}_weight", total / counts[label], reason) for label in counts if label not in stated]

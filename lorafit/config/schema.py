@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from lorafit.config.data import NO_DATA, DataConfig
 from lorafit.config.distill import DistillConfig
-from lorafit.config.dpo import DpoConfig
+from lorafit.config.preferences import DpoConfig, KtoConfig
 from lorafit.config.engine import (
     AdamSettings,
     Backend,
@@ -30,7 +30,7 @@ from lorafit.config.section import FOLLOWS_DATA, Section
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.
-TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",)}
+TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",), "kto": ("kto",)}
 ENGINE_SECTIONS = ("model", "backend", "parallel", "recompute", "megatron", "rollout", "lora")  # it takes these whole
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
@@ -95,7 +95,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    task: Literal["sft", "dpo", "grpo", "distill"] = "sft"
+    task: Literal["sft", "dpo", "kto", "grpo", "distill"] = "sft"
     """Set by the command. `validate-config` and `inspect-data` infer it from a section of the task's name."""
     backend: Backend = "auto"
     """`megatron` is tuned for speed and has every layout; `fsdp2` takes more families. `auto` prefers `megatron`."""
@@ -112,6 +112,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     dpo: DpoConfig = DpoConfig()
+    kto: KtoConfig = KtoConfig()
     grpo: GrpoConfig = GrpoConfig()
     distill: DistillConfig = DistillConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -128,10 +129,12 @@ class Config(Section):
         extra_passes = float(has_kl)
         if has_pairs:  # a pair's reference is scored once in a run, and without packing the policy runs twice
             extra_passes = 1 / (1 if self.train.steps else self.train.epochs) + (not self.data.packing)
+        if self.task == "kto":  # the reference and the policy each score the replies and the mismatched ones
+            extra_passes = 4
         usage = Usage(
             step_sequences=self.train.batch_size * (2 if has_pairs else group_size),
             unit_examples=2 if has_pairs and self.data.packing else 1,
-            has_reference=has_pairs or has_kl,
+            has_reference=self.has_reference or has_kl,
             extra_forward_passes=extra_passes,
             samples=self.samples,
             group_size=group_size,
@@ -184,8 +187,10 @@ class Config(Section):
             yield from self.distill.problems_with(self.grpo, self.rollout)
         if self.task == "grpo" and self.grpo.group_size < 2:
             yield "grpo.group_size: a completion is judged against the others of its group, so use 2 or more"
-        if self.task == "dpo" and self.data.split_turns:
-            yield "data.split_turns: has no effect on DPO; remove it"
+        if self.task == "kto" and self.train.batch_size < 2:
+            yield "train.batch_size: KTO's baseline pairs each prompt with another row's reply, so use 2 or more"
+        if self.has_reference and self.data.split_turns:
+            yield f"data.split_turns: has no effect on {self.task.upper()}; remove it"
         sources = self.data.sources("train") + self.data.sources("eval")
         mapped = {name for source in sources for name in self.data.columns_of(source)}
         for name in sorted(mapped & (REPLY_COLUMNS if self.task == "dpo" else PAIR_COLUMNS)):

@@ -35,6 +35,7 @@ SETTINGS = {
     "optimizer": ("lr", "schedule", "warmup_steps", "weight_decay"),
     "train": ("batch_size",),
     "dpo": ("loss", "beta", "label_smoothing", "sft_weight"),
+    "kto": ("beta", "desirable_weight", "undesirable_weight"),
     "grpo": ("loss", "group_size", "kl_coef"),
     "rollout": ("max_new_tokens", "temperature"),
 }

@@ -21,8 +21,8 @@ from lorafit.runs.ownership import ROLLOUTS_NAME, Ownership, in_the_way
 
 # These decide the result. The layout, the sampler and the loggers belong to the machine that the run is on.
 KEPT_ON_RESUME = (
-    "data.", "lora.", "optimizer.", "eval.", "dpo.", "grpo.", "train.batch_size", "train.epochs", "train.eval_every",
-    "train.seed", "rollout.max_new_tokens", "rollout.temperature", "rollout.merge_lora",
+    "data.", "lora.", "optimizer.", "eval.", "dpo.", "kto.", "grpo.", "train.batch_size", "train.epochs",
+    "train.eval_every", "train.seed", "rollout.max_new_tokens", "rollout.temperature", "rollout.merge_lora",
 )  # fmt: skip
 UNSET_IF_ABSENT = ("data.train", "data.eval", "data.eval_fraction", "lora.from_adapter")
 CHECKPOINT_NAME = re.compile(r"step-(\d+)")

@@ -27,7 +27,9 @@ FREE = (
     "output_dir", "model.revision", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens",
     "data.packing", "rollout.tensor", "rollout.offload_base",
 )  # fmt: skip
-ON_THE_CARD = ("optimizer.", "train.batch_size", "dpo.", "grpo.loss", "grpo.group_size", "grpo.kl_coef", "grpo.reward")
+ON_THE_CARD = (
+    "optimizer.", "train.batch_size", "dpo.", "kto.", "grpo.loss", "grpo.group_size", "grpo.kl_coef", "grpo.reward",
+)  # fmt: skip
 TOKENS_DEPEND_ON = ("data.", "model.chat")
 REFERENCE = "lora.from_adapter"
 SOURCES = {"data.train", "data.eval"}
@@ -123,7 +125,7 @@ def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
 
 
 def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
-    """DPO's loss is defined against the adapter that the run started from, which no checkpoint holds."""
+    """The losses of DPO and KTO are defined against the adapter that the run started from, which no checkpoint holds."""
     expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
     if expected and start and not is_same_adapter(checkpoint.manifest.format_version, expected, Path(start)):
         yield f"{REFERENCE}: {start} no longer holds the adapter that is the run's reference; put that back"
