@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from lorafit.config.schema import Config
     from lorafit.data.datum import Datum
     from lorafit.data.pairs import Pair
+    from lorafit.data.rated import Rated
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
     from lorafit.functions import distill, dpo, grpo, kto, sft
-    from lorafit.data.rated import Rated
     from lorafit.run import Run
     from lorafit.runs.score import Scores
     from lorafit.sampling.protocol import Completion, Request
@@ -31,10 +31,9 @@ __all__ = [
     "Engine",
     "InputError",
     "Pair",
-    "Rated",
-    "kto",
     "PointResult",
     "Policy",
+    "Rated",
     "Request",
     "Run",
     "RunError",
@@ -46,6 +45,7 @@ __all__ = [
     "distill",
     "dpo",
     "grpo",
+    "kto",
     "main",
     "rl",
     "sft",

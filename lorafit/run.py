@@ -14,6 +14,7 @@ from typing import Any, Self
 from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config, OptimizerConfig
 from lorafit.data.dataset import Splits
+from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.engine import Engine
 from lorafit.errors import InputError, RunError
@@ -133,12 +134,15 @@ class Run:
     ) -> StepResult:
         """Update the adapter, log the step, and save a checkpoint if one is due.
 
-        `tokens` counts the step's batch, for `tokens_per_s`. `rollouts` are rows for the `rollouts/` folder.
+        `tokens` counts the step's batch, and is 0 if the method found nothing to train on. `rollouts` are rows for the
+        `rollouts/` folder.
         """
         if not self.continues() or self.evaluation_is_due:
             raise InputError("take_step: call it only while run.continues(), and not while run.evaluation_is_due")
         lr = learning_rate(self.config.optimizer, self.step + 1, self.steps)
         progress = _snapshot(self.state) | {"position": self.position}
+        if not tokens:  # the optimizer takes a step with no gradient, so that its count stays the run's
+            self.adapter.forward_backward([Datum([0, 0])], lambda logprobs: 0 * logprobs[0].sum())
         result = self.adapter.step(lr, self.config.optimizer.clip)
         self.step, self._progress = self.step + 1, progress
         seconds = time.perf_counter() - self._phase_began

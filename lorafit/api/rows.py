@@ -25,11 +25,11 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.packing.packs import computed_tokens, plan_packs
 from lorafit.data.pairs import as_examples, load_pairs
+from lorafit.data.rated import count_labels, load_rated
 from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, model_folder, read_config, read_json, settings_folder
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.data.rated import count_labels, load_rated
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
 from lorafit.rl.environments import load_rollout_prompts

@@ -18,7 +18,7 @@ from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.loggers import logger_problems
+from lorafit.runs.metrics import logger_problems
 from lorafit.runs.sweep import point_begun_with, read_sweep
 
 

@@ -73,8 +73,7 @@ def export_adapter(
 
 def _write_gguf(trained: "Trained", output: Path) -> list[str]:
     """Returns what to do next."""
-    from lorafit.runs.export_gguf import export_gguf, gguf_commands
-    from lorafit.runs.modelfile import BASE_GGUF
+    from lorafit.runs.export_gguf import BASE_GGUF, export_gguf, gguf_commands
 
     export_gguf(trained, output.resolve())
     serve, *for_ollama = (f"  {shlex.join(command)}" for command in gguf_commands(output, trained.prompting))

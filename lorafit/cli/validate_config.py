@@ -18,7 +18,7 @@ from lorafit.plan.plan import Plan
 from lorafit.plan.report import forecast, plan_record
 from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.search import fits
-from lorafit.runs.loggers import logger_problems
+from lorafit.runs.metrics import logger_problems
 
 NPROC = "Ranks on each of --nnodes nodes; without that flag, in the whole job. [default: as for a run here]"
 

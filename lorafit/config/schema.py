@@ -8,7 +8,6 @@ from pydantic import Field, PositiveInt
 
 from lorafit.config.data import NO_DATA, DataConfig
 from lorafit.config.distill import DistillConfig
-from lorafit.config.preferences import DpoConfig, KtoConfig
 from lorafit.config.engine import (
     AdamSettings,
     Backend,
@@ -25,12 +24,19 @@ from lorafit.config.grpo import GrpoConfig
 from lorafit.config.lora import LoraConfig
 from lorafit.config.model import ModelConfig
 from lorafit.config.paths import NewPath
+from lorafit.config.preferences import DpoConfig, KtoConfig
 from lorafit.config.rollout import RolloutConfig
 from lorafit.config.section import FOLLOWS_DATA, Section
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.
-TASKS_OF_SECTION = {"distill": ("distill",), "grpo": SAMPLING_TASKS, "rollout": SAMPLING_TASKS, "dpo": ("dpo",), "kto": ("kto",)}
+TASKS_OF_SECTION = {
+    "distill": ("distill",),
+    "grpo": SAMPLING_TASKS,
+    "rollout": SAMPLING_TASKS,
+    "dpo": ("dpo",),
+    "kto": ("kto",),
+}
 ENGINE_SECTIONS = ("model", "backend", "parallel", "recompute", "megatron", "rollout", "lora")  # it takes these whole
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}

@@ -33,8 +33,8 @@ from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.runs.checkpoint import Checkpoint, Manifest
+from lorafit.runs.files import replace_saved
 from lorafit.runs.fingerprint import model_fingerprint
-from lorafit.runs.saved import replace_saved
 from lorafit.sampling.protocol import Completion, Request
 
 PROBE_TOKENS = 64

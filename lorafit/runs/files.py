@@ -1,13 +1,14 @@
 """Writes that leave either the old content or the new, whenever the process or the machine dies.
 
-Nothing here removes a file that it did not make: `ownership.py` decides what else may go.
+In a run folder, `ownership.py` decides what may be removed.
 """
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +18,9 @@ PARTIAL = ".lorafit-partial"
 RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
 # Loaders open these first, so they arrive last in a folder that is filled in place.
 ENTRY_POINTS = ("config.json", "adapter_config.json", "checkpoint.json")
+SHARDS = "state-*.safetensors"
+# A file of each kind of folder, and words in it that show lorafit to have written it.
+MARKS = {"checkpoint.json": b'"format_version"', "README.md": b"tags: [lora, lorafit,"}
 
 
 @contextmanager
@@ -102,3 +106,33 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def replace_saved(place: str | PathLike[str], write: Callable[[Path], object]) -> Path:
+    """`write` makes a whole folder. It replaces one only if lorafit wrote that, and it holds nothing else."""
+    path = Path(place).expanduser().absolute()
+    if is_vacant(path):
+        write(path)
+        return path
+    refusal = InputError(f"{path} holds files other than those that would be written again. Name a new folder.")
+    if not any((path / name).is_file() and mark in (path / name).read_bytes() for name, mark in MARKS.items()):
+        raise refusal
+    folder = path.resolve()
+    scratch = scratch_path(folder)
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        write(scratch / "new")
+        if _names(folder) - _names(scratch / "new"):
+            raise refusal
+        with writing(path):
+            folder.rename(scratch / "old")
+            (scratch / "new").rename(folder)
+            flush(folder.parent)
+    finally:
+        if folder.exists():  # otherwise the scratch folder holds the only copies
+            shutil.rmtree(scratch, ignore_errors=True)
+    return path
+
+
+def _names(folder: Path) -> set[str]:
+    return {entry.name for entry in folder.iterdir() if not entry.match(SHARDS)}

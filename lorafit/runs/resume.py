@@ -125,7 +125,7 @@ def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
 
 
 def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
-    """The losses of DPO and KTO are defined against the adapter that the run started from, which no checkpoint holds."""
+    """DPO's and KTO's losses depend on the adapter that the run started from, which no checkpoint holds."""
     expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
     if expected and start and not is_same_adapter(checkpoint.manifest.format_version, expected, Path(start)):
         yield f"{REFERENCE}: {start} no longer holds the adapter that is the run's reference; put that back"

@@ -13,8 +13,7 @@ from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.files import flush, replace_text, writing
 from lorafit.runs.folder import RunFolder, numbered
 from lorafit.runs.history import History
-from lorafit.runs.loggers import open_loggers
-from lorafit.runs.metrics import append_metrics, rewind_metrics
+from lorafit.runs.metrics import append_metrics, open_loggers, rewind_metrics
 from lorafit.runs.ownership import ROLLOUTS_NAME, Ownership
 from lorafit.runs.score import Evaluation, Result
 

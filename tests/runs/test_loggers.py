@@ -5,15 +5,15 @@ import json
 import pytest
 
 from lorafit.config.schema import Config
-from lorafit.runs import loggers
+from lorafit.runs import metrics
 
 
 def log_an_interrupted_run(folder, name):
     """Three steps, then a resume from the first."""
     config = Config(output_dir=str(folder), model={"path": "m"}, data={"train": "d"}, train={"loggers": [name]})
-    assert not list(loggers.logger_problems(config))
+    assert not list(metrics.logger_problems(config))
     for taken, losses in ((0, [9.0, 8.0, 7.0]), (1, [2.0, 1.0])):
-        with loggers.open_loggers(config, taken) as log:
+        with metrics.open_loggers(config, taken) as log:
             for step, loss in enumerate(losses, taken + 1):
                 log({"step": step, "loss": loss})
 
@@ -51,6 +51,6 @@ def history(file):
 
 
 def test_a_logger_that_is_not_installed_is_named(monkeypatch):
-    monkeypatch.setattr(loggers, "find_spec", lambda name: None)
+    monkeypatch.setattr(metrics, "find_spec", lambda name: None)
     config = Config(model={"path": "m"}, data={"train": "d"}, train={"loggers": ["wandb"]})
-    assert list(loggers.logger_problems(config)) == ["train.loggers: wandb is not installed; run `pip install wandb`"]
+    assert list(metrics.logger_problems(config)) == ["train.loggers: wandb is not installed; run `pip install wandb`"]

@@ -67,6 +67,7 @@ def installed(wheel, tiny, tmp_path_factory):
     lorafit, project = install(wheel, tmp_path_factory.mktemp("installed")), tmp_path_factory.mktemp("project")
     make_project(project, tiny("llama3"))
     (project / "pairs.csv").write_text("prompt,chosen,rejected\n1+1,2,3\n2+2,4,5\n3+3,6,7\n4+4,8,9\n")
+    (project / "thumbs.csv").write_text("prompt,completion,label\n1+1,2,up\n2+2,5,down\n3+3,6,up\n4+4,9,down\n")
     (project / "reward.py").write_text(grpo.REWARD)
     save_tiny_tokenizer(shutil.copytree(tiny("qwen3"), project / "teacher"))
     return SimpleNamespace(run=lambda *words: run(lorafit, *words, cwd=project), project=project)
@@ -76,6 +77,7 @@ SAMPLING = ["rollout.engine=transformers", "rollout.max_new_tokens=8", "grpo.gro
 TASKS = {
     "sft": [],
     "dpo": ["data.train=pairs.csv"],
+    "kto": ["data.train=thumbs.csv"],
     "grpo": [*SAMPLING, "grpo.reward=reward.py:capitals"],
     "distill": [*SAMPLING, "distill.teacher=teacher"],
 }

@@ -68,8 +68,7 @@ def test_losses_gradient_norms_and_baselines_are_those_of_trl(recipe, unbroken, 
     folder, splits = recipe.with_name("model"), RowReader().read(load_config(recipe)).splits
 
     def as_trl_rows(rows):
-        parts = [(row.datum.tokens[: row.prompt_length], row.datum.tokens[row.prompt_length :]) for row in rows]
-        assert all(row.datum.target_count == len(reply) for row, (_, reply) in zip(rows, parts, strict=True))
+        parts = [(row.datum.tokens[: row.prompt_length], row.datum.tokens[row.datum.is_target]) for row in rows]
         prompts, replies = ([part.tolist() for part in side] for side in zip(*parts, strict=True))
         mismatched = [replies[n - 1 if n % 6 else n + 5] for n in range(len(replies))]
         labels = [row.desirable for row in rows]
@@ -108,7 +107,7 @@ def test_losses_gradient_norms_and_baselines_are_those_of_trl(recipe, unbroken, 
 def test_a_run_resumes_to_the_same_result_on_two_ranks_with_small_micro_batches(
     world, two_ranks, recipe, unbroken, tmp_path
 ):
-    train_on(world, recipe, tmp_path, told_to_stop=stop_after(2))
+    train_on(world, recipe, tmp_path, **stop_after(2))
     train_on(two_ranks, recipe, tmp_path, "train.micro_batch_tokens=16", resume=True)
     assert curve(tmp_path) == pytest.approx(curve(unbroken), abs=1e-4)
 
