@@ -13,6 +13,7 @@ from lorafit import Datum, Run, rl
 
 def train(run: Run) -> None:
     with rl.Rollouts(run) as rollouts:
+        rl.check_sync(run)
         while run.continues():
             if run.evaluation_is_due:
                 run.record_evaluation(rollouts.evaluate(run.adapter))

@@ -51,11 +51,10 @@ def test_a_copy_of_grpo_with_one_line_changed_trains_and_resumes(recipe, here, r
     assert (tmp_path / "run/adapter/adapter_model.safetensors").is_file()
 
 
-def test_the_manuals_rejection_sampling_learns(recipe, run_script, tmp_path):
-    [source] = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
-    (tmp_path / "best.py").write_text(source)
+def test_the_example_of_rejection_sampling_learns(recipe, run_script, tmp_path):
+    example = Path(__file__).parents[2] / "examples/rejection_sampling.py"
     words = [recipe, "train.steps=8", "grpo.group_size=8", f"data.eval={recipe.parent}/eval.jsonl", "--nproc=1"]
-    assert run_script(tmp_path / "best.py", *words, "--output", tmp_path / "run") == 0
+    assert run_script(example, *words, "--output", tmp_path / "run") == 0
     first, *_, last = read_metrics(tmp_path / "run")
     assert min(last["reward"], last["eval_reward"]) > 1.5 * first["reward"]
     assert len(read_rollouts(tmp_path / "run")) == 8 * 3 * 8
