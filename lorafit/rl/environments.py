@@ -26,10 +26,10 @@ from lorafit.rl.replies import ReplyParser
 from lorafit.rl.sandbox import (
     IMPORT_SECONDS,
     NO_ROOM,
+    CodeWorker,
     NeverBegan,
     ProcessEnded,
     TimedOut,
-    Worker,
     loading_failure,
 )
 
@@ -52,8 +52,8 @@ class Environments:
         """A worker cuts each text to `longest_text` characters, so that no more than can be used is ever sent."""
         self.grpo, self._log_file, self.longest_text = grpo, log_file, longest_text
         self.keys = " and ".join(f"grpo.{key}" for key in ("tools", "environment") if getattr(grpo, key))
-        self._parent: Worker | None = None
-        self._workers: set[Worker] = set()
+        self._parent: CodeWorker | None = None
+        self._workers: set[CodeWorker] = set()
         self._changed, self._is_closed = threading.Condition(), False
 
     def open(self, seed: int, timeout: float | None = None, retries: dict[str, Retries] | None = None) -> "Environment":
@@ -61,7 +61,7 @@ class Environments:
         timeout = timeout or self.grpo.tool_timeout or self.grpo.reward_timeout
         return Environment(self, seed, timeout, {} if retries is None else retries)
 
-    def start(self) -> Worker:
+    def start(self) -> CodeWorker:
         """Start a process. If the machine has no room for one, wait for other episodes to end."""
         starts = 0
         while True:
@@ -74,7 +74,7 @@ class Environments:
                         raise RunError(NO_ROOM.format(key=self.keys, error=error)) from error
                     self._changed.wait(PAUSE)
 
-    def end(self, worker: Worker) -> None:
+    def end(self, worker: CodeWorker) -> None:
         worker.close()
         with self._changed:
             self._workers.discard(worker)
@@ -86,7 +86,7 @@ class Environments:
             if self._parent:
                 self._parent.close()
 
-    def _start(self) -> Worker:
+    def _start(self) -> CodeWorker:
         with self._changed:
             if self._is_closed:
                 raise EpisodeFailed(CallFailure("the run has ended", "elsewhere"))
@@ -107,7 +107,7 @@ class Environments:
     def _start_parent(self) -> None:
         if self._parent:
             self._parent.close()
-        self._parent = Worker.start(self._log_file)
+        self._parent = CodeWorker.start(self._log_file)
         names = [*self.grpo.tools, *filter(None, [self.grpo.environment])]
         try:
             problem = self._parent.run(IMPORT_SECONDS, preload, names)
@@ -134,7 +134,7 @@ class Environment:
 
     def __init__(self, environments: Environments, seed: int, timeout: float, retries: dict[str, Retries]) -> None:
         self._environments, self._seed, self._timeout, self._retries = environments, seed, timeout, retries
-        self._worker: Worker | None = None
+        self._worker: CodeWorker | None = None
 
     def describe(self) -> Interface:
         return self._invoke("it", "describe")

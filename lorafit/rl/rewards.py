@@ -18,7 +18,7 @@ from lorafit.rl.episode import Episode
 from lorafit.rl.failures import CallFailure, Retries, is_unavailable
 from lorafit.rl.reward_function import Keywords, Outcome, Signature, TrainerState, Verdict, call, describe, timed_out
 from lorafit.rl.reward_styles import Style, style_of
-from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, NeverBegan, ProcessEnded, TimedOut, Worker, loading_failure
+from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, CodeWorker, NeverBegan, ProcessEnded, TimedOut, loading_failure
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +119,9 @@ class RewardPool:
         self.size = size
         self._signatures: dict[str, Signature] = {}
         self._names, self._log_file = names, log_file
-        self._workers: list[Worker] = []
+        self._workers: list[CodeWorker] = []
         self._is_closed = False
-        self._idle: LifoQueue[Worker | None] = LifoQueue()
+        self._idle: LifoQueue[CodeWorker | None] = LifoQueue()
         for _ in range(size):
             self._idle.put(None)  # None keeps a place for a process, which starts when it is needed.
 
@@ -131,7 +131,7 @@ class RewardPool:
             return self._signatures
 
     @contextmanager
-    def worker(self) -> Iterator[Worker]:
+    def worker(self) -> Iterator[CodeWorker]:
         """Lend an idle worker, waiting for one if need be."""
         while True:
             worker = self._idle.get()
@@ -156,13 +156,13 @@ class RewardPool:
         for worker in list(self._workers):
             worker.close()
 
-    def _replace(self, ended: Worker | None) -> Worker:
+    def _replace(self, ended: CodeWorker | None) -> CodeWorker:
         if self._is_closed:
             raise RunError("The run has ended.")
         if ended:
             ended.close()
             self._workers.remove(ended)
-        worker = Worker.start(self._log_file)
+        worker = CodeWorker.start(self._log_file)
         self._workers.append(worker)
         for name in self._names:
             try:

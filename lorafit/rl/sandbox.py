@@ -1,4 +1,7 @@
-"""A process for the user's code, which gets its main thread, so `signal.alarm` works. A hang or crash ends it alone."""
+"""Processes for the user's rewards, tools and environments, so that a hang or a crash costs only one call.
+
+The code runs on its process's main thread, so `signal.alarm` works. This is no defence against hostile code.
+"""
 
 import asyncio
 import importlib.util
@@ -29,9 +32,9 @@ from lorafit.processes import (
 from lorafit.rl.failures import encodable
 from lorafit.runs.files import open_log
 
-GRACE = 0.5  # seconds in which async calls that timed out can still say so themselves
-IMPORT_SECONDS = 600.0  # the user's file may load a model
-START_SECONDS = 120.0  # for a busy machine to start a process, or to hand it a call
+GRACE = 0.5  # An async call that timed out has this many more seconds to say so itself.
+IMPORT_SECONDS = 600.0  # The user's file may load a model.
+START_SECONDS = 120.0  # A busy machine may take this long to start a process, or to hand it a call.
 LONGEST_WAIT = 2_000_000  # seconds; `poll` takes no more
 FORK, BEGUN = "fork", "begun"
 NO_ROOM = (
@@ -45,35 +48,35 @@ class ProcessEnded(Exception):
 
 
 class TimedOut(ProcessEnded):
-    """It was ended for taking too long."""
+    """The process was ended because the call took too long."""
 
 
 class NeverBegan(ProcessEnded):
-    """It ended before it took up the call."""
+    """The process ended before it took up the call."""
 
 
-class Worker:
-    """Whenever it ends, so does every process that was started in it."""
+class CodeWorker:
+    """A process that runs one call at a time. When it ends, so does every process that was started in it."""
 
     def __init__(self, calls: Connection, child: Child) -> None:
         self._calls, self._child = calls, child
 
     @classmethod
-    def start(cls, log_file: Path | None = None) -> "Worker":
-        """What it prints is appended to `log_file`, or without one goes where this process's output does."""
+    def start(cls, log_file: Path | None = None) -> "CodeWorker":
+        """Start a worker. What it prints is appended to `log_file`, or else goes where this process's output does."""
         calls, its_calls = Pipe()
         with its_calls, open_log(log_file) if log_file else nullcontext() as output:
             return cls(calls, Child.start(__name__, [its_calls], output))
 
-    def fork(self) -> "Worker":
-        """A copy, with all that this one has imported. It ends with this one, if not before."""
+    def fork(self) -> "CodeWorker":
+        """Start a copy that has all that this worker has imported. The copy ends when this worker does, or before."""
         # Every descriptor is opened before the request is sent, so that running out of them leaves no half of one.
         with _as_socket(self._calls) as channel:
             (calls, its_calls), (lifeline, its_lifeline) = Pipe(), new_lifeline()
-            with its_calls, its_lifeline, suppress(OSError):  # if this one has ended, the copy's first call says so
+            with its_calls, its_lifeline, suppress(OSError):  # If this one has ended, the copy's first call fails.
                 self._calls.send(FORK)
                 sendfds(channel, [its_calls.fileno(), its_lifeline.fileno()])
-        return Worker(calls, Child(lifeline))
+        return CodeWorker(calls, Child(lifeline))
 
     @property
     def alive(self) -> bool:
@@ -106,7 +109,7 @@ class Worker:
         self._calls.close()
 
     def _cause(self) -> str:
-        self._child.exit_code(GRACE)  # it is killed only if it has closed its connection and lives on
+        self._child.exit_code(GRACE)  # It is killed only if it has closed its connection and lives on.
         return exit_in_words(self._child.end() or 0)
 
 
@@ -124,7 +127,7 @@ def _as_socket(connection: Connection) -> socket.socket:
 
 
 def _serve(connection: Connection) -> NoReturn:
-    """Never exits in order: that would wait for the threads and processes that the user's code left."""
+    """Answer calls, and leave by `os._exit`: a normal exit would wait for threads that the user's code left."""
     outlive_stop_signals()
     os.register_at_fork(after_in_child=lambda: on_stop_signals(signal.SIG_DFL))
     try:
@@ -140,7 +143,7 @@ def _serve(connection: Connection) -> NoReturn:
             except SystemExit as request:
                 result = SystemExit(request.code if isinstance(request.code, int | None) else str(request.code)[:500])
             seconds = time.monotonic() - start
-            with suppress(OSError):  # a closed terminal or a full disk is no failure of the user's code
+            with suppress(OSError):  # A closed terminal or a full disk is no failure of the user's code.
                 sys.stdout.flush()
             connection.send((seconds, result))
     except EOFError:
@@ -152,7 +155,7 @@ def _serve(connection: Connection) -> NoReturn:
 
 
 def _fork(connection: Connection) -> None:
-    with suppress(ChildProcessError):  # copies that have ended
+    with suppress(ChildProcessError):  # Reap the copies that have ended.
         while os.waitpid(0, os.WNOHANG)[0]:
             pass
     with _as_socket(connection) as channel:
@@ -160,7 +163,7 @@ def _fork(connection: Connection) -> None:
     with Connection(its_calls) as calls, Connection(its_lifeline) as lifeline:
         try:
             is_copy = not os.fork()
-        except OSError:  # the copy's first call finds its connection closed, and the other copies live on
+        except OSError:  # The copy's first call finds its connection closed, and the other copies live on.
             return
         if is_copy:
             connection.close()
@@ -174,20 +177,20 @@ def main(lifeline: Connection, calls: Connection) -> NoReturn:
 
 
 def load(name: str) -> Any:
-    """What `file.py:name` names."""
+    """Import the object that `file.py:name` names."""
     file, _, attribute = name.rpartition(":")
     return getattr(_module(Path(file)), attribute)
 
 
 @cache
 def event_loop() -> asyncio.Runner:
-    """One loop for all calls, since a client that is kept between calls is tied to it."""
+    """Return the one loop that all calls share, since a client that is kept between calls is tied to it."""
     return asyncio.Runner()
 
 
 @cache
 def _module(file: Path) -> ModuleType:
-    sys.path.append(str(file.parent))  # it may import its neighbours, but a `math.py` there hides nothing
+    sys.path.append(str(file.parent))  # It may import its neighbours, but a `math.py` there hides nothing.
     spec = importlib.util.spec_from_file_location(f"reward_{file.stem}", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -40,11 +40,10 @@ class Algorithm:
 
 def algorithm_of(config: Config) -> Algorithm:
     """Return the algorithm that `grpo.loss` names, with the keys that the recipe states in place of its defaults."""
+    limit = config.rollout.max_new_tokens
     published = {
         "grpo": Algorithm("sequence"),
-        "dapo": Algorithm(
-            "token", clip_high=0.28, resample_rounds=3, overlong_tokens=config.rollout.max_new_tokens // 5
-        ),
+        "dapo": Algorithm("token", clip_high=0.28, resample_rounds=3, overlong_tokens=limit // 5),
         "dr_grpo": Algorithm("constant", divide_by_std=False),
         "gspo": Algorithm("sequence", ratio="sequence", clip_low=3e-4, clip_high=4e-4),
         "cispo": Algorithm("token", ratio="weight", clip_low=1.0, clip_high=4.0),
@@ -130,10 +129,11 @@ def roll_out(run: Run, rollouts: Rollouts, sampler: Sampler, batch_count: int) -
 
 def advantages_of(groups: list[Group], config: Config) -> list[float]:
     """Return how much better each episode is than its group: [E]. One with no reward has 0, and moves no mean."""
+    algorithm, limit = algorithm_of(config), config.rollout.max_new_tokens
     advantages = []
     for group in groups:
         rewards = {
-            index: episode.reward + overlong_penalty(episode, config)
+            index: episode.reward + overlong_penalty(episode, limit, algorithm.overlong_tokens)
             for index, episode in enumerate(group.episodes)
             if episode.reward is not None
         }
@@ -141,16 +141,15 @@ def advantages_of(groups: list[Group], config: Config) -> list[float]:
             advantages += [0.0] * len(group.episodes)
             continue
         baseline = fmean(rewards.values())
-        scale = stdev(rewards.values()) + EPSILON if algorithm_of(config).divide_by_std else 1.0
+        scale = stdev(rewards.values()) + EPSILON if algorithm.divide_by_std else 1.0
         advantages += [(rewards.get(index, baseline) - baseline) / scale for index in range(len(group.episodes))]
     return advantages
 
 
-def overlong_penalty(episode: Episode, config: Config) -> float:
-    """Return DAPO's penalty for the longest reply. It falls from 0 to -1 over the last tokens before the limit."""
-    span = algorithm_of(config).overlong_tokens
+def overlong_penalty(episode: Episode, limit: int, span: int) -> float:
+    """Return DAPO's penalty for the longest reply. It falls from 0 to -1 over the `span` tokens before the limit."""
     longest = max(len(turn.completion.tokens) for turn in episode.turns)
-    return min(0.0, (config.rollout.max_new_tokens - span - longest) / span) if span else 0.0
+    return min(0.0, (limit - span - longest) / span) if span else 0.0
 
 
 def is_trained(episode: Episode, config: Config) -> bool:
@@ -234,7 +233,7 @@ def forward_backward(run: Run, rollouts: Rollouts, groups: list[Group]) -> None:
 
         weight * mask * (-clipped(p / old) * advantage * min(old / sampled, tis_cap) + kl_coef * KL(p, reference))
 
-    where p is the token's probability now. A function of the log-probs can take the name's place: see docs/python.md.
+    where p is the token's probability now. For another loss, pass a function in place of the name and its options.
     """
     config = run.config
     with rollouts.timed("train"):

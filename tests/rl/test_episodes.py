@@ -26,7 +26,7 @@ from lorafit.rl.hosted import Instance
 from lorafit.rl.reward_function import Signature
 from lorafit.rl.reward_styles import Style
 from lorafit.rl.runner import EpisodeRunner
-from lorafit.rl.sandbox import GRACE, TimedOut, Worker, load
+from lorafit.rl.sandbox import GRACE, CodeWorker, TimedOut, load
 from lorafit.sampling.protocol import Completion
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
 from tests.tokenizer import byte_tokenizer, renderer_for
@@ -314,7 +314,6 @@ def test_each_turn_is_served_what_the_template_gives(play, code, template):
     assert tools[0] == get_json_schema(load(f"{code}:add"))
     options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
     served = [tokenizer.apply_chat_template(messages[: 2 * turn + 1], **options) for turn in range(6)]
-    served = [re.sub(r"(?<=Current date: )[\d-]+", "2025-01-01", text) for text in served]  # as in all of lorafit
     assert sampler.served == list(map(tokenizer.encode, served))
 
     # Each reply is trained once, after the very tokens that it was sampled after.
@@ -422,7 +421,7 @@ def test_an_answer_that_is_read_late_is_kept(monkeypatch):
         return receive(connection)
 
     receive = Connection.recv
-    with closing(Worker.start()) as worker:
+    with closing(CodeWorker.start()) as worker:
         first = worker.run(0.05, os.getpid)  # the process's start is no part of the call's time
         monkeypatch.setattr(Connection, "recv", busy)
         assert worker.run(0.05, os.getpid) == worker.run(0.05, os.getpid) == first

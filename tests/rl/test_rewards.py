@@ -210,8 +210,8 @@ def test_an_async_reward_that_times_out_leaves_no_process(file, seconds):
 
 
 def test_a_killed_run_leaves_no_process_of_a_reward(seconds):
-    script = "import os; from lorafit.rl.sandbox import Worker; "
-    script += f"Worker.start().run(99, os.system, 'setsid sleep {seconds}')"
+    script = "import os; from lorafit.rl.sandbox import CodeWorker; "
+    script += f"CodeWorker.start().run(99, os.system, 'setsid sleep {seconds}')"
     with subprocess.Popen([sys.executable, "-c", script]) as run:
         while not (found := sleeping(seconds)):
             assert run.poll() is None
