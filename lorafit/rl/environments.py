@@ -56,11 +56,6 @@ class Environments:
         self._workers: set[CodeWorker] = set()
         self._changed, self._is_closed = threading.Condition(), False
 
-    def open(self, seed: int, timeout: float | None = None, retries: dict[str, Retries] | None = None) -> "Environment":
-        """Make one episode's environment, which the caller closes. Episodes that run together share `retries`."""
-        timeout = timeout or self.grpo.tool_timeout or self.grpo.reward_timeout
-        return Environment(self, seed, timeout, {} if retries is None else retries)
-
     def start(self) -> CodeWorker:
         """Start a process. If the machine has no room for one, wait for other episodes to end."""
         starts = 0
@@ -119,10 +114,8 @@ class Environments:
 
 def describe(grpo: GrpoConfig) -> Interface:
     """Import the tools, and inspect one environment. What they print is dropped, as the run will log it later."""
-    with (
-        closing(Environments(grpo, Path(os.devnull))) as environments,
-        closing(environments.open(0, IMPORT_SECONDS)) as probe,
-    ):
+    environments = Environments(grpo, Path(os.devnull))
+    with closing(environments), closing(Environment(environments, 0, {}, IMPORT_SECONDS)) as probe:
         try:
             return probe.describe()
         except EpisodeFailed as error:
@@ -132,8 +125,10 @@ def describe(grpo: GrpoConfig) -> Interface:
 class Environment:
     """One episode's tools and environment. Its process starts at the first call, so an episode with none is free."""
 
-    def __init__(self, environments: Environments, seed: int, timeout: float, retries: dict[str, Retries]) -> None:
-        self._environments, self._seed, self._timeout, self._retries = environments, seed, timeout, retries
+    def __init__(self, environments: Environments, seed: int, retries: dict[str, Retries], timeout: float = 0) -> None:
+        """Episodes that run together share `retries`. Without a `timeout`, the recipe's holds."""
+        self._environments, self._seed, self._retries = environments, seed, retries
+        self._timeout = timeout or environments.grpo.tool_timeout or environments.grpo.reward_timeout
         self._worker: CodeWorker | None = None
 
     def describe(self) -> Interface:

@@ -68,7 +68,7 @@ class EpisodeRunner:
         """`member` is the episode's place in its group."""
         grpo, episode = self._config.grpo, dialogue.episode
         try:
-            with closing(self._environments.open(episode.seed, retries=retries)) as environment:
+            with closing(Environment(self._environments, episode.seed, retries)) as environment:
                 if grpo.environment:
                     _reset(dialogue, environment)
                 while True:

@@ -21,7 +21,7 @@ from lorafit.config.grpo import GrpoConfig
 from lorafit.config.reward import Reward
 from lorafit.config.schema import Config
 from lorafit.errors import InputError, RunError
-from lorafit.rl.environments import Environments, describe, load_rollout_prompts
+from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
 from lorafit.rl.reward_function import Signature
 from lorafit.rl.reward_styles import Style
@@ -400,7 +400,7 @@ def test_a_call_whose_service_fails_is_repeated_in_its_order_and_the_model_never
     calls = [{"name": "flaky", "arguments": {"name": name, "times": 2 * (name == "b")}} for name in "abc"]
     with (
         closing(Environments(GrpoConfig(tools=f"{code}:flaky", retry_timeout=2))) as pool,
-        closing(pool.open(0)) as tools,
+        closing(Environment(pool, 0, {})) as tools,
     ):
         assert [text for text, _ in tools.call(calls)] == ["a after [1]", "b after [1, 3]", "c after [1, 3, 1]"]
     [episode], _, _ = play([running("flaky('a', 1)"), END])
@@ -565,7 +565,7 @@ def test_the_manuals_examples_work_as_python_objects(tmp_path, monkeypatch):
         return GrpoConfig(**store_functions({"tools": [made["stock"]], "environment": made[environment]}, "grpo"))
 
     assert [tool["function"]["name"] for tool in describe(section("Counter")).tools] == ["stock", "add"]
-    with closing(Environments(section("Guess"))) as environments, closing(environments.open(0)) as game:
+    with closing(Environments(section("Guess"))) as environments, closing(Environment(environments, 0, {})) as game:
         assert game.reset({"number": "7", "other": 1}).startswith("Guess")
         assert [game.step(reply)[1:] for reply in ("Hm", "9", " 7")] == [(-0.1, False), (0, False), (1, True)]
         assert game.call([{"name": "stock", "arguments": {"item": "pens"}}]) == [("944", False)]

@@ -345,7 +345,9 @@ def test_the_trial_finds_one_stale_engine_among_eight(world, recipe, tmp_path, m
                 return (stale if engine == 7 else sound).submit(0, requests)
 
             stale.model.to(world.device)
-            yield SimpleNamespace(engines=8, needs=sound.needs, sync=sync, submit=submit, rest=lambda: None)
+            yield SimpleNamespace(
+                engines=8, needs=sound.needs, base_needs=None, sync=sync, submit=submit, rest=lambda: None
+            )
 
     monkeypatch.setattr(build, "open_sampler", eight_engines)
     with pytest.raises(RunError, match="A trial update moved"):
