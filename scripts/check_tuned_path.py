@@ -66,7 +66,7 @@ def emulate(module) -> None:
 
 
 def train(scratch: Path, task: str, *keys: str, tuned: bool = True) -> list[dict[str, float]]:
-    folder, environment = scratch / (task if tuned else "plain"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    folder, environment = scratch / (task if tuned else "plain"), os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
     folder.mkdir()
     if tuned:
         hook = "import sys\nfrom scripts.check_tuned_path import RankHook\nsys.meta_path.insert(0, RankHook)\n"

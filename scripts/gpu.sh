@@ -77,7 +77,7 @@ if compgen -G "$wheels/*.whl" >/dev/null; then
   PYTHONPATH=$scratch/site:$PYTHONPATH
 fi
 if [ "$shorten" -gt 1 ]; then
-  export CUDA_VISIBLE_DEVICES=
+  export CUDA_VISIBLE_DEVICES=-1
   shapes=$scratch/shapes
   "$python" -m scripts.shrink_shapes "$shapes" || exit
 fi

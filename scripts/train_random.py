@@ -41,6 +41,8 @@ TEMPLATE = (
 def main(scratch: Path, task: str, shape: str, words: list[str]) -> bool:
     keys, files = [word for word in words if "=" in word], [word for word in words if "=" not in word]
     lines = Path(files[0] if files else DATA / ROWS[task]).read_text(encoding="utf-8").splitlines(keepends=True)
+    if task == "dpo":  # a random model cannot generalise in a few steps, but it can learn one batch by heart
+        lines = lines[: 8 + HELD_OUT]
     (scratch / "train.jsonl").write_text("".join(lines[:-HELD_OUT]), encoding="utf-8")
     (scratch / "eval.jsonl").write_text("".join(lines[-HELD_OUT:]), encoding="utf-8")
 
