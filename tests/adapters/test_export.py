@@ -24,6 +24,7 @@ from lorafit.runs.events import Finished
 from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.runs.formats import _format_1_fingerprint as format_1_model_fingerprint
 from lorafit.runs.history import find_checkpoint
+from lorafit.runs.score import Result
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs
 from tests.tokenizer import TEMPLATE, save_tiny_tokenizer
@@ -206,14 +207,16 @@ def test_exports_stop_where_the_trained_turns_end(tmp_path, base_has_one):
         assert generation.eos_token_id == [7] * base_has_one + [2, 101]
         assert (generation.temperature == 0.6) == base_has_one
     assert f"--generation-config {tmp_path}/adapter " in closing_message(
-        CONFIG, Finished(tmp_path / "adapter", 8, False)
+        CONFIG, Finished(tmp_path / "adapter", Result(step=1, last_step=1), None, 8, False, True)
     )
 
 
 @pytest.mark.parametrize("run", ["lr=1e-4", "a,b/run", "-1.5"])
 def test_the_serving_command_parses_whatever_the_run_is_named(run):
     adapter = Path("/runs", run, "adapter")
-    module = shlex.split(closing_message(CONFIG, Finished(adapter, 8, False)).splitlines()[-1])[-1]
+    module = shlex.split(
+        closing_message(CONFIG, Finished(adapter, Result(step=1, last_step=1), None, 8, False, True)).splitlines()[-1]
+    )[-1]
     assert "," in module and json.loads(module) == {"name": adapter.parent.name, "path": str(adapter)}
 
 

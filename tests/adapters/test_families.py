@@ -19,6 +19,7 @@ from lorafit.errors import InputError
 from lorafit.models.weights import base_tensors
 from lorafit.runs.events import Finished
 from lorafit.runs.formats import upgrade_config
+from lorafit.runs.score import Result
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.sampling.weights import WeightSource
 from tests.adapters.test_export import ADAPTER, CONFIG, assert_gives, export, save_step
@@ -140,7 +141,9 @@ def test_where_no_file_serves_both_readers_each_gets_its_own(world, published, t
     assert "--for vllm" in (tmp_path / "peft/README.md").read_text()
     assert "from peft" not in (tmp_path / "vllm/README.md").read_text()
     assert any(".experts.3." in key for key in load_file(tmp_path / "vllm" / ADAPTER))
-    *_, write, serve = closing_message(CONFIG, Finished(tmp_path / "run/adapter", 8, False, False)).splitlines()
+    *_, write, serve = closing_message(
+        CONFIG, Finished(tmp_path / "run/adapter", Result(step=1, last_step=1), None, 8, False, False)
+    ).splitlines()
     assert write.split()[-4:] == ["--for", "vllm", "--output", serve.partition("run=")[2]]
 
 
