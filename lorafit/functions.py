@@ -86,7 +86,7 @@ def _train(request: TrainingRequest, method: Method | None) -> RunResult | Sweep
             raise KeyboardInterrupt from None
         raise SystemExit(stop.exit_status) from None
     if sweep.ranking is None:
-        return run_result(sweep.plan.config, has_run=not request.options.dry_run)
+        return run_result(sweep.config, has_run=not request.options.dry_run)
     if all(outcome.error for outcome in sweep.ranking.current.values()):
         raise RunError(sweep.ranking.failures)
     return sweep_result(sweep.ranking)

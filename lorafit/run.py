@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -94,20 +94,16 @@ class Run:
     @cached_property
     def adapter(self) -> Adapter:
         """The adapter to train. After a resume it is as the checkpoint left it."""
-        spec = self._checkpoint.spec if self._checkpoint else None  # the same targets may select more modules by now
-        adapter = self._open.enter_context(self.engine.adapter_for(self.config, spec=spec))
-        # Run out of GPU memory in the first minute rather than in the tenth hour.
-        adapter.rehearse(self.config.longest_sequence(self.rows.longest))
+        lora, seed, adam = self.config.lora, self.config.train.seed, dict(self.config.engine_settings().optimizer)
         if self._checkpoint:
-            adapter.restore(self._checkpoint)
-        return adapter
+            return self._own(self.engine.load(self._checkpoint, seed=seed, optimizer=adam, dropout=lora.dropout))
+        return self._own(self.engine.adapter(**lora.model_dump(exclude_unset=True), seed=seed, optimizer=adam))
 
     @cached_property
     def reference(self) -> Policy:
         """The policy that the run started from, frozen: the base, or the adapter of `lora.from_adapter`."""
-        if self.config.lora.from_adapter:
-            return self._open.enter_context(self.engine.adapter_for(self.config, trainable=False))
-        return self.engine.base
+        start = self.config.lora.from_adapter
+        return self._own(self.engine.adapter(from_adapter=start, frozen=True) if start else self.engine.base)
 
     def continues(self) -> bool:
         """Whether there is a step to take, or an evaluation to record."""
@@ -203,6 +199,12 @@ class Run:
             self._deliver()
         self._show(finished(self.folder, self.config.model))
 
+    def _own[P: Policy](self, policy: P) -> P:
+        """The run closes its policies. They render and sample by its settings, which a sweep's engine may not share."""
+        policy.settings = self.config.engine_settings()
+        self._open.callback(policy.close)
+        return policy
+
     def _resume(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.manifest
         self.step, self._progress, self._start = saved.step, saved.progress, saved.start
@@ -222,7 +224,7 @@ class Run:
         if isinstance(self.config.train.eval_every, int) and not self.held_out:
             log.warning("train.eval_every has no effect without held-out rows; set data.eval")
         _ = self.adapter
-        self._writer = RunWriter(replace(self.engine.plan, config=self.config), self.engine.kernels, self._checkpoint)
+        self._writer = RunWriter(self.config, self.engine.plan, self.engine.kernels, self._checkpoint)
         self._open.callback(self._writer.close)
         self._has_begun, self._phase_began, self._saved_at = True, time.perf_counter(), time.perf_counter()
         if self._pending and not self.held_out:  # the resume has taken the held-out rows away

@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from lorafit.adapters.init import starting_adapter
+from lorafit.api.planning import plan_recipe
 from lorafit.backends.build import build_trainer
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from lorafit.plan.plan import Plan
@@ -56,12 +56,12 @@ def measure(plan: Plan, world: World) -> tuple[float, float] | None:
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
     adapter = trainer.add_adapter(plan.spec, plan.settings.optimizer)
     trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, plan.spec, seed=0))
-    trainer.rehearse(adapter, plan.settings.data.max_length)  # the compiler times kernels on tensors of their own
+    trainer.probe_memory(adapter, plan.settings.data.max_length)  # the compiler tunes on tensors of its own
     if world.device.type != "cuda":
         return None
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    trainer.rehearse(adapter, plan.settings.data.max_length)
+    trainer.probe_memory(adapter, plan.settings.data.max_length)
     free, total = torch.cuda.mem_get_info()
     return torch.cuda.max_memory_allocated() / GIB, (total - free) / GIB
 

@@ -14,16 +14,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from lorafit.api.launch import run_on_engine
+from lorafit.api.planning import checked_plan
 from lorafit.api.rows import load_rows
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.cluster import Cluster
-from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.prepare import checked_plan
-from lorafit.engine.launch.signals import StopSignals
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.rank import Rank
 from lorafit.run import Run
 from lorafit.tasks import sft
@@ -47,13 +43,6 @@ class TimedRank(Rank):
         return self.spans
 
 
-def work(engine: Engine, cluster: Cluster) -> list[tuple[float, float]]:
-    config = engine.plan.config
-    with Run(config, engine, load_rows(config, engine.renderer), told_to_stop=cluster.told_to_stop) as run:
-        sft.train(run)
-    return cluster.submit("timed").result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", default=["sft-quickstart"])
@@ -61,10 +50,13 @@ def main() -> None:
     arguments = parser.parse_args()
     [recipe], overrides = recipes_and_overrides(arguments.words)
     with tempfile.TemporaryDirectory() as output:
-        plan = checked_plan(load_draft(recipe, [*BRIEFLY, *overrides], {"output_dir": output}), arguments.nproc)
-        assignment = Assignment(plan, entry="scripts.measure_commands:TimedRank")
-        spans = run_on_engine(work, assignment, Nodes(), Path(output, "logs", "ranks.log"), StopSignals())
-    assert spans is not None
+        draft = load_draft(recipe, [*BRIEFLY, *overrides], {"output_dir": output})
+        config, plan = checked_plan(draft, arguments.nproc)
+        launcher = Launcher(Path(output, "logs", "ranks.log"), entry="scripts.measure_commands:TimedRank")
+        with Engine(plan, launcher=launcher) as engine:
+            with Run(config, engine, load_rows(config, engine.renderer), told_to_stop=launcher.told_to_stop) as run:
+                sft.train(run)
+            spans = launcher.ranks.submit("timed").result()
     step = statistics.median(end - start for start, end in spans[1:])
     idle = statistics.median(after[0] - before[1] for before, after in pairwise(spans[1:]))
     print(f"A step takes {step * 1e3:.0f} ms, and rank 0 waits {idle * 1e3:.1f} ms between steps: {idle / step:.2%}.")

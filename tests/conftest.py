@@ -77,19 +77,25 @@ def idle_between_files():
 def here(world, monkeypatch):
     """Commands run on this process's rank. They are told to stop after `stop_after` steps."""
     from lorafit.runs.events import Stepped
-    from tests.engines import open_engine
+    from tests.engines import Lender
 
     state = SimpleNamespace(stop_after=None, steps=0, plans=[])
 
-    def run_on_engine(work, assignment, nodes, log_file, signals, show):
-        def announce(event):
+    class Here(Lender):
+        def __init__(self, log_file, nodes, show, request):
+            super().__init__(world)
+            self.show, state.steps = show, 0
+
+        def start(self, plan):
+            super().start(plan)
+            state.plans.append(plan)
+
+        def announce(self, event):
             state.steps += isinstance(event, Stepped)
-            show(event)
+            self.show(event)
 
-        state.steps = 0
-        state.plans.append(assignment.plan)
-        with open_engine(world, assignment.plan) as engine:
-            work(engine, SimpleNamespace(announce=announce, told_to_stop=lambda: state.steps == state.stop_after))
+        def told_to_stop(self):
+            return state.steps == state.stop_after
 
-    monkeypatch.setattr("lorafit.api.launch.run_on_engine", run_on_engine)
+    monkeypatch.setattr("lorafit.api.sweep.Launcher", Here)
     return state

@@ -1,18 +1,20 @@
 """Engines for tests, without a launch for each: in this process, or on ranks that many tests share."""
 
+import os
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+from lorafit.api.evaluate import evaluate, evaluation_plan
+from lorafit.api.planning import checked_plan
 from lorafit.api.rows import load_rows
 from lorafit.api.train import Options, TrainingRequest, prepare
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
 from lorafit.engine.launch.commands import Refused
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.rank import Rank
 from lorafit.errors import RunError
 from lorafit.run import Run
@@ -45,19 +47,46 @@ class ThisProcess:
         self.rank.close()
 
 
-def plan_for(recipe, output, *overrides, ranks=1):
+class Lender(Launcher):
+    """Lends an Engine ranks that are running already: the `world` fixture's one, or the `two_ranks` fixture."""
+
+    def __init__(self, ranks):
+        super().__init__(Path(os.devnull))
+        self.ranks = ThisProcess(ranks) if isinstance(ranks, World) else ranks
+
+    def start(self, plan):
+        self.plan = plan
+
+    def load(self, commands):
+        commands()
+
+    def close(self, error):
+        if isinstance(self.ranks, ThisProcess):
+            self.ranks.close()
+
+
+def planned(recipe, output, *overrides, ranks=1):
     return checked_plan(load_draft(Path(recipe), overrides, {"output_dir": str(output)}), ranks)
 
 
-@contextmanager
+def plan_for(*arguments, **options):
+    return planned(*arguments, **options).plan
+
+
 def open_engine(ranks, plan):
-    """`ranks` is the `world` fixture, for this process, or the `two_ranks` fixture."""
-    if isinstance(ranks, World):
-        with closing(ThisProcess(ranks)) as own, Engine.on(own, plan) as engine:
-            yield engine
-    else:
-        with Engine.on(ranks, plan) as engine:
-            yield engine
+    return Engine(plan, launcher=Lender(ranks))
+
+
+def planned_adapter(engine):
+    """The adapter that the engine was planned for."""
+    return engine.adapter(**engine.plan.settings.lora.model_dump(exclude_unset=True))
+
+
+def evaluate_on(ranks, checkpoint, scratch, *overrides, data=None):
+    """As `lorafit eval` does."""
+    config, plan = evaluation_plan(checkpoint, scratch, overrides, data, 1)
+    with open_engine(ranks, plan) as engine:
+        return evaluate(engine, config, checkpoint.config.lora)
 
 
 def train(engine, config, resume=False, data=None, **hooks):

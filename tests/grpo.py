@@ -13,7 +13,7 @@ from lorafit import Adapter, Engine
 from lorafit.rl import Episode, Turn
 from lorafit.sampling.protocol import Request
 from tests.commands import read_metrics, write_sums
-from tests.engines import open_engine
+from tests.engines import open_engine, planned_adapter
 from tests.reference import random_adapter
 from tests.tokenizer import tiny_tokenizer
 
@@ -118,7 +118,7 @@ class Policy:
 @contextmanager
 def open_policy(world, plan):
     with open_engine(world, plan) as engine:
-        yield Policy(engine, engine.adapter_for(plan.config))
+        yield Policy(engine, planned_adapter(engine))
 
 
 def sample(policy, requests=REQUESTS):

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import write_adapter
+from lorafit.api.planning import plan_recipe
 from lorafit.config.schema import Config
 from lorafit.data.datum import Datum
-from lorafit.engine.launch.prepare import plan_recipe
 from tests.models import VOCAB
 from tests.single import build_trainer
 from tests.trees import random_forest
@@ -33,7 +33,10 @@ def make_trainer(world, folder, **sections):
     }
     for name, values in sections.items():
         recipe[name] = recipe.get(name, {}) | values if isinstance(values, dict) else values
-    return build_trainer(plan_recipe(Config.model_validate(recipe), world.size), world)
+    config = Config.model_validate(recipe)
+    trainer = build_trainer(plan_recipe(config, world.size), world)
+    trainer.config, trainer.clip = config, config.optimizer.clip
+    return trainer
 
 
 def random_adapter(spec, seed=0):

@@ -16,11 +16,13 @@ from lorafit.world import World
 
 
 class Trainer:
+    clip: float | None = 1.0
+
     def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
-        config, self.base = plan.config, build.build_trainer(plan, world, weights)
-        self.spec = adapter_spec(config.lora, self.base.projections)
-        self.adapter = self.base.add_adapter(self.spec, config.optimizer, config.train.seed)
-        self.load_adapter(starting_adapter(config.lora, self.spec, config.train.seed))
+        settings, self.base = plan.settings, build.build_trainer(plan, world, weights)
+        self.spec = adapter_spec(settings.lora, self.base.projections)
+        self.adapter = self.base.add_adapter(self.spec, settings.optimizer, settings.train.seed)
+        self.load_adapter(starting_adapter(settings.lora, self.spec, settings.train.seed))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.base, name)
@@ -29,7 +31,7 @@ class Trainer:
         self.base.forward_backward(self.adapter, batch, loss_fn, **settings)
 
     def step(self, lr: float) -> StepResult:
-        return self.base.step(self.adapter, lr, self.base.plan.config.optimizer.clip)
+        return self.base.step(self.adapter, lr, self.clip)
 
     def logprobs(self, batch: Sequence[Datum], *, adapter: bool | Tensor = True, temperature: float = 1.0) -> Tensor:
         if isinstance(adapter, bool):
@@ -38,8 +40,8 @@ class Trainer:
         other.flat.values.copy_(adapter)
         return self.base.logprobs(other, batch, temperature=temperature)
 
-    def rehearse(self, longest: int) -> None:
-        self.base.rehearse(self.adapter, longest)
+    def probe_memory(self, longest: int) -> None:
+        self.base.probe_memory(self.adapter, longest)
 
     def snapshot(self) -> Tensor:
         return self.adapter.flat.values.clone()

@@ -9,15 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.api import launch
+from lorafit.api.planning import PlannedRecipe, checked_plan, ranks_here
 from lorafit.api.rows import load_rows
 from lorafit.config.load import load_draft
 from lorafit.config.lora import LoraConfig
+from lorafit.config.schema import Config
 from lorafit.engine.engine import Engine
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.prepare import checked_plan, ranks_here
-from lorafit.engine.launch.signals import StopSignals
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.errors import RunError
 from lorafit.models.files import model_folder
 from lorafit.models.tokenizer import save_template
@@ -51,7 +49,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def evaluation_plan(
     checkpoint: Checkpoint, scratch: Path, overrides: Sequence[str], data: str | list[str] | None, nproc: int | None
-) -> Plan:
+) -> PlannedRecipe:
     """The run's own config, set to start from the checkpoint's adapter and to write only under `scratch`."""
     config, adapter = checkpoint.config, scratch / ADAPTER
     write_adapter(adapter, checkpoint.spec, checkpoint.adapter(), base_model=config.model.path)
@@ -72,28 +70,24 @@ def evaluation_plan(
     if not (draft.config.data.eval or draft.config.data.eval_fraction):
         draft = draft.with_problems(["data.eval: the run held out no rows. Name some with --data."])
     draft = draft.with_problems(reference_problems(checkpoint))
-    plan = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
-    check_vocabulary(plan)
-    model = plan.config.model
+    planned = checked_plan(draft, ranks, check_memory=False)  # the estimate is of training, which needs more
+    check_vocabulary(planned.plan)
+    model = planned.config.model
     require_base_of(checkpoint, model.path, model_folder(model.path, model.revision))
-    return plan
+    return planned
 
 
-def run_evaluation(plan: Plan, start: LoraConfig) -> Comparison:
-    log_file = RunFolder(plan.config.output_dir).logs / "eval.log"
-    comparison = launch.run_on_engine(
-        lambda engine, _: evaluate(engine, start), Assignment(plan), Nodes(), log_file, StopSignals()
-    )
-    assert comparison is not None
-    return comparison
+def run_evaluation(config: Config, plan: Plan, start: LoraConfig) -> Comparison:
+    launcher = Launcher(RunFolder(config.output_dir).logs / "eval.log")
+    with launcher.signals.listening(), Engine(plan, launcher=launcher) as engine:
+        return evaluate(engine, config, start)
 
 
-def evaluate(engine: Engine, start: LoraConfig) -> Comparison:
-    """Score the held-out rows with the adapter that the plan's `lora.from_adapter` names, and without it.
+def evaluate(engine: Engine, config: Config, start: LoraConfig) -> Comparison:
+    """Score the held-out rows with the adapter that the config's `lora.from_adapter` names, and without it.
 
     `start` is the run's own `lora` section. Where the loss is defined against a reference, that is the base.
     """
-    config = engine.plan.config
     data, score = load_rows(config, engine.renderer), importlib.import_module(f"lorafit.tasks.{config.task}").evaluate
     assert data.eval is not None
     for note in data.eval.notes:
@@ -103,7 +97,7 @@ def evaluate(engine: Engine, start: LoraConfig) -> Comparison:
     with Run(began.changed(eval={"rows": None}), engine, data) as run:
         run.step = run.steps  # a reward that follows a schedule is scored as at the end of training
         base = score(run, run.reference if config.has_reference else engine.base)
-        with engine.adapter_for(config, trainable=False) as adapter:
+        with engine.adapter(from_adapter=config.lora.from_adapter, frozen=True) as adapter:
             comparison = compare(base, score(run, adapter))
     if comparison is None:
         raise RunError("The reward failed on every held-out prompt.")

@@ -62,9 +62,9 @@ class Rows:
             config = choice.applied_to(config)
         return config
 
-    def workload(self, plan: Plan) -> Workload:
+    def workload(self, config: Config, plan: Plan) -> Workload:
         """An average step on these rows, for the estimate of speed."""
-        return _workload(plan, self.splits.train)
+        return _workload(config, plan, self.splits.train)
 
 
 class RowReader:
@@ -171,16 +171,16 @@ def _at_commit(model: ModelConfig, commit: str | None) -> ModelConfig:
     return model.model_copy(update={"revision": commit})
 
 
-def _workload(plan: Plan, rows: Dataset[Any]) -> Workload:
-    steps = plan.config.steps_for(len(rows))
-    config, sequences, lengths = plan.config, plan.step_sequences, rows.lengths.astype(float)
+def _workload(config: Config, plan: Plan, rows: Dataset[Any]) -> Workload:
+    steps = config.steps_for(len(rows))
+    sequences, lengths = plan.step_sequences, rows.lengths.astype(float)
     if config.samples:
         lengths += config.rollout.max_new_tokens
         target_share = config.rollout.max_new_tokens / lengths.mean()
         shares_prompts = config.data.packing and config.train.share_prefixes
         sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
     else:
-        target_share, sharing = _sample_batches(plan, rows)
+        target_share, sharing = _sample_batches(config, plan, rows)
         if not config.train.steps:  # the last step is short
             sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
         if config.task == "dpo":
@@ -189,10 +189,9 @@ def _workload(plan: Plan, rows: Dataset[Any]) -> Workload:
     return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
 
 
-def _sample_batches(plan: Plan, rows: Dataset[Any]) -> tuple[float, float]:
+def _sample_batches(config: Config, plan: Plan, rows: Dataset[Any]) -> tuple[float, float]:
     """In the run's first batches, find the share of tokens that are targets, and what shared prefixes save."""
-    config, size = plan.config, plan.config.train.batch_size
-    order = rows.order(config)
+    size, order = config.train.batch_size, rows.order(config)
     tokens = targets = computed = 0
     for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
         batch = as_examples((rows[index] for index in order.indices(start, min(size, len(rows)))), config.data.packing)

@@ -11,14 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from lorafit.api import launch
 from lorafit.api.rows import Rows
+from lorafit.config.changes import flat_settings
 from lorafit.config.grid import Point
 from lorafit.config.schema import Config
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.signals import Interrupted, StopSignals
+from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import RunError
 from lorafit.plan.memory import estimate
 from lorafit.plan.plan import Plan
@@ -43,18 +42,15 @@ class Trial:
     """One point's run, with the plan that it would have alone."""
 
     point: Point
+    config: Config
     plan: Plan
     rows: Rows
     finished: Finished | None = None
 
     @classmethod
-    def of(cls, point: Point, plan: Plan, rows: Rows) -> Self:
-        config = plan.config.model_copy(update={"output_dir": str(Path(plan.config.output_dir, point.name))})
-        return cls(point, replace(plan, config=config), rows)
-
-    @property
-    def config(self) -> Config:
-        return self.plan.config
+    def of(cls, point: Point, config: Config, plan: Plan, rows: Rows) -> Self:
+        folder = Path(config.output_dir, point.name)
+        return cls(point, config.model_copy(update={"output_dir": str(folder)}), plan, rows)
 
     @property
     def folder(self) -> RunFolder:
@@ -66,44 +62,53 @@ class Sweep:
         self.trials, self.nodes, self.resume, self.overwrite = trials, nodes, resume, overwrite
         self.ranking = Ranking(trials, resume, overwrite) if trials[0].point.settings else None
         self.folder = self.ranking.folder if self.ranking else trials[0].folder
-        largest = max((trial.plan for trial in trials), key=_demands)
+        largest = max(trials, key=lambda trial: _demands(trial.plan))
         warnings = tuple(dict.fromkeys(warning for trial in trials for warning in trial.plan.warnings))
-        config = largest.config.model_copy(update={"output_dir": str(self.folder.path)})
-        self.plan = replace(largest, config=config, warnings=warnings)  # the engine's
+        longest = max(trial.config.longest_sequence(trial.rows.splits.train.longest) for trial in trials)
+        self.config = largest.config.model_copy(update={"output_dir": str(self.folder.path)})
+        self.plan = replace(largest.plan.changed(usage={"probe_tokens": longest}), warnings=warnings)  # the engine's
 
     def train(self, show: Callable[[Event], None], method: Method | None = None) -> None:
         """Train by the task's own method, or by the user's. It raises Interrupted if a signal stopped the training.
 
         A point of a grid that fails raises nothing: its outcome has the error.
         """
-        signals, has_stopped = StopSignals(), False
+        has_stopped = False
 
         def hear(event: Event) -> None:
             nonlocal has_stopped
             has_stopped |= isinstance(event, Stopped)
             show(event)
 
-        with ExitStack() as stack:
-            if self.nodes.rank == 0:  # the other nodes write only their logs
-                stack.enter_context(self.folder.claimed(self.plan.config, self.resume, self.overwrite))
-                stack.enter_context(self.folder.keeping_warnings(self.plan.warnings))
-            work, log_file = partial(self.train_on, method=method), self.folder.logs / f"node-{self.nodes.rank}.log"
-            launch.run_on_engine(work, Assignment(self.plan, self.resume), self.nodes, log_file, signals, hear)
+        request = flat_settings(self.config.model_dump(mode="json", exclude={"output_dir"})) | {"--resume": self.resume}
+        launcher = Launcher(self.folder.logs / f"node-{self.nodes.rank}.log", self.nodes, hear, request)
+        if self.nodes.rank:  # the other nodes write only their logs
+            with launcher.signals.listening():
+                launcher.host(self.plan)
+        else:
+            from lorafit.engine.engine import Engine  # imports torch
+
+            with (
+                self.folder.claimed(self.config, self.resume, self.overwrite),
+                self.folder.keeping_warnings(self.plan.warnings),
+                launcher.signals.listening(),
+                Engine(self.plan, launcher=launcher) as engine,
+            ):
+                self.train_on(engine, launcher, method)
         if has_stopped:
             # Without a signal here, it was a rank or another node that was told to stop.
-            raise Interrupted(signals.received or signal.SIGTERM)
+            raise Interrupted(launcher.signals.received or signal.SIGTERM)
 
-    def train_on(self, engine: "Engine", cluster: Cluster, method: Method | None = None) -> None:
+    def train_on(self, engine: "Engine", launcher: Launcher, method: Method | None = None) -> None:
         from lorafit.run import Run  # imports torch
 
         script = Path(inspect.getfile(getattr(method, "func", method))).name if method else None
-        method = method or importlib.import_module(f"lorafit.tasks.{self.plan.config.task}").train
+        method = method or importlib.import_module(f"lorafit.tasks.{self.config.task}").train
         with self.ranking.recording() if self.ranking else ExitStack():
-            self._probe_memory(engine)
             for number, trial in enumerate(self.trials, 1):
-                with self._turn_of(trial, number, engine, cluster):
+                with self._turn_of(trial, number, engine, launcher):
                     _tell_about_rows(trial)
-                    show, stop = partial(self._hear, trial, cluster.announce), cluster.told_to_stop
+                    show, stop = partial(self._hear, trial, launcher.announce), launcher.told_to_stop
                     with Run(
                         *(trial.config, engine, trial.rows.splits),
                         resume=self.resume,
@@ -115,12 +120,12 @@ class Sweep:
                         method(run)
                 if self.ranking and self.ranking.outcome_of(trial).status == "unfinished":
                     break
-                if number < len(self.trials) and cluster.told_to_stop():
-                    cluster.announce(Stopped(self.folder.path))
+                if number < len(self.trials) and launcher.told_to_stop():
+                    launcher.announce(Stopped(self.folder.path))
                     break
 
     @contextmanager
-    def _turn_of(self, trial: Trial, number: int, engine: "Engine", cluster: Cluster) -> Iterator[None]:
+    def _turn_of(self, trial: Trial, number: int, engine: "Engine", launcher: Launcher) -> Iterator[None]:
         """A point of a grid that fails ends the sweep only if it takes the engine with it, or if its input is wrong."""
         if self.ranking is None:
             yield
@@ -134,7 +139,7 @@ class Sweep:
             except RunError as error:
                 if not engine.is_open:
                     raise
-                cluster.told_to_stop()  # it raises if the ranks have only just ended
+                launcher.told_to_stop()  # it raises if the ranks have only just ended
                 outcome.status, outcome.error = "failed", str(error)
                 log.warning("%s failed: %s", outcome.name, error)
         self.ranking.record_end(trial)
@@ -145,14 +150,6 @@ class Sweep:
         if self.ranking and isinstance(event, Stepped | Finished):
             self.ranking.record_progress(trial, event)
         show(event)
-
-    def _probe_memory(self, engine: "Engine") -> None:
-        """Run out of GPU memory now, while the job can still start again with a leaner plan, not at a later point."""
-        if _demands(self.trials[0].plan) < _demands(self.plan):
-            engine.renderer = self.trials[0].rows.splits.renderer
-            longest = max(trial.rows.splits.train.longest for trial in self.trials)
-            with engine.adapter_for(self.plan.config) as largest:
-                largest.rehearse(max(trial.config.longest_sequence(longest) for trial in self.trials))
 
 
 class Ranking:
@@ -261,10 +258,10 @@ def _tell_about_rows(trial: Trial) -> None:
 
 def _demands(plan: Plan) -> tuple[float, ...]:
     """An engine that is planned for the greatest of these serves every point."""
-    config, adapter = plan.config, served_adapter(plan.settings, plan.spec)
+    settings, adapter = plan.settings, served_adapter(plan.settings, plan.spec)
     size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
-    is_tempered = config.rollout.temperature != 1  # an outside server is then checked for it
+    is_tempered = settings.rollout.temperature != 1  # an outside server is then checked for it
     return (
-        *(config.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size),
-        *(config.lora.dropout > 0, plan.step_sequences, is_tempered),
+        *(settings.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size),
+        *(settings.lora.dropout > 0, plan.step_sequences, is_tempered),
     )

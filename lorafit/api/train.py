@@ -8,14 +8,13 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from lorafit.api.planning import PlannedRecipe, checked_plan, ranks_here
 from lorafit.api.rows import RowReader
 from lorafit.api.sweep import Sweep, Trial
 from lorafit.config.grid import Axis, Point, make_grid
 from lorafit.config.load import Draft, load_draft
 from lorafit.engine.launch.nodes import Nodes, find_nodes
-from lorafit.engine.launch.prepare import checked_plan, ranks_here
 from lorafit.errors import InputError
-from lorafit.plan.plan import Plan
 from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import logger_problems
@@ -63,18 +62,18 @@ def prepare(request: TrainingRequest) -> Sweep:
 
     # Plan before reading the rows, so that a wrong setting is refused at once. The rows then settle what follows them.
     reader, trials = RowReader(options.resume, download=not options.dry_run), []
-    for point, draft, plan in zip(points, drafts, _plan_all(points, drafts, options, nodes), strict=True):
-        check_vocabulary(plan)
-        rows = reader.read(plan.config)
+    for point, draft, first in zip(points, drafts, _plan_all(points, drafts, options, nodes), strict=True):
+        check_vocabulary(first.plan)
+        rows = reader.read(first.config)
         try:
-            plan = _plan(replace(draft, config=rows.settled(draft.config)), options, nodes)
+            config, plan = _plan(replace(draft, config=rows.settled(draft.config)), options, nodes)
         except InputError as error:
             chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in rows.choices[:1])
             raise InputError(*error.problems, *chosen) from None
-        trials.append(Trial.of(point, plan, rows))
+        trials.append(Trial.of(point, config, plan, rows))
 
     sweep = Sweep(trials, nodes, options.resume, options.overwrite)
-    if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.plan.config, sweep.resume, sweep.overwrite))):
+    if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.config, sweep.resume, sweep.overwrite))):
         raise InputError(*problems)
     return sweep
 
@@ -137,7 +136,7 @@ def _folder_problems(draft: Draft, options: Options) -> Iterator[str]:
         yield from folder.problems(draft.config, options.resume, options.overwrite)
 
 
-def _plan(draft: Draft, options: Options, nodes: Nodes) -> Plan:
+def _plan(draft: Draft, options: Options, nodes: Nodes) -> PlannedRecipe:
     draft, ranks = ranks_here(draft, options.nproc, nodes.count, options.is_elsewhere)
     if nodes.rank == 0 and not options.is_elsewhere:
         draft = draft.with_problems(logger_problems(draft.config))
@@ -145,9 +144,9 @@ def _plan(draft: Draft, options: Options, nodes: Nodes) -> Plan:
     return checked_plan(draft, ranks, options.gpu_memory, check_memory, gpu=options.gpu, nodes=nodes.count)
 
 
-def _plan_all(points: Sequence[Point], drafts: Sequence[Draft], options: Options, nodes: Nodes) -> list[Plan]:
+def _plan_all(points: Sequence[Point], drafts: Sequence[Draft], options: Options, nodes: Nodes) -> list[PlannedRecipe]:
     """Each point is checked as it would be alone, and the problems of all are reported together."""
-    plans: list[Plan] = []
+    plans: list[PlannedRecipe] = []
     problems: list[str] = []
     for draft in drafts:
         try:
@@ -159,7 +158,7 @@ def _plan_all(points: Sequence[Point], drafts: Sequence[Draft], options: Options
     return plans
 
 
-def _grid_problems(points: Sequence[Point], plans: Sequence[Plan]) -> Iterator[str]:
+def _grid_problems(points: Sequence[Point], plans: Sequence[PlannedRecipe]) -> Iterator[str]:
     seen: dict[str, Point] = {}
     for point, plan in zip(points, plans, strict=True):
         if (first := seen.setdefault(plan.config.model_dump_json(), point)) is not point:

@@ -180,7 +180,7 @@ class Trainer(ABC):
                 result[index] = values
         return torch.from_numpy(result)
 
-    def rehearse(self, adapter: AdapterState | None, longest: int) -> None:
+    def probe_memory(self, adapter: AdapterState | None, longest: int) -> None:
         """Run the largest micro-batches, so that a lack of memory shows at once. With no adapter, only forward."""
         plan, random = self.plan, np.random.default_rng(0)
         budget = max(plan.micro_batch_tokens, longest * plan.settings.usage.unit_examples)

@@ -49,23 +49,23 @@ def evaluate(
     if answers is None:
         answers = ANSWERS if checkpoint.config.task == "sft" and not as_json else 0
     with scratch_folder() as scratch:
-        plan = evaluation_plan(checkpoint, scratch, overrides, paths, nproc)
+        config, plan = evaluation_plan(checkpoint, scratch, overrides, paths, nproc)
         for warning in plan.warnings:
             show_warning(warning)
-        comparison = run_evaluation(plan, checkpoint.config.lora)
+        comparison = run_evaluation(config, plan, checkpoint.config.lora)
     if as_json:
         report = {"step": checkpoint.step} | comparison.model_dump(exclude_defaults=True)
         if answers:
-            report["answers"] = [asdict(each) for each in _answers(checkpoint, plan.config, answers)]
+            report["answers"] = [asdict(each) for each in _answers(checkpoint, config, answers)]
         console.print(json.dumps(report))
         return
     console.print(_table(comparison))
-    is_dpo, start = plan.config.task == "dpo", checkpoint.config.lora.from_adapter
+    is_dpo, start = config.task == "dpo", checkpoint.config.lora.from_adapter
     count = f"{comparison.examples:,} {'pairs' if is_dpo else 'examples'}"
     console.print(f"Step {checkpoint.step}, {count}; ± one standard error.")
-    if plan.config.has_reference and start:
+    if config.has_reference and start:
         console.print(printable(f"The base has the adapter that the run started from, {start}."))
-    for each in _answers(checkpoint, plan.config, answers) if answers else ():
+    for each in _answers(checkpoint, config, answers) if answers else ():
         _show_answers(each)
 
 

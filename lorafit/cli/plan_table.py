@@ -8,7 +8,6 @@ from rich.text import Text
 
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.config.defaults import Choice
-from lorafit.engine.launch.prepare import recipe_assumptions
 from lorafit.plan.host import host_phase
 from lorafit.plan.layout import AXES
 from lorafit.plan.memory import LABELS, Phase, estimate
@@ -20,7 +19,7 @@ from lorafit.plan.teacher import describe_teacher
 
 
 def show_plan(
-    plan: Plan, workload: Workload | None = None, steps: int | None = None, with_assumptions: bool = False
+    plan: Plan, workload: Workload | None = None, steps: int | None = None, assumed: Iterable[str] = ()
 ) -> None:
     """`workload` and `steps` are given once the data has been read."""
     _show_lines(_settings(plan))
@@ -37,8 +36,7 @@ def show_plan(
     if steps:
         duration = f", about {_hours(steps * speed.step_seconds)} after loading and compiling" if speed else ""
         _show_lines([("run", f"{steps:,} step{'s' * (steps != 1)}{duration}")])
-    if with_assumptions:
-        _show_lines(("assumed", line) for line in recipe_assumptions(plan.config, plan))
+    _show_lines(("assumed", line) for line in assumed)
     for warning in plan.warnings:
         show_warning(warning)
 
@@ -73,7 +71,7 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _speed(plan: Plan, speed: Forecast, workload: Workload | None) -> Iterator[tuple[str, str]]:
-    config = plan.config
+    config = plan.settings
     length = f"{workload.length:,.0f} tokens on average" if workload else f"{config.data.max_length:,} tokens"
     rate = f"about {float(f'{speed.tokens_per_second:.2g}'):,.0f} tokens/s in training"
     yield "speed", f"{rate}, estimated for sequences of {length}. This is a model, not a measurement."

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from lorafit.api.planning import recipe_assumptions
 from lorafit.api.sweep import Method, Sweep
 from lorafit.api.train import Options, TrainingRequest, prepare
 from lorafit.cli.arguments import GpuMemory, GpuName, gather_data, one_recipe
@@ -60,10 +61,11 @@ def training_command(task: str, method: Method | None = None) -> Callable[..., N
 def train_and_show(request: TrainingRequest, method: Method | None) -> Sweep:
     """The Python functions share this with the commands. It raises Interrupted if a signal stopped the training."""
     sweep = prepare(request)
-    plan, ranking, first = sweep.plan, sweep.ranking, sweep.trials[0].rows
+    config, plan, ranking, first = sweep.config, sweep.plan, sweep.ranking, sweep.trials[0].rows
     if request.options.dry_run:
-        console.print(printable(dump_yaml(plan.config.as_recipe())))
-        show_plan(plan, first.workload(plan), plan.config.steps_for(len(first.splits.train)), with_assumptions=True)
+        console.print(printable(dump_yaml(config.as_recipe())))
+        steps = config.steps_for(len(first.splits.train))
+        show_plan(plan, first.workload(config, plan), steps, recipe_assumptions(config, plan))
         show_choices(first.choices)
         if ranking:
             show_points(ranking, [trial.config.steps_for(len(trial.rows.splits.train)) for trial in sweep.trials])
@@ -73,7 +75,7 @@ def train_and_show(request: TrainingRequest, method: Method | None) -> Sweep:
         show_choices(choice for trial in sweep.trials for choice in trial.rows.choices)
         if ranking:
             show_points(ranking)
-    display = Display(plan.config, is_sweep=ranking is not None, is_own_method=method is not None)
+    display = Display(config, is_sweep=ranking is not None, is_own_method=method is not None)
     try:
         with closing(display):
             sweep.train(display.show, method)

@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from lorafit.api.planning import PlannedRecipe, checked_plan, ranks_here, recipe_assumptions
 from lorafit.cli.arguments import GpuMemory, GpuName, gather_data, recipes_and_overrides
 from lorafit.cli.console import console, printable, show_error
 from lorafit.cli.plan_table import show_plan
 from lorafit.config.load import Draft, load_draft
-from lorafit.engine.launch.prepare import checked_plan, ranks_here, recipe_assumptions
 from lorafit.errors import InputError
 from lorafit.plan.gpus import stated_gpu
-from lorafit.plan.plan import Plan
 from lorafit.plan.report import forecast, plan_record
 from lorafit.plan.rollout import describe_sampler
 from lorafit.plan.search import fits
@@ -36,7 +35,7 @@ def validate_config(
     """Check recipes against the model's config.json and the GPU, and estimate their memory and speed."""
     is_elsewhere = stated_gpu(gpu, gpu_memory) is not None
 
-    def plan_of(draft: Draft) -> Plan:
+    def plan_of(draft: Draft) -> PlannedRecipe:
         ranks = nproc
         if nnodes:
             draft, ranks = ranks_here(draft, nproc, nnodes, is_elsewhere)
@@ -48,39 +47,40 @@ def validate_config(
     recipes, overrides = recipes_and_overrides(words)
     all_valid = True
     for recipe in recipes if recipes else [None]:
-        plan = None
+        planned = None
         problems: tuple[str, ...] = ()
         try:
-            plan = plan_of(load_draft(recipe, overrides, {"model.path": model, "data.train": paths}))
+            planned = plan_of(load_draft(recipe, overrides, {"model.path": model, "data.train": paths}))
         except InputError as error:
             all_valid, problems = False, error.problems
-        (_print_json if as_json else _print_text)(recipe, plan, problems)
+        (_print_json if as_json else _print_text)(recipe, planned, problems)
     if not all_valid:
         raise typer.Exit(2)
 
 
-def _print_json(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...]) -> None:
+def _print_json(recipe: Path | None, planned: PlannedRecipe | None, problems: tuple[str, ...]) -> None:
+    config, plan = planned or (None, None)
     speed = forecast(plan) if plan else None
     report: dict[str, Any] = {
         "recipe": recipe and str(recipe),
         "valid": plan is not None,
         "errors": problems,
         "warnings": plan.warnings if plan else [],
-        "assumed": list(recipe_assumptions(plan.config, plan)) if plan else [],
-        "sampler": describe_sampler(plan) if plan and plan.config.samples else None,
-        "config": plan and plan.config.as_recipe(),
+        "assumed": list(recipe_assumptions(*planned)) if planned else [],
+        "sampler": describe_sampler(plan) if plan and plan.settings.samples else None,
+        "config": config and config.as_recipe(),
         "plan": plan and plan_record(plan),
         "estimated_speed": speed and asdict(speed),
     }
     console.print(json.dumps(report))
 
 
-def _print_text(recipe: Path | None, plan: Plan | None, problems: tuple[str, ...]) -> None:
+def _print_text(recipe: Path | None, planned: PlannedRecipe | None, problems: tuple[str, ...]) -> None:
     for problem in problems:
         show_error(problem)
     verdict = f"{len(problems)} problem{'s' * (len(problems) != 1)}"
-    if plan:
-        show_plan(plan, with_assumptions=True)
+    if planned:
+        show_plan(planned.plan, assumed=recipe_assumptions(*planned))
         console.print("The rows, the tokenizer and the weights were not read; --dry-run reads the first two.")
-        verdict = "valid" if fits(plan) else "may not fit; otherwise valid"
+        verdict = "valid" if fits(planned.plan) else "may not fit; otherwise valid"
     console.print(printable(f"{recipe or 'The config'}: {verdict}"))

@@ -14,7 +14,7 @@ ColumnName = Literal[
     "label", "rating",
 ]  # fmt: skip
 
-NO_DATA = "none"  # data.train of an Engine, whose caller writes the loop
+NO_DATA = "none"  # stands for `data.train` where a recipe is needed and there are no rows
 
 
 class Source(Section):

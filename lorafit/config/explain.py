@@ -36,14 +36,14 @@ def dotted(place: Place) -> str:
     return "".join(f"[{part}]" if type(part) is int else f".{part}" for part in place).removeprefix(".")
 
 
-def explain(error: ValidationError, tree: dict[str, Any]) -> dict[Place, list[str]]:
+def explain(error: ValidationError, tree: dict[str, Any], root: type[Section] = Config) -> dict[Place, list[str]]:
     """The problems at each place that has any."""
     by_place: dict[Place, list[ErrorDetails]] = {}
     for details in error.errors():
         by_place.setdefault(_place(details, tree), []).append(details)
     # A union fails once for each of its forms; the form that got furthest is the one that the user meant.
     outer = {place[:length] for place in by_place for length in range(len(place))}
-    return {place: list(_reword(place, errors)) for place, errors in by_place.items() if place not in outer}
+    return {place: list(_reword(place, errors, root)) for place, errors in by_place.items() if place not in outer}
 
 
 def _place(details: ErrorDetails, tree: Any) -> Place:
@@ -57,11 +57,11 @@ def _place(details: ErrorDetails, tree: Any) -> Place:
     return (*place, details["loc"][-1]) if details["type"] == "missing" else tuple(place)
 
 
-def _reword(place: Place, errors: list[ErrorDetails]) -> Iterator[str]:
+def _reword(place: Place, errors: list[ErrorDetails], root: type[Section]) -> Iterator[str]:
     key, value = dotted(place), errors[0]["input"]
     by_type = {details["type"]: details for details in errors}
     if by_type.keys() & {"extra_forbidden", "invalid_key"}:
-        yield from _unknown(key, value)
+        yield from _unknown(key, value, list(known_keys(root)))
     elif "missing" in by_type:
         yield f"{key}: is required; set it in the recipe" + (f" or with {FLAGS[key]}" if key in FLAGS else "")
     elif "value_error" in by_type:
@@ -89,8 +89,7 @@ def _suggest(word: str, choices: Sequence[str]) -> str:
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
-def _unknown(key: str, value: Any) -> Iterator[str]:
-    keys = list(known_keys())
+def _unknown(key: str, value: Any, keys: list[str]) -> Iterator[str]:
     if key in keys:
         section, _, name = key.partition(".")
         yield f"{key}: a recipe nests its keys; write `{name}:`, indented, under `{section}:`"

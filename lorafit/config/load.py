@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorafit.config.explain import Place, dotted, explain, known_keys
-from lorafit.config.paths import Written
+from lorafit.config.paths import Written, written_under
 from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from lorafit.errors import InputError
@@ -51,7 +51,7 @@ def load_draft(
     stored: Mapping[str, Any] | None = None,
 ) -> Draft:
     """The `stored` sections of a run that is resumed take the place of the defaults."""
-    tree = _written_under(Path.cwd(), dict(stored or {}))
+    tree = written_under(Path.cwd(), dict(stored or {}))
     for name, value in (_read_recipe(recipe) if recipe else {}).items():
         if isinstance(tree.get(name), dict) and isinstance(value, dict | None):
             tree[name] |= value or {}
@@ -104,15 +104,7 @@ def _read_recipe(recipe: Path) -> dict[str, Any]:
     tree = read_yaml(recipe)
     if not isinstance(tree, dict | None):
         raise InputError(f"{recipe}: a recipe is YAML with `key: value` lines; a data file goes after --data")
-    return _written_under(recipe.absolute().parent, tree or {})
-
-
-def _written_under(folder: Path, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _written_under(folder, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_written_under(folder, item) for item in value]
-    return Written.under(folder, value) if isinstance(value, str) else value
+    return written_under(recipe.absolute().parent, tree or {})
 
 
 def _parse_override(word: str) -> tuple[str, Any]:
@@ -133,7 +125,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
         tree = tree[parent]
-    tree[name] = _written_under(Path.cwd(), value)
+    tree[name] = written_under(Path.cwd(), value)
 
 
 def _validate(tree: dict[str, Any], problems: list[str]) -> Draft:

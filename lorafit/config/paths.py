@@ -35,6 +35,15 @@ class Written(str):
         return os.path.normpath(self.folder / os.path.expanduser(self))  # noqa: PTH111
 
 
+def written_under(folder: Path, value: Any) -> Any:
+    """Mark all the text in a tree of settings as relative to this folder."""
+    if isinstance(value, dict):
+        return {key: written_under(folder, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [written_under(folder, item) for item in value]
+    return Written.under(folder, value) if isinstance(value, str) else value
+
+
 def absolute(value: Any) -> Any:
     """A path that need not exist."""
     if not isinstance(value, Written):

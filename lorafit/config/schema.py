@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from lorafit.config.data import NO_DATA, DataConfig
+from lorafit.config.data import DataConfig
 from lorafit.config.distill import DistillConfig
 from lorafit.config.engine import (
     AdamSettings,
@@ -145,7 +145,6 @@ class Config(Section):
             samples=self.samples,
             group_size=group_size,
             is_multi_turn=self.grpo.is_interactive,
-            scores_while_sampling=self.data.train == NO_DATA,
         )
         return EngineSettings(
             **{name: getattr(self, name) for name in ENGINE_SECTIONS},

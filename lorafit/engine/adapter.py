@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.protocol import StepResult
-from lorafit.config.schema import Config
+from lorafit.config.engine import EngineSettings
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools
@@ -38,6 +38,7 @@ from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.sampling.protocol import Completion, Request
 
 PROBE_TOKENS = 64
+SAVED_SECTIONS = {"model", "lora", "optimizer", "train", "data"}
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ type OwnLoss = Callable[[list[Tensor]], Tensor | tuple[Tensor, Mapping[str, floa
 class Policy:
     """A model that can be scored and sampled. By itself it is the base, with no adapter."""
 
-    def __init__(self, session: Session, config: Config) -> None:
-        self.config = config
+    def __init__(self, session: Session, settings: EngineSettings) -> None:
+        self.settings = settings
         self._session = session
         self._renderer: Renderer | None = None
 
@@ -64,7 +65,7 @@ class Policy:
 
     def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
         """As `Engine.render`, with this policy's chat template."""
-        return render_row(self.renderer, row, self.config.data.max_length, **settings)
+        return render_row(self.renderer, row, self.settings.data.max_length, **settings)
 
     def prompt(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
         """As `Engine.prompt`, with this policy's chat template."""
@@ -96,9 +97,11 @@ class Policy:
         """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("prompts: give a list of lists of token ids; engine.tokenizer makes them from text")
-        rollout, room = self.config.rollout, self.config.data.max_length
+        rollout, room = self.settings.rollout, self.settings.data.max_length
         entropy = (
-            [self.config.train.seed, next(self._session.samplings)] if seed is None else [check_count("seed", seed, 0)]
+            [self.settings.train.seed, next(self._session.samplings)]
+            if seed is None
+            else [check_count("seed", seed, 0)]
         )
         requests = []
         for number, prompt in enumerate(prompts):
@@ -137,13 +140,15 @@ class Policy:
 
 
 class TeacherModel:
-    """The second model of a distillation run. It can only be scored."""
+    """A teacher that is a second model on the engine's ranks. It can only be scored."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
-        values = self._session.call("teacher_logprobs", self._session.batch(data), temperature)
+        """As `Policy.logprobs`."""
+        batch = replace(self._session.batch(data), inputs={})
+        values = self._session.call("teacher_logprobs", batch, check_number("temperature", temperature))
         return list(torch.from_numpy(values).split([datum.target_count for datum in data]))
 
 
@@ -153,16 +158,21 @@ class Adapter(Policy):
     `Engine.adapter` and `Engine.load` make one. It holds its memory until it is closed, or its engine is.
     """
 
-    def __init__(self, session: Session, config: Config, number: int, spec: AdapterSpec, trainable: bool) -> None:
-        super().__init__(session, config)
+    def __init__(
+        self, session: Session, settings: EngineSettings, number: int, spec: AdapterSpec, trainable: bool
+    ) -> None:
+        super().__init__(session, settings)
         self.spec, self.trainable = spec, trainable
         self._number: int | None = number
-        self._probe = Datum(np.arange(min(PROBE_TOKENS, session.vocabulary, config.data.max_length)))
+        self._probe = Datum(np.arange(min(PROBE_TOKENS, session.vocabulary, settings.data.max_length)))
 
     @classmethod
-    def new(cls, session: Session, config: Config, trainable: bool, spec: AdapterSpec | None = None) -> Self:
+    def new(cls, session: Session, settings: EngineSettings, frozen: bool, saved: Checkpoint | None = None) -> Self:
+        """Make the adapter on the ranks: as `settings.lora` describes it, or as it was `saved`."""
+        if saved is None:
+            session.require_base()  # DoRA starts from it
         number = next(session.numbers)
-        return cls(session, config, number, session.call("add_adapter", number, config, trainable, spec), trainable)
+        return cls(session, settings, number, session.call("add_adapter", number, settings, frozen, saved), not frozen)
 
     @property
     def steps(self) -> int:
@@ -229,7 +239,7 @@ class Adapter(Policy):
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
         """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
-        if self.spec.dora and self._session.plan.config.rollout.merge_lora is False:
+        if self.spec.dora and self._session.plan.settings.rollout.merge_lora is False:
             raise InputError("rollout.merge_lora: the sampler takes DoRA only merged. Set it to true.")
         with super().serving() as sampler:
             yield sampler
@@ -238,13 +248,15 @@ class Adapter(Policy):
         """The weights as they are now, frozen. `noise` moves them that share of the way to a random adapter."""
         number = next(self._session.numbers)
         self._session.call("add_copy", number, self._handle, check_number("noise", noise, or_zero=True))
-        frozen = Adapter(self._session, self.config, number, self.spec, trainable=False)
+        frozen = Adapter(self._session, self.settings, number, self.spec, trainable=False)
         frozen._renderer = self._renderer
         return frozen
 
     def prompt_as(self, stored: Prompting) -> None:
         """Keep how a loaded adapter was prompted, except for what the engine's `model` section states."""
-        model, shared = self.config.model, self._session.renderer
+        if self._session.has_set_renderer:
+            return
+        model, shared = self.settings.model, self._session.renderer
         if (stored.quantize == "nf4" and model.quantize != "nf4") or stored.quantize_experts > model.quantize_experts:
             log.warning("The adapter was fitted to an NF4 base, and this engine's is not. See model.quantize.")
         if model.chat_template or not (stored.chat_template or stored.chat_template_kwargs):
@@ -257,8 +269,8 @@ class Adapter(Policy):
         """Write the folder that PEFT and vLLM load. It must be new, empty or hold only an earlier export."""
         if self._session.has_base and not self.is_finite():
             raise RunError("The adapter has diverged: the model's output is not finite. Nothing was exported.")
-        settings = self.config, self.renderer.prompting
-        return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, *settings))
+        arguments = self.settings, self.renderer.prompting
+        return replace_saved(path, lambda folder: self._session.call("export", self._handle, folder, *arguments))
 
     def save(self, path: str | PathLike[str], manifest: Manifest | None = None) -> Path:
         """Write the weights and the optimizer's state, for `Engine.load` at any layout.
@@ -269,19 +281,11 @@ class Adapter(Policy):
         manifest = manifest or Manifest(
             step=self.steps,
             fingerprints={"model.path": model_fingerprint(self._session.model_folder)},
-            config=self.config.as_recipe(),
+            config=self.settings.model_dump(mode="json", include=SAVED_SECTIONS),
             spec=self.spec,
             prompting=self.renderer.prompting,
         )
         return replace_saved(path, lambda folder: self._session.call("save", self._handle, folder, manifest))
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Continue from a checkpoint of an adapter with the same tensors."""
-        self._session.call("restore", self._handle, checkpoint)
-
-    def rehearse(self, longest: int) -> None:
-        """On a GPU, run the largest micro-batches that data of this length can make, so a lack of memory shows now."""
-        self._session.call("rehearse", self._handle, longest)
 
     def close(self) -> None:
         """Free its memory."""

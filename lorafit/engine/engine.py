@@ -6,30 +6,28 @@ import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.schema import Config
+from lorafit.config.lora import LoraConfig
+from lorafit.config.teacher import about_teacher
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools
 from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.cluster import Cluster
-from lorafit.engine.launch.commands import Ranks
 from lorafit.engine.launch.failure import Failure
-from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.restart import restarting_for_memory
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.session import Session
-from lorafit.engine.settings import adapter_config, engine_plan
-from lorafit.errors import InputError
-from lorafit.models.files import model_folder
+from lorafit.engine.settings import adapter_settings, engine_plan
+from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.plan.plan import Plan
+from lorafit.runs.checkpoint import Checkpoint
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.resume import require_base_of
 from lorafit.runs.trained import stored_prompting
@@ -37,47 +35,55 @@ from lorafit.runs.trained import stored_prompting
 log = logging.getLogger(__name__)
 
 
+MAX_LENGTH, MAX_RANK = 2048, 64
+
+
 class Engine:
     """A frozen base model, loaded on ranks of its own, on which any number of adapters take turns.
 
     `model` is a hub id, a folder, or the recipe's `model` section. `nproc` is the number of ranks, by default one for
     each GPU. `max_length` bounds the tokens of a Datum and `max_rank` an adapter's rank; memory is planned for both.
-    Other keywords are sections of a recipe, as dicts: `parallel`, `recompute`, `rollout` and so on.
+    Other keywords are `teacher`, and sections of a recipe as dicts: `parallel`, `recompute`, `rollout` and so on.
+
+    A caller that has planned already gives its Plan in place of all those. The base then loads when it is first
+    needed, so that the caller's own quick checks can fail first. `launcher` says on which nodes the ranks run.
 
     Use it in a `with` block, or call `close`. No rank outlives it or the calling process. Call it from one thread.
     """
 
-    _cluster: Cluster | None = None  # if the ranks are its own
-
     def __init__(
         self,
-        model: str | PathLike[str] | Mapping[str, Any],
+        model: str | PathLike[str] | Mapping[str, Any] | Plan,
         *,
         nproc: int | None = None,
-        max_length: int = 2048,
-        max_rank: int = 64,
+        max_length: int = MAX_LENGTH,
+        max_rank: int = MAX_RANK,
         no_memory_check: bool = False,
+        launcher: Launcher | None = None,
         **sections: Any,
     ) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="lorafit-engine-"))
+        self._max_rank: int | None = None
+        self._scratch: Path | None = None  # it holds the logs of an engine that has no run folder
+        if isinstance(model, Plan):
+            if nproc or no_memory_check or sections or (max_length, max_rank) != (MAX_LENGTH, MAX_RANK):
+                raise InputError("model: a Plan holds all of an engine's settings, so give no keyword but `launcher`")
+            self._start(model, launcher)
+            return
+        self._max_rank, self._scratch = max_rank, Path(tempfile.mkdtemp(prefix="lorafit-engine-"))
         try:
             plan = engine_plan(model, nproc, max_length, max_rank, not no_memory_check, self._scratch, sections)
-            model_folder(plan.config.model.path, plan.config.model.revision)  # here, where a download can be seen
             for reason in plan.reasons:
                 log.info("Chose %s", reason)
             for warning in plan.warnings:
                 log.warning("%s", warning)
-            restarting_for_memory(self._start, plan, Nodes())
-        except (InputError, KeyboardInterrupt):
+            self._start(plan, launcher)
+        except BaseException:
             shutil.rmtree(self._scratch)
             raise
-
-    @classmethod
-    def on(cls, ranks: Ranks, plan: Plan) -> Self:
-        """An engine on ranks that the caller started, and will end. The base loads when it is first needed."""
-        engine = cls.__new__(cls)
-        engine._session = Session(ranks, plan)
-        return engine
+        with ExitStack() as on_error:
+            on_error.push(self)
+            self._session.load()
+            on_error.pop_all()
 
     @property
     def plan(self) -> Plan:
@@ -91,7 +97,7 @@ class Engine:
 
     @property
     def packing(self) -> bool:
-        """Whether a micro-batch may hold several Datums, as a `group` needs: if the config and the model allow it."""
+        """Whether a micro-batch may hold several Datums, as a `group` needs. The model may rule that out."""
         return self._session.packing
 
     @property
@@ -106,7 +112,7 @@ class Engine:
 
     @property
     def renderer(self) -> Renderer:
-        """How the model is prompted. A run sets the one that made its rows' tokens."""
+        """How the model is prompted. Once it is set, as by a run, it also holds for adapters that are loaded."""
         return self._session.renderer
 
     @renderer.setter
@@ -121,12 +127,19 @@ class Engine:
     @property
     def base(self) -> Policy:
         """The model with no adapter."""
-        return Policy(self._session, self.plan.config)
+        return Policy(self._session, self.plan.settings)
 
-    @property
-    def teacher(self) -> TeacherModel | None:
-        """The second model that a distillation run's plan may have."""
-        return TeacherModel(self._session) if self.plan.teacher else None
+    @cached_property
+    def teacher(self) -> Policy | TeacherModel | None:
+        """The model or the adapter that the `teacher` keyword named, whose `logprobs` can be asked for."""
+        settings = self.plan.settings
+        if settings.teacher is None or settings.teacher.kind == "server":
+            return None
+        if settings.teacher.kind == "model":
+            return self.base if settings.teacher_is_base else TeacherModel(self._session)
+        with about_teacher():
+            own = settings.model_copy(update={"lora": LoraConfig(from_adapter=settings.teacher.path)})
+            return Adapter.new(self._session, own, frozen=True)
 
     def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
         """Turns a row of any SFT shape into Datums, with weight 1 on the tokens that SFT would train.
@@ -140,38 +153,47 @@ class Engine:
         """Returns the token ids that the model is served before it writes the conversation's next reply."""
         return self.base.prompt(messages, tools)
 
-    def adapter(self, *, seed: int | None = None, optimizer: Mapping[str, Any] | None = None, **lora: Any) -> Adapter:
-        """A new adapter. The keywords are those of the `lora` section, `from_adapter` among them.
+    def adapter(
+        self, *, frozen: bool = False, seed: int | None = None, optimizer: Mapping[str, Any] | None = None, **lora: Any
+    ) -> Adapter:
+        """Make an adapter from the keys of the `lora` section, `from_adapter` among them.
 
         `seed` decides its first weights and its dropout. `optimizer` may give AdamW's `betas`, `eps` and
-        `weight_decay`.
+        `weight_decay`. A `frozen` adapter has no optimizer, and can only be scored, sampled and exported.
         """
-        config = adapter_config(self.plan.config, lora, optimizer, seed)
-        if not config.lora.from_adapter:
-            self._check_rank(config.lora.rank, config.lora.expert_rank)
-        adapter = self.adapter_for(config)
-        with ExitStack() as refused:
-            refused.enter_context(adapter)
-            self._check_rank(adapter.spec.rank, adapter.spec.expert_rank)
-            if config.lora.from_adapter:
-                adapter.prompt_as(Prompting.read(Path(config.lora.from_adapter)))
-            refused.pop_all()
+        settings = adapter_settings(self.plan.settings, lora, optimizer, seed)
+        if not (folder := settings.lora.from_adapter):
+            self._check_rank(settings.lora)
+            return Adapter.new(self._session, settings, frozen)
+        with ExitStack() as on_error:
+            adapter = on_error.enter_context(Adapter.new(self._session, settings, frozen))
+            self._check_rank(adapter.spec)
+            adapter.prompt_as(Prompting.read(Path(folder)))
+            on_error.pop_all()
         return adapter
 
-    def adapter_for(self, config: Config, trainable: bool = True, spec: AdapterSpec | None = None) -> Adapter:
-        """The adapter that a run of `config` starts from; or, to restore a checkpoint into, zeros of its `spec`."""
-        self._session.require_base()  # DoRA starts from it
-        return Adapter.new(self._session, config, trainable, spec)
+    def load(
+        self,
+        path: str | PathLike[str] | Checkpoint,
+        *,
+        frozen: bool = False,
+        seed: int | None = None,
+        optimizer: Mapping[str, Any] | None = None,
+        dropout: float | None = None,
+    ) -> Adapter:
+        """Read the adapter that `Adapter.save` wrote, or that of a checkpoint or a run, with its optimizer's state.
 
-    def load(self, path: str | PathLike[str]) -> Adapter:
-        """The adapter that `Adapter.save` wrote, or that of a checkpoint or a run, with its optimizer's state."""
-        checkpoint, config = find_checkpoint(Path(path).expanduser().absolute()), self.plan.config
-        require_base_of(checkpoint, config.model.path, self._session.model_folder)
-        self._check_rank(checkpoint.spec.rank, checkpoint.spec.expert_rank)
-        number = next(self._session.numbers)
-        self._session.call("add_saved", number, checkpoint)
-        own = {name: getattr(checkpoint.config, name) for name in ("lora", "optimizer", "train")}
-        adapter = Adapter(self._session, config.model_copy(update=own), number, checkpoint.spec, trainable=True)
+        The keywords are those of `adapter`, and replace the values that were saved.
+        """
+        checkpoint = path if isinstance(path, Checkpoint) else find_checkpoint(Path(path).expanduser().absolute())
+        require_base_of(checkpoint, self.plan.settings.model.path, self._session.model_folder)
+        self._check_rank(checkpoint.spec)
+        saved = checkpoint.config.engine_settings()
+        inherited = self.plan.settings.model_copy(update={"optimizer": saved.optimizer})
+        lora = {"dropout": saved.lora.dropout if dropout is None else dropout}
+        own = adapter_settings(inherited, lora, optimizer, saved.train.seed if seed is None else seed)
+        settings = own.model_copy(update={"lora": saved.lora.model_copy(update={"dropout": own.lora.dropout})})
+        adapter = Adapter.new(self._session, settings, frozen, checkpoint)
         adapter.prompt_as(stored_prompting(checkpoint))
         return adapter
 
@@ -183,36 +205,34 @@ class Engine:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        was_open = self.is_open
+        self._finalizer.detach()
         self._session.close()
-        if cluster := self._cluster:
-            cluster.close(error)
-            if was_open and error is None and (failure := cluster.ended.result()):
-                raise failure
-            if was_open:  # otherwise an error has named the log
-                shutil.rmtree(self._scratch, ignore_errors=True)
+        has_ended = self._launcher.ranks.ended.done()
+        failure = self._launcher.close(error)
+        is_log_named = isinstance(failure, RunError) and (has_ended or error is None)
+        if self._scratch and not is_log_named:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        if failure and not (error or has_ended):  # if they had ended before, a call has raised their error
+            raise failure
 
-    def _check_rank(self, rank: int, expert_rank: int | None) -> None:
-        if (largest := max(rank, expert_rank or 0)) > self.plan.config.lora.rank:
+    def _start(self, plan: Plan, launcher: Launcher | None) -> None:
+        self._launcher = launcher or Launcher(Path(plan.settings.output_dir, "logs", "ranks.log"))
+        self._launcher.start(plan)
+        self._session = Session(self._launcher)
+        # A notebook may drop its engine without closing it.
+        self._finalizer = weakref.finalize(self._session, _abandon, self._launcher, self._scratch)
+
+    def _check_rank(self, adapter: LoraConfig | AdapterSpec) -> None:
+        if self._max_rank and (largest := max(adapter.rank, adapter.expert_rank or 0)) > self._max_rank:
             raise InputError(
-                f"lora.rank: {largest} is above the engine's max_rank, {self.plan.config.lora.rank}, for which its "
+                f"lora.rank: {largest} is above the engine's max_rank, {self._max_rank}, for which its "
                 f"memory is planned. Lower it, or open the engine with max_rank={largest}."
             )
 
-    def _start(self, plan: Plan, nodes: Nodes) -> None:
-        self._cluster = cluster = Cluster(Assignment(plan), nodes, self._scratch / "logs" / "ranks.log")
-        self._session = Session(cluster, plan)
-        weakref.finalize(self._session, _abandon, cluster, self._scratch)  # a notebook may just drop its engine
-        try:
-            with self.adapter_for(plan.config) as largest:
-                largest.rehearse(plan.config.data.max_length)
-        except BaseException as error:
-            cluster.close(error)
-            raise
 
-
-def _abandon(cluster: Cluster, scratch: Path) -> None:
-    """It does not wait, as the collector may call it on any thread."""
-    if not cluster.ended.done():  # otherwise it was closed, or an error has named the log
-        cluster.fail(Failure("closed", []))
-        shutil.rmtree(scratch, ignore_errors=True)
+def _abandon(launcher: Launcher, scratch: Path | None) -> None:
+    """End the ranks without waiting, as the garbage collector may call this on any thread."""
+    if not launcher.ranks.ended.done():  # otherwise an error has named the log, which must stay
+        launcher.ranks.fail(Failure("closed", []))
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -17,8 +17,8 @@ from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
+from lorafit.config.engine import EngineSettings
 from lorafit.config.lora import LoraConfig
-from lorafit.config.schema import Config
 from lorafit.config.teacher import about_teacher
 from lorafit.data.datum import Floats
 from lorafit.engine.batch import Batch
@@ -48,7 +48,7 @@ class Rank:
         self._resources, self._offloading = ExitStack(), ExitStack()
 
     def prepare(self, plan: Plan) -> None:
-        """The first command of an Engine. These ranks may have served another."""
+        """This is an Engine's first command. These ranks may have served another Engine before."""
         self.close()
         self.plan = plan
 
@@ -69,30 +69,12 @@ class Rank:
         self.adapters.clear()
         self.teacher, self._relay, self._offloading = None, None, ExitStack()
 
-    def add_adapter(self, handle: int, config: Config, trainable: bool, saved: AdapterSpec | None) -> AdapterSpec:
-        def add() -> AdapterState:
-            lora, seed = config.lora, config.train.seed
-            spec = replace(saved, dropout=lora.dropout) if saved else adapter_spec(lora, self.trainer.projections)
-            adapter = self.trainer.add_adapter(spec, config.engine_settings().optimizer if trainable else None, seed)
-            if not saved:
-                self.trainer.load_adapter(adapter, starting_adapter(lora, spec, seed))
-            return adapter
-
-        self.adapters[handle] = self._agreed(add)
+    def add_adapter(self, handle: int, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterSpec:
+        self.adapters[handle] = self._agreed(lambda: self._new_adapter(settings, frozen, saved))
         return self.adapters[handle].spec
 
-    def add_saved(self, handle: int, checkpoint: Checkpoint) -> None:
-        spec, config = checkpoint.spec, checkpoint.config
-
-        def add() -> AdapterState:
-            adapter = self.trainer.add_adapter(spec, config.engine_settings().optimizer, config.train.seed)
-            self.trainer.load_state(adapter, checkpoint.state(), checkpoint.step)
-            return adapter
-
-        self.adapters[handle] = self._agreed(add)
-
     def add_copy(self, handle: int, original: int, noise: float) -> None:
-        """A frozen copy, moved by `noise` times its distance from a random adapter."""
+        """Add a frozen copy, moved by `noise` times its distance from a random adapter."""
         source = self.adapters[original]
         self.adapters[handle] = copy = self.trainer.add_adapter(source.spec, None, 0)
         if noise:
@@ -102,14 +84,13 @@ class Rank:
     def remove_adapter(self, handle: int) -> None:
         del self.adapters[handle]
 
-    def restore(self, handle: int, checkpoint: Checkpoint) -> None:
-        self._agreed(lambda: self.trainer.load_state(self.adapters[handle], checkpoint.state(), checkpoint.step))
-
-    def rehearse(self, handle: int, longest: int) -> None:
-        if self.world.device.type == "cuda":
-            self.trainer.rehearse(self.adapters[handle], longest)
+    def probe_memory(self) -> None:
+        """Run the largest micro-batches with the largest adapter, so that a lack of GPU memory shows at the start."""
+        settings = self.plan.settings
+        if self.world.device.type == "cuda" and (longest := settings.usage.probe_tokens):
+            self.trainer.probe_memory(self._agreed(lambda: self._new_adapter(settings, False, None)), longest)
             if self.teacher:
-                self.teacher.rehearse(None, longest)
+                self.teacher.probe_memory(None, longest)
 
     def forward_backward(
         self, handle: int, call: int, batch: Batch, loss: Loss, options: dict[str, Any], scoring: dict[str, Any]
@@ -157,12 +138,12 @@ class Rank:
         state = self.adapters[handle].state()
         self._write(state, lambda: write_checkpoint(path, manifest, state))
 
-    def export(self, handle: int, path: Path, config: Config, prompting: Prompting) -> None:
+    def export(self, handle: int, path: Path, settings: EngineSettings, prompting: Prompting) -> None:
         spec, tensors = self.adapters[handle].spec, self.adapters[handle].tensors()
-        self._write(tensors, lambda: export_adapter(path, config, spec, tensors, prompting))
+        self._write(tensors, lambda: export_adapter(path, settings, spec, tensors, prompting))
 
     def open_sampler(self, stop_ids: list[int], address: tuple[str, int], token: bytes) -> list[int]:
-        """How many engines each rank drives. Those with any have connected to `address`."""
+        """Return how many sampling engines each rank drives. The ranks that drive any have connected to `address`."""
         from lorafit.sampling.build import open_sampler  # imports transformers' models, which takes seconds
 
         self.sampler = self._resources.enter_context(open_sampler(self.plan, self.world, stop_ids))
@@ -185,12 +166,23 @@ class Rank:
             self._relay.open(version)
         self.world.barrier()  # requests follow rank 0's answer, and may go to any rank
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self._relay:
             self._relay.drain()
         self.world.barrier()  # the next command may be an NCCL collective, which would time out on a long wait
-        self.sampler.rest()
+        self.sampler.sleep()
         self._offloading.close()
+
+    def _new_adapter(self, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterState:
+        lora, seed = settings.lora, settings.train.seed
+        # A saved adapter keeps its own modules, as the same targets may select more of them by now.
+        spec = replace(saved.spec, dropout=lora.dropout) if saved else adapter_spec(lora, self.trainer.projections)
+        adapter = self.trainer.add_adapter(spec, None if frozen else settings.optimizer, seed)
+        if saved and not frozen:
+            self.trainer.load_state(adapter, saved.state(), saved.step)
+        else:
+            self.trainer.load_adapter(adapter, saved.adapter() if saved else starting_adapter(lora, spec, seed))
+        return adapter
 
     def _zero_adapter(self) -> AdapterState:
         """A sampler always serves an adapter, so the base goes as the smallest one, which changes nothing."""

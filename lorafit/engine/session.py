@@ -14,6 +14,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
 from lorafit.engine.batch import Batch
 from lorafit.engine.launch.commands import Ranks
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.relay import Relay
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
@@ -48,18 +49,27 @@ class LossResult:
 
 
 class Session:
-    """The base loads at the first command, so that a task can make its cheap checks before."""
+    """Sends an Engine's commands to its ranks. The base loads at the first command, or at `load`."""
 
-    def __init__(self, ranks: Ranks, plan: Plan) -> None:
-        self.ranks, self.plan = ranks, plan
-        self.numbers = itertools.count()  # of handles and of calls
-        self.samplings = itertools.count()  # that had no seed of their own
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self.has_set_renderer = False
+        self.numbers = itertools.count()  # each handle and each call gets the next number
+        self.samplings = itertools.count()  # counts the calls of `sample` that had no seed
         self._is_loaded = self._is_closed = self._is_serving = False
         self._unread: WeakValueDictionary[int, LossResult] = WeakValueDictionary()
         self._relay: Relay | None = None
         self._renderer: Renderer | None = None
-        name = f"lorafit-{secrets.token_hex(4)}"  # servers outlive runs
+        name = f"lorafit-{secrets.token_hex(4)}"  # servers outlive runs, so each run's names must differ
         self._versions = (f"{name}-{number}" for number in itertools.count(1))
+
+    @property
+    def plan(self) -> Plan:
+        return self._launcher.plan
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._launcher.ranks
 
     @property
     def is_open(self) -> bool:
@@ -67,18 +77,18 @@ class Session:
 
     @cached_property
     def model_folder(self) -> Path:
-        return model_folder(self.plan.config.model.path, self.plan.config.model.revision)
+        return model_folder(self.plan.settings.model.path, self.plan.settings.model.revision)
 
     @property
     def renderer(self) -> Renderer:
-        self._renderer = self._renderer or Renderer.new(self.plan.config)
+        self._renderer = self._renderer or Renderer.new(self.plan.settings)
         return self._renderer
 
     @renderer.setter
     def renderer(self, renderer: Renderer) -> None:
         if self._relay and set(renderer.prompting.stop_ids) != set(self.stop_ids):
             raise InputError("lora.from_adapter: these runs stop at different tokens, so they cannot share a sampler")
-        self._renderer = renderer
+        self._renderer, self.has_set_renderer = renderer, True
 
     @property
     def stop_ids(self) -> list[int]:
@@ -91,7 +101,7 @@ class Session:
         from transformers import AutoConfig  # a config.json may leave the size to its class's default
 
         config = AutoConfig.from_pretrained(
-            self.model_folder, trust_remote_code=self.plan.config.model.trust_remote_code
+            self.model_folder, trust_remote_code=self.plan.settings.model.trust_remote_code
         )
         return config.get_text_config(decoder=True).vocab_size
 
@@ -101,7 +111,7 @@ class Session:
 
     def batch(self, data: Sequence[Datum]) -> Batch:
         self.require_base()
-        batch = Batch.of(data, self.plan.config.data.max_length, self.vocabulary)
+        batch = Batch.of(data, self.plan.settings.data.max_length, self.vocabulary)
         groups = [group for group in batch.groups if group is not None]
         if len(set(groups)) < len(groups) and not self.packing:
             raise InputError("group: needs data.packing, and a model that can run on packs; see engine.packing")
@@ -116,16 +126,25 @@ class Session:
         if not self.has_base:
             raise InputError("rollout.offload_base: the base is on the host while sampling; leave `serving()` first")
 
+    def load(self) -> None:
+        if not self._is_loaded:
+            self._launcher.load(self._load_base)
+            self._is_loaded = True
+
+    def _load_base(self) -> None:
+        if self._relay:  # it belongs to ranks that ran out of memory
+            self._relay.close()
+        self.ranks.submit("prepare", self.plan)
+        if self.plan.settings.samples:  # the sampler starts first, as vLLM sizes its cache by the memory that is free
+            self._relay = Relay(self.ranks, self.stop_ids)
+        self.ranks.submit("load_base")
+        self.ranks.submit("probe_memory").result()
+
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
         """Call this method of every `Rank`."""
         if self._is_closed:
             raise InputError("The engine is closed.")
-        if not self._is_loaded:
-            self.ranks.submit("prepare", self.plan)
-            if self.plan.config.samples:  # first, as vLLM sizes its cache by the memory that is free
-                self._relay = Relay(self.ranks, self.stop_ids)
-            self.ranks.submit("load_base")
-            self._is_loaded = True
+        self.load()
         return self.ranks.submit(method, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -138,7 +157,7 @@ class Session:
         return result
 
     def ask_for_losses(self) -> None:
-        """Of the results that the caller still holds. The others cost no wait for the device."""
+        """Fetch the results that the caller still holds. Those that it has dropped cost no wait for the device."""
         if results := dict(self._unread):
             answer = self.submit("losses", list(results))
             self._unread.clear()
@@ -149,8 +168,9 @@ class Session:
     def serving(self, handle: int | None) -> Iterator[Sampler]:
         if self._is_serving:
             raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
+        self.load()
         self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for
-        max_length, has_text = self.plan.config.data.max_length, self.renderer.tokenizer is not None
+        max_length, has_text = self.plan.settings.data.max_length, self.renderer.tokenizer is not None
         sampler = Sampler(self._relay, next(self._versions), max_length, self.vocabulary, has_text)
         try:
             self._is_serving = True
@@ -159,9 +179,9 @@ class Session:
             sampler.finish()
         finally:
             self._is_serving = sampler.is_open = False
-            rested = self.submit("rest") if self.is_open else None
-        if rested:
-            rested.result()
+            asleep = self.submit("sleep") if self.is_open else None
+        if asleep:
+            asleep.result()
 
     def close(self) -> None:
         with suppress(InputError, RunError):  # ranks that have failed say so when a result is read

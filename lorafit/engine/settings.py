@@ -1,27 +1,29 @@
-"""The keywords of `Engine` and `Engine.adapter`, checked as a recipe's are."""
+"""The keywords of `Engine` and `Engine.adapter`, as checked settings."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.data import NO_DATA
-from lorafit.config.keywords import as_settings
-from lorafit.config.load import load_config, load_draft
+from lorafit.config.engine import AdamSettings, EngineSettings, StepSettings, Usage
+from lorafit.config.keywords import validated
+from lorafit.config.model import ModelConfig
 from lorafit.config.rollout import RolloutConfig
-from lorafit.config.schema import Config
+from lorafit.config.teacher import TeacherSettings
 from lorafit.engine.arguments import check_count
-from lorafit.engine.launch.prepare import checked_plan, ranks_here
 from lorafit.errors import InputError
+from lorafit.plan.gpus import nproc_problems
 from lorafit.plan.plan import Plan
+from lorafit.plan.planner import Survey, make_plan
 
-# Of the sections that an engine takes only in part, or not at all, the keys that concern it.
-ENGINE_KEYS = {
-    "train": ("micro_batch_tokens", "share_prefixes", "compile", "cuda_graphs", "seed"),
-    "data": ("packing",),
-    "optimizer": ("betas", "eps", "weight_decay"),
+WHOLE_SECTIONS = ("backend", "parallel", "recompute", "megatron", "rollout")
+KEYS_OF_SECTION = {
+    "train": list(StepSettings.model_fields),
+    "data": ["packing"],
+    "optimizer": list(AdamSettings.model_fields),
+    "teacher": list(TeacherSettings.model_fields),
 }
-WHOLE = ("backend", "parallel", "recompute", "megatron", "rollout")
-AMPLE_BATCH = 1024  # sequences, so that the plan does not keep micro-batches small for want of data
+# The caller's steps are not known. They are taken to be large, so that the plan does not keep micro-batches small.
+AMPLE_BATCH, USUAL_GROUP = 1024, 8
 
 
 def engine_plan(
@@ -33,44 +35,72 @@ def engine_plan(
     scratch: Path,
     sections: Mapping[str, Any],
 ) -> Plan:
-    """The plan of the largest run that the engine may be asked for, which samples if there is a `rollout` section."""
-    given = as_settings({"model": model, **sections})
-    if problems := list(_misplaced(sections)):
-        raise InputError(*problems)
-    largest: dict[str, Any] = {
-        "task": "sft",
-        "output_dir": str(scratch),
-        "data.train": NO_DATA,
-        "data.max_length": check_count("max_length", max_length, least=2),
-        "lora.rank": check_count("max_rank", max_rank),
-        "train.batch_size": AMPLE_BATCH,
-    }
-    if sections.get("rollout") is not None:
-        new_tokens = min(RolloutConfig().max_new_tokens, max_length - 1)
-        largest |= {"task": "grpo", "grpo.reward": "exact_match", "rollout.max_new_tokens": new_tokens}
+    """Plan for the most that the engine may be asked to do. It samples if there is a `rollout` section."""
+    max_length, max_rank = check_count("max_length", max_length, least=2), check_count("max_rank", max_rank)
     nproc = None if nproc is None else check_count("nproc", nproc)
-    draft, ranks = ranks_here(load_draft(flags=largest | given), nproc, nodes=1)
-    return checked_plan(draft, ranks, check_memory=check_memory)
+    if problems := [*_misplaced(sections), *nproc_problems(nproc)]:
+        raise InputError(*problems)
+    samples = sections.get("rollout") is not None
+    group_size = USUAL_GROUP if samples else 1
+    keywords = {
+        **sections,
+        "model": _named(model),
+        "teacher": _named(sections.get("teacher")),
+        "lora": {"rank": max_rank},
+        "data": _over({"max_length": max_length}, sections.get("data")),
+        "rollout": _over(
+            {"max_new_tokens": min(RolloutConfig().max_new_tokens, max_length - 1)}, sections.get("rollout")
+        ),
+        "output_dir": scratch,
+        "usage": Usage(
+            step_sequences=AMPLE_BATCH * group_size,
+            samples=samples,
+            group_size=group_size,
+            scores_while_sampling=True,
+            probe_tokens=max_length,
+        ),
+    }
+    return make_plan(validated(EngineSettings, keywords), nproc, check_memory=check_memory, surveyor=survey_model)
 
 
-def adapter_config(engine: Config, lora: Mapping[str, Any], optimizer: Any, seed: int | None) -> Config:
-    """The engine's config, with this adapter's sections."""
+def adapter_settings(inherited: EngineSettings, lora: Any, optimizer: Any, seed: int | None) -> EngineSettings:
+    """The `inherited` settings, with one adapter's own."""
     if problems := list(_misplaced({"optimizer": optimizer})):
         raise InputError(*problems)
-    inherited = {f"optimizer.{key}": value for key, value in engine.optimizer}
-    inherited |= {"model.path": engine.model.path, "data.train": NO_DATA}
-    given = {"lora": lora, "optimizer": optimizer, "train": {"seed": engine.train.seed if seed is None else seed}}
-    own = load_config(flags=inherited | as_settings(given))
-    train = engine.train.model_copy(update={"seed": own.train.seed})
-    return engine.model_copy(update={"lora": own.lora, "optimizer": own.optimizer, "train": train})
+    keywords = {
+        "model": inherited.model,
+        "lora": lora,
+        "optimizer": _over(dict(inherited.optimizer), optimizer),
+        "train": dict(inherited.train) | ({} if seed is None else {"seed": seed}),
+    }
+    own = validated(EngineSettings, keywords)
+    return inherited.model_copy(update={name: getattr(own, name) for name in keywords})
+
+
+def survey_model(model: ModelConfig) -> Survey:
+    """Only a model outside our families needs a survey, so only its plan imports torch."""
+    from lorafit.backends import build
+
+    return build.survey_model(model)
+
+
+def _named(section: Any) -> Any:
+    """A model or a teacher may be given by its path alone."""
+    return section if isinstance(section, Mapping | None) else {"path": section}
+
+
+def _over(defaults: dict[str, Any], section: Any) -> Any:
+    """Lay a section over its defaults. Anything but a mapping is passed on, for validation to refuse."""
+    return {**defaults, **(section or {})} if isinstance(section, Mapping | None) else section
 
 
 def _misplaced(sections: Mapping[str, Any]) -> Iterator[str]:
     for name, section in sections.items():
-        if name in ENGINE_KEYS:
+        if keys := KEYS_OF_SECTION.get(name):
             for key in section if isinstance(section, Mapping) else ():
-                if key not in ENGINE_KEYS[name]:
-                    yield f"{name}.{key}: has no effect on an engine, which takes only {', '.join(ENGINE_KEYS[name])}"
-        elif name not in WHOLE:
-            hint = "give its keys to engine.adapter()" if name == "lora" else f"use {', '.join([*WHOLE, *ENGINE_KEYS])}"
-            yield f"{name}: is no section of an engine; {hint}"
+                if key not in keys:
+                    yield f"{name}.{key}: has no effect on an engine, which takes only {', '.join(keys)}"
+        elif name == "lora":
+            yield "lora: is no section of an engine; give its keys to engine.adapter()"
+        elif name not in WHOLE_SECTIONS:
+            yield f"{name}: is no section of an engine; use {', '.join([*WHOLE_SECTIONS, *KEYS_OF_SECTION])}"

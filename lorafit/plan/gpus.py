@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -117,6 +118,11 @@ def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
         raise OSError(f"The CUDA driver could not describe GPU {index}: error {status}.")
     card = find_card(name.value.decode())
     return Gpu(name.value.decode(), memory.value / GIB, 10 * major.value + minor.value, card.rates if card else None)
+
+
+def nproc_problems(nproc: int | None) -> Iterator[str]:
+    if nproc and 0 < (gpus := len(find_gpus())) < nproc:
+        yield f"--nproc: each rank needs a GPU, and this node shows {gpus}; use at most that"
 
 
 def ranks_on_a_node(ranks: int, node_gpus: int = NODE_GPUS) -> int:

@@ -1,11 +1,10 @@
 """An engine's settings with every `auto` decided: what a Trainer is built from."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.engine import EngineSettings, RecomputeConfig
-from lorafit.config.schema import Config
 from lorafit.kernels.choice import CPU, candidates
 from lorafit.models.families.spec import ModelShape
 from lorafit.plan.gpus import NODE_GPUS, TYPICAL_CARD, Gpu, ranks_on_a_node
@@ -42,7 +41,6 @@ class Plan:
     teacher_spec: AdapterSpec | None = None  # a teacher that is an adapter on the same base
     reasons: tuple[str, ...] = ()  # what was chosen in place of the usual setting, and why
     warnings: tuple[str, ...] = ()
-    config: Config = field(default=cast(Config, None), compare=False)  # the recipe that the settings came from
 
     @property
     def gpu_memory(self) -> float | None:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.config.teacher import SAME_FAMILY
 from lorafit.data.chat.template import LAST, QUESTION, REPLY
@@ -44,11 +43,9 @@ class Teacher:
             if distill.kind == "server":
                 server = stack.enter_context(closing(Server(distill.teacher, config.rollout.timeout)))
                 self._model = ServerTeacher(server, config, engine.tokenizer)
-            elif distill.kind == "adapter":
-                frozen = config.model_copy(update={"lora": LoraConfig(from_adapter=distill.teacher)})
-                self._model = stack.enter_context(engine.adapter_for(frozen, trainable=False))
             else:
-                self._model = engine.teacher or engine.base
+                assert engine.teacher is not None
+                self._model = engine.teacher
             stops = (
                 self._model.stops(engine.tokenizer) if isinstance(self._model, ServerTeacher) else teacher_stops(config)
             )

@@ -16,6 +16,8 @@ from lorafit.adapters.peft_config import serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
+from lorafit.config.engine import EngineSettings
+from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
@@ -43,7 +45,7 @@ SETTINGS = {
 
 def model_card(
     folder: Path,
-    config: Config,
+    config: Config | EngineSettings,
     config_json: Mapping[str, Any],
     spec: AdapterSpec,
     prompting: Prompting,
@@ -52,20 +54,21 @@ def model_card(
 ) -> str:
     """`folder` already holds the adapter's other files."""
     model, is_public = config.model, is_on_hub(config.model.path)
-    form, is_custom = ExportLayout.of(config_json, reader), config.data.train == NO_DATA
+    recipe = config if isinstance(config, Config) and config.data.train != NO_DATA else None  # a custom loop has none
+    form = ExportLayout.of(config_json, reader)
     readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
     only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
     shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})
-    method = "distillation" if config.task == "distill" else config.task.upper()
-    is_own_method = is_custom or bool(manifest and manifest.script)
+    task = recipe.task if recipe and not (manifest and manifest.script) else None
+    method = task and ("distillation" if task == "distill" else task.upper())
     serves = "vllm" in readers and not only_merged
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = _as_text
     return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
-        front_matter=_front_matter(config, "custom" if is_own_method else method),
+        front_matter=_front_matter(model, recipe, method or "custom"),
         base=public_name(model.path),
         is_public=is_public,
-        task="a custom loop" if is_own_method else method,
+        task=method or "a custom loop",
         version=__version__,
         model=model,
         here=HERE,
@@ -77,25 +80,27 @@ def model_card(
         only_merged=only_merged,
         serve=serves and shlex.join(serve_command(shown, "adapter", Path(HERE), rank, folder)),
         one_reader=len(readers) == 1 and ONE_READER[reader],
-        settings=_settings(config, spec, manifest),
-        held_out=_rows(config, "eval", manifest),
+        settings=_settings(config, recipe, spec, manifest),
+        held_out=recipe and _rows(recipe, "eval", manifest),
         scores=_scores(manifest) if manifest else {},
     )
 
 
-def _front_matter(config: Config, tag: str) -> str:
-    sources = config.data.sources("train") if config.data.train != NO_DATA else []
+def _front_matter(model: ModelConfig, recipe: Config | None, tag: str) -> str:
+    sources = recipe.data.sources("train") if recipe else []
     fields = {
         "library_name": "peft",
         "pipeline_tag": "text-generation",
-        "base_model": is_on_hub(config.model.path) and config.model.path,  # the Hub refuses any other
+        "base_model": is_on_hub(model.path) and model.path,  # the Hub refuses any other
         "tags": ["lora", "lorafit", tag],
         "datasets": list(dict.fromkeys(source.path for source in sources if is_on_hub(source.path))),
     }
     return yaml.safe_dump({k: v for k, v in fields.items() if v}, default_flow_style=None, sort_keys=False)
 
 
-def _settings(config: Config, spec: AdapterSpec, manifest: Manifest | None) -> dict[str, Any]:
+def _settings(
+    config: Config | EngineSettings, recipe: Config | None, spec: AdapterSpec, manifest: Manifest | None
+) -> dict[str, Any]:
     """Those that are set. A custom loop's are not in its config."""
     targets = dict.fromkeys(site.projection.leaf for site in spec.sites.values())
     found: dict[str, Any] = {
@@ -110,13 +115,13 @@ def _settings(config: Config, spec: AdapterSpec, manifest: Manifest | None) -> d
         "Steps": manifest and manifest.step,
         "Changed on resume": manifest and ". ".join(manifest.changes),
     }
-    if config.data.train != NO_DATA:
-        found["Data"] = _rows(config, "train", manifest)
-        found["Rewards"] = ", ".join(public_name(reward.name) for reward in config.grpo.reward)
-        recipe = config.as_recipe()
-        for section in (section for section in SETTINGS if section in recipe):
-            found |= {f"`{section}.{key}`": recipe[section][key] for key in SETTINGS[section]}
-        if teacher := config.distill.teacher:
+    if recipe:
+        found["Data"] = _rows(recipe, "train", manifest)
+        found["Rewards"] = ", ".join(public_name(reward.name) for reward in recipe.grpo.reward)
+        sections = recipe.as_recipe()
+        for section in (section for section in SETTINGS if section in sections):
+            found |= {f"`{section}.{key}`": sections[section][key] for key in SETTINGS[section]}
+        if teacher := recipe.distill.teacher:
             found["Teacher"] = public_name(teacher)
             found["Rewards"] = found["`grpo.loss`"] = None  # neither was trained on
     return {name: value for name, value in found.items() if value}

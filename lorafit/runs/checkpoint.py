@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.data import NO_DATA
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.models.prompting import Prompting
@@ -35,7 +36,7 @@ class Manifest(BaseModel):
 
     format_version: int = FORMAT_VERSION
     step: int  # with `train.seed`, this is the whole state of the schedule and of every random generator
-    config: dict[str, Any]
+    config: dict[str, Any]  # a run's recipe, or the engine's settings that `Adapter.save` keeps
     spec: AdapterSpec
     progress: dict[str, Any] = {}  # the loop's own state, such as its place in the data
     changes: list[str] = []  # the settings that a resume changed, in words that may be shared
@@ -77,8 +78,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Config:
+        """The run's recipe. What `Adapter.save` wrote has no task and no rows, and reads as a recipe without them."""
+        stored = self.manifest.config
         try:
-            return Config.model_validate(self.manifest.config)
+            return Config.model_validate(stored | {"data": {"train": NO_DATA} | stored.get("data", {})})
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"][:2]))
             raise InputError(f"{self.path}: its {key} is unknown to this lorafit; it may need a newer one") from None

@@ -9,6 +9,7 @@ from torch import Tensor
 from lorafit.adapters.export_layout import ExportLayout, Reader
 from lorafit.adapters.peft import read_adapter, require_finite, write_adapter
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.config.engine import EngineSettings
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.errors import RunError
@@ -22,7 +23,7 @@ from lorafit.runs.files import new_folder
 
 def export_adapter(
     folder: Path,
-    config: Config,
+    config: Config | EngineSettings,
     spec: AdapterSpec,
     tensors: Iterable[tuple[str, Tensor]],
     prompting: Prompting,

@@ -80,7 +80,8 @@ def _exclude_stacked_experts(lora: Plain, model: Plain) -> None:
 
 def upgrade_manifest(stored: Plain) -> Plain:
     """A checkpoint.json with today's fields. `format_version` stays, as it says how the fingerprints were made."""
-    manifest = stored | {"config": upgrade_config(stored["config"])}
+    config = stored["config"]  # it has no task if `Adapter.save` wrote it in format 3 or later
+    manifest = stored | {"config": upgrade_config(config) if "task" in config else config}
     if stored["format_version"] < 2:
         manifest["progress"] = _samples_as_turns(stored["progress"])
     if stored["format_version"] < 3:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from lorafit.config.schema import Config
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.plan.plan import Plan
 from lorafit.plan.report import plan_record
@@ -24,9 +25,9 @@ class RunWriter:
     With no checkpoint that it `resumes`, it replaces whatever run the folder holds.
     """
 
-    def __init__(self, plan: Plan, kernels: dict[str, Any], resumes: Checkpoint | None) -> None:
-        self._plan, self._kernels, self._config = plan, kernels, plan.config
-        self._folder = RunFolder(plan.config.output_dir)
+    def __init__(self, config: Config, plan: Plan, kernels: dict[str, Any], resumes: Checkpoint | None) -> None:
+        self._plan, self._kernels, self._config = plan, kernels, config
+        self._folder = RunFolder(config.output_dir)
         self._first_step = resumes.step if resumes else 0
         self._whole_lines = self._first_step - bool(resumes and resumes.manifest.pending_metrics)
         self._open = ExitStack()

@@ -57,5 +57,5 @@ class LocalSampler(Protocol):
     def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
         """Start on these, and return at once."""
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Leave the trainer's GPUs to it, until the next sync."""

@@ -55,7 +55,7 @@ class TransformersSampler:
         self._thread.submit(self._sample_waiting)
         return [future for _, future in waiting]
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         self._base.detach()
         self.model.to("cpu")
 

@@ -42,7 +42,7 @@ def save_step(world, base, run, step=1, **sections):
     manifest = Manifest(
         step=step,
         fingerprints={"model.path": model_fingerprint(base)},
-        config=trainer.plan.config.as_recipe(),
+        config=trainer.config.as_recipe(),
         spec=trainer.spec,
     )
     write_checkpoint(run / "checkpoints" / f"step-{step:06d}", manifest, trainer.state())

@@ -23,7 +23,7 @@ from lorafit.runs.trained import open_trained
 from tests.adapters.test_export import export
 from tests.commands import curve, invoke, make_project, train_here
 from tests.data.conftest import marked
-from tests.engines import open_engine, plan_for
+from tests.engines import open_engine, plan_for, planned
 from tests.models import save_tiny_model
 from tests.tokenizer import TEMPLATE, byte_tokenizer, save_tiny_tokenizer, tiny_tokenizer
 
@@ -135,7 +135,7 @@ def test_a_run_of_the_first_version_keeps_its_date_and_its_end_of_turn(project, 
     config = saved.config.changed(model={"chat_template": DATED}).as_recipe()
     old = saved.manifest.model_copy(update={"prompting": None, "config": config})
     write_checkpoint(tmp_path / "checkpoints" / saved.path.name, old, saved.state())
-    resumed = RowReader(resume=True).read(plan_for(project.recipe, tmp_path, *words).config).splits.renderer
+    resumed = RowReader(resume=True).read(planned(project.recipe, tmp_path, *words).config).splits.renderer
     expected = SERVED.replace("2031-05-04", "2025-01-01").replace("</s>", "<end>")
     assert served(resumed) == served(open_trained(tmp_path).renderer) == expected
 

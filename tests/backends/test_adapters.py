@@ -27,7 +27,7 @@ KINDS = [
 
 def add(trainer, lora, trained=True):
     spec = adapter_spec(LoraConfig(**lora), trainer.projections)
-    adapter = trainer.add_adapter(spec, trainer.plan.config.optimizer if trained else None)
+    adapter = trainer.add_adapter(spec, trainer.plan.settings.optimizer if trained else None)
     trainer.base.load_adapter(adapter, random_adapter(spec).items())
     return adapter
 

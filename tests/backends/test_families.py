@@ -106,7 +106,7 @@ _EXPECTED = {}
 
 def trains_as_transformers_does(world, folder, **sections):
     trainer = make_trainer(world, folder, **{"data": {"max_length": 200}} | sections)
-    assert trainer.plan.config.backend == "megatron"
+    assert trainer.plan.settings.backend == "megatron"
     spec, is_nf4 = trainer.spec, trainer.plan.expert_form == "nf4"
     start = random_adapter(spec)
     trainer.load_adapter(start.items())

@@ -56,5 +56,5 @@ def test_random_trees_equal_sharing_off(trainer, backend, family, budget):
 def test_a_rehearsal_shares_nothing(trainer, monkeypatch):
     shared, sizes = trainer("megatron", "qwen2", True, 512), []
     monkeypatch.setattr(shared.base, "run_packs", lambda packs, *_: sizes.extend(len(pack.tokens) for pack in packs))
-    shared.rehearse(48)
+    shared.probe_memory(48)
     assert sizes == [512]

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lorafit.api.planning import plan_recipe
 from lorafit.backends.dropout import dropout
 from lorafit.backends.megatron.layers import GatedMlp
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError, RunError
 from lorafit.models.families import FAMILIES as NATIVE
 from tests.models import FAMILIES, save_tiny_model

@@ -136,7 +136,7 @@ def test_state_continues_a_run_with_dropout(started, world, tiny):
 
 def test_rehearsing_changes_nothing(started):
     trainer = started()
-    trainer.rehearse(20)
+    trainer.probe_memory(20)
     assert train(trainer, BATCHES) == pytest.approx(train(started(), BATCHES), rel=1e-6)
 
 

@@ -10,7 +10,6 @@ import torch
 from peft import PeftModel
 
 from lorafit.api.answers import CUT, LEAST_TOKENS, held_out_answers
-from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.sft import load_sft
@@ -20,7 +19,7 @@ from lorafit.runs.trained import open_trained
 from tests import grpo
 from tests.cli.test_chat import generated, turns
 from tests.commands import invoke, make_project, read_metrics, train_here, write_sums
-from tests.engines import open_engine
+from tests.engines import evaluate_on
 from tests.models import save_tiny_model
 from tests.reference import base_model
 
@@ -34,9 +33,7 @@ def run(world, tiny, tmp_path_factory):
 
 def evaluate_here(world, source, scratch, *overrides, data=None):
     scratch.mkdir()
-    plan = evaluation_plan(find_checkpoint(source), scratch, overrides, data and str(data), 1)
-    with open_engine(world, plan) as engine:
-        return evaluate(engine, find_checkpoint(source).config.lora).model_dump()
+    return evaluate_on(world, find_checkpoint(source), scratch, *overrides, data=data and str(data)).model_dump()
 
 
 def mean_loss(model, examples):

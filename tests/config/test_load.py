@@ -3,8 +3,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lorafit.config.engine import EngineSettings
 from lorafit.config.explain import known_keys
 from lorafit.config.load import load_config
+from lorafit.config.schema import Config
 from lorafit.config.yaml_text import dump_yaml, parse_yaml
 from lorafit.errors import InputError
 from scripts.write_config_reference import generated_files
@@ -138,6 +140,11 @@ def test_any_value_for_any_key_is_taken_or_refused_by_name(key, value):
         load_config(None, ["model.path=org/model", "data.train=org/rows", f"{key}={dump_yaml(value)}"])
     except InputError as refusal:
         assert key.partition(".")[0] in str(refusal)
+
+
+def test_a_recipe_and_an_engine_have_the_same_defaults():
+    config = Config(model={"path": "a/b"}, data={"train": "c/d"}, output_dir=".")
+    assert config.engine_settings().model_dump() == EngineSettings(model=config.model).model_dump()
 
 
 def test_the_reference_and_the_editors_schema_are_current():

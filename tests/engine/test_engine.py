@@ -17,12 +17,13 @@ from transformers import OPTConfig, OPTForCausalLM
 from lorafit import Datum, Engine, InputError, Request, RunError
 from lorafit.engine.settings import engine_plan
 from lorafit.sampling.decoding import Decoder
-from tests.engines import ThisProcess, open_engine
+from tests.engines import Lender, open_engine
 from tests.models import VOCAB
 from tests.reference import LR, TOLERANCE, base_model, random_batch, reference_logprobs
 
 # Adam's first steps are all sign, so with a smaller eps rounding noise in a tiny gradient moves a weight by LR.
 OPTIMIZER = {"eps": 1e-5, "weight_decay": 0.1}
+SECTIONS = {"train": {"compile": False, "cuda_graphs": False, "micro_batch_tokens": 48}, "optimizer": OPTIMIZER}
 SHAPES = [
     {"r": 8, "target_modules": "all-linear"},
     {"r": 3, "target_modules": ["k_proj", "down_proj"], "use_rslora": True},
@@ -31,8 +32,7 @@ PROMPTS = [[1, 20, 30], [1, *range(40, 60)]]
 
 
 def plan_of(folder, scratch, nproc=1, **sections):
-    sections |= {"train": {"compile": False, "cuda_graphs": False, "micro_batch_tokens": 48}, "optimizer": OPTIMIZER}
-    return engine_plan({"path": folder, "dtype": "float32"}, nproc, 48, 8, True, scratch, sections)
+    return engine_plan({"path": folder, "dtype": "float32"}, nproc, 48, 8, True, scratch, sections | SECTIONS)
 
 
 def weighted(seed):
@@ -58,8 +58,9 @@ def starts(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engine(world, tiny, tmp_path_factory):
-    with open_engine(world, plan_of(tiny("qwen3"), tmp_path_factory.mktemp("engine"))) as engine:
+def engine(world, tiny):
+    model = {"path": tiny("qwen3"), "dtype": "float32"}
+    with Engine(model, nproc=1, max_length=48, max_rank=8, launcher=Lender(world), **SECTIONS) as engine:
         yield engine
 
 
@@ -159,6 +160,29 @@ def test_a_saved_adapter_continues_on_another_layout(two_ranks, engine, adapter,
         assert step(loaded, 2) + step(loaded, 3) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_saved_state_names_no_task_and_loads_frozen_or_with_other_settings(engine, adapter, tmp_path):
+    data = weighted(0)[1]
+    stored = json.loads((adapter.save(tmp_path) / "checkpoint.json").read_text())["config"]
+    assert "task" not in stored and "train" not in stored["data"]
+    with engine.load(tmp_path, frozen=True) as frozen:
+        assert torch.equal(torch.cat(frozen.logprobs(data)), torch.cat(adapter.logprobs(data)))
+        with pytest.raises(InputError, match="is frozen"):
+            frozen.forward_backward(data)
+    with engine.load(tmp_path, dropout=0.5, optimizer={"eps": 0.5}) as other:
+        assert other.forward_backward(data).loss != adapter.forward_backward(data).loss
+        assert (other.settings.optimizer.eps, other.settings.optimizer.weight_decay) == (0.5, 0.1)
+
+
+@pytest.mark.parametrize("kind", ["model", "adapter", "base"])
+def test_a_teacher_scores_as_transformers_does(world, tiny, starts, tmp_path, kind):
+    examples, data = weighted(0)
+    teacher = {"model": tiny("llama3"), "adapter": starts[0], "base": tiny("qwen3")}[kind]
+    model = PeftModel.from_pretrained(base_model(tiny("qwen3")), teacher) if kind == "adapter" else base_model(teacher)
+    with open_engine(world, plan_of(tiny("qwen3"), tmp_path, teacher=teacher)) as engine:
+        found = torch.cat(engine.teacher.logprobs(data))
+    torch.testing.assert_close(found, reference_logprobs(model, examples).detach(), rtol=0, atol=TOLERANCE)
+
+
 def test_a_step_whose_wait_was_interrupted_is_counted_and_a_refused_one_is_not(engine, adapter, monkeypatch):
     adapter.forward_backward([GOOD])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -234,9 +258,8 @@ def test_ctrl_c_during_a_long_send_leaves_the_ranks_sound(two_ranks):
 
 def test_an_engine_that_is_dropped_ends_its_ranks_and_leaves_no_files(world, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with closing(ThisProcess(world)) as ranks:
-        monkeypatch.setattr("lorafit.engine.engine.Cluster", lambda *_: ranks)
-        engine = Engine(tiny("qwen3"), nproc=1, max_length=16, max_rank=2, train={"compile": False})
+    with closing((launcher := Lender(world)).ranks) as ranks:
+        engine = Engine(tiny("qwen3"), nproc=1, max_length=16, max_rank=2, train={"compile": False}, launcher=launcher)
         assert list(tmp_path.glob("lorafit-engine-*")) and not ranks.ended.done()
         del engine
         gc.collect()
@@ -422,6 +445,9 @@ def test_wrong_input_is_named_and_leaves_the_adapter_as_it_was(engine, adapter, 
         ({"data": {"shuffle": False}}, r"data\.shuffle: has no effect"),
         ({"parallel": {"tensr": 2}}, r"parallel\.tensr.*tensor"),
         ({"parallel": {"tensor": 3}}, r"parallel\.tensor"),
+        ({"data": "rows.jsonl"}, "data: should be a section"),
+        ({"recompute": {"num_layers": 2}}, r"recompute\.num_layers: has no effect"),
+        ({"teacher": "./no/such/folder"}, r"teacher\.path: .* does not exist"),
     ],
 )
 def test_an_engines_sections_are_checked_before_any_rank_starts(tiny, tmp_path, sections, message):

@@ -7,7 +7,6 @@ import runpy
 import signal
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,7 +16,6 @@ import lorafit
 from lorafit.api.objects import store_rows
 from tests import grpo, preloaded
 from tests.commands import Launched, curve, make_project, read_metrics, train_here
-from tests.engines import open_engine
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # It has no __main__ guard, and leaves a forked child behind.
@@ -55,12 +53,7 @@ def test_killing_a_caller_that_came_from_standard_input_leaves_no_rank(tiny, tmp
             child.kill()
 
 
-def test_sft_on_a_dataset_is_the_run_on_its_file(world, tiny, tmp_path, monkeypatch):
-    def in_this_process(work, assignment, *_):
-        with open_engine(world, assignment.plan) as engine:
-            work(engine, SimpleNamespace(announce=print, told_to_stop=lambda: False))
-
-    monkeypatch.setattr("lorafit.api.launch.run_on_engine", in_this_process)
+def test_sft_on_a_dataset_is_the_run_on_its_file(world, here, tiny, tmp_path):
     recipe = make_project(tmp_path, tiny("qwen3"))
     data = {"train": Dataset.from_list(rows_of(tmp_path / "train.jsonl")), "eval": rows_of(tmp_path / "eval.jsonl")}
     run = lorafit.sft(recipe, data=data, output=tmp_path / "run", lora={"target_modules": ("q_proj",)}, nproc=1)

@@ -5,9 +5,9 @@ import math
 import pytest
 from transformers import AutoConfig
 
+from lorafit.api.planning import checked_plan
 from lorafit.backends.build import model_projections
 from lorafit.config.load import load_draft
-from lorafit.engine.launch.prepare import checked_plan
 from lorafit.errors import InputError
 from lorafit.plan.weights import parameter_count
 from tests.plan.shapes import SHAPES
@@ -19,7 +19,7 @@ GEMMA4 = SHAPES / "gemma-4-26B-A4B"
 
 def plan(folder, *overrides, gpu_memory=None):
     draft = load_draft(None, ["backend=fsdp2", *overrides], {"model.path": str(folder), "data.train": __file__})
-    return checked_plan(draft, 1, gpu_memory)
+    return checked_plan(draft, 1, gpu_memory).plan
 
 
 def default_config(folder, family):

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from lorafit.adapters.resolve import adapter_spec
+from lorafit.api.planning import plan_recipe
 from lorafit.backends import kernel_check
 from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels, choose_kernels
 from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import OptimizerConfig
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import RunError
 from lorafit.kernels import check, choice, grouped
 from lorafit.kernels.attention_kernels import KERNELS

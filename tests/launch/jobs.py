@@ -21,6 +21,18 @@ class FailingRank:
     def __init__(self, world):
         self.world = world
 
+    def prepare(self, plan):
+        self.plan = plan
+
+    def load_base(self):
+        pass
+
+    def probe_memory(self):
+        pass
+
+    def kernels(self):
+        return {}
+
     def run_out_of_memory(self):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
@@ -31,3 +43,11 @@ class FailingRank:
 
     def close(self):
         pass
+
+
+class TightRank(FailingRank):
+    """The last rank has memory enough only with recompute."""
+
+    def probe_memory(self):
+        if self.plan.recompute.granularity == "none" and not self.world.is_leader:
+            self.run_out_of_memory()

@@ -17,10 +17,10 @@ NODE = """
 import sys
 from pathlib import Path
 from lorafit.config.load import load_config
-from lorafit.engine.launch.assignment import Assignment
+from lorafit.engine.launch.commands import Assignment
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.nodes import Nodes
-from lorafit.engine.launch.prepare import plan_recipe
+from lorafit.api.planning import plan_recipe
 
 model, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 config = load_config(flags={"model.path": model, "data.train": "none", "output_dir": str(folder)})

@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lorafit.api.launch import run_on_engine
+from lorafit import Engine
+from lorafit.api.planning import checked_plan
 from lorafit.config.load import load_draft
-from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.cluster import rank_variables
+from lorafit.engine.launch.commands import Assignment
+from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.launch.nodes import Nodes, find_nodes
-from lorafit.engine.launch.prepare import checked_plan
 from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
 from lorafit.plan.advice import memory_advice
 from lorafit.plan.search import leaner_plan
-from lorafit.runs.events import Started, Stepped
+from lorafit.runs.events import Stepped
 from tests import grpo
 from tests.commands import Launched, adapter_of, checkpoints_of, curve, make_project, read_metrics, train_here
 
@@ -29,9 +30,14 @@ def recipe(tiny, tmp_path, monkeypatch):
     return make_project(tmp_path, tiny("qwen3"))
 
 
-def failing(recipe, ranks=1, *overrides):
-    draft = load_draft(recipe, ["train.micro_batch_tokens=64", *overrides], {"output_dir": str(recipe.parent / "run")})
-    return Assignment(checked_plan(draft, ranks, gpu_memory=80), entry="tests.launch.jobs:FailingRank")
+def plan_of(recipe, ranks=1):
+    draft = load_draft(recipe, ["train.micro_batch_tokens=64"], {"output_dir": str(recipe.parent / "run")})
+    return checked_plan(draft, ranks, gpu_memory=80).plan
+
+
+def launcher_of(recipe, entry, nodes=None):
+    nodes = nodes or Nodes()
+    return Launcher(recipe.parent / f"run/logs/node-{nodes.rank}.log", nodes, entry=f"tests.launch.jobs:{entry}")
 
 
 def test_two_nodes_continue_a_one_node_run_on_another_layout(world, recipe, tmp_path, free_port):
@@ -67,20 +73,27 @@ def test_a_signal_to_the_second_node_saves_and_stops_a_run_that_samples_on_both(
     assert all(line["rollout_kl"] < grpo.KL_LIMIT for line in read_metrics(run))
 
 
-def errors_of_two_nodes(work, recipe, port):
-    def node(rank):
-        with pytest.raises((InputError, RunError)) as error:
-            log_file = recipe.parent / f"run/logs/node-{rank}.log"
-            run_on_engine(work, assignment, Nodes(2, rank, "127.0.0.1", port), log_file, StopSignals())
-        return type(error.value), str(error.value).partition("The ranks' own output")[0]
+def outcomes_of_two_nodes(work, recipe, port, entry="FailingRank"):
+    """What `work` returns on node 0 and the plan that node 1 ends with, or else their errors."""
 
-    assignment = failing(recipe, 2)
+    def node(rank):
+        launcher = launcher_of(recipe, entry, Nodes(2, rank, "127.0.0.1", port))
+        try:
+            if rank:
+                launcher.host(plan)
+                return launcher.plan
+            with Engine(plan, launcher=launcher) as engine:
+                return work(engine, launcher.ranks)
+        except (InputError, RunError) as error:
+            return type(error), str(error).partition("The ranks' own output")[0]
+
+    plan = plan_of(recipe, 2)
     with ThreadPoolExecutor() as pool:
         return list(pool.map(node, (0, 1)))
 
 
 def test_every_node_ends_with_the_first_real_error(recipe, free_port):
-    first, second = errors_of_two_nodes(
+    first, second = outcomes_of_two_nodes(
         lambda _, ranks: ranks.submit("raise_while_the_first_hangs").result(), recipe, free_port
     )
     assert first == second
@@ -91,7 +104,7 @@ def test_every_node_ends_with_an_error_that_the_task_had_before_they_met(recipe,
     def work(engine, ranks):
         raise InputError("rows.jsonl, line 3: is no row")
 
-    assert errors_of_two_nodes(work, recipe, free_port) == [(InputError, "rows.jsonl, line 3: is no row")] * 2
+    assert outcomes_of_two_nodes(work, recipe, free_port) == [(InputError, "rows.jsonl, line 3: is no row")] * 2
 
 
 def test_only_a_second_ctrl_c_insists_and_not_an_echo_of_the_first(monkeypatch):
@@ -120,7 +133,7 @@ def test_a_schedulers_warning_stops_the_run_and_a_hangup_under_nohup_does_not():
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_expandable_segments_do_not_reach_ranks_that_share_memory_with_vllm(recipe, name, monkeypatch, caplog):
     monkeypatch.setenv(name, "max_split_size_mb:64, expandable_segments: True")
-    sft = failing(recipe).plan
+    sft = plan_of(recipe)
     assert rank_variables(sft, Nodes())[name] == os.environ[name]
     grpo = replace(sft.changed(usage={"samples": True}), sampler="vllm")
     assert rank_variables(grpo, Nodes())[name] == "max_split_size_mb:64, expandable_segments: False"
@@ -139,32 +152,28 @@ def test_without_srun_a_job_does_not_wait_for_the_allocations_other_nodes(place,
 
 
 def test_nodes_that_were_given_different_commands_are_told_apart(recipe):
-    first, second = failing(recipe), failing(recipe, 2, "lora.rank=2")
+    first, second = (Assignment(plan_of(recipe, n), {"lora.rank": n, "--resume": False}) for n in (1, 2))
     assert second.differences(first) == ["lora.rank", "--nproc"]
 
 
-def test_a_failed_rehearsal_starts_again_with_the_next_setting(recipe, tmp_path, caplog):
-    def fits_only_once_leaner(engine, ranks):
-        if engine.plan.recompute.granularity == "none":
-            ranks.submit("run_out_of_memory").result()
-        return engine.plan.choices()
+def test_every_node_starts_again_with_a_leaner_plan_if_loading_runs_out_of_memory(recipe, free_port, caplog):
+    def work(engine, ranks):
+        assert engine.kernels == {}
+        return engine.plan
 
-    assignment = failing(recipe)
-    choices = run_on_engine(fits_only_once_leaner, assignment, Nodes(), tmp_path / "log", StopSignals())
-    assert choices == leaner_plan(assignment.plan).choices()
-    assert "Out of memory with recompute none" in caplog.text and choices in caplog.text
+    leaner = leaner_plan(plan_of(recipe, 2))
+    assert outcomes_of_two_nodes(work, recipe, free_port, "TightRank") == [leaner, leaner]
+    assert "Out of memory with recompute none" in caplog.text and leaner.choices() in caplog.text
 
 
-def test_running_out_of_memory_later_gives_the_plans_advice(recipe, tmp_path):
-    def runs_out_while_training(engine, ranks):
-        ranks.announce(Started(0, 1))
+def test_running_out_of_memory_later_gives_the_plans_advice_on_every_node(recipe, free_port, caplog):
+    def work(engine, ranks):
+        assert engine.kernels == {}
         ranks.submit("run_out_of_memory").result()
 
-    assignment, events = failing(recipe), []
-    with pytest.raises(RunError) as failure:
-        run_on_engine(runs_out_while_training, assignment, Nodes(), tmp_path / "log", StopSignals(), events.append)
-    assert len(events) == 1
-    assert memory_advice(assignment.plan) in str(failure.value) and "Traceback" not in str(failure.value)
+    for _, message in outcomes_of_two_nodes(work, recipe, free_port):
+        assert memory_advice(plan_of(recipe, 2)) in message and "Traceback" not in message
+    assert "Starting again" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from lorafit.api.planning import plan_recipe
 from lorafit.config.load import load_config
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
 from tests.commands import invoke
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from lorafit.api.planning import plan_recipe
 from lorafit.benchmark.contenders import random_weights
 from lorafit.config.load import load_config
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
 from tests.models import save_tiny_model
@@ -102,7 +102,7 @@ def compare(world, folder, overrides, fake=False):
         del base
         gc.collect()
         memory.ledger.peak = 0
-        trainer.rehearse(plan.config.data.max_length)
+        trainer.probe_memory(plan.settings.data.max_length)
     return training_phase(plan).total * GIB, memory.ledger.peak
 
 

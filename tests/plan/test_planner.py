@@ -144,7 +144,7 @@ def test_the_bridge_is_taken_only_when_needed_and_installed(monkeypatch, tmp_pat
     variant(tmp_path, "DeepSeek-V2-Lite", model_type="glm4_moe")
     monkeypatch.setattr(planner, "has_bridge", lambda: False)
     assert re.search("needs it installed.*backend=fsdp2", problems_of(tmp_path, "backend=megatron")[0])
-    assert plan_for(tmp_path).config.backend == "fsdp2"
+    assert plan_for(tmp_path).settings.backend == "fsdp2"
     assert re.search("needs it installed.*loader=native", problems_of("Qwen3-8B", "model.loader=bridge")[0])
     monkeypatch.setattr(planner, "has_bridge", lambda: True)
     assert [plan_for(model).loader for model in (tmp_path, "Qwen3-8B")] == ["bridge", "native"]
@@ -172,12 +172,12 @@ def test_the_gpus_found_are_those_that_torch_finds():
     ("model", "backend"), [("Qwen3.5-27B", "megatron"), ("gpt-oss-20b", "megatron"), ("DeepSeek-V2-Lite", "fsdp2")]
 )
 def test_the_default_backend_is_megatron_where_it_knows_the_family(model, backend):
-    assert plan_for(model).config.backend == backend
+    assert plan_for(model).settings.backend == backend
 
 
 def test_a_field_that_only_fsdp2_honours_sends_the_run_there_unless_it_needs_megatron(tmp_path):
     plan = plan_for(variant(tmp_path, "Qwen3-8B", hidden_act="gelu"))
-    assert plan.config.backend == "fsdp2" and plan.shape and "hidden_act 'gelu'" in plan.warnings[0]
+    assert plan.settings.backend == "fsdp2" and plan.shape and "hidden_act 'gelu'" in plan.warnings[0]
     assert re.search("hidden_act.*Set backend=fsdp2", problems_of(tmp_path, "parallel.pipeline=2", 2)[0])
     assert "may ignore or refuse" in problems_of(variant(tmp_path, "Qwen3-8B", partial_rotary_factor=0.5))[0]
 

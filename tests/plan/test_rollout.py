@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from lorafit.api.planning import plan_recipe
 from lorafit.config.load import load_config
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.plan import planner, rollout

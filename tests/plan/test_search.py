@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from lorafit.api.planning import plan_recipe
 from lorafit.config.load import load_config
 from lorafit.config.yaml_text import dump_yaml
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.errors import InputError
 from lorafit.plan.gpus import Gpu
 from lorafit.plan.layout import AXES, Layout, workable_layouts
@@ -111,8 +111,8 @@ def test_what_was_chosen_is_printed_in_words_that_state_it():
 
 
 def test_a_saved_config_keeps_what_was_unstated_and_so_suits_other_gpus(tmp_path):
-    first = plan_for("Qwen2.5-32B", GRPO, 4, gpu="L40S")
-    (tmp_path / "config.yaml").write_text(dump_yaml(first.config.as_recipe()))
+    first, words = plan_for("Qwen2.5-32B", GRPO, 4, gpu="L40S"), f"{GRPO} --gpu L40S --nproc 4 --json".split()
+    (tmp_path / "config.yaml").write_text(dump_yaml(json.loads(validate("Qwen2.5-32B", *words).stdout)["config"]))
     second = plan_recipe(load_config(tmp_path / "config.yaml"), 1, gpu="B200")
     assert (first.layout.data < 4, first.rollout_tensor > 1) == (True, True)
     assert (second.layout, second.rollout_tensor) == (Layout(), 1)

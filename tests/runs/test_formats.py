@@ -12,7 +12,7 @@ from lorafit.engine.settings import engine_plan
 from lorafit.runs import formats
 from lorafit.runs.history import find_checkpoint
 from tests.commands import invoke, read_metrics
-from tests.engines import open_engine
+from tests.engines import evaluate_on, open_engine
 
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "format-2-tasks/recorded.json").read_text())  # of the same runs, unbroken
@@ -56,11 +56,7 @@ def test_a_run_goes_on_with_the_settings_and_the_split_that_it_began_with(task, 
 
 
 def test_eval_scores_the_rows_that_the_run_held_out(world):
-    from lorafit.api.evaluate import evaluate, evaluation_plan
-
-    checkpoint = find_checkpoint(Path("sweep/seed-1"))
-    with open_engine(world, evaluation_plan(checkpoint, Path.cwd(), [], None, 1)) as engine:
-        comparison = evaluate(engine, checkpoint.config.lora)
+    comparison = evaluate_on(world, find_checkpoint(Path("sweep/seed-1")), Path.cwd())
     assert comparison.adapter.mean == pytest.approx(RECORDED["sweep"]["seed-1"][-1]["eval_loss"], rel=1e-6)
 
 

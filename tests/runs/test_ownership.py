@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from lorafit.api.planning import checked_plan
 from lorafit.config.load import load_draft
-from lorafit.engine.launch.prepare import checked_plan
 from lorafit.errors import InputError, RunError
 from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
 from lorafit.runs.folder import RunFolder
@@ -38,8 +38,8 @@ def users_files(folder):
 
 
 def open_writer(folder, *overrides, step=0):
-    plan = checked_plan(load_draft(RECIPE, overrides, {"output_dir": str(folder)}), 1)
-    return RunWriter(plan, {}, Checkpoint(folder, manifest_of(step)) if step else None)
+    config, plan = checked_plan(load_draft(RECIPE, overrides, {"output_dir": str(folder)}), 1)
+    return RunWriter(config, plan, {}, Checkpoint(folder, manifest_of(step)) if step else None)
 
 
 def manifest_of(step):

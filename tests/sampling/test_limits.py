@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from lorafit.api.planning import plan_recipe
 from lorafit.config.load import load_config
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.models.families import read_shape
 from lorafit.models.files import read_config
 from lorafit.plan import rollout

@@ -14,7 +14,7 @@ from lorafit.sampling import buckets
 from lorafit.sampling.vllm import sync
 from lorafit.sampling.weights import WeightSource
 from tests.commands import read_metrics, wait_until_gone
-from tests.engines import plan_for, train
+from tests.engines import plan_for, planned, planned_adapter, train
 from tests.grpo import (
     FAR,
     REQUESTS,
@@ -56,7 +56,7 @@ def case(request, vllm, world, recipe, tmp_path_factory):
         patch.setattr(buckets, "BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
         [server] = policy.rank.sampler.servers
         processes = psutil.Process(server.process.child.supervisor.pid).children(recursive=True)
-        yield SimpleNamespace(policy=policy, server=server, settings=settings, config=plan.config, processes=processes)
+        yield SimpleNamespace(policy=policy, server=server, settings=settings, processes=processes)
     wait_until_gone(processes)
 
 
@@ -73,7 +73,7 @@ def test_the_base_is_served_after_an_adapter(case):
 
 
 def test_completions_end_where_they_should(case):
-    case.policy.adapter = case.policy.engine.adapter_for(case.config)
+    case.policy.adapter = planned_adapter(case.policy.engine)
     check_endings(case.policy, load_tokenizer(case.config.model), STOP)
 
 
@@ -90,23 +90,23 @@ def test_its_metrics_show_progress_while_it_samples(case):
 
 
 def test_a_run_stays_on_policy(case, recipe, tmp_path):
-    lines = read_metrics(train(case.policy.engine, plan_for(recipe, tmp_path, *case.settings).config))
+    lines = read_metrics(train(case.policy.engine, planned(recipe, tmp_path, *case.settings).config))
     assert len(lines) == 4
     assert all(line["rollout_kl"] < VLLM_KL_LIMIT and line["sync_s"] > 0 and line["grad_norm"] > 0 for line in lines)
 
 
 @pytest.mark.parametrize("case", ["colocated_adapter", "apart_merged"], indirect=True)
 def test_a_run_stays_on_policy_over_several_turns(case, recipe, tmp_path):
-    config = plan_for(recipe, tmp_path, *multi_turn(recipe.parent), *case.settings, "train.steps=2").config
+    config = planned(recipe, tmp_path, *multi_turn(recipe.parent), *case.settings, "train.steps=2").config
     assert len(check_multi_turn(train(case.policy.engine, config), VLLM_KL_LIMIT)) == 2
 
 
 def test_a_run_whose_sync_sends_nothing_new_stops_before_step_1(case, world, recipe, tmp_path, monkeypatch):
-    rank, fresh = case.policy.rank, Policy(case.policy.engine, case.policy.engine.adapter_for(case.config))
+    rank, fresh = case.policy.rank, Policy(case.policy.engine, planned_adapter(case.policy.engine))
     first = [list(part) for part in WeightSource(rank.plan, world).parts(rank.trainer, fresh.state, rank.sampler.needs)]
     monkeypatch.setattr(WeightSource, "parts", lambda *_: first)
     with pytest.raises(RunError, match="does not serve the policy being trained"):
-        train(case.policy.engine, plan_for(recipe, tmp_path, *case.settings).config)
+        train(case.policy.engine, planned(recipe, tmp_path, *case.settings).config)
     assert not read_metrics(tmp_path)
 
 

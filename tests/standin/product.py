@@ -8,11 +8,11 @@ import torch
 import lorafit.backends.fsdp2.trainer
 import lorafit.backends.megatron.trainer  # noqa: F401  (both are imported before a case is forked)
 from lorafit.adapters.resolve import adapter_spec
+from lorafit.api.planning import plan_recipe
 from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
-from lorafit.engine.launch.prepare import plan_recipe
 from lorafit.engine.losses import bind
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase

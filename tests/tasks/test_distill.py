@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import lorafit
-from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.runs.history import find_checkpoint
 from lorafit.runs.report.page import report_page
 from tests.commands import curve, invoke, read_metrics, train_here
-from tests.engines import open_engine
+from tests.engines import evaluate_on
 from tests.grpo import make_project, multi_turn, read_rollouts
 from tests.models import save_tiny_model
 from tests.reference import base_model
@@ -107,11 +106,8 @@ def test_a_run_stopped_within_a_rollout_resumes_exactly(world, recipe, settings,
 
 def test_eval_compares_the_means_over_tokens(world, recipe, teacher, unbroken, tmp_path):
     checkpoint = find_checkpoint(unbroken)
-    with (
-        open_engine(world, evaluation_plan(checkpoint, tmp_path, ["grpo.reward=gsm8k"], None, 1)) as engine,
-        taught_episodes() as calls,
-    ):
-        result = evaluate(engine, checkpoint.config.lora)
+    with taught_episodes() as calls:
+        result = evaluate_on(world, checkpoint, tmp_path, "grpo.reward=gsm8k")
     students = base_model(recipe.parent / "model"), with_adapter(recipe, unbroken / "adapter")
     for figure, student, episodes in zip((result.base, result.adapter), students, calls, strict=True):
         expected = logprobs_of(student, episodes, 1) - logprobs_of(teacher, episodes, 1)

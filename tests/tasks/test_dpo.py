@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.api.evaluate import evaluate, evaluation_plan
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
@@ -21,7 +20,7 @@ from lorafit.engine.adapter import Policy
 from lorafit.errors import InputError
 from lorafit.runs.history import find_checkpoint
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics
-from tests.engines import open_engine, plan_for, train_on
+from tests.engines import evaluate_on, open_engine, plan_for, train_on
 from tests.reference import TOLERANCE, base_model, random_adapter
 from tests.tasks.test_sft import stop_after
 
@@ -212,8 +211,7 @@ def test_a_run_resumed_in_a_later_epoch_equals_the_unbroken_one(world, recipe, t
 
 def test_eval_compares_with_the_policy_that_the_run_started_from(world, continued, tmp_path):
     checkpoint, last = find_checkpoint(continued), read_metrics(continued)[-1]
-    with open_engine(world, evaluation_plan(checkpoint, tmp_path, [], None, 1)) as engine:
-        comparison = evaluate(engine, checkpoint.config.lora)
+    comparison = evaluate_on(world, checkpoint, tmp_path)
     rows = {row.metric: row for row in (comparison, *comparison.more)}
     assert {name: rows[name].adapter.mean for name in FIGURES} == pytest.approx(
         {name: last[f"eval_{name}"] for name in FIGURES}, abs=1e-5

@@ -21,7 +21,7 @@ from lorafit.sampling import build
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.tasks import grpo
 from tests.commands import adapter_of, checkpoints_of, read_metrics, train_here
-from tests.engines import open_engine, plan_for, train, train_on
+from tests.engines import open_engine, planned, train, train_on
 from tests.grpo import KL_LIMIT, make_project, read_rollouts
 from tests.tokenizer import tiny_tokenizer
 
@@ -121,12 +121,12 @@ def test_fewer_prompts_than_ranks(two_ranks, world, recipe, tmp_path):
 
 
 def test_a_run_on_a_used_engine_is_the_run_alone(world, recipe, busy, unbroken, tmp_path):
-    plan = plan_for(recipe, tmp_path / "run", *busy)
-    failing = plan_for(recipe, tmp_path / "failed", with_reward(tmp_path, "misspelt"), "lora.target_modules=[v_proj]")
+    config, plan = planned(recipe, tmp_path / "run", *busy)
+    failing = planned(recipe, tmp_path / "failed", with_reward(tmp_path, "misspelt"), "lora.target_modules=[v_proj]")
     with open_engine(world, plan) as engine:
         with pytest.raises(RunError, match="misspelt"):
             train(engine, failing.config)
-        assert figures(train(engine, plan.config)) == figures(unbroken)
+        assert figures(train(engine, config)) == figures(unbroken)
         assert not engine._session.ranks.rank.adapters
 
 

@@ -8,7 +8,7 @@ from lorafit.api.evaluate import evaluate
 from lorafit.errors import RunError
 from lorafit.runs.report.page import report_page
 from tests.commands import read_metrics, train_here
-from tests.engines import open_engine, plan_for, train_on
+from tests.engines import open_engine, planned, train_on
 from tests.grpo import KL_LIMIT, check_multi_turn, make_project, multi_turn, read_rollouts
 from tests.tokenizer import TEMPLATE
 
@@ -102,9 +102,9 @@ def test_a_run_stopped_with_episodes_waiting_resumes_on_other_ranks(
 
 
 def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
-    plan = plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
+    config, plan = planned(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
     with open_engine(world, plan) as engine:
-        result = evaluate(engine, plan.config.lora)
+        result = evaluate(engine, config, config.lora)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
 
 

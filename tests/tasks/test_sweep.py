@@ -54,7 +54,7 @@ def test_each_point_is_the_run_that_it_would_be_alone_on_one_load(world, recipe,
     common = ["data.eval=eval.jsonl", "lora.dropout=0.1"]
     output = sweep(recipe, *common, "--sweep=lora.target_modules=[q_proj,v_proj],all-linear", "--sweep=lora.rank=2,8")
     assert (len(bases), len(loads)) == (1, 1)
-    assert (here.plans[0].config.lora.rank, here.plans[0].config.lora.target_modules) == (8, "all-linear")
+    assert (here.plans[0].settings.lora.rank, here.plans[0].settings.lora.target_modules) == (8, "all-linear")
     scores = {}
     for label, targets in {"q_proj-v_proj": "[q_proj,v_proj]", "all-linear": "all-linear"}.items():
         for rank in (2, 8):

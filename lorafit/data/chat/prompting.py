@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lorafit.config.engine import EngineSettings
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import HELLO, ChatTemplate
@@ -21,7 +22,7 @@ TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 BOS = "{{- bos_token }}"
 
 
-def new_prompting(config: Config, tokenizer: Tokenizer | None) -> Prompting:
+def new_prompting(config: Config | EngineSettings, tokenizer: Tokenizer | None) -> Prompting:
     """Decides for a run that begins now. What the config does not state comes from the adapter that it continues."""
     model, adapter = config.model, config.lora.from_adapter
     start = Prompting.read(Path(adapter)) if adapter else Prompting()

@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from lorafit.config.engine import EngineSettings
 from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation
@@ -87,7 +88,7 @@ class Renderer:
         self.model, self.tokenizer, self.prompting = model, tokenizer, prompting
 
     @classmethod
-    def new(cls, config: Config) -> "Renderer":
+    def new(cls, config: Config | EngineSettings) -> "Renderer":
         """Makes the renderer of a run that begins now."""
         tokenizer = load_tokenizer(config.model)
         return cls(config.model, tokenizer, new_prompting(config, tokenizer))._with_template()

@@ -15,8 +15,18 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.commands import STOP, Command, Done, Exited, Joined, Logged, Pending, Reply, StartRanks
+from lorafit.engine.launch.commands import (
+    STOP,
+    Assignment,
+    Command,
+    Done,
+    Exited,
+    Joined,
+    Logged,
+    Pending,
+    Reply,
+    StartRanks,
+)
 from lorafit.engine.launch.failure import Failure, OutOfMemory, death_of, publish, published
 from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.launch.signals import StopSignals
@@ -171,7 +181,7 @@ class Cluster:
         where = f"The ranks' own output is in {self.log_file}"
         if failure.kind == "memory":
             message = "\n".join([*failure.problems, memory_advice(self.assignment.plan), where])
-            return OutOfMemory(message, was_training=failure.was_training or self._signals.can_save)
+            return OutOfMemory(message, after_loading=failure.after_loading)
         return RunError("\n".join([*failure.problems, where]))
 
     def _watch(self) -> None:

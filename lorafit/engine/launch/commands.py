@@ -2,16 +2,32 @@
 
 import itertools
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from lorafit.engine.launch.assignment import Assignment
 from lorafit.engine.launch.failure import Failure
 from lorafit.engine.launch.nodes import Nodes
+from lorafit.plan.plan import Plan
 
+RANK = "lorafit.engine.rank:Rank"
 STOP = "stop"  # tells a rank that the launcher has had a signal
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a launcher asks of its ranks."""
+
+    plan: Plan
+    request: Mapping[str, Any] = field(default_factory=dict)  # the user's keys and flags, on which all nodes must agree
+    entry: str = RANK  # a class, as `module:name`, which is made with the World and whose methods are the commands
+
+    def differences(self, other: "Assignment") -> list[str]:
+        """The layouts are not compared: unequal nodes may each choose another, and all take node 0's."""
+        ours, theirs = ({**each.request, "--nproc": each.plan.layout.ranks} for each in (self, other))
+        return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
 
 
 @dataclass(frozen=True)

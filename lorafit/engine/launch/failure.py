@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class OutOfMemory(RunError):
-    def __init__(self, message: str, was_training: bool = False) -> None:
+    def __init__(self, message: str, after_loading: bool = False) -> None:
         super().__init__(message)
-        self.was_training = was_training
+        self.after_loading = after_loading
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Failure:
     # `lost peer` is what the other ranks see of a failure; the cause is elsewhere. `closed` is no fault at all.
     kind: Literal["input", "run", "memory", "lost peer", "closed"]
     problems: list[str]
-    was_training: bool = False
+    after_loading: bool = False
 
     @classmethod
     def of(cls, error: BaseException, who: str) -> "Failure":

@@ -17,8 +17,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from lorafit.engine.launch.assignment import Assignment
-from lorafit.engine.launch.commands import STOP, Command, Done, Joined, Logged, Refused, Reply, StartRanks
+from lorafit.engine.launch.commands import STOP, Assignment, Command, Done, Joined, Logged, Refused, Reply, StartRanks
 from lorafit.engine.launch.failure import Failure
 from lorafit.engine.launch.nodes import interface_to_peers, meeting
 from lorafit.engine.launch.signals import stop_signals
@@ -26,7 +25,7 @@ from lorafit.errors import InputError
 from lorafit.plan.plan import Plan
 from lorafit.plan.requirements import ON_THE_CPU
 from lorafit.processes import set_name
-from lorafit.runs.events import Event, Started
+from lorafit.runs.events import Event
 from lorafit.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class Worker:
         self._launch, self._local_rank, self._nproc, self._stop = launch, local_rank, nproc, stop
         self._line, self._sending = line, threading.Lock()
         self._inbox: SimpleQueue[bytes] = SimpleQueue()
-        self._is_training = False
+        self._has_loaded = False
 
     def run(self) -> None:
         rank = self._launch.nodes.rank * self._nproc + self._local_rank
@@ -78,7 +77,7 @@ class Worker:
         except (Exception, SystemExit) as error:
             with suppress(OSError):  # the error may be that the log's disk is full
                 traceback.print_exc()
-            self.send(replace(Failure.of(error, f"Rank {rank}"), was_training=self._is_training))
+            self.send(replace(Failure.of(error, f"Rank {rank}"), after_loading=self._has_loaded))
             os._exit(1)  # an orderly exit could wait for ever on the other ranks
 
     def send(self, message: Any) -> None:
@@ -127,7 +126,7 @@ class Worker:
     def _agree(self, own: Assignment) -> None:
         """Each node planned for itself. All follow node 0, once it is clear that they were asked for the same run."""
         first, attempt = self.world.on_leader(lambda: (own, uuid.uuid4().hex[:8]))
-        self.send(Joined(RunFolder(first.plan.config.output_dir).logs / f"failure-{attempt}.json"))
+        self.send(Joined(RunFolder(first.plan.settings.output_dir).logs / f"failure-{attempt}.json"))
         if different := own.differences(first):
             raise InputError(
                 f"{', '.join(different)}: rank {self.world.rank} differs from node 0; give all nodes one command"
@@ -138,7 +137,7 @@ class Worker:
         return pickle.loads(self.world.on_leader(self._inbox.get))
 
     def _obey(self, command: Command, service: Any) -> None:
-        own: dict[str, Any] = {"announce": self._announce, "told_to_stop": self._told_to_stop}
+        own: dict[str, Any] = {"announce": self._announce, "told_to_stop": self._told_to_stop, "loaded": self._loaded}
         method = own.get(command.method) or getattr(service, command.method)
         try:
             reply = Reply(command.number, method(*command.arguments))
@@ -148,9 +147,13 @@ class Worker:
             self.send(reply)
 
     def _announce(self, event: Event) -> None:
-        self._is_training |= isinstance(event, Started)
         if self._local_rank == 0 and not self.world.is_leader:
             self.send(event)
+
+    def _loaded(self) -> None:
+        """From here on, no node starts again after a lack of memory. The barrier makes all of them agree on that."""
+        self.world.barrier()
+        self._has_loaded = True
 
     def _told_to_stop(self) -> bool:
         return self.world.any(self._stop.is_set)

@@ -34,7 +34,7 @@ class Follower:
     def submit(self, engine: int, requests: Sequence[Request]) -> NoReturn:
         raise IndexError(engine)
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """It holds nothing."""
 
 
@@ -47,5 +47,5 @@ def place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stack
         world = replace(world, size=1)
     servers, sync = join_servers(plan, world, stack) if rollout.servers else start_servers(plan, world, model, stack)
     sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout, stop_ids)))
-    sampler.rest()
+    sampler.sleep()
     return sampler

@@ -56,7 +56,7 @@ class VllmSampler:
         self.weights.base_transport.send(broadcast_buckets(self.world, weights))
         self.has_loaded_base = True
         self._wake("kv_cache")  # as after a sync
-        self.rest()
+        self.sleep()
 
     def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         self._wake("weights")  # the cache comes after, which leaves room for the buckets
@@ -66,7 +66,7 @@ class VllmSampler:
     def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
         return [self.threads.submit(self._complete, self.servers[engine], request) for request in requests]
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self.rollout.colocate:
             post_all(self.servers, "/sleep", level=self.weights.sleep_level)
             self.world.barrier()  # no rank takes its GPU back before its engine has left it

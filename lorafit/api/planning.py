@@ -1,28 +1,30 @@
-"""From a command line to a plan, with every problem on the way reported together.
-
-It imports torch only for a model whose family has no specs.
-"""
+"""Planning a recipe: its engine's plan, its defaults that follow the model, and the checks that only a recipe needs."""
 
 import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorafit.config.defaults import choose_length, default_lr
 from lorafit.config.load import Draft
-from lorafit.config.model import ModelConfig
 from lorafit.config.reward import BUILT_IN_REWARDS
 from lorafit.config.schema import Config
+from lorafit.engine.settings import survey_model
 from lorafit.errors import InputError
 from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
-from lorafit.plan.gpus import find_gpus
+from lorafit.plan.gpus import find_gpus, nproc_problems
 from lorafit.plan.plan import Plan
-from lorafit.plan.planner import Survey, make_plan
+from lorafit.plan.planner import make_plan
 from lorafit.plan.report import assumptions
 
 SHORT_ROW = 256  # tokens
+
+
+class PlannedRecipe(NamedTuple):
+    config: Config  # with the backend and the learning rate filled in
+    plan: Plan
 
 
 def checked_plan(
@@ -33,27 +35,19 @@ def checked_plan(
     *,
     gpu: str | None = None,
     nodes: int = 1,
-) -> Plan:
+) -> PlannedRecipe:
+    """Plan a draft, or raise its own problems together with those of its plan."""
     draft = replace(draft, config=_with_assumed_length(draft.config))
+    check_memory &= not draft.faulty_keys  # with defaults in place of those, the estimate would be of another run
     try:
-        # An estimate made with defaults in place of faulty keys would be of another run.
-        plan = plan_recipe(
-            draft.config,
-            ranks,
-            gpu_memory,
-            check_memory and not draft.faulty_keys,
-            gpu=gpu,
-            nodes=nodes,
-            surveyor=_survey,
-        )
+        plan = plan_recipe(draft.config, ranks, gpu_memory, check_memory, gpu=gpu, nodes=nodes, surveyor=survey_model)
     except InputError as error:
         raise InputError(*draft.with_problems(error.problems).problems) from None
-    config = draft.checked().model_copy(update={"backend": plan.config.backend})
+    config = draft.checked().model_copy(update={"backend": plan.settings.backend})
     if config.optimizer.lr is None:
         family, hidden = (plan.sizes.family, plan.sizes.hidden) if plan.sizes else (None, None)
-        lr = default_lr(config.task, family, hidden)
-        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": lr})})
-    return replace(plan, config=config, warnings=(*config.warnings(), *plan.warnings))
+        config = config.changed(optimizer={"lr": default_lr(config.task, family, hidden)})
+    return PlannedRecipe(config, replace(plan, warnings=(*config.warnings(), *plan.warnings)))
 
 
 def plan_recipe(
@@ -68,7 +62,6 @@ def plan_recipe(
         raise InputError(*error.problems, *problems) from None
     if problems:
         raise InputError(*problems)
-    plan = replace(plan, config=config.model_copy(update={"backend": plan.settings.backend}))
     return replace(plan, warnings=(*plan.warnings, *_sampling_warnings(config))) if config.samples else plan
 
 
@@ -152,17 +145,11 @@ def _with_assumed_length(config: Config) -> Config:
     return config.model_copy(update={"data": config.data.assuming(max_length=length)})
 
 
-def _survey(model: ModelConfig) -> Survey:
-    from lorafit.backends.build import survey_model
-
-    return survey_model(model)
-
-
 def ranks_here(draft: Draft, nproc: int | None, nodes: int, is_elsewhere: bool = False) -> tuple[Draft, int | None]:
-    """The job's ranks, or None to leave them to the plan; the draft gains a problem if this node lacks the GPUs."""
-    gpus, for_vllm = 0 if is_elsewhere else len(find_gpus()), draft.config.rollout.own_gpus
-    if nproc and gpus and nproc > gpus:
-        draft = draft.with_problems([f"--nproc: each rank needs a GPU, and this node shows {gpus}; use at most that"])
-    if nproc is None and nodes > 1 and not is_elsewhere:
-        nproc = max(gpus - for_vllm, 1)
+    """Count the job's ranks, or give None to leave that to the plan. The draft gains a problem if GPUs are lacking."""
+    if is_elsewhere:
+        return draft, nproc and nproc * nodes
+    draft = draft.with_problems(nproc_problems(nproc))
+    if nproc is None and nodes > 1:
+        nproc = max(len(find_gpus()) - draft.config.rollout.own_gpus, 1)
     return draft, nproc and nproc * nodes
