@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lorafit.config.defaults import choose_length, default_lr
+from lorafit.config.grpo import BUILT_IN_REWARDS
 from lorafit.config.load import Draft
-from lorafit.config.reward import BUILT_IN_REWARDS
 from lorafit.config.schema import Config
 from lorafit.engine.settings import survey_model
 from lorafit.errors import InputError

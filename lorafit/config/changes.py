@@ -20,7 +20,7 @@ SHARED_NAMES = {
     "model.path", "data.train", "data.eval", "lora.from_adapter", "grpo.reward", "grpo.tools", "grpo.environment",
     "distill.teacher",
 }  # fmt: skip
-ENTRY_KEYS = ("path", "name", "config", "split", "weight", "style")  # of a source or a reward
+ENTRY_KEYS = ("path", "name", "config", "split", "weight", "style")  # these keys of a source or a reward may be shared
 
 
 def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def changed_keys(old: Config, new: Config) -> dict[str, str]:
 
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By `section.key`. A key's own value stays whole, even if it is a mapping."""
+    """Flatten the settings to `section.key`. A key's own value stays whole, even if it is a mapping."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}

@@ -37,7 +37,7 @@ def dotted(place: Place) -> str:
 
 
 def explain(error: ValidationError, tree: dict[str, Any], root: type[Section] = Config) -> dict[Place, list[str]]:
-    """The problems at each place that has any."""
+    """Word the problems, by their place in the recipe."""
     by_place: dict[Place, list[ErrorDetails]] = {}
     for details in error.errors():
         by_place.setdefault(_place(details, tree), []).append(details)
@@ -67,7 +67,7 @@ def _reword(place: Place, errors: list[ErrorDetails], root: type[Section]) -> It
     elif "value_error" in by_type:
         message = by_type["value_error"]["msg"].removeprefix("Value error, ")
         yield message if message.startswith(key) else f"{key}: {message}"
-    elif "dict_type" in by_type and len(by_type) == 1:  # free-form, so its text may hold a secret
+    elif "dict_type" in by_type and len(by_type) == 1:  # such a value may hold a secret, so it is not shown
         yield f"{key}: should be {EXPECTED['dict_type']}"
     else:
         expected = " or ".join(dict.fromkeys(map(_expected, errors)))

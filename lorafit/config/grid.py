@@ -16,11 +16,12 @@ from lorafit.config.load import SECTIONS
 from lorafit.config.yaml_text import parse_yaml
 from lorafit.errors import InputError
 
-# What an engine and its sampler are built from: whole sections, and keys.
-ENGINE_SECTIONS = ("model", "parallel", "recompute", "megatron", "rollout", "distill")
-ENGINE_KEYS = (
+# An engine and its sampler are built from these sections and keys, so a sweep cannot vary them.
+FIXED_SECTIONS = ("model", "parallel", "recompute", "megatron", "rollout", "distill")
+FIXED_KEYS = (
     "backend", "data.packing", "train.micro_batch_tokens", "train.share_prefixes", "train.compile", "train.cuda_graphs",
 )  # fmt: skip
+# These go with each request to the sampler, so it can.
 REQUEST_KEYS = ("rollout.temperature", "rollout.max_new_tokens", "rollout.stop", "rollout.overlap")
 LIST_KEYS = (
     "lora.target_modules", "lora.exclude_modules", "optimizer.betas", "grpo.reward", "grpo.tools", "rollout.stop",
@@ -39,13 +40,13 @@ class Axis:
 
     @classmethod
     def parse(cls, word: str) -> "Axis":
-        """KEY=A,B,C, with each value written as in a setting."""
+        """Read KEY=A,B,C, where each value is written as in a setting."""
         key, _, text = (part.strip() for part in word.partition("="))
         pieces = [piece.strip() for piece in _split(text)]
         if not all([*key.split("."), *pieces]):
             raise InputError(f"--sweep {word}: write KEY=A,B,C with no spaces, such as optimizer.lr=1e-4,3e-4")
         values = [parse_yaml(piece, key) for piece in pieces]
-        if len(values) == 1 and isinstance(values[0], list):  # brackets around them all
+        if len(values) == 1 and isinstance(values[0], list):  # the user put brackets around them all
             if key in LIST_KEYS and not any(isinstance(value, list) for value in values[0]):
                 raise InputError(
                     f"{key}: {text} could be one value or several. Leave out the brackets for a point with each, "
@@ -57,7 +58,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Point:
-    name: str  # of its folder, and of its model in vLLM, which takes no `=` or `,`
+    name: str  # it names the folder, and the model in vLLM, which takes no `=` or `,`
     settings: dict[str, Any]
 
     @property
@@ -66,7 +67,7 @@ class Point:
 
 
 def make_grid(axes: Sequence[Axis], overrides: Sequence[str], flags: Mapping[str, Any]) -> list[Point]:
-    """Every combination; the last axis varies fastest. `overrides` and `flags` are the command's other settings."""
+    """List every combination, the last axis fastest. `overrides` and `flags` are the command's other settings."""
     if problems := list(_problems(axes, overrides, flags)):
         raise InputError(*dict.fromkeys(problems))
     keys, order = [axis.key for axis in axes], {key: place for place, key in enumerate(known_keys())}
@@ -75,7 +76,7 @@ def make_grid(axes: Sequence[Axis], overrides: Sequence[str], flags: Mapping[str
     for choice in product(*(zip(axis.values, _labels(axis.values), strict=True) for axis in axes)):
         values, labels = (dict(zip(keys, part, strict=True)) for part in zip(*choice, strict=True))
         parts = []
-        for key in sorted(keys, key=lambda key: (order.get(key, len(order)), key)):  # whatever order they were typed in
+        for key in sorted(keys, key=lambda key: (order.get(key, len(order)), key)):  # the typed order must not matter
             last = key.rpartition(".")[2]
             parts.append(f"{_label(last if short[last] == 1 else key)}-{labels[key]}")
         name = "_".join(parts)
@@ -84,12 +85,12 @@ def make_grid(axes: Sequence[Axis], overrides: Sequence[str], flags: Mapping[str
 
 
 def as_text(value: Any) -> str:
-    """As YAML reads it back."""
+    """Write a value so that YAML reads it back."""
     return _number(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
 
 
 def _split(text: str) -> Iterator[str]:
-    """At the commas outside brackets and quotes."""
+    """Split at the commas outside brackets and quotes."""
     depth = start = 0
     for match in PUNCTUATION.finditer(text):
         depth += (match[0] in ("[", "{")) - (match[0] in ("]", "}"))
@@ -115,7 +116,7 @@ def _problems(axes: Sequence[Axis], overrides: Sequence[str], flags: Mapping[str
         for key in (leaves := _leaves(axis.key, axis.values)):
             if key in ("task", "output_dir"):
                 yield f"{key}: cannot be swept; a sweep is one command, with a folder for each point under --output"
-            elif key in ENGINE_KEYS or (key.partition(".")[0] in ENGINE_SECTIONS and key not in REQUEST_KEYS):
+            elif key in FIXED_KEYS or (key.partition(".")[0] in FIXED_SECTIONS and key not in REQUEST_KEYS):
                 yield f"{key}: cannot be swept, as it needs another engine and all points share one; run each by itself"
             elif any(_overlap(key, other) for other in swept):
                 yield f"{key}: is swept twice; give all its values together"
@@ -135,7 +136,7 @@ def _overlap(one: str, other: str) -> bool:
 
 
 def _labels(values: Sequence[Any]) -> list[str]:
-    """One that is long, empty or like another ends in a digest of its value. Some file systems ignore case."""
+    """A label that is long, empty or like another ends in a digest of its value. Some file systems ignore case."""
     labels = [_label(value) for value in values]
     counts = Counter(label.lower() for label in labels)
     return [
@@ -148,12 +149,12 @@ def _labels(values: Sequence[Any]) -> list[str]:
 
 def _label(value: Any) -> str:
     if isinstance(value, dict):
-        value = [part for item in value.items() if item[0] != "args" for part in item]  # a reward's may hold a key
+        value = [part for item in value.items() if item[0] != "args" for part in item]  # `args` may hold a key
     if isinstance(value, list):
         return "-".join(map(_label, value)) or "none"
     if not isinstance(value, str):
         return as_text(value)
-    name = re.split(r"/|\.py:", value.rstrip("/"))[-1]  # of a file, or of a function in one
+    name = re.split(r"/|\.py:", value.rstrip("/"))[-1]  # keep the file's name, or the function's
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")
 
 

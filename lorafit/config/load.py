@@ -1,4 +1,4 @@
-"""Defaults, then the recipe, then the command line."""
+"""Loading a recipe. The command line overrides the recipe, and the recipe overrides the defaults."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Draft:
     faulty_keys: frozenset[str]
 
     def with_problems(self, problems: Iterable[str]) -> "Draft":
-        """Add those that are not merely about a default that stands in for a faulty key."""
+        """Add problems, except those that are only about a default that stands in for a faulty key."""
         new = [problem for problem in problems if not any(key in problem for key in self.faulty_keys if "." in key)]
         return Draft(self.config, tuple(dict.fromkeys([*self.problems, *new])), self.faulty_keys)
 
@@ -148,7 +148,7 @@ def _validate(tree: dict[str, Any], problems: list[str]) -> Draft:
             _take_out(tree, place[:2])
         for section, name in REQUIRED.items():
             if name not in tree.setdefault(section, {}):
-                tree[section][name] = "(unset)"  # neither a file nor a hub id
+                tree[section][name] = "(unset)"  # this can be neither a file nor a hub id
                 faulty.add(f"{section}.{name}")
 
 

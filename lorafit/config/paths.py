@@ -31,7 +31,7 @@ class Written(str):
         return written
 
     def as_path(self) -> str:
-        # Not resolve(): a link's own name and suffix are the ones that the user means.
+        # resolve() would follow a link, whose own name and suffix are the ones that the user means.
         return os.path.normpath(self.folder / os.path.expanduser(self))  # noqa: PTH111
 
 
@@ -45,7 +45,7 @@ def written_under(folder: Path, value: Any) -> Any:
 
 
 def absolute(value: Any) -> Any:
-    """A path that need not exist."""
+    """Make a path absolute. It need not exist."""
     if not isinstance(value, Written):
         return value
     if not value.strip():
@@ -54,7 +54,7 @@ def absolute(value: Any) -> Any:
 
 
 def existing(value: Any) -> Any:
-    """A path, or a pattern, that must name something."""
+    """Make a path or a pattern absolute, and refuse one that names nothing."""
     path = absolute(value)
     if isinstance(value, Written) and not _names_something(path):
         raise ValueError(f"{path} does not exist; a relative path here starts from {value.folder}")
@@ -69,7 +69,7 @@ def existing_or_hub_id(value: Any) -> Any:
 
 
 def python_object(value: Any) -> Any:
-    """`file.py:name`, whose file must exist."""
+    """Check the form `file.py:name`, and that the file exists."""
     if not isinstance(value, str):
         return value
     file, _, name = value.rpartition(":")

@@ -47,7 +47,7 @@ class RolloutConfig(Section):
 
     @property
     def servers(self) -> list[str]:
-        """The outside servers' roots."""
+        """The root URL of each server at `server_url`."""
         urls = [self.server_url] if isinstance(self.server_url, str) else self.server_url or []
         return list(map(server_root, urls))
 
@@ -101,5 +101,5 @@ def check_server_url(url: str) -> str:
 
 
 def server_root(url: str) -> str:
-    """Without the `/v1` that OpenAI clients want."""
+    """Remove the `/v1` that OpenAI clients want."""
     return url.rstrip("/").removesuffix("/v1")

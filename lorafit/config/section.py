@@ -11,7 +11,7 @@ def _or_auto(schema: dict[str, Any]) -> None:
     schema |= {"anyOf": [number, {"const": "auto"}], "default": "auto"}
 
 
-# Marks a key that is chosen from the rows unless it is stated. Until they are read, it has its field's default.
+# This marks a key that is chosen from the rows unless it is stated. Until they are read, it has its field's default.
 FOLLOWS_DATA = _or_auto
 
 
@@ -63,5 +63,5 @@ class Section(BaseModel):
         return [key for key in keys if getattr(self, key) != fields[key].get_default(call_default_factory=True)]
 
     def problems(self) -> Iterator[str]:
-        """Settings of this section that do not go together. Each message starts with its full key."""
+        """Find the settings of this section that do not go together. Each message starts with its full key."""
         yield from ()

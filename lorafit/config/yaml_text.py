@@ -11,8 +11,8 @@ from lorafit.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
-MAX_VALUES = 10_000  # with aliases expanded
-MAX_CHARACTERS = 4_000_000  # likewise
+MAX_VALUES = 10_000  # this limit and the next count what aliases expand to
+MAX_CHARACTERS = 4_000_000
 
 TAG = "tag:yaml.org,2002:"
 INT = re.compile(r"[-+]?[0-9][0-9_]{0,99}$")
@@ -27,7 +27,7 @@ PLAIN_TAGS = {TAG + name for name in ("bool", "null", "merge", "str", "int", "fl
 
 
 class RecipeLoader(yaml.SafeLoader):
-    """Checks the limits while it reads, so that nothing large is ever built."""
+    """It checks the limits while it reads, so that nothing large is ever built."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag in KEPT_RESOLVERS]
@@ -84,7 +84,7 @@ class RecipeLoader(yaml.SafeLoader):
 
 
 class RecipeDumper(yaml.SafeDumper):
-    """Quotes any text that either this loader or another program's would read as a number."""
+    """It quotes any text that either our loader or another program's would read as a number."""
 
 
 for dialect in (RecipeLoader, RecipeDumper):

@@ -53,10 +53,12 @@ WRITTEN = re.compile(
 
 def upgrade_config(stored: Plain) -> Plain:
     """A run's config.yaml, or a checkpoint's config, with today's keys."""
-    config = deepcopy(stored)
+    # Version 0.1's checkpoints also hold the other tasks' sections, with the defaults of that time.
+    unused = {section for section, tasks in TASKS_OF_SECTION.items() if stored.get("task") not in tasks}
+    config = {name: deepcopy(value) for name, value in stored.items() if name not in unused}
     for key, value in ADDED_KEYS.items():
         section, name = key.split(".")
-        if section not in TASKS_OF_SECTION or config.get("task") in TASKS_OF_SECTION[section]:
+        if section not in unused:
             config.setdefault(section, {}).setdefault(name, value)
     for key in REMOVED_KEYS:
         section, name = key.split(".")
