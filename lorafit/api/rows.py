@@ -23,10 +23,10 @@ from lorafit.config.model import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Dataset, Splits
-from lorafit.data.packing.packs import computed_tokens, plan_packs
-from lorafit.data.pairs import as_examples, load_pairs
+from lorafit.data.pairs import load_pairs
 from lorafit.data.rated import count_labels, load_rated
 from lorafit.data.sft import load_sft
+from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, model_folder, read_config, read_json, settings_folder
 from lorafit.models.tokenizer import load_tokenizer
@@ -39,7 +39,6 @@ from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint
 
-SAMPLED_EXAMPLES = 1000  # for the estimate of speed
 MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
 
 
@@ -180,26 +179,11 @@ def _workload(config: Config, plan: Plan, rows: Dataset[Any]) -> Workload:
         shares_prompts = config.data.packing and config.train.share_prefixes
         sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
     else:
-        target_share, sharing = _sample_batches(config, plan, rows)
+        packed = packing_summary(config, rows, plan.micro_batch_tokens, plan.layout.data)
+        target_share, sharing = packed.target_share, packed.sharing
         if not config.train.steps:  # the last step is short
             sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
         if config.task == "dpo":
             lengths /= 2
     span = (lengths**2).sum() / lengths.sum()
     return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
-
-
-def _sample_batches(config: Config, plan: Plan, rows: Dataset[Any]) -> tuple[float, float]:
-    """In the run's first batches, find the share of tokens that are targets, and what shared prefixes save."""
-    size, order = config.train.batch_size, rows.order(config)
-    tokens = targets = computed = 0
-    for start in range(0, min(len(rows), SAMPLED_EXAMPLES), size):
-        batch = as_examples((rows[index] for index in order.indices(start, min(size, len(rows)))), config.data.packing)
-        tokens += sum(map(len, batch))
-        targets += sum(example.target_count for example in batch)
-        computed += computed_tokens(
-            plan_packs(
-                batch, plan.micro_batch_tokens, plan.layout.data, config.data.packing, config.train.share_prefixes
-            )
-        )
-    return targets / tokens, tokens / computed

@@ -12,7 +12,7 @@ from lorafit.data.dataset import Dataset
 from lorafit.data.packing.packs import plan_packs
 from lorafit.data.pairs import as_examples
 
-SAMPLED_BATCHES = 50
+SAMPLED_EXAMPLES = 1000
 
 
 def length_histogram(rows: Dataset[Any]) -> list[tuple[int, int, int]]:
@@ -30,23 +30,24 @@ def length_histogram(rows: Dataset[Any]) -> list[tuple[int, int, int]]:
 class PackingSummary:
     budget: int
     packs_per_batch: float
-    fill: float  # of the packs' budget
-    padded_fill: float  # of batches padded to their longest example
+    fill: float  # the share of the packs' budget that is used
+    padded_fill: float  # the same, if each batch were padded to its longest example
     sharing: float  # the examples' tokens for each one computed; over 1 where they share prefixes
+    target_share: float  # the share of the tokens that are trained on
 
 
-def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
-    """Packs the run's first batches. `micro_batch_tokens: auto` depends on the GPU, so its least value stands in."""
+def packing_summary(config: Config, rows: Dataset[Any], budget: int | None = None, ranks: int = 1) -> PackingSummary:
+    """Packs the run's first batches. Without a plan's `budget`, the least value of `micro_batch_tokens` stands in."""
     size, stated = config.train.batch_size, config.train.micro_batch_tokens
-    budget = config.engine_settings().largest_unit if stated == "auto" else stated
-    order = rows.order(config)
-    indices = order.indices(0, min(len(rows), size * SAMPLED_BATCHES))
-    packs, tokens, padded = [], 0, 0
+    budget = budget or (config.engine_settings().largest_unit if stated == "auto" else stated)
+    indices = rows.order(config).indices(0, min(len(rows), size * math.ceil(SAMPLED_EXAMPLES / size)))
+    packs, tokens, targets, padded = [], 0, 0, 0
     for members in batched(indices, size):
         batch = as_examples((rows[index] for index in members), config.data.packing)
-        [share] = plan_packs(batch, budget, packing=config.data.packing, share_prefixes=config.train.share_prefixes)
-        packs += [tree.size for tree in share if tree.size]
+        shares = plan_packs(batch, budget, ranks, config.data.packing, config.train.share_prefixes)
+        packs += [tree.size for share in shares for tree in share if tree.size]
         tokens += sum(map(len, batch))
+        targets += sum(example.target_count for example in batch)
         padded += max(map(len, batch)) * len(batch)
     return PackingSummary(
         budget,
@@ -54,4 +55,5 @@ def packing_summary(config: Config, rows: Dataset[Any]) -> PackingSummary:
         fill=sum(packs) / sum(max(pack, budget) for pack in packs),
         padded_fill=tokens / padded,
         sharing=tokens / sum(packs),
+        target_share=targets / tokens,
     )

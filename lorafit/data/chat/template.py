@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,7 +43,6 @@ class TurnEnds:
     stops: set[str]  # generation ends at the first of these
     reply: str | None = None  # ends a reply that the user answers. It is no stop if it also ends the reasoning
     call: str | None = None  # ends a turn that calls a tool
-    separators: set[str] = field(default_factory=set)  # all the tokens between a reply and the user's next words
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -68,7 +67,6 @@ class EndFinder:
         if (at_end := self._closing(render, [REPLY])) is None:
             return None
         between = self._closing(render, [REPLY, QUESTION]) or []
-        ends.separators = set(between)
         inner = self._within_a_turn(render)
         # A token that also ends the reasoning is no stop, or the model would never answer.
         last = self._best([token for token in at_end if token not in inner])
