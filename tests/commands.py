@@ -84,11 +84,8 @@ class Launched:
         self.words, self._output = list(map(str, words)), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         variables = options.get("env", os.environ)
         if not command and options.keys() <= {"env", "cwd"} and preloaded.suits(variables):
-            with Path(os.devnull).open() as nothing:
-                standard = {0: nothing.fileno(), 1: self._output.fileno(), 2: self._output.fileno()}
-                self.process = preloaded.start(
-                    "lorafit", self.words, variables, options.get("cwd", Path.cwd()), standard
-                )
+            server = preloaded.server()
+            self.process = server.start("lorafit", self.words, variables, self._output, folder=options.get("cwd"))
         else:
             usual = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": self._output}
             # Under `nohup` or `&`, the tests themselves ignore SIGHUP or SIGINT.

@@ -15,7 +15,7 @@ os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 
 from tests import preloaded  # noqa: E402  # it notes the variables as they are now
 
-preloaded.install()
+preloaded.install(vllm=os.environ.get("LORAFIT_TEST_VLLM"))
 
 LONGEST = ("tests/launch/", "tests/shipping/", "tests/standin/")  # first, so that parallel workers end together
 

@@ -87,13 +87,15 @@ class Policy:
         n: int = 1,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> list[list[Completion]]:
-        """`n` completions of each prompt, which is a list of token ids, drawn by temperature alone.
+        """Returns `n` completions of each prompt, which is a list of token ids. A `temperature` of 0 is greedy.
 
-        What is not given comes from the `rollout` section. Without a `seed`, each call draws anew, and a script that
-        runs again draws the same.
+        `max_tokens`, `temperature` and `stop` default to the `rollout` section's. Without a `seed`, each call draws
+        anew, and a script that runs again draws the same.
         """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("prompts: give a list of lists of token ids; engine.tokenizer makes them from text")
@@ -114,6 +116,8 @@ class Policy:
                 seed=int(np.random.SeedSequence([*entropy, number]).generate_state(1)[0]),
                 temperature=rollout.temperature if temperature is None else temperature,
                 stop=rollout.stop if stop is None else stop,
+                top_p=top_p,
+                top_k=top_k,
             )
             requests.append(request)
         with self.serving() as sampler:

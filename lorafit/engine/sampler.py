@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
-from dataclasses import replace
 
 from lorafit.data.datum import check_vocabulary, token_ids
 from lorafit.engine.arguments import check_count, check_number
@@ -29,7 +28,7 @@ class Sampler:
         return self.submit_all([request])[0]
 
     def submit_all(self, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
-        """As `submit` for each, but they arrive together, so how they are batched does not depend on timing."""
+        """Submits several requests. They arrive together, so how they are batched does not depend on timing."""
         requests = [self._checked(request) for request in requests]
         with self._lock:
             if not self.is_open:
@@ -46,7 +45,7 @@ class Sampler:
         return futures
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Each request's completions, once all are ready. The first failure is raised at once."""
+        """Returns each request's completions, once all are ready. The first failure is raised at once."""
         futures = self.submit_all(requests)
         for future in as_completed(futures):
             future.result()
@@ -74,13 +73,15 @@ class Sampler:
             raise InputError("stop: give strings, none of them empty")
         if stop and not self._has_tokenizer:
             raise InputError("stop: the model has no tokenizer, so its completions have no text to search")
-        seed, temperature = check_count("seed", request.seed, least=0), check_number("temperature", request.temperature)
-        return replace(
-            request,
-            tokens=tokens.tolist(),
-            count=count,
-            max_tokens=limit,
-            seed=seed,
-            temperature=temperature,
-            stop=stop,
+        if (top_p := check_number("top_p", request.top_p)) > 1:
+            raise InputError(f"top_p: give a number above 0 and at most 1, not {request.top_p!r}")
+        return Request(
+            tokens.tolist(),
+            count,
+            limit,
+            check_count("seed", request.seed, least=0),
+            check_number("temperature", request.temperature, or_zero=True),
+            stop,
+            top_p,
+            min(check_count("top_k", request.top_k, least=0), self._vocabulary),
         )

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from lorafit.sampling.protocol import Completion, Request
 
@@ -38,13 +39,13 @@ class Decoder:
         return [[Completion(r.tokens, r.logprobs, not r.stopped, version) for r in group] for group in groups]
 
     def stream(self, request: Request) -> Iterator[Completion]:
-        """A request's one completion after each token. Until it has stopped, it counts as truncated."""
+        """Yields a request's one completion after each token. Until it has stopped, it counts as truncated."""
         for [[row]] in self._steps([request]):
             yield Completion(row.tokens.copy(), row.logprobs.copy(), not row.stopped, "")
 
     @torch.no_grad()
     def _steps(self, requests: Sequence[Request]) -> Iterator[list[list[_Row]]]:
-        """Each request's rows, after every forward pass. At a temperature of 0, a row takes the likeliest token."""
+        """Yields each request's rows after every forward pass."""
         device = self.model.device
         groups = [[_Row(n, member) for member in range(request.count)] for n, request in enumerate(requests)]
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
@@ -57,7 +58,8 @@ class Decoder:
         logits = logits[sources]
         while True:
             temperatures = torch.tensor([[requests[row.request].temperature] for row in rows], device=device)
-            logprobs = (logits.float() / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+            scores = logits.float() / temperatures.where(temperatures > 0, 1)
+            logprobs = _drop_unlikely(scores, rows, requests).log_softmax(-1)
             noise = _gumbel(rows, requests, generators, logits.shape[1]).where(temperatures > 0, 0)
             tokens = (logprobs + noise).argmax(-1, keepdim=True)
             self._append(rows, requests, tokens, logprobs.gather(1, tokens))
@@ -80,7 +82,7 @@ class Decoder:
 
     @cached_property
     def _cache_name(self) -> str:
-        """It differs between models, and between versions of transformers."""
+        """The cache's keyword differs between models, and between versions of transformers."""
         parameters = inspect.signature(self.model.forward).parameters
         return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
@@ -88,10 +90,10 @@ class Decoder:
         for row, [token], [logprob] in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            row.stopped = token in self.stop_ids or any(self._has_just(row, s) for s in requests[row.request].stop)
+            row.stopped = token in self.stop_ids or any(self._ends_with(row, s) for s in requests[row.request].stop)
 
-    def _has_just(self, row: _Row, stop: str) -> bool:
-        """A token is at least a byte; one more keeps a leading space, which decoding may drop."""
+    def _ends_with(self, row: _Row, stop: str) -> bool:
+        """Searches the last tokens only. Each is at least a byte, and one more keeps a leading space in the text."""
         return stop in self.tokenizer.decode(row.tokens[-len(stop.encode()) - 1 :])
 
 
@@ -104,6 +106,18 @@ def _left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor
     tokens = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     return torch.tensor(tokens, device=device), torch.tensor(mask, device=device)
+
+
+def _drop_unlikely(scores: Tensor, rows: list[_Row], requests: Sequence[Request]) -> Tensor:
+    """Applies each request's `top_k` and `top_p` to its rows of `scores`, in place."""
+    for n, members in groupby(range(len(rows)), lambda place: rows[place].request):
+        if (request := requests[n]).drops_tokens:
+            own = list(members)
+            if request.top_k:
+                scores[own] = TopKLogitsWarper(request.top_k)(None, scores[own])
+            if request.top_p < 1:
+                scores[own] = TopPLogitsWarper(request.top_p)(None, scores[own])
+    return scores
 
 
 def _gumbel(rows: list[_Row], requests: Sequence[Request], generators: list[torch.Generator], vocab: int) -> Tensor:

@@ -13,24 +13,35 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Request:
-    """Sample `count` completions of one prompt, by temperature alone."""
+    """Asks for `count` completions of one prompt. The temperature applies first, then `top_k`, then `top_p`."""
 
     tokens: list[int]
     count: int
     max_tokens: int
     seed: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
     stop: Sequence[str] = ()  # strings that end a completion, besides the model's stop tokens
+    top_p: float = 1.0  # keeps the fewest likeliest tokens whose probabilities add up to this
+    top_k: int = 0  # keeps this many of the likeliest tokens; 0 keeps all
+
+    @property
+    def drops_tokens(self) -> bool:
+        """Whether `top_k` or `top_p` may leave tokens out. Greedy decoding ignores both."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What the model wrote after a prompt."""
+    """What the model wrote after a prompt.
+
+    The `logprobs` are of the distribution that was drawn from: after the temperature, and renormalised over what
+    `top_k` and `top_p` keep. A greedy completion has the model's own, at temperature 1.
+    """
 
     tokens: list[int]  # as sampled, with the token that ended it; never decoded and encoded again
-    logprobs: list[float]  # the sampler's, at the sampling temperature
+    logprobs: list[float]
     truncated: bool  # cut off at the limit
-    version: str  # of the weights that sampled it
+    version: str  # names the weights that sampled it
 
 
 class LocalSampler(Protocol):

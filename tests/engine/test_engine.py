@@ -414,7 +414,7 @@ WRONG = {
     "does not depend on the log-probs": lambda e, a: a.forward_backward([GOOD], lambda _: torch.tensor(1.0)),
     "call forward_backward first": lambda e, a: a.step(1e-3),
     "lr: give a number": lambda e, a: a.step("1e-3"),
-    "temperature: give a number above 0": lambda e, a: a.sample(PROMPTS, temperature=0),
+    "temperature: give a number from 0": lambda e, a: a.sample(PROMPTS, temperature=-1),
     r"prompts\[0\]: give a flat list": lambda e, a: a.sample(PROMPTS[0]),
     "over the engine's max_length": lambda e, a: a.sample(PROMPTS, max_tokens=40),
     "prompts: give a list": lambda e, a: a.sample("some text"),

@@ -16,12 +16,6 @@ def vllm():
 
 
 @pytest.fixture(scope="session")
-def slow():
-    if not os.environ.get("LORAFIT_TEST_SLOW"):
-        pytest.skip("starts more servers than CI has time for: set LORAFIT_TEST_SLOW=1")
-
-
-@pytest.fixture(scope="session")
 def recipe(tmp_path_factory, tiny):
     from tests.grpo import make_project
 

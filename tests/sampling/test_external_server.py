@@ -13,10 +13,12 @@ from safetensors.torch import load_file, save_file
 
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
+from lorafit.sampling.protocol import Request
 from lorafit.sampling.vllm import external_server, restore
 from lorafit.sampling.vllm.client import Server
 from lorafit.sampling.vllm.managed_server import CPU_VARIABLES
 from lorafit.sampling.vllm.process import VllmProcess, free_port
+from lorafit.sampling.vllm.sampler import VllmSampler
 from tests.commands import read_metrics, train_here
 from tests.engines import plan_for
 from tests.grpo import (
@@ -249,7 +251,7 @@ def test_a_server_whose_base_is_another_fails_the_trial(world, recipe, server, s
         train_here(world, recipe, tmp_path / "run", *settings, f"model.path={other}")
 
 
-def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, world, recipe, tmp_path, monkeypatch):
+def test_a_server_started_for_serving_alone_is_told_what_it_lacks(vllm, world, recipe, tmp_path, monkeypatch):
     with serving(vllm, recipe.parent / "model", tmp_path / "log", {}, {}) as server:
         settings = ["rollout.engine=vllm", "rollout.colocate=false", f"rollout.server_url={server.url}"]
         with pytest.raises(InputError, match="VLLM_SERVER_DEV_MODE=1"):
@@ -259,3 +261,5 @@ def test_a_server_started_for_serving_alone_is_told_what_it_lacks(slow, vllm, wo
         monkeypatch.setattr(external_server, "_takes_adapters", lambda _: True)
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
+        with closing(Server(server.url, 60)) as outside, pytest.raises(RunError, match="ignore temperature, top_p"):
+            VllmSampler._complete(None, outside, Request([1, 20], 1, 4, seed=0, top_k=2))

@@ -57,7 +57,7 @@ def test_colocated_ranks_play_episodes_and_a_killed_run_leaves_nothing_and_resum
     assert [line["step"] for line in after] == list(range(1, 9))
 
 
-def test_a_dead_vllm_ends_the_job_with_a_message(slow, recipe, vllm, tmp_path):
+def test_a_dead_vllm_ends_the_job_with_a_message(recipe, vllm, tmp_path):
     settings = ["rollout.colocate=false", "rollout.gpus=2", "rollout.overlap=true", "rollout.merge_lora=false"]
     with launch(recipe, vllm, tmp_path, *settings, "parallel.pipeline=2") as launched:
         launched.wait_until(lambda: len(read_metrics(tmp_path)) >= 3)

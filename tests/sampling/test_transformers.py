@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorafit.errors import RunError
+from lorafit.errors import InputError, RunError
 from lorafit.rl.built_in import exact_match
 from lorafit.rl.dialogue import completion_texts
 from lorafit.sampling import transformers_sampler
@@ -25,7 +25,7 @@ from tests.grpo import (
     sample,
 )
 from tests.published import save_mxfp4
-from tests.sampling.checks import check_special_stop_string
+from tests.sampling.checks import check_greedy, check_special_stop_string, check_top_k_and_top_p
 from tests.tokenizer import tiny_tokenizer
 
 CASES = {
@@ -83,6 +83,20 @@ def test_completions_end_where_they_should(policy):
 
 def test_a_special_token_is_a_stop_string_too(policy):
     check_special_stop_string(policy)
+
+
+def test_greedy_decoding_is_that_of_generate(policy, recipe):
+    check_greedy(policy.engine.base, recipe.parent / "model")
+
+
+def test_top_k_and_top_p_keep_what_transformers_keeps(policy, recipe):
+    check_top_k_and_top_p(policy.engine.base, recipe.parent / "model")
+
+
+@pytest.mark.parametrize("wrong", [{"top_p": 0}, {"top_p": 1.5}, {"top_k": -1}, {"top_k": 0.5}, {"temperature": -1}])
+def test_wrong_sampling_options_are_named(policy, wrong):
+    with pytest.raises(InputError, match=f"^{min(wrong)}: give"):
+        policy.adapter.sample([[1, 20]], **wrong)
 
 
 def test_it_stops_at_every_eos_of_the_generation_config_as_generate_does(world, tiny, tmp_path):

@@ -29,7 +29,7 @@ from tests.grpo import (
     rollout_kl,
     sample,
 )
-from tests.sampling.checks import check_special_stop_string
+from tests.sampling.checks import check_greedy, check_special_stop_string, check_top_k_and_top_p
 
 pytestmark = pytest.mark.vllm
 
@@ -81,6 +81,13 @@ def test_a_special_token_is_a_stop_string_too(case):
     check_special_stop_string(case.policy)
 
 
+@pytest.mark.skipif(VLLM_DTYPE != "float32", reason="rounding changes which tokens are kept")
+@pytest.mark.parametrize("case", ["apart_adapter"], indirect=True)
+def test_greedy_top_k_and_top_p_are_those_of_transformers(case, recipe):
+    check_greedy(case.policy.engine.base, recipe.parent / "model")
+    check_top_k_and_top_p(case.policy.engine.base, recipe.parent / "model")
+
+
 @pytest.mark.parametrize("case", ["apart_merged"], indirect=True)
 def test_its_metrics_show_progress_while_it_samples(case):
     before = case.server._token_counters()
@@ -120,7 +127,8 @@ def test_it_starts_as_the_mode_needs_and_only_this_user_can_reach_it(case):
     socket = Path(case.server.url.removeprefix("unix:"))
     assert socket.is_socket()
     assert socket.parent.stat().st_mode & 0o077 == 0
-    assert "--port" not in case.processes[0].cmdline()
+    assert "--port" not in case.server.process.child.supervisor.args
+    assert case.server.process.log.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("case", ["colocated_merged"], indirect=True)

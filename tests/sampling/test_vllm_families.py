@@ -16,26 +16,26 @@ DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "rope_paramet
 
 
 @pytest.fixture
-def follows_updates(vllm, world, tmp_path, monkeypatch):
+def follows_updates(vllm, world, tmp_path, monkeypatch, record_property):
     # A stock CPU build cannot update experts. The tests' own can.
     monkeypatch.setattr(managed_server, "_require_updatable", lambda *_: None)
 
     def check(base, limit, *settings):
         settings = ["rollout.engine=vllm", f"rollout.executable={vllm}", "data.max_length=400", *settings]
         with open_policy(world, plan_for(make_project(tmp_path, base), tmp_path / "run", *settings)) as policy:
-            return check_follows_updates(policy, limit)
+            record_property("rollout_kl", check_follows_updates(policy, limit))
 
     return check
 
 
-def test_merged_experts_reach_vllm(follows_updates, tmp_path, record_property):
+def test_merged_experts_reach_vllm(follows_updates, tmp_path):
     """Only the experts have an adapter, so nothing else can account for the updates."""
     base = save_tiny_model(tmp_path / "base", "qwen3_moe", head_dim=32)
     settings = [f"model.dtype={VLLM_DTYPE}", "lora.target_modules=experts"]
-    record_property("rollout_kl", follows_updates(base, VLLM_KL_LIMIT, *settings))
+    follows_updates(base, VLLM_KL_LIMIT, *settings)
 
 
-def test_merged_experts_reach_a_vllm_that_reloads_a_layer_at_a_time(slow, follows_updates, tmp_path):
+def test_merged_experts_reach_a_vllm_that_reloads_a_layer_at_a_time(follows_updates, tmp_path):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs a second GPU")
     base = save_tiny_model(tmp_path / "base", "qwen3_moe", head_dim=32)
@@ -43,7 +43,7 @@ def test_merged_experts_reach_a_vllm_that_reloads_a_layer_at_a_time(slow, follow
     follows_updates(base, VLLM_KL_LIMIT, *settings, "model.quantize_experts=true")
 
 
-def test_vllm_samples_as_far_as_yarn_stretches_the_positions(slow, follows_updates, tmp_path):
+def test_vllm_samples_as_far_as_yarn_stretches_the_positions(follows_updates, tmp_path):
     base = save_tiny_model(
         tmp_path / "base", "qwen2", hidden_size=128, max_position_embeddings=64, use_sliding_window=False
     )
@@ -60,7 +60,7 @@ def test_vllm_samples_as_far_as_yarn_stretches_the_positions(slow, follows_updat
         ("qwen3_5_moe", "bfloat16", BF16_KL_LIMIT, True),  # whose experts are stored stacked
     ],
 )
-def test_the_sampler_follows_large_updates(slow, follows_updates, tmp_path, family, dtype, limit, merges):
+def test_the_sampler_follows_large_updates(follows_updates, tmp_path, family, dtype, limit, merges):
     sizes = {"head_dim": 32} | (DELTA if family.startswith("qwen") else {})
     sizes |= {"moe_intermediate_size": 32, "num_experts_per_tok": 4} if family.endswith("moe") else {}
     base = save_published(tmp_path / "base", family, **sizes)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -91,6 +92,16 @@ class Server:
                 )
         self._progress.note()
         return response.result().json()
+
+    @cached_property
+    def has_processed_logprobs(self) -> bool:
+        """Whether its log-probs are of the distribution that it draws from, and not of the raw logits."""
+        if self.process:  # lorafit starts its own servers that way
+            return True
+        # With one token to choose from, the processed log-prob is 0.
+        body = {"prompt": [1, 2, 3], "max_tokens": 1, "top_k": 1, "temperature": 1.0, "logprobs": 0}
+        [choice] = self.post("/v1/completions", body, repeatable=True)["choices"]
+        return choice["logprobs"]["token_logprobs"][0] >= -1e-6
 
     def wait_until_ready(self) -> None:
         """For a server with a process of ours."""

@@ -111,15 +111,11 @@ def _check_sampling(server: Server, settings: EngineSettings) -> None:
             f"data.max_length: vLLM at {server.url} takes only {length} tokens, so a longer prompt and completion "
             f"would stop the run. Set it to {length}, or raise the server's --max-model-len."
         )
-    if settings.rollout.temperature != 1:
-        # With one token to choose from, its processed log-prob is 0.
-        body = {"prompt": [1, 2, 3], "max_tokens": 1, "top_k": 1, "temperature": 1.0, "logprobs": 0}
-        [choice] = server.post("/v1/completions", body, repeatable=True)["choices"]
-        if choice["logprobs"]["token_logprobs"][0] < -1e-6:
-            raise InputError(
-                f"rollout.temperature: the log-probs of vLLM at {server.url} ignore the temperature. "
-                "Start it with --logprobs-mode processed_logprobs, or sample at 1.0."
-            )
+    if settings.rollout.temperature != 1 and not server.has_processed_logprobs:
+        raise InputError(
+            f"rollout.temperature: the log-probs of vLLM at {server.url} ignore the temperature. "
+            "Start it with --logprobs-mode processed_logprobs, or sample at 1.0."
+        )
 
 
 def _server_info(server: Server, plan: Plan) -> dict[str, Any]:

@@ -19,8 +19,6 @@ from lorafit.world import World
 
 # A server fills in what a request leaves out from the model's generation_config.json.
 PLAIN_SAMPLING = {
-    "top_p": 1.0,
-    "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
@@ -81,12 +79,20 @@ class VllmSampler:
             post_all(self.servers, "/wake_up", tags=what)
 
     def _complete(self, server: Server, request: Request) -> list[Completion]:
+        if (request.drops_tokens or request.temperature not in (0, 1)) and not server.has_processed_logprobs:
+            raise RunError(
+                f"The log-probs of vLLM at {server.url} ignore temperature, top_p and top_k. "
+                "Start it with --logprobs-mode processed_logprobs."
+            )
+        copies = 1 if request.temperature else request.count  # vLLM makes only one greedy completion of a prompt
         body = {
             "prompt": request.tokens,
-            "n": request.count,
+            "n": request.count // copies,
             "max_tokens": request.max_tokens,
             "seed": request.seed,
             "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k,
             "stop": request.stop,
             "skip_special_tokens": False,  # in the text that is searched for stop strings
             "spaces_between_special_tokens": False,
@@ -95,11 +101,12 @@ class VllmSampler:
             "return_token_ids": True,
         }
         answer = server.complete(body | PLAIN_SAMPLING | self.weights.request_fields())
-        return [self._read(server, answer, choice) for choice in sorted(answer["choices"], key=lambda c: c["index"])]
+        choices = sorted(answer["choices"], key=lambda choice: choice["index"]) * copies
+        return [self._read(server, answer, choice) for choice in choices]
 
     def _read(self, server: Server, answer: dict[str, Any], choice: dict[str, Any]) -> Completion:
         reason = choice["finish_reason"]
         if reason not in ("stop", "length"):
             raise RunError(f"vLLM at {server.url} ended a completion with {reason!r}. Is another client pausing it?")
-        logprobs = choice["logprobs"]["token_logprobs"]
-        return Completion(choice["token_ids"], logprobs, reason == "length", self.weights.version_of(answer, choice))
+        tokens, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
+        return Completion(tokens, logprobs, reason == "length", self.weights.version_of(answer, choice))
