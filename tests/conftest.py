@@ -57,6 +57,18 @@ def tiny(tmp_path_factory):
     return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
 
 
+@pytest.fixture(scope="session")
+def vllm():
+    """The program of a real vLLM."""
+    from lorafit.config.rollout import RolloutConfig
+    from lorafit.plan.rollout import vllm_executable
+
+    found = os.environ.get("LORAFIT_TEST_VLLM") or vllm_executable(RolloutConfig())
+    if not found:
+        pytest.skip("needs vLLM: set LORAFIT_TEST_VLLM=$(scripts/build_cpu_vllm.sh)/bin/vllm")
+    return found
+
+
 @pytest.fixture
 def two_ranks(monkeypatch):
     """Real ranks on the CPU, which the session shares. `tests.engines` opens engines on them."""

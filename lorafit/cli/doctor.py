@@ -11,8 +11,7 @@ import typer
 from lorafit import __version__
 from lorafit.cli.console import console, printable
 from lorafit.doctor.checks import Row, checks_for
-from lorafit.doctor.launcher import Workspace, run_on_ranks
-from lorafit.doctor.sync import check_sync
+from lorafit.doctor.runner import LOG_FILE, check_sync, run_on_ranks
 from lorafit.errors import InputError
 from lorafit.kernels.choice import AMPERE
 from lorafit.plan.gpus import Gpu, find_gpus
@@ -61,7 +60,7 @@ def _show_checks(ranks: int, gpus: list[Gpu]) -> bool:
     checks = list(checks_for(ranks, gpu_dtype=("bfloat16" if has_bf16 else "float32") if gpus else None))
     where = f"{ranks} {'GPU' if gpus else 'CPU rank'}{'s' * (ranks > 1)}"
     console.print(f"\nChecks on {where}: relative error (limit)", style="bold")
-    space, results = Workspace(Path(tempfile.mkdtemp(prefix="lorafit-check-"))), []
+    folder, results = Path(tempfile.mkdtemp(prefix="lorafit-check-")), []
     width = max(KERNEL_NAME_WIDTH, *(len(check.name) for check in checks))
 
     def show(row: Row) -> None:
@@ -70,14 +69,15 @@ def _show_checks(ranks: int, gpus: list[Gpu]) -> bool:
         console.print(printable(line), style="red" if row.result == "FAILED" else "")
 
     try:
-        with console.status("Training tiny models"), closing(run_on_ranks(checks, ranks, space)) as rows:
+        with console.status("Training tiny models"), closing(run_on_ranks(checks, ranks, folder)) as rows:
             for row in rows:
                 show(row)
         with console.status("Syncing to vLLM"):
-            show(check_sync(ranks if gpus else 1, space))  # on a CPU, a vLLM for each rank would take minutes
+            show(check_sync(ranks if gpus else 1, folder))  # on a CPU, a vLLM for each rank would take minutes
     finally:
         if "FAILED" not in results:
-            shutil.rmtree(space.path)
+            shutil.rmtree(folder)
     if failed := results.count("FAILED"):
-        console.print(printable(f"\n{failed} of {len(results)} checks failed. What they printed is in {space.log}"))
+        log_file = folder / LOG_FILE
+        console.print(printable(f"\n{failed} of {len(results)} checks failed. What they printed is in {log_file}"))
     return not failed

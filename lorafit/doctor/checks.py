@@ -1,4 +1,4 @@
-"""Which checks a number of ranks allows, and the form of their results. Imports no torch."""
+"""Which checks a number of ranks allows, and the form of their results. It imports no torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from lorafit.models.families import read_shape
 from lorafit.plan.layout import AXES, Layout, workable_layouts
 
+PATIENCE = 420  # seconds for one check, compiling included
 DENSE = {
     "model_type": "qwen3",
     "vocab_size": 101,  # a prime, so that tensor ranks get unequal parts of it
@@ -23,7 +24,7 @@ EXPERTS = DENSE | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per
 MODELS: dict[str, dict[str, Any]] = {
     "dense": DENSE,
     "experts": EXPERTS,
-    # For bf16, where rounding would change some of a router's choices, and with them the gradient.
+    # This one is for bf16, where rounding would change some of a router's choices, and with them the gradient.
     "all experts": EXPERTS | {"num_experts_per_tok": 8},
 }
 

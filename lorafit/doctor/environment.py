@@ -95,7 +95,7 @@ def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _vllm_kernels(gpus: list[Gpu]) -> Iterator[Finding]:
-    """From Hopper on vLLM uses FlashInfer's, which it otherwise fetches or compiles as it starts."""
+    """From Hopper on, vLLM uses FlashInfer's kernels, which it otherwise fetches or compiles as it starts."""
     if any((gpu.capability or 0) >= HOPPER for gpu in gpus) and find_spec("vllm") and not find_spec("flashinfer_cubin"):
         advice = "For a quicker start, and on a machine with no network: vllm download-kernels"
         yield Finding("vLLM's kernels", "not downloaded", advice)

@@ -1,67 +1,73 @@
-"""One rank of the checks, under torchrun: `python -m lorafit.doctor.rank FOLDER FIRST`.
-
-An error ends the process, as it leaves the other ranks waiting and perhaps the GPU unusable.
-"""
+"""What each rank does for each check."""
 
 import faulthandler
 import gc
-import os
-import pickle
-import sys
-import traceback
-from functools import partial
+import json
+import logging
+from collections import defaultdict
 from pathlib import Path
 
-from lorafit.doctor.checks import MODELS, KernelCheck, Row
-from lorafit.doctor.launcher import PATIENCE, Workspace
+import torch
+
+from lorafit.backends.kernel_check import check_kernels
+from lorafit.config.engine import EngineSettings
+from lorafit.doctor.checks import EXPERTS, MODELS, PATIENCE, Check, Row, TrainingCheck
+from lorafit.doctor.reference import save_model
+from lorafit.doctor.training import TrainingChecker
+from lorafit.kernels.check import TOLERANCE, KernelFinding
+from lorafit.kernels.choice import ADA, capability_of
+from lorafit.plan.planner import make_plan
+from lorafit.world import World
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 128}
+DENSE_FIRST = {"mlp_only_layers": [0]}
+# A GPU's libraries choose their code by size, so it gets Qwen3-30B-A3B's widths.
+REAL_WIDTHS = {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "vocab_size": 151936}
+REAL_WIDTHS |= {"num_attention_heads": 32, "head_dim": 128}
 
 
-def run_checks(space: Workspace, first: int) -> None:
-    import torch
+class DoctorRank:
+    """Any error ends the ranks, since it leaves the others waiting and perhaps a GPU unusable."""
 
-    from lorafit.doctor.kernels import kernel_rows
-    from lorafit.doctor.models import save_model
-    from lorafit.doctor.training import TrainingChecker
-    from lorafit.world import World
+    def __init__(self, world: World) -> None:
+        self.world = world
+        logging.getLogger("lorafit").handlers.clear()  # notices then go to the log, and not into the table
+        torch.set_num_threads(min(torch.get_num_threads(), 4))  # more only slow a tiny model
 
-    def prepare() -> None:
-        for name in MODELS:
-            save_model(name, space.models / name)
-        space.started.touch()
+    def save_models(self, folder: Path) -> None:
+        self.world.on_leader(lambda: [save_model(name, folder / name) for name in MODELS])
+        self._training = TrainingChecker(folder, self.world)
 
-    def report(index: int, rows: list[Row]) -> None:
-        (unfinished := space.path / "rows").write_bytes(pickle.dumps(rows))
-        unfinished.replace(space.rows(index))
-
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(backend, (space.path / f"store-{first}").as_uri(), rank=rank, world_size=size)
-    world = World.join()
-    world.on_leader(prepare)
-    training = TrainingChecker(space.models, world)
-    for index, check in list(enumerate(pickle.loads(space.checks.read_bytes())))[first:]:
-        faulthandler.dump_traceback_later(PATIENCE, exit=True)
-        rows = kernel_rows(space.models, world) if isinstance(check, KernelCheck) else training.run(check)
-        world.on_leader(partial(report, index, rows))  # the others wait, so that an error belongs to the next check
+    def run(self, check: Check) -> list[Row]:
+        faulthandler.dump_traceback_later(PATIENCE - 10)  # so that the log shows where a check hangs
+        if isinstance(check, TrainingCheck):
+            rows = self._training.run(check)
+        else:
+            rows = kernel_rows(self._training.models, self.world)
+        self.world.barrier()  # no row is reported while a rank may still fail it
         gc.collect()  # the check's model holds memory, and process groups whose threads poll
         gc.freeze()  # what is left is long-lived, and need not be searched again
+        return rows
+
+    def close(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
 
 
-def main(space: Workspace, first: int) -> None:
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
-    status = 0
-    try:
-        run_checks(space, first)
-    except Exception as error:
-        traceback.print_exc()
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{type(error).__name__}: {error}".splitlines()[0]
-        with space.errors.open("a", encoding="utf-8") as file:
-            print(f"rank {os.environ['RANK']}, {Path(place.filename).name}:{place.lineno}: {message}", file=file)
-        status = 1
-    os._exit(status)  # a clean exit would wait for collectives that a failed rank never joins
+def kernel_rows(folder: Path, world: World) -> list[Row]:
+    """Runs a GPU run's own check of its kernels on every rank's device. It writes a config.json to `folder`."""
+    shape = EXPERTS | WINDOWED | DENSE_FIRST | (REAL_WIDTHS if world.device.type == "cuda" else {})
+    world.on_leader(lambda: (folder / "config.json").write_text(json.dumps(shape)))
+    by_kernel: dict[str, list[tuple[int, KernelFinding]]] = defaultdict(list)
+    for quantize in (None, "fp8") if capability_of(world.device) >= ADA else (None,):
+        settings = EngineSettings.model_validate({"model": {"path": str(folder), "quantize": quantize}})
+        plan = make_plan(settings, 1, check_memory=False)
+        for rank, findings in enumerate(world.share(check_kernels(plan, world.device))):
+            for finding in findings:
+                by_kernel[f"kernel {finding.operation} {finding.kernel} {plan.dtype}"].append((rank, finding))
+    return [_row(name, findings, TOLERANCE[getattr(torch, plan.dtype)]) for name, findings in by_kernel.items()]
 
 
-if __name__ == "__main__":
-    main(Workspace(Path(sys.argv[1])), int(sys.argv[2]))
+def _row(name: str, findings: list[tuple[int, KernelFinding]], limit: float) -> Row:
+    if problems := {rank: finding.problem for rank, finding in findings if finding.problem}:
+        return Row(name, "FAILED", f"rank {', '.join(map(str, problems))}: {problems[min(problems)]}")
+    return Row(name, "ok", f"{max(finding.error or 0 for _, finding in findings):.1e} ({limit:.1e})")

@@ -1,19 +1,63 @@
-"""The same training in transformers on the CPU: autograd through W + BA, one unpacked example at a time."""
+"""The tiny random models and batches, and the same training in transformers on the CPU.
 
+Every rank and every machine draws the same numbers. The reference runs autograd through W + BA, on one unpacked
+sequence at a time.
+"""
+
+import string
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
+from lorafit.doctor.checks import MODELS
 
+STEPS = 3
+LONG = 1100  # enough for a GPU to take another attention kernel than it does for short examples
 # An eps above the gradients keeps an update proportional to them. With a usual one Adam's first updates are all sign,
 # and rounding in a gradient near zero would move a weight by the whole rate.
 LR, OPTIMIZER = 0.05, AdamSettings(eps=0.1, weight_decay=0.1)
+
+
+def save_model(name: str, folder: Path) -> None:
+    """Its weights are bf16 numbers, so that every dtype has the same base."""
+    model, random = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name])), np.random.default_rng(0)
+    for key, tensor in model.state_dict().items():
+        # Large weights and uneven norms, so that a wrong head order or a skipped tensor shows.
+        tensor.copy_(torch.from_numpy(random.normal("norm" in key, 0.07, tensor.shape)))
+    model.bfloat16().save_pretrained(folder)
+    _character_tokenizer().save_pretrained(folder)
+
+
+def random_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
+    """Its B is not zero, since that would hide most faults."""
+    random = np.random.default_rng(1)
+    return {name: torch.from_numpy(random.normal(0, 0.04, shape)).float() for name, shape in spec.shapes().items()}
+
+
+def random_batches(long: bool) -> list[list[Datum]]:
+    """Each batch has uneven lengths, and three examples that share a prompt."""
+    random, vocabulary, batches = np.random.default_rng(2), MODELS["dense"]["vocab_size"], []
+    for _ in range(STEPS):
+        lengths = [*random.integers(4, 40, size=6), *[LONG] * long]
+        prompt, rows = random.integers(vocabulary, size=21), [random.integers(vocabulary, size=n) for n in lengths]
+        rows[:3] = [np.append(prompt, row) for row in rows[:3]]
+        batches.append([Datum(row, np.arange(len(row)) >= len(row) // 3) for row in rows])
+    return batches
+
+
+def _character_tokenizer() -> PreTrainedTokenizerFast:
+    tokenizer = Tokenizer(models.WordLevel({text: n for n, text in enumerate(["</s>", *string.printable])}, "</s>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+    template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
 
 
 class Trained(NamedTuple):
@@ -31,7 +75,7 @@ def train_reference(
     losses = []
     for batch in batches:
         weights = _merged(model, spec, adapter)
-        loss = -torch.cat([_logprobs(model, weights, example) for example in batch]).mean()
+        loss = -torch.cat([_logprobs(model, weights, datum) for datum in batch]).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -55,7 +99,7 @@ def _merged(model: Any, spec: AdapterSpec, adapter: dict[str, Tensor]) -> dict[s
     return {name: weight.to(model.dtype) for name, weight in weights.items()}
 
 
-def _logprobs(model: Any, weights: dict[str, Tensor], example: Datum) -> Tensor:
-    tokens = torch.from_numpy(example.tokens)
+def _logprobs(model: Any, weights: dict[str, Tensor], datum: Datum) -> Tensor:
+    tokens = torch.from_numpy(datum.tokens)
     logits = torch.func.functional_call(model, weights, (tokens[None],), {"use_cache": False}).logits[0, :-1]
-    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[torch.from_numpy(example.is_target[1:]), 0]
+    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[torch.from_numpy(datum.is_target[1:]), 0]

@@ -1,4 +1,4 @@
-"""A few steps at one layout, held to transformers'."""
+"""Takes a few steps at one layout, and compares them with those of transformers."""
 
 from pathlib import Path
 
@@ -10,8 +10,7 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.build import build_trainer
 from lorafit.config.engine import EngineSettings
 from lorafit.doctor.checks import Row, TrainingCheck
-from lorafit.doctor.models import LONG, random_adapter, random_batches
-from lorafit.doctor.reference import LR, OPTIMIZER, Trained, train_reference
+from lorafit.doctor.reference import LONG, LR, OPTIMIZER, Trained, random_adapter, random_batches, train_reference
 from lorafit.plan.layout import AXES
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
@@ -80,7 +79,7 @@ class TrainingChecker:
 
 
 def errors(found: Trained, exact: Trained) -> list[float]:
-    """The relative error of the worst step's loss, and of the worst tensor's gradient and update. NaN stays NaN."""
+    """Returns the worst relative error of a step's loss, a tensor's gradient and its update. NaN stays NaN."""
     losses = (torch.tensor(found.losses).double() / torch.tensor(exact.losses) - 1).abs().max().item()
     return [losses, _worst(found.gradients, exact.gradients), _worst(found.updates, exact.updates)]
 

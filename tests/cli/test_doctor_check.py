@@ -11,28 +11,15 @@ from transformers import AutoModelForCausalLM
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.megatron import attention
 from lorafit.cli import doctor
-from lorafit.doctor import launcher, sync
+from lorafit.doctor import runner
 from lorafit.doctor.checks import MODELS, TrainingCheck, checks_for
-from lorafit.doctor.kernels import kernel_rows
-from lorafit.doctor.models import save_model
+from lorafit.doctor.rank import kernel_rows
+from lorafit.doctor.reference import save_model
 from lorafit.doctor.training import TrainingChecker
 from lorafit.kernels import check as kernel_check
 from lorafit.plan.gpus import Gpu
 from lorafit.plan.layout import Layout
 from tests.commands import invoke
-
-# Python runs a sitecustomize.py on its path as it starts, so this reaches the ranks.
-FAULT_AT_PIPELINE = """
-import os
-if os.environ.get("RANK") == "1":
-    from lorafit.doctor.training import TrainingChecker
-    run = TrainingChecker.run
-    def faulty(self, check):
-        if check.layout.pipeline > 1:
-            raise RuntimeError("planted [red]\\x1b[2J")
-        return run(self, check)
-    TrainingChecker.run = faulty
-"""
 
 
 def table(output):
@@ -40,9 +27,10 @@ def table(output):
     return {check: (result, detail) for check, result, detail in rows}
 
 
-def plant(monkeypatch, folder, source):
-    (folder / "sitecustomize.py").write_text(source)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(Path(__file__).parents[2])]))
+def plant(monkeypatch, rank):
+    monkeypatch.setattr(runner, "RANK", f"tests.cli.faulty_ranks:{rank}")
+    monkeypatch.setattr(runner, "_variables", lambda _: {})  # so the fork server can start them
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)
@@ -58,30 +46,29 @@ def checker(tmp_path_factory, world):
     return TrainingChecker(folder, world)
 
 
-def test_a_sound_machine_passes_and_keeps_no_files(monkeypatch, tmp_path):
-    if vllm := os.environ.get("LORAFIT_TEST_VLLM"):
-        (tmp_path / "vllm").symlink_to(vllm)
-        monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path), os.environ["PATH"]]))
+@pytest.mark.vllm
+def test_a_sound_machine_passes_and_keeps_no_files(vllm, monkeypatch, tmp_path):
+    (tmp_path / "vllm").symlink_to(vllm)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     result = invoke("doctor", "--check", "--nproc", 1)
     rows = table(result.output)
     assert result.exit_code == 0, result.output
-    assert rows.pop("vLLM sync")[0] == "ok" or not vllm
     assert {result for result, _ in rows.values()} == {"ok"}
-    assert {name.split()[0] for name in rows} == {"kernel", "megatron", "fsdp2"}
+    assert {name.split()[0] for name in rows} == {"kernel", "megatron", "fsdp2", "vLLM"}
     assert not list(tmp_path.glob("lorafit-check-*"))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_a_crash_on_one_rank_fails_its_row_and_no_other(monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, FAULT_AT_PIPELINE)
-    monkeypatch.setattr(sync, "vllm_executable", lambda _: None)
+def test_a_crash_on_one_rank_fails_its_row_and_no_other(monkeypatch):
+    plant(monkeypatch, "CrashesAtPipeline")
+    monkeypatch.setattr(runner, "vllm_executable", lambda _: None)
     result = invoke("doctor", "--check", "--nproc", 2)
     rows = table(result.output)
     assert result.exit_code == 1
     assert "Ready to train" not in result.output
     state, detail = rows.pop("megatron dense float32 pipeline=2")
     assert state == "FAILED"
-    assert re.fullmatch(r"rank 1, sitecustomize.py:\d+: RuntimeError: planted \[red\]\\x1b\[2J", detail)
+    assert detail == "Rank 1 failed: RuntimeError: planted [red]\\x1b[2J"
     assert rows.pop("vLLM sync") == ("not run", "vLLM is not installed")
     assert {result for result, _ in rows.values()} == {"ok"}, result.output
     assert all(any(f"{axis}=2" in name for name in rows) for axis in ("data", "tensor", "context", "expert"))
@@ -89,23 +76,20 @@ def test_a_crash_on_one_rank_fails_its_row_and_no_other(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ("os.kill(os.getpid(), 9)", "a rank was killed by SIGKILL"),
-        ("import lorafit.doctor.launcher as launcher; launcher.PATIENCE = 0.01", f"no result in {launcher.PATIENCE} s"),
-    ],
+    ("rank", "patience", "cause"), [("Dies", 420, "Rank 0 was killed by SIGKILL."), ("Hangs", 2, "no result in 2 s")]
 )
-def test_ranks_that_die_or_hang_as_they_start_are_reported_once(monkeypatch, tmp_path, fault, cause):
-    plant(monkeypatch, tmp_path, f"import os\nif 'RANK' in os.environ:\n    {fault}\n")
-    first, *others = launcher.run_on_ranks(list(checks_for(1, None)), 1, launcher.Workspace(tmp_path))
-    assert first == ("starting the ranks", "FAILED", cause)
+def test_ranks_that_die_or_hang_as_they_start_are_reported_once(monkeypatch, tmp_path, rank, patience, cause):
+    plant(monkeypatch, rank)
+    monkeypatch.setattr(runner, "PATIENCE", patience)
+    first, *others = runner.run_on_ranks(list(checks_for(1, None)), 1, tmp_path)
+    assert first[:2] == ("starting the ranks", "FAILED") and first.detail.startswith(cause)
     assert {row.result for row in others} == {"not run"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_gradient_fails_though_the_first_loss_is_right(checker, monkeypatch, dtype):
     check, rotate = TrainingCheck("dense", Layout(), dtype=dtype), attention.rotate
-    for module in ("models", "training"):  # its length is for a GPU's kernels, and takes many a CPU a minute in bf16
+    for module in ("reference", "training"):  # its length is for a GPU's kernels, and takes many a CPU a minute in bf16
         monkeypatch.setattr(f"lorafit.doctor.{module}.LONG", 150)
     assert checker.run(check)[0].result == "ok"
     error = 1e-3 if dtype == "float32" else 0.1

@@ -61,33 +61,70 @@ def test_links_lead_to_files_and_headings(page):
     assert list(filter(is_broken, links(page))) == []
 
 
-@each_page
-def test_commands_and_their_flags_exist(page):
-    for text in code(page):
-        for command, rest in re.findall(r"(?<![\w/.-])lorafit ([a-z][\w-]*)([^&|;]*)", text):
-            assert command in FLAGS or text.startswith("docker"), text
-            assert set(re.findall(r"(?<![\w-])--[\w-]+", rest)) <= FLAGS.get(command, set()), text
+def commands(page):
+    """Each `lorafit` command, with its flags."""
+    texts = [text for text in code(page) if not text.startswith("docker")]
+    texts += [re.sub(r".* lorafit ", "lorafit ", text) for text in code(page) if text.startswith("docker run")]
+    found = [each for text in texts for each in re.findall(r"(?<![\w/.-])lorafit ([a-z][\w-]*)([^&|;]*)", text)]
+    return [(command, set(re.findall(r"(?<![\w-])--[\w-]+", rest))) for command, rest in found]
 
 
-@each_page
-def test_recipe_keys_exist(page):
+def keys_in_text(page):
     pattern = rf"(?<![\w/.-])((?:{'|'.join(SECTIONS)})\.\w+)(?![\w(*/-])"
     named = {key for text in code(page) for key in re.findall(pattern, text)}
+    return {key for key in named if key.rpartition(".")[2] not in FILE_SUFFIXES}
+
+
+def keys_in_recipes(page):
+    named = set()
     for token in tokens(page):
         if token.type == "fence" and token.info == "yaml":
             recipe = yaml.safe_load(token.content)
             sections = {name: keys for name, keys in recipe.items() if isinstance(keys, Mapping)}
             named |= {*recipe, *(f"{name}.{key}" for name, keys in sections.items() for key in keys)}
-    assert {key for key in named - KEYS if key.rpartition(".")[2] not in FILE_SUFFIXES} == set()
+    return named
+
+
+def files(page):
+    return re.findall(r"(?<![\w/.-])(?:lorafit|scripts|tests|examples)/[\w/.-]+\.(?:py|sh)\b", "\n".join(code(page)))
+
+
+def modules(page):
+    """The file of each that `python -m` runs."""
+    found = re.findall(r"python -m ((?:scripts|tests)[\w.]+)", "\n".join(code(page)))
+    names = [name.replace(".", "/") for name in found]
+    return [f"{name}/__main__.py" if (ROOT / name).is_dir() else f"{name}.py" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("find", "known"),
+    [
+        (links, "hardware.md"),
+        (commands, ("doctor", {"--check", "--nproc"})),
+        (keys_in_text, "rollout.colocate"),
+        (keys_in_recipes, "data.train"),
+        (files, "scripts/build_cpu_vllm.sh"),
+        (modules, "tests/standin/__main__.py"),
+    ],
+)
+def test_each_pattern_finds_what_the_manual_is_known_to_name(find, known):
+    """A pattern that matched nothing would let every page pass."""
+    assert any(known in find(page) for page in MANUAL)
+
+
+@each_page
+def test_commands_and_their_flags_exist(page):
+    assert [(name, flags) for name, flags in commands(page) if name not in FLAGS or flags - FLAGS[name]] == []
+
+
+@each_page
+def test_recipe_keys_exist(page):
+    assert (keys_in_text(page) | keys_in_recipes(page)) - KEYS == set()
 
 
 @each_page
 def test_files_of_the_project_exist(page):
-    text = "\n".join(code(page))
-    files = re.findall(r"(?<![\w/.-])(?:lorafit|scripts|tests|examples)/[\w/.-]+\.(?:py|sh)\b", text)
-    modules = [name.replace(".", "/") for name in re.findall(r"python -m ((?:scripts|tests)[\w.]+)", text)]
-    files += [f"{name}/__main__.py" if (ROOT / name).is_dir() else f"{name}.py" for name in modules]
-    assert [file for file in files if not (ROOT / file).is_file()] == []
+    assert [file for file in files(page) + modules(page) if not (ROOT / file).is_file()] == []
 
 
 def test_the_readme_links_to_every_page():

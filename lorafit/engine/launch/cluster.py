@@ -6,7 +6,7 @@ import pickle
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -61,6 +61,7 @@ class Cluster:
         log_file: Path,
         show: Callable[[Event], None] = lambda event: None,
         signals: StopSignals | None = None,
+        variables: Mapping[str, str] | None = None,  # these win over the environment
     ) -> None:
         self.assignment, self.nodes, self.log_file = assignment, nodes, log_file
         self.nproc = assignment.plan.layout.ranks // nodes.count
@@ -74,7 +75,7 @@ class Cluster:
         self._told_to_stop = False
         self._failure_file: Path | None = None
         self._failures: list[Failure] = []
-        self._start_agent()
+        self._start_agent(rank_variables(assignment.plan, nodes) | dict(variables or {}))
         threading.Thread(target=self._supervise, daemon=True).start()
         threading.Thread(target=self._send_all, daemon=True).start()
 
@@ -135,14 +136,14 @@ class Cluster:
             with suppress(OSError, TypeError):  # the line has closed, and the agent will say why
                 line.send(message)
 
-    def _start_agent(self) -> None:
+    def _start_agent(self, variables: Mapping[str, str]) -> None:
         with ExitStack() as stack:
             with writing(self.log_file):
                 output = stack.enter_context(open_log(self.log_file))
             ours, theirs = zip(*(Pipe() for _ in range(1 + self.nproc)), strict=True)
             for line in theirs:
                 stack.enter_context(line)
-            self._agent = Child.start(AGENT, theirs, output, rank_variables(self.assignment.plan, self.nodes))
+            self._agent = Child.start(AGENT, theirs, output, variables)
         self._agent_line, *self._rank_lines = ours
         self._send(self._agent_line, StartRanks(self.assignment, self.nodes, has_gpus=bool(find_gpus())))
 
