@@ -21,7 +21,7 @@ CAUSE_SECONDS = 60  # how long a closed connection waits for the launcher to say
 
 
 class Relay:
-    """The task's end. It listens only until the ranks have connected, and reads only from those that know its token."""
+    """The task's end of the relay. It listens only until the ranks have connected, and reads only from those that know its token."""
 
     def __init__(self, ranks: Ranks, stop_ids: list[int]) -> None:
         self._ranks, self._pending, self._sending = ranks, Pending(), threading.Lock()
@@ -73,10 +73,10 @@ class Relay:
 
 
 class RelayServer:
-    """A rank's end. It hands requests to the rank's LocalSampler, and sends back each answer as soon as it is ready."""
+    """A rank's end of the relay. It hands requests to the LocalSampler, and sends each answer when it is ready."""
 
     def __init__(self, sampler: LocalSampler, rank: int, address: tuple[str, int], token: bytes) -> None:
-        self._version = ""  # of the weights that the answers must come from
+        self._version = ""  # names the weights that the answers must come from
         self._is_open, self._admitting = False, threading.Lock()
         self._sampler, self._rank, self._sending = sampler, rank, threading.Lock()
         self._running: set[Future[Any]] = set()

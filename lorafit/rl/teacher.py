@@ -21,7 +21,7 @@ from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.episode import Episode
 from lorafit.rl.teacher_tokens import Stops, teacher_stops
 from lorafit.run import Run
-from lorafit.sampling.vllm.client import Refused, Server, concurrently
+from lorafit.sampling.vllm.client import Server, ServerRefusal, concurrently
 
 DECODED_TOGETHER = 16384  # tokens
 
@@ -115,7 +115,7 @@ class ServerTeacher:
         body = {"model": self._name, "messages": [QUESTION, REPLY], "add_generation_prompt": False}
         try:
             tokens = self._server.post("/tokenize", body, repeatable=True)["tokens"]
-        except Refused as refusal:
+        except ServerRefusal as refusal:
             if refusal.status != HTTPStatus.BAD_REQUEST:
                 raise
             tokens = []

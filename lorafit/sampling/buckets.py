@@ -32,7 +32,7 @@ class Slot:
 @dataclass(frozen=True)
 class Bucket:
     slots: list[Slot]
-    data: Tensor  # of bytes
+    data: Tensor  # uint8
 
     @classmethod
     def empty(cls, slots: list[Slot], device: torch.device) -> "Bucket":
@@ -50,7 +50,7 @@ class Bucket:
         return bucket
 
     def tensors(self) -> dict[str, Tensor]:
-        """Views of `data`."""
+        """Returns views of `data`."""
         return {slot.name: self.data[slot.start : slot.end].view(slot.dtype).view(slot.shape) for slot in self.slots}
 
     def cpu(self) -> "Bucket":
@@ -58,7 +58,7 @@ class Bucket:
 
 
 def broadcast_buckets(world: World, parts: Iterable[Part]) -> Iterator[Bucket]:
-    """Rank 0's tensors on every rank's device.
+    """Yields rank 0's tensors on every rank's device.
 
     Every rank must have as many `parts`, since producing the next may be a collective. Only rank 0's hold tensors.
     """

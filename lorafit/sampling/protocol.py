@@ -45,7 +45,7 @@ class Completion:
 
 
 class LocalSampler(Protocol):
-    """One rank's part of the sampler. All ranks call its methods together, but `submit` is the rank's own."""
+    """One rank's part of the sampler. All ranks call its methods together, except for `submit`."""
 
     @property
     def engines(self) -> int:
@@ -66,7 +66,7 @@ class LocalSampler(Protocol):
         """Wake up and serve these weights, from `WeightSource.parts`. Its completions will carry `version`."""
 
     def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
-        """Start on these, and return at once."""
+        """Start these requests, and return at once."""
 
     def sleep(self) -> None:
-        """Leave the trainer's GPUs to it, until the next sync."""
+        """Give the GPUs back to the trainer, until the next sync."""

@@ -1,4 +1,4 @@
-"""A base model in this process, with no ranks: as training saw it, on as many of this machine's GPUs as it needs."""
+"""Loads a base model in this process for `chat` and `eval`, quantised as it was in training."""
 
 import math
 import os
@@ -74,7 +74,7 @@ def _size(folder: Path, dtype: torch.dtype, quantized: list[Projection]) -> floa
 
 
 def _spread(module: Any, room: list[float]) -> None:
-    """Whole layers on each GPU in turn."""
+    """Fills each GPU in turn with whole layers."""
     from accelerate import dispatch_model, infer_auto_device_map
 
     limits = {index: int(size) for index, size in enumerate(room)}

@@ -33,7 +33,7 @@ class TransformersModel:
         self._base_experts: dict[str, Tensor] = {}  # on the host, while an adapter is merged into the model's
 
     def attach(self, spec: AdapterSpec, adapter: Tensors, for_good: bool = False) -> None:
-        """In place of the one before. With `for_good`, no copy of the base's experts is kept for `detach`."""
+        """Replace the attached adapter. With `for_good`, no copy of the base's experts is kept for `detach`."""
         self.detach()
         tensors = dict(adapter)
         for site in spec.sites.values():
@@ -50,7 +50,7 @@ class TransformersModel:
                 self._hooks.append(layer.register_forward_hook(hook))
 
     def detach(self) -> None:
-        """It can be called again after an interruption."""
+        """Go back to the base. If Ctrl-C interrupts this, it can be called again."""
         for hook in self._hooks:
             hook.remove()
         for name, weights in self._base_experts.items():
@@ -58,25 +58,25 @@ class TransformersModel:
         self._hooks, self._base_experts = [], {}
 
     def load_weights(self, projections: Iterable[Projection], weights: Tensors) -> None:
-        """Under the checkpoint's names. Each is of these projections, or of some that were loaded before."""
+        """Overwrite weights by their names in the checkpoint. Projections of earlier calls are remembered."""
         self._projections |= {f"{projection.module}.weight": projection for projection in projections}
         for name, tensor in weights:
             projection = self._projections.get(name)
             (self.weight(projection) if projection else self.module.get_parameter(self._names[name])).copy_(tensor)
 
     def weight(self, projection: Projection) -> Tensor:
-        """A view, as [out, in]."""
+        """Returns a view of shape [out, in]."""
         if not projection.is_expert:
             return self.module.get_submodule(self.layer_name(projection)).weight
         stack = self.module.get_parameter(self._stack(projection))
         return expert_view(stack, projection.module, projection.interleaved)
 
     def layer_name(self, projection: Projection) -> str:
-        """What transformers calls a projection that is not an expert's."""
+        """Returns transformers' name for a projection that is not an expert's."""
         return self._names[f"{projection.module}.weight"].removesuffix(".weight")
 
     def _stack(self, projection: Projection) -> str:
-        """The model's parameter that holds this expert's weight."""
+        """Names the model's parameter that holds this expert's weight."""
         return self._names.get(f"{projection.module}.weight") or self._names[stack_name(projection.module)]
 
 
@@ -93,7 +93,7 @@ def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     settings = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     if not read_config(str(folder)).get("quantization_config"):
         return AutoModelForCausalLM.from_pretrained(folder, **settings)
-    # Expanded as the trainer does it: transformers refuses an FP8 weight that is not whole blocks.
+    # The trainer's code expands the weights, since transformers refuses an FP8 weight that is not whole blocks.
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     del config.quantization_config
     weights = {name: each[:].to(dtype) if is_quantized(each) else each[:] for name, each in base_tensors(folder)}
@@ -103,7 +103,7 @@ def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
 
 
 def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | None) -> Callable[..., Tensor]:
-    """A forward hook. DoRA's `magnitude` then rescales each output, but for its bias."""
+    """Returns a forward hook that adds the LoRA update. DoRA's `magnitude` rescales all but the bias."""
     weight, stretch, bias = layer.weight, None, 0 if layer.bias is None else layer.bias
     if magnitude is not None:
         norms = merge_block(site, weight.float(), a, b).norm(dim=1)
@@ -118,7 +118,7 @@ def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | No
 
 
 def _model_names(model: Any, folder: Path) -> dict[str, str]:
-    """The model's parameter for each of the checkpoint's tensors."""
+    """Maps each of the checkpoint's tensors to the model's parameter that holds it."""
     sources = Sources(model, base_tensors(folder))
     names = {f"{sources.module_name(module)}.weight": f"{module}.weight" for module, _ in model.named_modules()}
     stacks = {key: name for name, key in sources.renamed.items() if ".experts." in key}

@@ -66,7 +66,7 @@ class TransformersSampler:
         return (item for bucket in broadcast_buckets(self.world, weights) for item in bucket.tensors().items())
 
     def _sample_waiting(self) -> None:
-        """Whatever has come while the last batch ran makes the next."""
+        """The requests that arrived while the last batch ran make up the next."""
         waiting: list[Waiting] = []
         with suppress(Empty):
             while True:

@@ -19,7 +19,7 @@ from lorafit.plan.plan import Plan
 from lorafit.sampling.buckets import Part
 from lorafit.world import World
 
-# The adapter itself; or merged weights: of the adapted modules, of the attention and MLP blocks with one, or all.
+# A sync sends the adapter itself, or merged weights: those of the adapted modules, of their whole blocks, or all.
 type Extent = Literal["adapter", "modules", "blocks", "model"]
 
 BLOCK = re.compile(r".*?\.\d+\.[^.]+|.*(?=\.)|.*")  # model.layers.3.self_attn; outside the layers, the module
@@ -34,7 +34,7 @@ class WeightSource:
         self._kept: dict[str, Tensor] = {}
 
     def parts(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
-        """All ranks must exhaust it together. Only rank 0's parts hold tensors."""
+        """Yields a sync's tensors. All ranks must exhaust it together. Only rank 0's parts hold tensors."""
         if extent == "adapter":
             yield list(adapter.tensors())
             return
@@ -43,7 +43,7 @@ class WeightSource:
         self._last_merged = adapted
 
     def base_parts(self, trainer: Trainer, zero: AdapterState, extent: Extent) -> Iterator[Part]:
-        """As `parts`, but with every projection of a quantised base. `zero` is an adapter that changes nothing."""
+        """Yields every projection of a quantised base. `zero` is an adapter that changes nothing."""
         return self._merged(trainer, zero, extent, set(map(self._holder, trainer.projections)))
 
     def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent, changed: set[str]) -> Iterator[Part]:
@@ -58,12 +58,12 @@ class WeightSource:
         yield unsent.remainder()
 
     def _holder(self, projection: Projection) -> str:
-        """The checkpoint's tensor that holds its weight."""
+        """Names the checkpoint's tensor that holds the projection's weight."""
         name = f"{projection.module}.weight"
         return stack_name(projection.module) if projection.stacked and name not in self._checkpoint else name
 
     def _as_stored(self, layer: list[tuple[Projection, Tensor]]) -> Part:
-        """With the experts stacked again, where the checkpoint stacks them."""
+        """Stacks the experts again, if the checkpoint stacks them."""
         held = defaultdict(list)
         for projection, weight in layer:
             held[self._holder(projection)].append((projection, weight))
@@ -84,7 +84,7 @@ class WeightSource:
         return [name for name in self._checkpoint if extent == "model" or _block(name) in blocks]
 
     def _unadapted(self, name: str) -> Tensor:
-        """Read once, and kept on the host."""
+        """Reads the tensor from the checkpoint once, and keeps it on the host."""
         if name not in self._kept:
             self._kept[name] = self._checkpoint[name][:].clone()  # a slice only maps the file
         return self._kept[name]

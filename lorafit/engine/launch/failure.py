@@ -23,7 +23,7 @@ class OutOfMemory(RunError):
 
 @dataclass(frozen=True)
 class Failure:
-    # `lost peer` is what the other ranks see of a failure; the cause is elsewhere. `closed` is no fault at all.
+    # The other ranks see a failure as a `lost peer`, whose cause is elsewhere. `closed` is no fault at all.
     kind: Literal["input", "run", "memory", "lost peer", "closed"]
     problems: list[str]
     after_loading: bool = False

@@ -27,7 +27,7 @@ RESERVED_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are those of the batch s
 class Nodes:
     count: int = 1
     rank: int = 0
-    host: str = "127.0.0.1"  # node 0's
+    host: str = "127.0.0.1"  # the address of node 0
     port: int = 0  # 0 takes a free one
 
     @property

@@ -12,7 +12,7 @@ ECHO_SECONDS = 1  # wrappers such as `timeout` and `uv run` pass on a signal tha
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Ctrl-C, `kill`, a closed terminal unless under `nohup`, and the warnings that schedulers send before a limit."""
+    """Lists Ctrl-C, `kill`, a closed terminal unless under `nohup`, and the warnings that schedulers send."""
     others = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
     return [signal.SIGINT, signal.SIGTERM, *(each for each in others if signal.getsignal(each) == signal.SIG_DFL)]
 

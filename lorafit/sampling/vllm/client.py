@@ -23,10 +23,10 @@ BUSY = (429, 502, 503, 504)
 IN_FLIGHT = 512  # over all servers, to stay under the usual limit of open files
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 TOKEN_COUNTERS = re.compile(r"(?m)^vllm:(?:prompt|generation)_tokens_total\b.*")
-POLLS = 4  # of those counters, within one timeout
+POLLS = 4  # how often those counters are read within one timeout
 
 
-class Refused(RunError):
+class ServerRefusal(RunError):
     """The server answered with an error."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -35,7 +35,7 @@ class Refused(RunError):
 
 
 class _Progress:
-    """When a server last finished a request or counted a token. Its waiting requests share one poll."""
+    """Tracks when a server last finished a request or counted a token. Its waiting requests share one poll."""
 
     def __init__(self, read_counters: Callable[[], list[str]], interval: float) -> None:
         self._read_counters, self._interval, self._lock = read_counters, interval, threading.Lock()
@@ -81,7 +81,7 @@ class Server:
         return response.json() if response.headers.get("content-type") == "application/json" else None
 
     def complete(self, body: dict[str, Any]) -> Any:
-        """A completion request. It may queue and run for any time, as long as the server does not stall."""
+        """Send a completion request. It may queue and run for any time, as long as the server does not stall."""
         sent = time.monotonic()
         response = _in_background(lambda: self._request("POST", "/v1/completions", body, {}, True, None))
         while not wait([response], self.timeout / POLLS).done:
@@ -104,7 +104,7 @@ class Server:
         return choice["logprobs"]["token_logprobs"][0] >= -1e-6
 
     def wait_until_ready(self) -> None:
-        """For a server with a process of ours."""
+        """Wait for a server that lorafit has started."""
         deadline = time.monotonic() + self.timeout
         while not self._is_healthy():
             self._require_alive(patience=0.5)
@@ -121,7 +121,7 @@ class Server:
             return False
 
     def _token_counters(self) -> list[str]:
-        """Empty if the server does not say, which is no sign of progress."""
+        """Returns nothing if the server does not answer, which does not count as progress."""
         try:
             return TOKEN_COUNTERS.findall(self._http.get("/metrics", timeout=min(CONNECT_SECONDS, self.timeout)).text)
         except httpx.TransportError:
@@ -141,7 +141,7 @@ class Server:
             except httpx.TransportError as error:
                 self._require_alive(patience=EXIT_SECONDS)
                 if not (pauses and (repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout))):
-                    raise RunError(self._told(f"failed on {path}: {type(error).__name__}: {error}")) from None
+                    raise RunError(self._message(f"failed on {path}: {type(error).__name__}: {error}")) from None
             else:
                 if response.is_success:
                     return response
@@ -149,12 +149,12 @@ class Server:
                     raise self._refusal(path, response)
             time.sleep(pauses.pop(0))
 
-    def _refusal(self, path: str, response: httpx.Response) -> Refused:
+    def _refusal(self, path: str, response: httpx.Response) -> ServerRefusal:
         status = response.status_code
         reason = f"Set {KEY_VARIABLE} to its key." if status == 401 else response.text
-        return Refused(self._told(f"answered {path} with {status}. {reason}"), status)
+        return ServerRefusal(self._message(f"answered {path} with {status}. {reason}"), status)
 
-    def _told(self, what: str) -> str:
+    def _message(self, what: str) -> str:
         what = what.replace(self._key, "<key>") if self._key else what
         return f"vLLM at {self.url} {what[:1000]}{self._own_log()}"
 
@@ -167,7 +167,7 @@ class Server:
 
 
 def _in_background[R](work: Callable[[], R]) -> Future[R]:
-    """On a daemon thread: an executor's would hold up the exit for as long as a stalled server keeps silent."""
+    """Uses a daemon thread, since an executor's would hold up the exit while a stalled server keeps silent."""
     future: Future[R] = Future()
 
     def run() -> None:
@@ -181,7 +181,7 @@ def _in_background[R](work: Callable[[], R]) -> Future[R]:
 
 
 def concurrently[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The results in order. The first failure is raised at once; its threads are daemons, so none holds up an exit."""
+    """Returns the results in order, or raises the first failure at once. No thread of it holds up an exit."""
     with ThreadPool(min(len(items), IN_FLIGHT) or 1) as threads:
         results = dict(threads.imap_unordered(lambda index: (index, work(items[index])), range(len(items))))
     return [results[index] for index in range(len(items))]

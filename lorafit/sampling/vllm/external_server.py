@@ -14,7 +14,7 @@ from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
-from lorafit.sampling.vllm.client import Refused, Server, post_all
+from lorafit.sampling.vllm.client import Server, ServerRefusal, post_all
 from lorafit.sampling.vllm.restore import Undo, restored_afterwards
 from lorafit.sampling.vllm.sync import AdapterSync, MergedSync, Sync
 from lorafit.sampling.vllm.transports import Files, Nccl, Transport
@@ -121,7 +121,7 @@ def _check_sampling(server: Server, settings: EngineSettings) -> None:
 def _server_info(server: Server, plan: Plan) -> dict[str, Any]:
     try:
         return server.get("/server_info", config_format="json")
-    except Refused as error:
+    except ServerRefusal as error:
         if error.status == 500:
             raise RunError(f"{error} To answer that, it needs pip in its environment, or uv on its PATH.") from None
         if error.status != 404:
@@ -135,7 +135,7 @@ def _server_info(server: Server, plan: Plan) -> dict[str, Any]:
 def _takes_adapters(server: Server) -> bool:
     try:
         server.get("/v1/load_lora_adapter")
-    except Refused as error:
+    except ServerRefusal as error:
         if error.status not in (404, 405):  # 405 where the route is there, since it takes only POST
             raise
         return error.status == 405
@@ -144,7 +144,7 @@ def _takes_adapters(server: Server) -> bool:
 
 @contextmanager
 def _sync_folder(settings: EngineSettings) -> Iterator[Path]:
-    """Named for the run, so that runs can share `sync_dir` and a resumed one clears what it left when it was killed."""
+    """The folder is named for the run, so runs can share `sync_dir`, and a resume clears what a killed run left."""
     run = hashlib.sha256(str(Path(settings.output_dir).absolute()).encode()).hexdigest()[:12]
     folder = Path(settings.rollout.sync_dir or settings.output_dir, f"sync-{run}").absolute()
     try:

@@ -115,7 +115,7 @@ def _require_updatable(plan: Plan, device: torch.device) -> None:
 
 
 def _address(vllm_args: dict[str, Any], number: int, stack: ExitStack) -> tuple[str, dict[str, Any]]:
-    """The URL of this node's `number`-th engine, and the options that make it listen there.
+    """Returns the URL of this node's `number`-th engine, and the options that make it listen there.
 
     Whoever reaches a server can run code in it, and any local user can reach a port. So unless the recipe asks for
     one, it listens on a Unix socket in a folder that only this user can enter.
@@ -130,7 +130,7 @@ def _address(vllm_args: dict[str, Any], number: int, stack: ExitStack) -> tuple[
 
 
 def _backend(plan: Plan, device: torch.device) -> Backend:
-    """Beside an adapter, weights go at most once, so they take the route that needs no set-up."""
+    """When the adapter is synced apart, the base goes at most once, so it takes the route that needs no set-up."""
     if device.type != "cuda" or not plan.merge_lora:
         return "lorafit_files"
     if plan.settings.rollout.colocate:
@@ -145,7 +145,7 @@ def _transport(backend: Backend, servers: Sequence[Server], world: World, tensor
 
 
 def _engine_devices(plan: Plan, world: World) -> list[range]:
-    """The node's GPUs for each engine that this rank starts. Those of vLLM's own come after the trainer's."""
+    """Returns the GPUs of each engine that this rank starts. vLLM's own GPUs come after the trainer's."""
     rollout, tensor = plan.settings.rollout, plan.rollout_tensor
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if rollout.colocate:

@@ -11,7 +11,7 @@ from lorafit.processes import Child
 from lorafit.runs.files import open_log
 
 # These give a rank its place in the job, which vLLM would take for its own.
-RANK_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+RANK_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 ERROR_LINE = re.compile(r"^(?!.*\b(?:WARNING|INFO)\b).*?((?:\b\w*(?:Error|Exception)|: error): .*)", re.MULTILINE)
 PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 

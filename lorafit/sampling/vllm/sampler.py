@@ -1,4 +1,4 @@
-"""The vLLM Sampler."""
+"""One rank's vLLM servers, as a LocalSampler."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -18,7 +18,7 @@ from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, peft_config
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.errors import RunError
 from lorafit.sampling.buckets import Part, broadcast_buckets
-from lorafit.sampling.vllm.client import Refused, Server, post_all
+from lorafit.sampling.vllm.client import Server, ServerRefusal, post_all
 from lorafit.sampling.vllm.transports import Transport, memory_file
 from lorafit.sampling.weights import Extent
 from lorafit.world import World
@@ -37,10 +37,10 @@ class Sync(Protocol):
     def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None: ...
 
     def request_fields(self) -> dict[str, Any]:
-        """What makes a completion request use the policy."""
+        """Returns the fields that make a completion request use the policy."""
 
     def version_of(self, answer: dict[str, Any], choice: dict[str, Any]) -> str:
-        """The version that the server says a completion came from."""
+        """Returns the version that the server says a completion came from."""
 
 
 @dataclass
@@ -48,8 +48,8 @@ class MergedSync:
     servers: Sequence[Server]
     transport: Transport
     world: World
-    sleeps: bool  # between rollouts, so nothing is being served during a sync, and every weight is needed
-    layerwise: bool  # the servers' way of reloading; the other way refuses an update that leaves anything out
+    sleeps: bool  # the servers sleep between rollouts, so a sync need not pause them, and must send every weight
+    layerwise: bool  # the servers reload a layer at a time; otherwise they refuse an update that leaves anything out
     has_base: bool  # what they hold outside the adapted layers is known to be the base
     sleep_level: int = 2  # discards the weights, most of which the next sync would replace anyway
     base_transport: None = None  # merged weights hold the base
@@ -83,7 +83,7 @@ class AdapterSync:
     servers: Sequence[Server]
     world: World
     form: ExportLayout
-    folder: Path | None  # for outside servers, which may evict the adapter and read it again; otherwise, memory
+    folder: Path | None  # outside servers may evict the adapter and read it again; with None it stays in memory
     base_transport: Transport | None = None
     sleep_level: int = 1  # the base must survive
     needs: Extent = "adapter"
@@ -127,7 +127,7 @@ class AdapterSync:
     def _load(self, name: str, path: Path) -> None:
         try:
             post_all(self.servers, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)})
-        except Refused as error:
+        except ServerRefusal as error:
             if self.folder and error.status == 404:
                 raise RunError(f"rollout.sync_dir: a server cannot read {path}; use shared storage. {error}") from None
             if self.folder:

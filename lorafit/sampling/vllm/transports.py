@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from lorafit.errors import RunError
 from lorafit.sampling.buckets import Bucket
-from lorafit.sampling.vllm.client import Refused, Server, concurrently, post_all
+from lorafit.sampling.vllm.client import Server, ServerRefusal, concurrently, post_all
 from lorafit.sampling.vllm.process import free_port
 from lorafit.world import World
 
@@ -54,7 +54,7 @@ class WeightTransfer(ABC):
 
 
 class SharedMemory(WeightTransfer):
-    """For a vLLM that lorafit starts, with the backend in `plugin/`."""
+    """Sends memory files to a vLLM that lorafit starts, which reads them with the backend in `plugin/`."""
 
     def move(self, bucket: Bucket) -> None:
         if self.servers:
@@ -63,7 +63,7 @@ class SharedMemory(WeightTransfer):
 
 
 class Ipc(WeightTransfer):
-    """For a vLLM on the trainer's GPUs. Each rank lends its copy of the bucket to the worker on its own GPU."""
+    """Each rank lends its copy of the bucket, by CUDA IPC, to the vLLM worker on its own GPU."""
 
     def __init__(self, servers: Sequence[Server], world: World, tensor: int) -> None:
         super().__init__(servers)
@@ -84,7 +84,7 @@ class Ipc(WeightTransfer):
 
 
 class Nccl(WeightTransfer):
-    """For servers on other GPUs. This process is rank 0 of a group with all their workers; it needs vLLM installed."""
+    """Broadcasts to servers on other GPUs, as rank 0 of a group with their workers. It needs vLLM installed."""
 
     def __init__(self, servers: Sequence[Server], device: torch.device) -> None:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
@@ -119,7 +119,7 @@ class Nccl(WeightTransfer):
 
 
 class Files:
-    """For outside servers, which need only vLLM's own `reload_weights`."""
+    """Writes files for outside servers, which need only vLLM's own `reload_weights`."""
 
     def __init__(self, servers: Sequence[Server], folder: Path) -> None:
         self.servers, self.folder = servers, folder / "merged"
@@ -131,7 +131,7 @@ class Files:
                 (self.folder / f"model-{number:05}.safetensors").write_bytes(save(bucket.cpu().tensors()))
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(self.folder)}}
             post_all(self.servers, "/collective_rpc", call)
-        except Refused as error:
+        except ServerRefusal as error:
             raise RunError(f"rollout.sync_dir: check that every server can read {self.folder}. {error}") from None
         finally:
             shutil.rmtree(self.folder)
@@ -161,7 +161,7 @@ def ipc_info(bucket: Bucket, handle_by_gpu: dict[str, Any]) -> dict[str, Any]:
 
 
 def nccl_group(servers: Sequence[Server]) -> tuple[dict[str, Any], list[int]]:
-    """Where the group meets and how it packs, and the rank of each server's first worker."""
+    """Returns where the group meets and how it packs, and the rank of each server's first worker."""
     *offsets, size = accumulate((server.get("/get_world_size")["world_size"] for server in servers), initial=1)
     address = _own_address(httpx.URL(servers[0].url))
     group = {"master_address": address, "master_port": free_port(address), "world_size": size}
@@ -169,7 +169,7 @@ def nccl_group(servers: Sequence[Server]) -> tuple[dict[str, Any], list[int]]:
 
 
 def _own_address(server: httpx.URL) -> str:
-    """This machine, as the server sees it."""
+    """Returns this machine's address as the server sees it."""
     if server.scheme == "unix":
         return "127.0.0.1"
     with socket.create_connection((server.host, server.port or socket.getservbyname(server.scheme))) as connection:

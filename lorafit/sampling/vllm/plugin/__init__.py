@@ -1,1 +1,1 @@
-"""On the path of the vLLM that lorafit starts, whose environment may have no lorafit."""
+"""This folder goes on the path of the vLLM that lorafit starts, whose environment may have no lorafit."""

@@ -44,7 +44,7 @@ class FileEngine(WeightTransferEngine):
 
 
 class Extension:
-    """Named as the worker extension, so that each worker imports this file before it loads the model."""
+    """lorafit names this as the worker extension, so that each worker imports this file before it loads the model."""
 
 
 WeightTransferEngineFactory.register_engine("lorafit_files", FileEngine)
