@@ -32,7 +32,7 @@ MODULES = [
     "typer",
 ]
 READ_ON_IMPORT = ("HF_", "LANG", "LC_", "LD_", "PYTHON", "TMPDIR", "TRITON_")
-HARMLESS = ("HF_HUB_DISABLE_PROGRESS_BARS", "PYTHONPATH")
+HARMLESS = ("HF_HUB_DISABLE_PROGRESS_BARS", "PYTHONPATH", "PYTHONSAFEPATH")
 ENVIRONMENT = dict(os.environ)  # before any test has changed it
 IS_POSSIBLE = not find_gpus()  # a process that has imported Megatron cannot fork one that uses CUDA
 

@@ -10,7 +10,7 @@ import typer
 
 from lorafit import __version__
 from lorafit.cli.console import console, printable
-from lorafit.doctor.checks import Row, checks_for
+from lorafit.doctor.checks import CheckResult, checks_for
 from lorafit.doctor.runner import LOG_FILE, check_sync, run_on_ranks
 from lorafit.errors import InputError
 from lorafit.kernels.choice import AMPERE
@@ -63,7 +63,7 @@ def _show_checks(ranks: int, gpus: list[Gpu]) -> bool:
     folder, results = Path(tempfile.mkdtemp(prefix="lorafit-check-")), []
     width = max(KERNEL_NAME_WIDTH, *(len(check.name) for check in checks))
 
-    def show(row: Row) -> None:
+    def show(row: CheckResult) -> None:
         results.append(row.result)
         line = f"  {row.check:{width}}  {row.result:7}  {row.detail}".rstrip()
         console.print(printable(line), style="red" if row.result == "FAILED" else "")

@@ -29,7 +29,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 
 
-class Row(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     result: Literal["ok", "FAILED", "not run"]
     detail: str

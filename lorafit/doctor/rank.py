@@ -11,7 +11,7 @@ import torch
 
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.engine import EngineSettings
-from lorafit.doctor.checks import EXPERTS, MODELS, PATIENCE, Check, Row, TrainingCheck
+from lorafit.doctor.checks import EXPERTS, MODELS, PATIENCE, Check, CheckResult, TrainingCheck
 from lorafit.doctor.reference import save_model
 from lorafit.doctor.training import TrainingChecker
 from lorafit.kernels.check import TOLERANCE, KernelFinding
@@ -38,7 +38,7 @@ class DoctorRank:
         self.world.on_leader(lambda: [save_model(name, folder / name) for name in MODELS])
         self._training = TrainingChecker(folder, self.world)
 
-    def run(self, check: Check) -> list[Row]:
+    def run(self, check: Check) -> list[CheckResult]:
         faulthandler.dump_traceback_later(PATIENCE - 10)  # so that the log shows where a check hangs
         if isinstance(check, TrainingCheck):
             rows = self._training.run(check)
@@ -53,7 +53,7 @@ class DoctorRank:
         faulthandler.cancel_dump_traceback_later()
 
 
-def kernel_rows(folder: Path, world: World) -> list[Row]:
+def kernel_rows(folder: Path, world: World) -> list[CheckResult]:
     """Runs a GPU run's own check of its kernels on every rank's device. It writes a config.json to `folder`."""
     shape = EXPERTS | WINDOWED | DENSE_FIRST | (REAL_WIDTHS if world.device.type == "cuda" else {})
     world.on_leader(lambda: (folder / "config.json").write_text(json.dumps(shape)))
@@ -67,7 +67,7 @@ def kernel_rows(folder: Path, world: World) -> list[Row]:
     return [_row(name, findings, TOLERANCE[getattr(torch, plan.dtype)]) for name, findings in by_kernel.items()]
 
 
-def _row(name: str, findings: list[tuple[int, KernelFinding]], limit: float) -> Row:
+def _row(name: str, findings: list[tuple[int, KernelFinding]], limit: float) -> CheckResult:
     if problems := {rank: finding.problem for rank, finding in findings if finding.problem}:
-        return Row(name, "FAILED", f"rank {', '.join(map(str, problems))}: {problems[min(problems)]}")
-    return Row(name, "ok", f"{max(finding.error or 0 for _, finding in findings):.1e} ({limit:.1e})")
+        return CheckResult(name, "FAILED", f"rank {', '.join(map(str, problems))}: {problems[min(problems)]}")
+    return CheckResult(name, "ok", f"{max(finding.error or 0 for _, finding in findings):.1e} ({limit:.1e})")

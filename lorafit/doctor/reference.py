@@ -60,7 +60,7 @@ def _character_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
 
 
-class Trained(NamedTuple):
+class TrainingOutcome(NamedTuple):
     losses: list[float]
     gradients: dict[str, Tensor]  # Adam's first moment: a weighted sum of all the steps' gradients
     updates: dict[str, Tensor]  # from the first values to the last
@@ -68,7 +68,7 @@ class Trained(NamedTuple):
 
 def train_reference(
     folder: Path, dtype: torch.dtype, spec: AdapterSpec, start: dict[str, Tensor], batches: list[list[Datum]]
-) -> Trained:
+) -> TrainingOutcome:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     adapter = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
     optimizer = torch.optim.AdamW(adapter.values(), LR, OPTIMIZER.betas, OPTIMIZER.eps, OPTIMIZER.weight_decay)
@@ -81,7 +81,7 @@ def train_reference(
         optimizer.step()
         losses.append(loss.item())
     gradients = {name: optimizer.state[tensor]["exp_avg"] for name, tensor in adapter.items()}
-    return Trained(losses, gradients, {name: tensor.detach() - start[name] for name, tensor in adapter.items()})
+    return TrainingOutcome(losses, gradients, {name: tensor.detach() - start[name] for name, tensor in adapter.items()})
 
 
 def _merged(model: Any, spec: AdapterSpec, adapter: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from lorafit.config.engine import EngineSettings
 from lorafit.config.rollout import RolloutConfig
-from lorafit.doctor.checks import DENSE, PATIENCE, Check, Row
+from lorafit.doctor.checks import DENSE, PATIENCE, Check, CheckResult
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.commands import Assignment
 from lorafit.engine.launch.failure import Failure
@@ -26,7 +26,7 @@ LOG_FILE, MODELS_FOLDER = "output.log", "models"
 STARTING, ENDING, SYNC = "starting the ranks", "ending the ranks", "vLLM sync"
 
 
-def run_on_ranks(checks: Sequence[Check], ranks: int, folder: Path) -> Generator[Row]:
+def run_on_ranks(checks: Sequence[Check], ranks: int, folder: Path) -> Generator[CheckResult]:
     """Yields each row when it is ready. After a check that crashes or hangs, new ranks run the rest."""
     waiting = list(checks)
     while waiting:
@@ -39,18 +39,18 @@ def run_on_ranks(checks: Sequence[Check], ranks: int, folder: Path) -> Generator
                     yield from _call(cluster, "run", waiting.pop(0))
                 doing = ENDING
         except (InputError, RunError) as error:
-            yield Row(doing, "FAILED", str(error).partition("\n")[0])
+            yield CheckResult(doing, "FAILED", str(error).partition("\n")[0])
             if doing == STARTING:
-                yield from (Row(check.name, "not run", "") for check in waiting)
+                yield from (CheckResult(check.name, "not run", "") for check in waiting)
                 return
 
 
-def check_sync(ranks: int, folder: Path) -> Row:
+def check_sync(ranks: int, folder: Path) -> CheckResult:
     """Takes one step of `lorafit grpo`, which fails unless vLLM first follows a large update and its undoing."""
     if not vllm_executable(RolloutConfig()):
-        return Row(SYNC, "not run", "vLLM is not installed")
+        return CheckResult(SYNC, "not run", "vLLM is not installed")
     if not (folder / MODELS_FOLDER / "dense").exists():
-        return Row(SYNC, "not run", "the ranks made no model")
+        return CheckResult(SYNC, "not run", "the ranks made no model")
     rows, recipe, run = (folder / name for name in ("prompts.jsonl", "sync.yaml", "run"))
     rows.write_text("".join(json.dumps({"prompt": f"Count from {n}."}) + "\n" for n in range(2 * ranks)))
     settings = {
@@ -70,13 +70,13 @@ def check_sync(ranks: int, folder: Path) -> Row:
     finally:
         command.end()
     if code is None:
-        return Row(SYNC, "FAILED", f"no result in {PATIENCE} s")
+        return CheckResult(SYNC, "FAILED", f"no result in {PATIENCE} s")
     if code:
         lines = (folder / LOG_FILE).read_bytes()[start:].decode(errors="replace").splitlines()
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        return Row(SYNC, "FAILED", errors[0] if errors else f"lorafit grpo ended early ({exit_in_words(code)})")
+        return CheckResult(SYNC, "FAILED", errors[0] if errors else f"lorafit grpo ended early ({exit_in_words(code)})")
     kl = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["rollout_kl"]
-    return Row(SYNC, "ok", f"it followed a trial update and its undoing; KL from the trainer {kl:.1e}")
+    return CheckResult(SYNC, "ok", f"it followed a trial update and its undoing; KL from the trainer {kl:.1e}")
 
 
 def _start_ranks(ranks: int, folder: Path) -> Cluster:

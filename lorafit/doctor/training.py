@@ -9,8 +9,16 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.build import build_trainer
 from lorafit.config.engine import EngineSettings
-from lorafit.doctor.checks import Row, TrainingCheck
-from lorafit.doctor.reference import LONG, LR, OPTIMIZER, Trained, random_adapter, random_batches, train_reference
+from lorafit.doctor.checks import CheckResult, TrainingCheck
+from lorafit.doctor.reference import (
+    LONG,
+    LR,
+    OPTIMIZER,
+    TrainingOutcome,
+    random_adapter,
+    random_batches,
+    train_reference,
+)
 from lorafit.plan.layout import AXES
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
@@ -28,9 +36,9 @@ class TrainingChecker:
 
     def __init__(self, models: Path, world: World) -> None:
         self.models, self.world = models, world
-        self._references: dict[tuple[str, str, str], Trained] = {}
+        self._references: dict[tuple[str, str, str], TrainingOutcome] = {}
 
-    def run(self, check: TrainingCheck) -> list[Row]:
+    def run(self, check: TrainingCheck) -> list[CheckResult]:
         """Every rank calls it, and rank 0 gets the row."""
         torch.compiler.reset()  # or the checks' graphs would add up to the compiler's limit
         trainer = build_trainer(self._plan(check), self.world)
@@ -45,7 +53,9 @@ class TrainingChecker:
             return []
         gradients = {name: state[f"{name}.exp_avg"] for name in start}
         return [
-            self._judge(check, spec, Trained(losses, gradients, {name: state[name] - start[name] for name in start}))
+            self._judge(
+                check, spec, TrainingOutcome(losses, gradients, {name: state[name] - start[name] for name in start})
+            )
         ]
 
     def _plan(self, check: TrainingCheck) -> Plan:
@@ -60,16 +70,16 @@ class TrainingChecker:
         }
         return make_plan(EngineSettings.model_validate(settings), self.world.size)
 
-    def _judge(self, check: TrainingCheck, spec: AdapterSpec, ours: Trained) -> Row:
+    def _judge(self, check: TrainingCheck, spec: AdapterSpec, ours: TrainingOutcome) -> CheckResult:
         exact, limits = self._reference(check, spec, "float32"), [FLOAT32_LIMIT] * len(FIGURES)
         if check.dtype == "bfloat16":
             _, *rounding = errors(self._reference(check, spec, "bfloat16"), exact)
             limits = [BF16_LOSS_LIMIT, *(BF16_MULTIPLE * error for error in rounding)]
         figures = list(zip(FIGURES, errors(ours, exact), limits, strict=True))
         detail = ", ".join(f"{name} {error:.1e} ({limit:.1e})" for name, error, limit in figures)
-        return Row(check.name, "ok" if all(error <= limit for _, error, limit in figures) else "FAILED", detail)
+        return CheckResult(check.name, "ok" if all(error <= limit for _, error, limit in figures) else "FAILED", detail)
 
-    def _reference(self, check: TrainingCheck, spec: AdapterSpec, dtype: str) -> Trained:
+    def _reference(self, check: TrainingCheck, spec: AdapterSpec, dtype: str) -> TrainingOutcome:
         key = check.model, check.dtype, dtype
         if key not in self._references:
             start, batches = random_adapter(spec), random_batches(long=check.dtype == "bfloat16")
@@ -78,7 +88,7 @@ class TrainingChecker:
         return self._references[key]
 
 
-def errors(found: Trained, exact: Trained) -> list[float]:
+def errors(found: TrainingOutcome, exact: TrainingOutcome) -> list[float]:
     """Returns the worst relative error of a step's loss, a tensor's gradient and its update. NaN stays NaN."""
     losses = (torch.tensor(found.losses).double() / torch.tensor(exact.losses) - 1).abs().max().item()
     return [losses, _worst(found.gradients, exact.gradients), _worst(found.updates, exact.updates)]

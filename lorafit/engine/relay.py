@@ -21,7 +21,10 @@ CAUSE_SECONDS = 60  # how long a closed connection waits for the launcher to say
 
 
 class Relay:
-    """The task's end of the relay. It listens only until the ranks have connected, and reads only from those that know its token."""
+    """The task's end of the relay.
+
+    It listens only until the ranks have connected, and reads only from those that know its token.
+    """
 
     def __init__(self, ranks: Ranks, stop_ids: list[int]) -> None:
         self._ranks, self._pending, self._sending = ranks, Pending(), threading.Lock()
