@@ -52,11 +52,8 @@ class TrainingChecker:
         if not self.world.is_leader:
             return []
         gradients = {name: state[f"{name}.exp_avg"] for name in start}
-        return [
-            self._judge(
-                check, spec, TrainingOutcome(losses, gradients, {name: state[name] - start[name] for name in start})
-            )
-        ]
+        updates = {name: state[name] - start[name] for name in start}
+        return [self._judge(check, spec, TrainingOutcome(losses, gradients, updates))]
 
     def _plan(self, check: TrainingCheck) -> Plan:
         longest = LONG + 300 if check.dtype == "bfloat16" else 96  # a batch of short examples then takes several packs

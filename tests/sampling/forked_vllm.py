@@ -27,7 +27,7 @@ def run_here(_program, command):
 
 
 if __name__ == "__main__":
-    os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="-1")
     set_on_import = preload(MODULES)
     from vllm import envs
     from vllm.model_executor.models import registry

@@ -169,6 +169,7 @@ def _variables(plan: Plan, device: torch.device, backend: Backend, devices: rang
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in devices)
     else:
         defaults |= CPU_VARIABLES
+        variables["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty value for Ray's, and then fails in Triton
     if not plan.merge_lora:
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     elif not rollout.colocate:
