@@ -1,14 +1,23 @@
 """The sampler that a plan asks for."""
 
 import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
 
+from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
-from lorafit.sampling.protocol import LocalSampler
+from lorafit.sampling.buckets import Part
+from lorafit.sampling.protocol import LocalSampler, Request
 from lorafit.sampling.transformers_sampler import TransformersSampler
-from lorafit.sampling.vllm.placement import place_vllm
+from lorafit.sampling.vllm.external_server import join_servers
+from lorafit.sampling.vllm.managed_server import start_servers
+from lorafit.sampling.vllm.sampler import VllmSampler
+from lorafit.sampling.weights import Extent
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
@@ -16,11 +25,44 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_sampler(plan: Plan, world: World, stop_ids: list[int]) -> Iterator[LocalSampler]:
-    """Open it before the Trainer is built: vLLM sizes its cache by the memory that is free. It starts at rest."""
+    """Open it before the Trainer, since vLLM sizes its cache by the memory that is free. It starts asleep."""
     folder = model_folder(plan.settings.model.path, plan.settings.model.revision)
     with ExitStack() as stack:
         if plan.sampler == "vllm":
-            yield place_vllm(plan, world, folder, stop_ids, stack)
+            yield _place_vllm(plan, world, folder, stop_ids, stack)
         else:
             log.info("Sampling with transformers.")
             yield stack.enter_context(closing(TransformersSampler(plan, world, folder, stop_ids)))
+
+
+class Follower:
+    """When vLLM is not colocated, the ranks other than 0 only feed the sync."""
+
+    engines = 0
+    needs: Extent = "adapter"
+    base_needs = None
+
+    def load_base(self, projections: Sequence[Projection], weights: Iterable[Part]) -> None:
+        deque(weights, maxlen=0)
+
+    def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
+        deque(weights, maxlen=0)
+
+    def submit(self, engine: int, requests: Sequence[Request]) -> NoReturn:
+        raise IndexError(engine)
+
+    def sleep(self) -> None:
+        """It holds nothing."""
+
+
+def _place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stack: ExitStack) -> LocalSampler:
+    """vLLM runs on the trainer's GPUs, on GPUs of its own, or outside the job. `stack` closes what is opened."""
+    rollout = plan.settings.rollout
+    if not rollout.colocate:
+        if not world.is_leader:
+            return Follower()
+        world = replace(world, size=1)
+    servers, sync = join_servers(plan, world, stack) if rollout.servers else start_servers(plan, world, model, stack)
+    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout, stop_ids)))
+    sampler.sleep()
+    return sampler

@@ -5,18 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from lorafit import Engine
 from lorafit.api.planning import checked_plan
+from lorafit.config.engine import EngineSettings
 from lorafit.config.load import load_draft
-from lorafit.engine.launch.cluster import rank_variables
+from lorafit.engine.launch.cluster import Cluster, rank_variables
 from lorafit.engine.launch.commands import Assignment
 from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.launch.nodes import Nodes, find_nodes
 from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
 from lorafit.plan.advice import memory_advice
+from lorafit.plan.planner import make_plan
 from lorafit.plan.search import leaner_plan
 from lorafit.runs.events import Stepped
 from tests import grpo
@@ -105,6 +108,18 @@ def test_every_node_ends_with_an_error_that_the_task_had_before_they_met(recipe,
         raise InputError("rows.jsonl, line 3: is no row")
 
     assert outcomes_of_two_nodes(work, recipe, free_port) == [(InputError, "rows.jsonl, line 3: is no row")] * 2
+
+
+@pytest.mark.cold
+def test_on_a_machine_with_gpus_the_ranks_are_forked_before_megatron_is_imported(recipe, tmp_path, monkeypatch):
+    """Importing it initialises CUDA, which a forked process cannot then use. It also loads Triton, which shows here."""
+    monkeypatch.setattr("lorafit.engine.launch.cluster.find_gpus", lambda: ["a GPU"])
+    plan = make_plan(EngineSettings(model={"path": str(tmp_path / "model")}), 2)
+    with Cluster(Assignment(plan, entry="tests.launch.jobs:NetworkRank"), Nodes(), tmp_path / "log") as cluster:
+        assert len(cluster.submit("hosts").result()) == 2
+        [agent] = psutil.Process(cluster._agent.supervisor.pid).children()
+        libraries = " ".join(each.path for each in agent.memory_maps())
+        assert "libtorch" in libraries and "libtriton" not in libraries
 
 
 def test_only_a_second_ctrl_c_insists_and_not_an_echo_of_the_first(monkeypatch):
