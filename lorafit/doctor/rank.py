@@ -35,7 +35,9 @@ class DoctorRank:
         torch.set_num_threads(min(torch.get_num_threads(), 4))  # more only slow a tiny model
 
     def save_models(self, folder: Path) -> None:
-        self.world.on_leader(lambda: [save_model(name, folder / name) for name in MODELS])
+        for name in MODELS if self.world.is_leader else ():
+            save_model(name, folder / name)
+        self.world.barrier()
         self._training = TrainingChecker(folder, self.world)
 
     def run(self, check: Check) -> list[CheckResult]:
