@@ -74,7 +74,7 @@ def test_the_base_is_served_after_an_adapter(case):
 
 def test_completions_end_where_they_should(case):
     case.policy.adapter = planned_adapter(case.policy.engine)
-    check_endings(case.policy, load_tokenizer(case.config.model), STOP)
+    check_endings(case.policy, load_tokenizer(case.policy.engine.plan.settings.model), STOP)
 
 
 def test_a_special_token_is_a_stop_string_too(case):
@@ -118,7 +118,7 @@ def test_a_run_whose_sync_sends_nothing_new_stops_before_step_1(case, world, rec
 
 
 def test_it_starts_as_the_mode_needs_and_only_this_user_can_reach_it(case):
-    rollout = case.config.rollout
+    rollout = case.policy.engine.plan.settings.rollout
     lora = case.server.get("/server_info", config_format="json")["vllm_config"]["lora_config"]
     assert (lora and lora["max_lora_rank"]) == (None if rollout.merge_lora else 8)
     assert case.server.get("/is_sleeping")["is_sleeping"] == rollout.colocate
