@@ -40,7 +40,8 @@ def test_merged_experts_reach_a_vllm_that_reloads_a_layer_at_a_time(follows_upda
         pytest.skip("needs a second GPU")
     base = save_tiny_model(tmp_path / "base", "qwen3_moe", head_dim=32)
     settings = [f"model.dtype={VLLM_DTYPE}", "rollout.colocate=false", "lora.target_modules=[up_proj]"]
-    follows_updates(base, VLLM_KL_LIMIT, *settings, "model.quantize_experts=true")
+    # One projection of the experts moves the policy far enough only at a large alpha.
+    follows_updates(base, VLLM_KL_LIMIT, *settings, "lora.alpha=96", "model.quantize_experts=true")
 
 
 def test_vllm_samples_as_far_as_yarn_stretches_the_positions(follows_updates, tmp_path):
