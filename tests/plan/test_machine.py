@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lorafit.api import launch
+from lorafit.engine.launch import launcher
 from lorafit.engine.launch.worker import _require_gpu
 from lorafit.errors import InputError
 from lorafit.plan import gpus, requirements
@@ -62,7 +62,7 @@ def test_torchs_cuda_is_read_without_importing_it():
 )
 def test_gpus_that_torch_cannot_use_stop_the_run_before_the_download(driver, monkeypatch, tmp_path, settings, message):
     driver(**settings)
-    monkeypatch.setattr(launch, "model_folder", lambda *_: pytest.fail("it went on to the download"))
+    monkeypatch.setattr(launcher, "model_folder", lambda *_: pytest.fail("it went on to the download"))
     result = invoke("sft", "--model", SHAPES / MODEL, "--data", __file__, "--output", tmp_path / "run")
     assert result.exit_code == 2 and message in " ".join(result.stderr.split())
     assert "tokens/s" not in result.output
