@@ -3,7 +3,7 @@
 import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,10 +12,6 @@ from lorafit.cli.console import console, printable, show_warning
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.runs.files import is_vacant
-
-if TYPE_CHECKING:
-    from lorafit.adapters.export_layout import Reader
-    from lorafit.runs.trained import Trained
 
 SOURCE = f"{A_RUN} With --merge or --format gguf, an adapter's folder will do too."
 
@@ -50,47 +46,7 @@ def export_adapter(
         )
     if file_format == "gguf" and reader:
         raise InputError("--for: a GGUF adapter has one layout. Remove it, or --format.")
-    from lorafit.runs.export_merged import export_merged
-    from lorafit.runs.trained import adapter_folder, if_base_is_wrong, open_trained
+    from lorafit.api.export import export  # imports torch
 
-    folder = adapter_folder(source, best)
-    if folder and not (merge or file_format == "gguf"):
-        raise InputError(f"{folder} is an adapter already. Add --merge or --format gguf, or name a checkpoint.")
-    with if_base_is_wrong("Name the base in --model, as it was before any merge."):
-        overrides = [f"model.path={json.dumps(model, ensure_ascii=False)}"] if model else []
-        trained = open_trained(source, overrides + ["model.trust_remote_code=true"] * trust_remote_code, best)
-        origin = f"step {trained.checkpoint.step}" if trained.checkpoint and not folder else folder
-        if merge:
-            export_merged(trained, output.resolve())
-            advice = []
-        else:
-            advice = _write_gguf(trained, output) if file_format == "gguf" else _write_peft(trained, output, reader)
-    if model and not trained.checkpoint:
-        show_warning(f"--model: only its shapes were checked, as {folder} does not record its base's weights.")
-    wrote = f"Wrote the {'merged model' if merge else 'adapter'} of {origin} to {output}"
-    console.print(printable("\n".join([wrote, *advice])))
-
-
-def _write_gguf(trained: "Trained", output: Path) -> list[str]:
-    """Returns what to do next."""
-    from lorafit.runs.export_gguf import BASE_GGUF, export_gguf, gguf_commands
-
-    export_gguf(trained, output.resolve())
-    serve, *for_ollama = (f"  {shlex.join(command)}" for command in gguf_commands(output, trained.prompting))
-    first = f"Put a GGUF of {trained.model.path} there as {BASE_GGUF}. Then, to serve it with llama.cpp:"
-    return [first, serve, "Or to merge the two, and add the result to Ollama:", *for_ollama]
-
-
-def _write_peft(trained: "Trained", output: Path, reader: "Reader | None") -> list[str]:
-    """Returns what to do next."""
-    from lorafit.adapters.export_layout import one_file_serves_both
-    from lorafit.runs import export
-    from lorafit.runs.card import ONE_READER
-
-    assert trained.checkpoint is not None
-    model, spec, manifest, reader = trained.model, trained.spec, trained.checkpoint.manifest, reader or "peft"
-    config = trained.checkpoint.config.model_copy(update={"model": model})
-    export.export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.prompting, reader, manifest)
-    if not one_file_serves_both(spec, read_config(model.path, model.revision)):
-        show_warning(ONE_READER[reader])
-    return ["PEFT loads it, but vLLM does not load DoRA: export with --merge to serve it."] * spec.dora
+    form: Any = "merged" if merge else "gguf" if file_format == "gguf" else reader or "peft"
+    console.print(printable("\n".join(export(source, output, form, best, model, trust_remote_code))))
