@@ -4,19 +4,19 @@ import logging
 import warnings
 
 NOISE = {
-    # On import, about a fused CPU product. lorafit only quantises and dequantises.
+    # This comes on import, about a fused CPU product. lorafit only quantises and dequantises.
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
-    # On import, wherever nvcc is installed and there is no GPU. The plan says which device a run uses.
+    # This comes on import where there is nvcc but no GPU. The plan says which device a run uses.
     "torch.utils.cpp_extension": "No CUDA runtime is found",
-    # For each of the delta net's operations, though on a CPU nothing else can run them.
+    # This comes for each of the delta net's operations, though on a CPU nothing else can run them.
     "transformers.integrations.hub_kernels": "is falling back to its reference PyTorch implementation",
-    # With any download of a public model. A limit that is reached has a message of its own.
+    # This comes with any download of a public model. A limit that is reached has a message of its own.
     "huggingface_hub.utils._http": "You are sending unauthenticated requests",
 }
 
 
 def hide_library_noise() -> None:
-    """It imports none of the libraries, and must run before they are."""
+    """Call this before the libraries are imported. It imports none of them."""
     for name in NOISE:
         logging.getLogger(name).addFilter(_is_news)
     # Megatron and transformers import fla-core, which on a CPU warns of kernels that we do not use there.

@@ -18,7 +18,7 @@ class World:
     rank: int
     size: int
     device: torch.device
-    host_group: dist.ProcessGroup  # gloo, so that waiting holds no GPU and trips no NCCL watchdog
+    host_group: dist.ProcessGroup  # it is gloo, so that waiting holds no GPU and trips no NCCL watchdog
 
     @classmethod
     def join(cls, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> "World":
@@ -45,7 +45,7 @@ class World:
         return box[0]
 
     def gather[T](self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and an empty list on the others."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.is_leader else None
@@ -53,7 +53,7 @@ class World:
         return values or []
 
     def share[T](self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)

@@ -14,7 +14,7 @@ from lorafit.data.sft import load_sft
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Request
 
-TEXT_TOKENS = 32  # of a document: as the prompt, and as the continuation that is wanted
+TEXT_TOKENS = 32  # a document gives this many as the prompt, and as many again as the wanted answer
 LEAST_TOKENS, MOST_TOKENS = 48, 512  # between these, an answer may be twice as long as the wanted one
 CUT = "\N{HORIZONTAL ELLIPSIS}"
 
@@ -28,7 +28,7 @@ class Answers:
 
 
 def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answers]:
-    """Greedy ones, to examples that are spread evenly over the set, since a file may be sorted."""
+    """Answer greedily. The examples are spread evenly over the set, since a file may be sorted."""
     speaker, held_out = ChatModel(trained, switches=True), load_sft(config, trained.renderer).eval
     assert held_out is not None
     count = min(count, len(held_out))
@@ -43,7 +43,7 @@ def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answe
 
 
 def _answer(speaker: ChatModel, example: Datum, adapted: bool) -> str:
-    """Alone in its batch, so that it is what `lorafit chat` answers."""
+    """Decode one example alone, so that the answer is the one that `lorafit chat` gives."""
     prompt, wanted = _parts(example)
     limit = min(max(2 * len(wanted), LEAST_TOKENS), MOST_TOKENS)
     limit = max(min(limit, (speaker.context or sys.maxsize) - len(prompt)), 1)
@@ -61,7 +61,7 @@ def _is_text(example: Datum) -> bool:
 
 
 def _parts(example: Datum) -> tuple[list[int], list[int]]:
-    """The tokens before the last turn that is trained on, and that turn's."""
+    """Return the tokens before the last turn that is trained on, and the tokens of that turn."""
     if _is_text(example):
         start = min(len(example) // 2, TEXT_TOKENS)
         end = start + TEXT_TOKENS
@@ -72,9 +72,9 @@ def _parts(example: Datum) -> tuple[list[int], list[int]]:
 
 
 def question_in(prompt: list[int], template: ChatTemplate) -> str:
-    """What stands between the template's marks for a user's turn; the whole prompt, if it has no such marks."""
+    """Return the last user turn, or the whole prompt if the template does not mark such turns."""
     text = template.tokenizer.decode(prompt)
-    # All that these have in common before the question is what opens a user's turn.
+    # The text that these all have just before the question is what opens a user's turn.
     pasts = [[], *([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}] for reply in "AB")]
     samples = [template.sample(*past, QUESTION, as_prompt=True).partition(NEXT) for past in pasts]
     opening = os.path.commonprefix([before[::-1] for before, _, _ in samples])[::-1]  # noqa: RUF071  (not paths)

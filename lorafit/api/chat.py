@@ -24,7 +24,7 @@ class ChatModel:
     """The loaded model. With `switches`, it can answer without the adapter too."""
 
     def __init__(self, trained: Trained, switches: bool) -> None:
-        base = trained.base  # first, as a wrong base would also explain a missing tokenizer
+        base = trained.base  # check this first, as a wrong base would also explain a missing tokenizer
         if trained.renderer.tokenizer is None:
             raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
         self.trained, self.renderer, self.stop_ids = trained, trained.renderer, trained.prompting.stop_ids
@@ -74,7 +74,7 @@ class Chat:
     cut_at: int | None = None  # the last answer's tokens, if it ran out of them before its end
 
     def answer(self, message: str) -> Iterator[str]:
-        """Its text, piece by piece. Only an answer that is read to its end joins the conversation."""
+        """Yield the answer piece by piece. Only an answer that is read to its end joins the conversation."""
         asked = {"role": "user", "content": message}
         request, shown, text = self._request(asked), "", ""
         for completion in self.speaker.decoder(self.adapted).stream(request):
@@ -112,7 +112,7 @@ class Chat:
         return prompt.tokens.tolist()
 
     def _as_document(self, text: str) -> list[int]:
-        """As a `text` row begins, without the EOS that some tokenizers add."""
+        """Tokenise the text as a `text` row begins, without the EOS that some tokenizers add."""
         tokens = self.speaker.renderer.text(text)[0].tolist()
         return tokens[:-1] if len(tokens) > 1 and tokens[-1] == self.speaker.renderer.eos_id else tokens
 

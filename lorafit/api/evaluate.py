@@ -58,7 +58,7 @@ def evaluation_plan(
     save_template(adapter, prompting.chat_template or {})
     settings = config.model_dump(mode="json") | {"model": stored_model(checkpoint)}
     if any(word.startswith("model.path") for word in overrides):
-        settings["model"]["revision"] = None  # it is the other base's
+        settings["model"]["revision"] = None  # that was the old base's
     settings["lora"] = {"from_adapter": str(adapter)}
     flags = {"task": config.task, "output_dir": str(scratch), "data.eval": data}
     if data:

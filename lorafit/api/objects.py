@@ -35,7 +35,7 @@ _sys.path += {folders!r}
 
 
 def store_rows(data: Any, key: str = "data.train") -> Any:
-    """The `data` keyword, with a file's path in place of each list of rows or table."""
+    """Return the `data` keyword, with a file's path in place of each list of rows or table."""
     if hasattr(data, "to_parquet"):  # a Dataset or a DataFrame
         content = io.BytesIO()
         data.to_parquet(content)
@@ -50,7 +50,7 @@ def store_rows(data: Any, key: str = "data.train") -> Any:
 
 
 def store_functions(value: Any, key: str) -> Any:
-    """A section, with `file.py:function` in place of each function."""
+    """Return the section, with `file.py:function` in place of each function."""
     if isinstance(value, Mapping):
         return {name: store_functions(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -74,7 +74,7 @@ def _json_lines(rows: Sequence[Any], key: str) -> bytes:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):  # a tokenizer's output, for one
+    if isinstance(value, Mapping):  # such as a tokenizer's output
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -93,7 +93,7 @@ def _function_name(function: Callable[..., Any], key: str) -> str:
             f"{key}: {name} runs in a process of its own, and cannot be sent there: {error}. "
             "Make such objects inside the function, or put it in a file and give file.py:function."
         ) from None
-    folders = [str(Path(folder).absolute()) for folder in sys.path]  # where the modules that it uses are
+    folders = [str(Path(folder).absolute()) for folder in sys.path]  # the function's imports are found here
     return f"{_store(LOADER.format(folders=folders, name=name, pickled=pickled.name).encode(), '.py')}:{name}"
 
 

@@ -17,7 +17,7 @@ class RunResult:
 
     output: Path  # the run folder
     adapter: Path  # the folder that PEFT and vLLM load
-    metrics: list[dict[str, float]] = field(repr=False)  # for each step, those before a resume too
+    metrics: list[dict[str, float]] = field(repr=False)  # a dict for each step, including those before a resume
     best_checkpoint: Path | None = field(default=None, kw_only=True)  # by held-out score, if there is one
 
 

@@ -39,7 +39,12 @@ from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint
 
+<<<<<<< HEAD
 MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
+=======
+SAMPLED_EXAMPLES = 1000  # for the estimate of speed
+MOST_LOST = 0.05  # the share of the rows that may be lost to a length that the user did not choose
+>>>>>>> 71199ad (Reword the comments of the commands and of runs/)
 
 
 def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
@@ -54,7 +59,7 @@ class Rows:
     choices: list[Choice]
 
     def settled(self, config: Config) -> Config:
-        """The config with nothing left to choose, so that a stored copy of it means the same in every release."""
+        """Fill in every choice, so that a stored copy of the config means the same in every release."""
         revision = self.splits.renderer.model.revision
         config = config.changed(data={"truncate": config.data.cuts_rows}, model={"revision": revision})
         for choice in self.choices:
@@ -127,7 +132,7 @@ def _refuse_great_loss(rows: Dataset[Any], context: int) -> None:
 
 
 def run_renderer(config: Config, resume: bool, download: bool) -> Renderer:
-    """A new Renderer, or the one that a resumed run began with.
+    """Make a new Renderer, or the one that a resumed run began with.
 
     Its `model` names a commit where the branch on the hub has moved on from the adapter's base.
     """

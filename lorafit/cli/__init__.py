@@ -1,1 +1,1 @@
-"""Commands and what they show. No logic lives here."""
+"""Commands and what they show. They only parse arguments and print."""

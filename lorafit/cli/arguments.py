@@ -56,7 +56,7 @@ def gather_data(
         return None, words or []
     more = [word for word in words or [] if _is_data(word, like=data[0])]
     paths = [*data, *more]
-    if more:  # the same files as the glob would give in quotes
+    if more:  # keep the files that the glob would give in quotes
         notes: list[str] = []
         files = list(map(Path, paths))
         if not all(DOCUMENT.fullmatch(file.name) for file in files):
@@ -81,7 +81,7 @@ def _is_data(word: str, like: str) -> bool:
 def _is_recipe(path: Path) -> bool:
     try:
         content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
-    except (OSError, ValueError, RecursionError):  # whatever reads it as data says what is wrong
+    except (OSError, ValueError, RecursionError):  # the data reader will say what is wrong
         return False
     return isinstance(content, dict) and content.keys() <= Config.model_fields.keys()
 

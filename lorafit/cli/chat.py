@@ -65,7 +65,7 @@ def chat(
     if prompt is not None:
         _answer(chats, prompt)
     else:
-        speaker.decoder(adapted=not compare)  # now, so that Ctrl-C in the first answer cannot leave half an adapter
+        speaker.decoder(adapted=not compare)  # attach it now, so that Ctrl-C cannot leave half an adapter
         if raw:
             stderr.print("It continues each text that you type. --template makes it a conversation.", style="dim")
         elif trained.prompting.has_plain_template:
@@ -105,7 +105,7 @@ def _take_turn(chats: list["Chat"], message: str) -> None:
 
 
 def _next_message() -> str | None:
-    """None when the user leaves. A backslash at the end of a line continues the message on the next."""
+    """Return None when the user leaves. A backslash at the end of a line continues the message on the next."""
     while True:
         try:
             message = input(">>> ")
@@ -134,7 +134,7 @@ def _answer(chats: list["Chat"], message: str) -> None:
 
 
 def _piped() -> str:
-    if len(piped := sys.stdin.buffer.read(4 * MAX_CHARACTERS + 1)) > 4 * MAX_CHARACTERS:  # four bytes to a character
+    if len(piped := sys.stdin.buffer.read(4 * MAX_CHARACTERS + 1)) > 4 * MAX_CHARACTERS:
         raise InputError(TOO_LONG)
     try:
         text, _ = webencodings.decode(piped, "utf-8", errors="strict")

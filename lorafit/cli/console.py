@@ -18,7 +18,7 @@ class Terminal(Console):
         super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
 
     def _write_buffer(self) -> None:
-        """A terminal that was closed is as a pipe that was. Rich has no public hook for it."""
+        """Treat EIO from a closed terminal as a broken pipe. Rich has no public hook for it."""
         try:
             super()._write_buffer()
         except OSError as error:
@@ -27,7 +27,7 @@ class Terminal(Console):
             self.on_broken_pipe()
 
     def on_broken_pipe(self) -> None:
-        """Carry on unheard: Ctrl-C on `lorafit sft | tee log` ends tee at once, and the checkpoint is still to come."""
+        """Keep running: Ctrl-C on `lorafit sft | tee log` ends tee at once, before the checkpoint is saved."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
@@ -36,12 +36,12 @@ stderr = Terminal(stderr=True)
 
 
 def printable(text: str) -> str:
-    """Control characters, other than line feed and tab, spelled out."""
+    """Spell out control characters, other than line feed and tab."""
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show_as_written(text: str) -> None:
-    """With its tabs, which rich would turn into spaces, and with no line end added."""
+    """Keep the tabs, which Rich would turn into spaces, and add no line end."""
     console.print(Segments([Segment(printable(text))]), end="")
 
 

@@ -70,7 +70,7 @@ def evaluate(
 
 
 def _answers(checkpoint: "Checkpoint", config: Config, count: int) -> list["Answers"]:
-    """The scores stand without them, so a model that cannot answer here is only warned of."""
+    """The scores are right without answers, so a model that cannot answer here gives only a warning."""
     from lorafit.api.answers import held_out_answers
     from lorafit.runs.trained import from_checkpoint
 

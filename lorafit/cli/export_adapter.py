@@ -1,16 +1,13 @@
 """`lorafit export-adapter`."""
 
-import json
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from lorafit.cli.arguments import A_RUN, Best
-from lorafit.cli.console import console, printable, show_warning
+from lorafit.cli.console import console, printable
 from lorafit.errors import InputError
-from lorafit.models.files import read_config
 from lorafit.runs.files import is_vacant
 
 SOURCE = f"{A_RUN} With --merge or --format gguf, an adapter's folder will do too."

@@ -44,7 +44,7 @@ def _show_left_out(left_out: dict[str, str]) -> None:
     by_reason: dict[str, list[str]] = {}
     for key, reason in left_out.items():
         by_reason.setdefault(reason, []).append(key)
-    # The long lists first, so that the particular reasons stay on the screen.
+    # The long lists come first, so that the particular reasons stay on the screen.
     for reason, keys in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         stderr.print(printable(f"Not carried over ({reason}):"), style="bold")
         stderr.print(printable("\n".join(f"  {key}" for key in keys)))

@@ -42,7 +42,7 @@ def show_plan(
 
 
 def show_choices(choices: Iterable[Choice]) -> None:
-    """The settings that were chosen from the rows."""
+    """Show the settings that were chosen from the rows."""
     _show_lines(("chosen", f"{each.key}={each.value:.10g}, {each.reason}") for each in dict.fromkeys(choices))
 
 

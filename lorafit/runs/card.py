@@ -138,11 +138,11 @@ def _source_name(source: Source) -> str:
 
 
 def _scores(manifest: Manifest) -> dict[str, tuple[float | None, float]]:
-    """Each metric at the start of the run, and for this adapter."""
+    """Return each metric's value at the start of the run, and for this adapter."""
     start, own = (each.metrics if each else {} for each in (manifest.start, manifest.evaluation))
     return {name: (start.get(name), value) for name, value in own.items()}
 
 
 def _as_text(value: object) -> str:
-    """On one line, with no Markdown or HTML in effect. An underscore within a word has none."""
+    """Put the value on one line, and escape Markdown and HTML. An underscore within a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))

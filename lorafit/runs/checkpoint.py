@@ -44,10 +44,10 @@ class Manifest(BaseModel):
     evaluation: Evaluation | None = None
     pending_metrics: dict[str, float | None] | None = None  # the step's line, while its evaluation is still to come
     is_scheduled: bool = True  # false if it was saved only because the step is evaluated
-    examples: dict[str, int] = {}  # how many there are, by config key
-    fingerprints: dict[str, str]  # of the model and of the data's tokens, by config key
-    sources: dict[str, str] = {}  # of the data's files, by config key
-    versions: dict[str, str] = {}  # of the packages that made tokens of those files
+    examples: dict[str, int] = {}  # the number of examples in data.train and data.eval
+    fingerprints: dict[str, str]  # hashes of the model and of the data's tokens, by config key
+    sources: dict[str, str] = {}  # hashes of the data's files, by config key
+    versions: dict[str, str] = {}  # the versions of the packages that tokenised those files
     plain_text: bool = False  # every token was trained on, as in documents
     script: str | None = None  # the file of the user's own method, if that trained the run
     prompting: Prompting | None = None  # version 0.1 recorded none
@@ -106,7 +106,7 @@ class Checkpoint:
         return self
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """What `Trainer.state` gave, in its order, read one tensor at a time."""
+        """Yield what `Trainer.state` gave, in its order, one tensor at a time."""
         for shard in self.manifest.files:
             with safetensors.safe_open(self.path / shard, "pt") as file:
                 for name in file.metadata()["order"].split():
@@ -117,7 +117,7 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, manifest: Manifest, state: Iterable[tuple[str, Tensor]]) -> None:
-    """Holds one shard in memory at a time."""
+    """Only one shard is in memory at a time."""
     with new_folder(path, private=True) as partial:
         files = {}
         copies = ((name, tensor.contiguous().clone()) for name, tensor in state)  # safetensors refuses shared buffers

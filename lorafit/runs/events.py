@@ -27,7 +27,7 @@ class Finished:
     adapter: Path
     result: Result
     best: Best | None  # None without a held-out score
-    rank: int  # that a server must allow
+    rank: int  # the rank that a server must allow
     dora: bool
     for_vllm: bool  # false if its experts are in a layout that only PEFT reads
 

@@ -57,7 +57,7 @@ def export_adapter(
 
 
 def write_tokenizer(folder: Path, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
-    """The tokenizer and its template, and the base's generation config with the tokens that end a trained turn."""
+    """Write the tokenizer, its template, and the base's generation config with the tokens that end a trained turn."""
     if tokenizer is None or prompting.chat_template is None:
         return
     from transformers import GenerationConfig

@@ -31,7 +31,7 @@ def export_gguf(trained: Trained, output: Path) -> None:
     if tokenizer is not None and not prompting.continues_text:
         template = trained.renderer.template
         stops += filter(None, tokenizer.convert_ids_to_tokens(prompting.stop_ids))
-        if adds_bos(tokenizer) or architecture == "gemma4":  # whose GGUF adds one whatever the tokenizer does
+        if adds_bos(tokenizer) or architecture == "gemma4":  # Gemma 4's GGUF always adds BOS
             bos = tokenizer.bos_token or ""
     with new_folder(output) as partial:
         write_gguf(partial / ADAPTER_GGUF, trained.spec, require_finite(trained.tensors.items()), config_json)
@@ -43,7 +43,7 @@ def export_gguf(trained: Trained, output: Path) -> None:
 
 
 def gguf_commands(folder: Path, prompting: Prompting) -> list[list[str]]:
-    """The command that serves it with llama.cpp, and the two that add it to Ollama, which takes no adapter."""
+    """Return the command that serves it with llama.cpp, and the two that merge it for Ollama."""
     both = ["--model", str(folder / BASE_GGUF), "--lora", str(folder / ADAPTER_GGUF)]
     serve, variables = ["llama-server", *both], prompting.chat_template_kwargs
     if (folder / TEMPLATE_FILE).exists():
@@ -86,7 +86,7 @@ def modelfile(template: ChatTemplate | None, stops: Iterable[str], added_bos: st
 
 def _chat_format(template: ChatTemplate, added_bos: str) -> ChatFormat | None:
     def around(*roles: str) -> list[str]:
-        """The text before, between and after the contents. Empty if the template refuses, drops or reorders any."""
+        """Return the text around the contents, or nothing if the template refuses, drops or reorders any."""
         messages = [{"role": role, "content": f"Zq7{number}"} for number, role in enumerate(roles)]
         text = template.sample(*messages, as_prompt=True).removeprefix(added_bos)
         return SAMPLE.split(text) if SAMPLE.findall(text) == [each["content"] for each in messages] else []
@@ -96,7 +96,7 @@ def _chat_format(template: ChatTemplate, added_bos: str) -> ChatFormat | None:
         return None
     opening, closing = single
     turns = around("user", "assistant", "user")[1:3] or [closing, opening]
-    system = around("system", "user")[:2] or [opening, "\n\n"]  # as templates without the role commonly do it
+    system = around("system", "user")[:2] or [opening, "\n\n"]  # templates without the role commonly do this
     longer = around("user", "assistant", "user", "assistant", "user")
     if longer != [opening, *turns, *turns, closing] or around("system", "user") != [*system, closing]:
         log.warning(
@@ -122,6 +122,6 @@ def _go_template(chat: ChatFormat) -> str:
 
 
 def _go_text(text: str) -> str:
-    """As a string of escaped bytes, so that neither Go nor the Modelfile's parser finds syntax in it."""
+    """Escape the text's bytes, so that neither Go nor the Modelfile's parser finds syntax in it."""
     escaped = text.encode().decode("latin-1").encode("unicode_escape").decode().replace('"', r"\x22")
     return '{{ "' + escaped + '" }}'

@@ -65,7 +65,7 @@ def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -
 
 
 def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """In the base's own shards, one in memory at a time."""
+    """Write the same shards as the base has, with one in memory at a time."""
     names = ((name, file) for file in weight_files(base) for name in stored_tensors([file]))
     file_of = {name.removesuffix(MXFP4_BLOCKS): file.name for name, file in names}
     weight_map: dict[str, str] = {}

@@ -19,7 +19,7 @@ RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")
 # Loaders open these first, so they arrive last in a folder that is filled in place.
 ENTRY_POINTS = ("config.json", "adapter_config.json", "checkpoint.json")
 SHARDS = "state-*.safetensors"
-# A file of each kind of folder, and words in it that show lorafit to have written it.
+# These words in these files show that lorafit wrote a saved state or an export.
 MARKS = {"checkpoint.json": b'"format_version"', "README.md": b"tags: [lora, lorafit,"}
 
 
@@ -69,7 +69,7 @@ def is_vacant(path: Path) -> bool:
 
 @contextmanager
 def new_folder(path: Path, private: bool = False) -> Iterator[Path]:
-    """Gives a folder to fill, whose content appears at `path` once it is whole and on disk.
+    """Yield a folder to fill, whose content appears at `path` once it is whole and on disk.
 
     An empty folder at `path` is filled and not replaced, since it may be a mount point or a shell's working folder.
     """

@@ -1,4 +1,4 @@
-"""What a checkpoint knows its model and its data by: their content, so that both may move."""
+"""A checkpoint knows its base model and its reference by their content, so that both may move."""
 
 import hashlib
 import json
@@ -16,14 +16,14 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 def model_fingerprint(folder: Path) -> str:
-    """Of config.json and a sample of every tensor, however they are sharded. Reading all would take minutes."""
+    """Hash config.json and a sample of every tensor, however they are sharded. Reading all would take minutes."""
     with ThreadPoolExecutor(READERS) as pool:
         tensors = sorted(tensor for file in pool.map(_tensor_digests, weight_files(folder)) for tensor in file)
     return hashlib.sha256(model_settings(folder) + json.dumps(tensors).encode()).hexdigest()
 
 
 def adapter_fingerprint(folder: Path) -> str | None:
-    """Of a PEFT adapter's tensors, whatever their order or the file's metadata; None if there are none."""
+    """Hash a PEFT adapter's tensors, whatever their order or the file's metadata. Without any, return None."""
     if not (folder / WEIGHTS_FILE).is_file():
         return _pickled_fingerprint(folder) if (folder / PICKLED_FILE).is_file() else None
     tensors = sorted(_tensor_digests(folder / WEIGHTS_FILE, every=SAMPLE_BYTES))

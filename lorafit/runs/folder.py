@@ -49,7 +49,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step:06d}"
 
     def settings(self) -> dict[str, Any]:
-        """The sections of config.yaml, if there is one. They are not checked, as the files they name may be gone."""
+        """Read config.yaml, if there is one. It is not checked, as the files that it names may be gone."""
         if not self.config.is_file():
             return {}
         stored = read_yaml(self.config)
@@ -58,7 +58,7 @@ class RunFolder:
         return upgrade_config(stored)
 
     def begun_with(self, task: str) -> dict[str, Any]:
-        """The settings that a resume keeps where its command does not state them, whatever the defaults now are."""
+        """Return the settings that a resume keeps unless its command states others, whatever the defaults now are."""
         settings = self.settings() if self.plan in Ownership(self.path) else {}
         kept: dict[str, Any] = defaultdict(dict, task=task)
         for key, value in flat_settings(settings).items() if settings.get("task") == task else ():
@@ -68,7 +68,7 @@ class RunFolder:
         return dict(kept) if len(kept) > 1 else {}
 
     def problems(self, config: Config, resume: bool, overwrite: bool) -> Iterator[str]:
-        """Why this run may not be written here."""
+        """Yield the reasons why this run may not be written here."""
         if self.path.exists() and not self.path.is_dir():
             yield f"output_dir: {self.path} is a file; name a folder"
             return
@@ -90,15 +90,15 @@ class RunFolder:
             yield f"output_dir: {in_the_way(files)}, or name another folder with --output"
 
     def contents(self) -> set[Path]:
-        """Less logs and scratch files: a start that failed before step 1 leaves only those, and may be tried again."""
+        """Logs and scratch files do not count: a start that fails before step 1 leaves them, and may be retried."""
         scratch = {self.logs, self.lock, self.path / "lost+found", *self.path.glob(".*partial")}
         return set(self.path.iterdir()) - {*scratch, *self.path.glob("sync-*")} if self.path.is_dir() else set()
 
     def _obstacles(self, config: Config, owned: Ownership, overwrite: bool) -> list[Path]:
-        """Files that are not the run's, where it will write or remove."""
+        """Find the files that are not the run's, in places where it will write or remove."""
         paths, folders = {self.config, self.plan, self.metrics, self.result, self.adapter}, [self.checkpoints]
         for path in numbered(self.checkpoints, CHECKPOINT_NAME).values():
-            if overwrite or not (path / "checkpoint.json").exists():  # one copied in may be resumed from
+            if overwrite or not (path / "checkpoint.json").exists():  # a copied checkpoint may be resumed
                 paths.add(path)
         if config.samples:
             paths.update(numbered(self.rollouts, ROLLOUTS_NAME).values())
@@ -169,7 +169,7 @@ class WarningsFile(logging.Handler):
 
 
 def numbered(folder: Path, name: re.Pattern[str]) -> dict[int, Path]:
-    """The entries that are named for a step, oldest first."""
+    """Return the entries that are named for a step, oldest first."""
     return dict(sorted((int(match[1]), path) for path in folder.glob("*") if (match := name.fullmatch(path.name))))
 
 
@@ -184,7 +184,7 @@ def inputs_at_risk(config: Config, results: list[Path]) -> Iterator[str]:
 
 
 def _inputs(config: Config) -> Iterator[tuple[str, str]]:
-    """What the run reads, by key. A resume would need it again."""
+    """Yield each path that the run reads, with its key. A resume would need it again."""
     yield "model.path", config.model.path
     if config.lora.from_adapter:
         yield "lora.from_adapter", config.lora.from_adapter

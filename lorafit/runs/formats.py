@@ -93,7 +93,7 @@ def upgrade_manifest(stored: Plain) -> Plain:
 
 
 def upgrade_sweep(stored: Plain) -> Plain:
-    """A sweep.json with today's fields."""
+    """Give a sweep.json today's fields."""
     if stored["format_version"] != 1:
         return stored
     fixed = {"data": {"max_length": 2048}, "train": {"batch_size": 32, "epochs": 1, "eval_every": None}}
@@ -173,7 +173,7 @@ def is_same_adapter(version: int, fingerprint: str, folder: Path) -> bool:
 
 
 def _format_1_fingerprint(folder: Path) -> str:
-    """Of config.json and 16 places in each file of weights."""
+    """Hash config.json and 16 places in each file of weights."""
     digest = hashlib.sha256(model_settings(folder))
     for path in weight_files(folder):
         size = path.stat().st_size
@@ -184,7 +184,7 @@ def _format_1_fingerprint(folder: Path) -> str:
 
 
 def unrecorded_run(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The paths and trees of a format-1 run, which kept no list of them. Its plan.json shows that it is a run."""
+    """Find the paths and trees of a format-1 run, which kept no list of them. Its plan.json shows that it is a run."""
     if not _is_plan(folder / "plan.json"):
         return [], []
     patterns = ("*", "checkpoints/*", "checkpoints/*/*", "adapter/**/*", "rollouts/*", "tensorboard/*", "wandb/*")

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
-    """Oldest first."""
+    """Return the checkpoints' folders by step, oldest first."""
     return numbered(checkpoints, CHECKPOINT_NAME)
 
 
@@ -29,7 +29,7 @@ def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
 
 
 def best_checkpoint(checkpoints: Path) -> Checkpoint | None:
-    """By held-out score; of equal ones, the earliest."""
+    """Return the checkpoint with the best held-out score. Of equal ones it is the earliest."""
     scores = {
         path: score for path in saved_steps(checkpoints).values() if (score := _cost(_manifest(path))) is not None
     }
@@ -68,7 +68,7 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
 
 
 def finished(folder: RunFolder, model: ModelConfig) -> Finished:
-    """What a run that has delivered its adapter tells the user."""
+    """Gather what a run tells the user once it has delivered its adapter."""
     latest = Checkpoint.open(max(saved_steps(folder.checkpoints).items())[1])
     result = Result.read(folder, latest.step) or Result(step=find_checkpoint(folder.path).step, last_step=latest.step)
     best = best_of(read_metrics(folder.metrics), METRIC_OF_TASK[latest.config.task], folder)
@@ -78,7 +78,7 @@ def finished(folder: RunFolder, model: ModelConfig) -> Finished:
 
 
 def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:
-    """None means that there are no `paths`: if all are damaged, that is an error."""
+    """Return None only if there are no `paths`. If all are damaged, that is an error."""
     damage: list[str] = []
     for path in paths:
         try:
@@ -95,7 +95,7 @@ def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:
 
 
 class History:
-    """Keeps the latest checkpoint, the last few scheduled ones, the best, and any that holds a file of the user's."""
+    """It keeps the latest checkpoint, the last few scheduled ones, the best, and any that holds a user's file."""
 
     def __init__(self, checkpoints: Path, owned: Ownership, keep: int, step: int) -> None:
         """Any checkpoint after `step`, where the run now stands, was found damaged. It is set aside, not removed."""

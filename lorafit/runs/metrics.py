@@ -31,7 +31,7 @@ def append_metrics(path: Path, metrics: dict[str, float]) -> None:
 
 
 def read_metrics(path: Path, step: float = math.inf) -> list[dict[str, Any]]:
-    """The lines up to `step`, less one that a kill left half-written."""
+    """Read the lines up to `step`, less one that a kill left half-written."""
     kept = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError):

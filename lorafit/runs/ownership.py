@@ -22,7 +22,7 @@ LEFTOVERS = [f"{name}*{end}" for name in (".adapter.", "checkpoints/.step-") for
 
 
 class Record(BaseModel):
-    """Paths from the run folder, so that it can be moved or copied."""
+    """The paths are relative to the run folder, so that it can be moved or copied."""
 
     paths: list[Path]  # a folder here does not cover what is in it
     trees: list[Path]  # folders that a library fills, with all that is in them
@@ -44,13 +44,13 @@ class Ownership:
         return is_rollout or path in self._paths or not self._trees.isdisjoint(path.parents)
 
     def results(self) -> list[Path]:
-        """What the run wrote and is still there, less what lies inside another such path."""
+        """List what the run wrote and is still there, less what lies inside another such path."""
         paths = self._paths | set(filter(self.__contains__, self.folder.glob("rollouts/*")))
         return sorted(path for path in paths if path.parent not in self._paths and os.path.lexists(path))
 
     def foreign(self, path: Path) -> list[Path]:
-        """The files at or under `path` that the run did not write."""
-        if path.is_symlink():  # one that has taken the place of a folder leads to what the user has moved away
+        """List the files at or under `path` that the run did not write."""
+        if path.is_symlink():  # a link in place of a folder leads to files that the user has moved
             return [path] if path not in self or any(ours.parent == path for ours in self._paths) else []
         if path.is_dir():
             return [file for entry in sorted(path.iterdir()) for file in self.foreign(entry)]
@@ -96,11 +96,11 @@ class Ownership:
         self._forget([path])
 
     def remove(self, *paths: Path) -> None:
-        """All of them, or none if one holds a file that is not the run's."""
+        """Remove all the paths, or none if one holds a file that is not the run's."""
         self._refuse_foreign(paths)
         for path in paths:
             with writing(path):
-                if path.is_dir() and not path.is_symlink():  # renamed first, so half of it is never found
+                if path.is_dir() and not path.is_symlink():  # it is renamed first, so no one finds half of it
                     shutil.rmtree(scratch_path(path, REMOVED), ignore_errors=True)
                     shutil.rmtree(path.rename(scratch_path(path, REMOVED)))
                 else:
@@ -117,7 +117,7 @@ class Ownership:
             raise RunError(f"{in_the_way(files)}, and continue with --resume")
 
     def _rollout_step(self, path: Path) -> int:
-        """The step whose rollouts go in this file; 0 for any other path."""
+        """Return the step whose rollouts go in this file, or 0 for any other path."""
         match = ROLLOUTS_NAME.fullmatch(path.name)
         return int(match[1]) if match and path.parent == self.folder / "rollouts" else 0
 

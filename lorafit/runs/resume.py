@@ -21,7 +21,7 @@ from lorafit.runs.history import latest_checkpoint
 
 log = logging.getLogger(__name__)
 
-# Keys, or whole sections. The first must stay; the second do not affect the result; any other change is announced.
+# A resume may not change FIXED keys or sections. FREE ones do not affect the result. Other changes give a warning.
 FIXED = ("task", "lora.", "model.quantize")
 FREE = (
     "output_dir", "model.revision", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens",
@@ -66,7 +66,7 @@ class Inputs:
 
 
 def checkpoint_to_resume(config: Config, inputs: Inputs) -> Checkpoint | None:
-    """The run's last whole checkpoint, or None if it has saved none yet. Refuses a run that is not the same one."""
+    """Return the run's last whole checkpoint, if it has one. It is refused if the config is of another run."""
     folder = RunFolder(config.output_dir)
     checkpoint = latest_checkpoint(folder.checkpoints)
     if checkpoint is None:
@@ -106,7 +106,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None
 
 
 def lasting_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """What this resume and earlier ones changed of the settings that bear on the result, for the model card."""
+    """List what this resume and earlier ones changed of the settings that the model card shows."""
     changes = changed_keys(checkpoint.config, config).items()
     lasting = (f"{key} {change}" for key, change in changes if key.startswith(ON_THE_CARD))
     return [*checkpoint.manifest.changes, *(f"After step {checkpoint.step}, {change}" for change in lasting)]
@@ -132,7 +132,7 @@ def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> Iterator[tuple[str, bool]]:
-    """Each difference in words, and whether it is refused. Equal tokens are equal data, whatever file holds them."""
+    """Yield each difference, and whether it is refused. Equal tokens are equal data, whatever file holds them."""
     causes = _causes(changes, *TOKENS_DEPEND_ON)
     upgrades = [
         f"{name} {old} is now {new}" for name, old in saved.versions.items() if (new := now.versions.get(name)) != old

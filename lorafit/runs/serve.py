@@ -10,7 +10,7 @@ from lorafit.plan.rollout import VLLM_RANKS
 
 
 def why_only_merged(dora: bool, rank: int) -> str | None:
-    """None if vLLM loads the adapter as it is."""
+    """Return the reason, or None if vLLM loads the adapter as it is."""
     if dora or rank > max(VLLM_RANKS):
         return f"vLLM does not load {'DoRA' if dora else 'a rank this high'}"
     return None

@@ -20,23 +20,23 @@ RECORD = "sweep.json"
 class Outcome(BaseModel):
     """How one point went."""
 
-    name: str = Field(pattern=r"^\w[\w.-]*$")  # its folder, so it cannot lead out of the sweep's
+    name: str = Field(pattern=r"^\w[\w.-]*$")  # it names a folder inside the sweep's
     settings: dict[str, Any]
     status: Literal["waiting", "unfinished", "failed", "done"] = "waiting"
     error: str | None = None
-    metrics: dict[str, float | None] = {}  # of the step whose adapter it wrote; until then, of its last
+    metrics: dict[str, float | None] = {}  # the delivered step's, or until then the last step's
 
 
 class SweepRecord(BaseModel):
     format_version: Literal[2] = 2
-    defaults: dict[str, Any] = {}  # that the sweep began with, where today's differ
-    metric: str | None = None  # that the points are ranked by
+    defaults: dict[str, Any] = {}  # the defaults that the sweep began with, where today's differ
+    metric: str | None = None  # the points are ranked by it
     best: str | None = None
     points: list[Outcome]
 
 
 def read_sweep(folder: Path) -> SweepRecord | None:
-    """None if the folder holds no sweep. A user's own sweep.json is not one."""
+    """Return None if the folder holds no sweep. A user's own sweep.json is not one."""
     file = folder / RECORD
     if not file.is_file() or file not in Ownership(folder):
         return None
@@ -47,7 +47,7 @@ def read_sweep(folder: Path) -> SweepRecord | None:
 
 
 def point_begun_with(config: Config, name: str) -> dict[str, Any]:
-    """The settings that a point of a resumed sweep keeps. A new point takes the defaults that the others had."""
+    """Return the settings that a resumed point keeps. A new point takes the defaults that the others had."""
     record = read_sweep(Path(config.output_dir))
     return RunFolder(Path(config.output_dir, name)).begun_with(config.task) or (record.defaults if record else {})
 
@@ -69,7 +69,7 @@ class SweepFolder(RunFolder):
         self._points = [Path(config.output_dir) for config in configs]
 
     def problems(self, config: Config, resume: bool, overwrite: bool) -> Iterator[str]:
-        """Why this sweep may not be written here."""
+        """Yield the reasons why this sweep may not be written here."""
         if self.path.exists() and not self.path.is_dir():
             yield from super().problems(config, resume, overwrite)
             return
@@ -125,7 +125,7 @@ class SweepFolder(RunFolder):
         replace_text(file, text, private=file != self.report)
 
     def _all_points(self) -> list[Path]:
-        """This sweep's and the earlier one's."""
+        """Return the folders of this sweep's points, and those of the earlier one."""
         earlier = read_sweep(self.path)
         recorded = [self.path / point.name for point in earlier.points] if earlier else []
         return [point for point in dict.fromkeys([*self._points, *recorded]) if point.is_dir()]

@@ -39,7 +39,7 @@ class Trained:
     renderer: Renderer
     spec: AdapterSpec
     tensors: dict[str, Tensor]
-    checkpoint: Checkpoint | None  # of its run, which knows the base by its weights
+    checkpoint: Checkpoint | None  # it identifies the base by its weights
 
     @property
     def prompting(self) -> Prompting:
@@ -60,7 +60,7 @@ def open_trained(path: Path, overrides: Sequence[str] = (), best: bool = False) 
 
 
 def stored_model(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The `model` section with which to use a checkpoint, beside its Prompting."""
+    """Return the `model` section with which to use a checkpoint. Its Prompting has the rest."""
     settings, prompting = (
         checkpoint.config.model.model_dump(mode="json", exclude=NOT_FROM_A_RUN),
         checkpoint.manifest.prompting,
@@ -84,7 +84,7 @@ def stored_prompting(checkpoint: Checkpoint) -> Prompting:
 
 
 def adapter_folder(path: Path, best: bool) -> Path | None:
-    """The adapter's folder that `path` stands for; None if it stands for a checkpoint."""
+    """Return the adapter's folder that `path` stands for, or None if it stands for a checkpoint."""
     run = RunFolder(path)
     if not best and (run.adapter / CONFIG_FILE).is_file() and not saved_steps(run.checkpoints):
         return run.adapter  # the checkpoints were removed to save room
@@ -96,7 +96,7 @@ def adapter_folder(path: Path, best: bool) -> Path | None:
 
 
 def from_checkpoint(checkpoint: Checkpoint, model: ModelConfig) -> Trained:
-    read_config(model.path, model.revision)  # says why a base is missing, as the tokenizer's error would not
+    read_config(model.path, model.revision)  # this says why a base is missing; the tokenizer's error would not
     renderer = Renderer.of(stored_prompting(checkpoint), model, load_tokenizer(model))
     return Trained(model, renderer, checkpoint.spec, dict(checkpoint.adapter()), checkpoint)
 
@@ -141,7 +141,7 @@ def _base_folder(model: ModelConfig, checkpoint: Checkpoint | None) -> Path:
 
 
 def _checkpoint_beside(adapter: Path) -> Checkpoint | None:
-    """It knows the base by its weights, and knows what the adapters of version 0.1 do not record."""
+    """A checkpoint identifies the base by its weights, and has what the adapters of version 0.1 do not record."""
     run = RunFolder(adapter.parent)
     for path in reversed(saved_steps(run.checkpoints).values()) if adapter == run.adapter else ():
         with suppress(DamagedCheckpoint):  # the adapter does not need it
@@ -158,4 +158,4 @@ def _with_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> Model
         return load_config(None, words, {"data.train": NO_DATA}).model
 
     model = load(settings)
-    return model if model.path == settings["path"] else load(settings | {"revision": None})  # it is the other base's
+    return model if model.path == settings["path"] else load(settings | {"revision": None})  # that was the old base's

@@ -20,7 +20,7 @@ from lorafit.runs.score import Evaluation, Result
 
 
 class RunWriter:
-    """Leaves the folder as it is until a step has succeeded, so a start that fails costs an earlier run nothing.
+    """The folder stays as it is until a step has succeeded, so a start that fails costs an earlier run nothing.
 
     With no checkpoint that it `resumes`, it replaces whatever run the folder holds.
     """
@@ -86,7 +86,7 @@ class RunWriter:
         # Checkpoints go first: a kill must not leave some that a resume would take for this run's.
         outdated = sorted(self._outdated(), key=lambda path: path.parent != folder.checkpoints)
         with writing(folder.path), owned.claiming_new(folder.tensorboard, folder.wandb):
-            self._log = self._open.enter_context(open_loggers(config, self._first_step))  # which may yet refuse
+            self._log = self._open.enter_context(open_loggers(config, self._first_step))  # a logger may still refuse
         owned.remove(*outdated)
         owned.remove_leftovers()
         owned.claim(folder.plan, folder.config, folder.metrics)
@@ -96,7 +96,7 @@ class RunWriter:
         self._history = History(folder.checkpoints, owned, config.checkpoint.keep, self._first_step)
 
     def _outdated(self) -> list[Path]:
-        """The earlier run's results; or on a resume, the rollouts of the steps that are taken again."""
+        """Return the earlier run's results, or on a resume the rollouts of the steps that are taken again."""
         folder = self._folder
         if self._first_step:
             rollouts = numbered(folder.rollouts, ROLLOUTS_NAME)

@@ -8,7 +8,7 @@ from statistics import fmean
 from lorafit.runs.report.read import Curve
 
 WIDTH, HEIGHT = 400, 220
-LEFT, RIGHT, TOP, BOTTOM = 54, 386, 10, 196  # of the plot
+LEFT, RIGHT, TOP, BOTTOM = 54, 386, 10, 196  # the edges of the plot
 MAX_POINTS = 300
 
 
@@ -22,7 +22,7 @@ class Chart:
 
 
 def make_chart(metric: str, curves: dict[int, Curve]) -> Chart:
-    stride = math.ceil(max(map(len, curves.values())) / MAX_POINTS)  # one for all, or some runs would look smoother
+    stride = math.ceil(max(map(len, curves.values())) / MAX_POINTS)  # shared, or some runs would look smoother
     thinned = {run: _averaged(curve, stride) for run, curve in curves.items()}
     steps, values = zip(*(point for curve in thinned.values() for point in curve), strict=True)
     x, y = _Axis.over(0, max(*steps, 4), LEFT, RIGHT), _Axis.over(min(values), max(values), BOTTOM, TOP)
@@ -42,7 +42,7 @@ class _Axis:
 
     @classmethod
     def over(cls, low: float, high: float, start: float, end: float) -> "_Axis":
-        """Ticks at round numbers that enclose the range."""
+        """Put ticks at round numbers that enclose the range."""
         if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
             margin = abs(high) / 10 if abs(high) > 1e-30 else 1
             low, high = low - margin, high + margin

@@ -46,7 +46,7 @@ def report_page(paths: Sequence[Path]) -> str:
 
 
 def _names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Each run's path, less what they all share."""
+    """Name each run by its path, less the part that all the paths share."""
     whole = [path.resolve() for path in paths]
     shared = os.path.commonpath([path.parent for path in whole])
     return {path: str(path.relative_to(shared)) for path in whole}
@@ -57,7 +57,7 @@ def _differs(key: str, runs: list[RunRecord]) -> bool:
 
 
 def _spoken(message: dict[str, Any]) -> str:
-    """A message of a transcript, with its reasoning and its tool calls."""
+    """Return a message's text, with its reasoning and its tool calls."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 

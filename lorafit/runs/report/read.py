@@ -39,7 +39,7 @@ class RunRecord:
             for name, curve in self.curves.items()
             if name.endswith("_s") and not name.endswith("_per_s")
         }
-        step = totals.pop("step", 0.0)  # holds every phase but evaluation
+        step = totals.pop("step", 0.0)  # it includes every phase but evaluation
         named = sum(seconds for phase, seconds in totals.items() if phase != "eval")
         rest = {"other" if "train" in totals else "train": step - named}
         return {phase: seconds for phase, seconds in (rest | totals).items() if seconds > 0}
@@ -65,7 +65,7 @@ def read_run(path: Path, name: str) -> RunRecord:
 
 
 def _extremes(folder: Path, score: Metric) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The best and the worst. Among equal scores, later steps say more about the adapter."""
+    """Find the best and the worst rollouts. Among equal scores, later steps say more about the adapter."""
     best: list[dict[str, Any]] = []
     worst: list[dict[str, Any]] = []
     name, sign = score.in_training, score.sign
