@@ -88,7 +88,7 @@ class Run:
         train = config.train
         self._end = math.inf if train.steps or config.samples else train.epochs * len(self.rows)
         self.steps = config.steps_for(len(self.rows))
-        if self._end < math.inf:  # a resume may have changed the batch size
+        if self._end < math.inf and not script:  # a resume may have changed the batch size
             self.steps = self.step + max(math.ceil((self._end - self.position) / train.batch_size), 0)
 
     @cached_property
@@ -121,7 +121,9 @@ class Run:
 
     def take_indices(self, count: int | None = None) -> list[int]:
         """As `take_rows`, but it gives each row's index in `rows`."""
-        count = int(min(self.config.train.batch_size if count is None else count, self._end - self.position))
+        size, left = self.config.train.batch_size, self._end - self.position
+        if count is None:
+            count = int(left) if 0 < left < size else size
         self.position += count
         return self.order.indices(self.position - count, count)
 
