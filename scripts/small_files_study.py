@@ -2,8 +2,8 @@
 
     python scripts/small_files_study.py DATA_FOLDER
 
-The folder holds gsm8k/train.jsonl, sft/alpaca_self_instruct_seed.json and sft/sharegpt_fastchat_identity.json, as
-docs/sft.md describes. Every other setting is the default.
+The folder holds gsm8k/train.jsonl, sft/alpaca_self_instruct_seed.json and sft/sharegpt_fastchat_identity.json, from
+GSM8K, Stanford Alpaca and FastChat. Every other setting is the default.
 """
 
 import json

@@ -67,7 +67,7 @@ class Rows:
         return config
 
     def workload(self, config: Config, plan: Plan) -> Workload:
-        """An average step on these rows, for the estimate of speed."""
+        """Describe an average step on these rows, for the estimate of speed."""
         return _workload(config, plan, self.splits.train)
 
 

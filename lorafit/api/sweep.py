@@ -257,7 +257,7 @@ def _tell_about_rows(trial: Trial) -> None:
 
 
 def _demands(plan: Plan) -> tuple[float, ...]:
-    """An engine that is planned for the greatest of these serves every point."""
+    """An engine that is planned for the greatest of these demands can serve every point."""
     settings, adapter = plan.settings, served_adapter(plan.settings, plan.spec)
     size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
     is_tempered = settings.rollout.temperature != 1  # an outside server is then checked for it

@@ -101,7 +101,7 @@ def _front_matter(model: ModelConfig, recipe: Config | None, tag: str) -> str:
 def _settings(
     config: Config | EngineSettings, recipe: Config | None, spec: AdapterSpec, manifest: Manifest | None
 ) -> dict[str, Any]:
-    """Those that are set. A custom loop's are not in its config."""
+    """Return the settings that have a value. A custom loop's settings are not in its config."""
     targets = dict.fromkeys(site.projection.leaf for site in spec.sites.values())
     found: dict[str, Any] = {
         "Base revision": config.model.revision,

@@ -81,7 +81,7 @@ def _exclude_stacked_experts(lora: Plain, model: Plain) -> None:
 
 
 def upgrade_manifest(stored: Plain) -> Plain:
-    """A checkpoint.json with today's fields. `format_version` stays, as it says how the fingerprints were made."""
+    """Give a checkpoint.json today's fields. `format_version` stays, as it says how the fingerprints were made."""
     config = stored["config"]  # it has no task if `Adapter.save` wrote it in format 3 or later
     manifest = stored | {"config": upgrade_config(config) if "task" in config else config}
     if stored["format_version"] < 2:
