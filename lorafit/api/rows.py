@@ -39,12 +39,7 @@ from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint
 
-<<<<<<< HEAD
-MOST_LOST = 0.05  # of the rows, to a length that the user did not choose
-=======
-SAMPLED_EXAMPLES = 1000  # for the estimate of speed
 MOST_LOST = 0.05  # the share of the rows that may be lost to a length that the user did not choose
->>>>>>> 71199ad (Reword the comments of the commands and of runs/)
 
 
 def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
