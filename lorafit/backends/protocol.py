@@ -32,6 +32,8 @@ type LossFn = Callable[[Targets], tuple[Tensor, dict[str, Tensor]]]
 
 @dataclass(frozen=True)
 class StepResult:
+    """What an optimizer step gives. The loss and the metrics are summed over its calls of `forward_backward`."""
+
     loss: float
     grad_norm: float  # before clipping
     metrics: dict[str, float]

@@ -101,6 +101,8 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
+    """A recipe: every setting of one training run, by section."""
+
     task: Literal["sft", "dpo", "kto", "grpo", "distill"] = "sft"
     """Set by the command. `validate-config` and `inspect-data` infer it from a section of the task's name."""
     backend: Backend = "auto"

@@ -28,6 +28,8 @@ HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt
 
 @dataclass(frozen=True)
 class Pair:
+    """Two replies to one prompt, of which the first is preferred."""
+
     chosen: Datum
     rejected: Datum
 
