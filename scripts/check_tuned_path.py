@@ -43,7 +43,7 @@ class RankHook:
 def emulate(module) -> None:
     """Give this rank CUDA graphs, and record what it trains on."""
     from lorafit.engine import rank
-    from lorafit.plan.graphs import GraphPlan
+    from lorafit.plan.search import GraphPlan
     from tests.standin.emulator import emulated_graphs
 
     module.emulation = emulated_graphs()  # it lasts as long as something holds it

@@ -8,8 +8,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import write_adapter
+from lorafit.adapters.peft_config import ExportLayout
 from lorafit.api.planning import plan_recipe
 from lorafit.config.schema import Config
 from lorafit.data.datum import Datum

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorafit.adapters.export_layout import decoder_name, expert_blocks
-from lorafit.adapters.peft_config import exported_projections, has_two_as
+from lorafit.adapters.peft import stacked_factors
+from lorafit.adapters.peft_config import decoder_name, expert_blocks, exported_projections, has_two_as
 from lorafit.adapters.spec import AdapterSpec, Site
-from lorafit.adapters.stacking import stacked_factors
 from lorafit.errors import InputError
 
 type Factors = tuple[str, Tensor, Tensor, float]  # a module's name, its A and B, and their scale

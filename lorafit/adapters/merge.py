@@ -15,8 +15,7 @@ from torch import Tensor
 
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
-from lorafit.models.experts import expert_view, stack_name
-from lorafit.models.weights import Sliceable, Weights, is_quantized
+from lorafit.models.weights import Sliceable, Weights, expert_view, is_quantized, stack_name
 
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of fp32's mantissa
 MULTIPLIER = -0x61C8864F  # odd, and near 2**32 / the golden ratio; products wrap around in int32

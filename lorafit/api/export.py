@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from lorafit.adapters.export_layout import Reader, one_file_serves_both
+from lorafit.adapters.peft_config import Reader, one_file_serves_both
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.runs.card import ONE_READER

@@ -8,8 +8,7 @@ from torch import Tensor
 from lorafit.adapters.merge import merge_block, round_stochastically
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.backends.flat import FlatBuffer
-from lorafit.backends.linear import LoraLinear
-from lorafit.backends.lora import Lora, stacked_rank
+from lorafit.backends.lora import Lora, LoraLinear, stacked_rank
 from lorafit.backends.protocol import NamedTensors
 from lorafit.backends.sharding import Shard, Split, is_first
 from lorafit.config.engine import AdamSettings

@@ -36,9 +36,9 @@ def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
 
 def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
     """List the projections of a model of any family, without reading a weight."""
-    from lorafit.backends.fsdp2 import adapt
+    from lorafit.backends.fsdp2 import model
 
-    return adapt.model_projections(folder, trust_remote_code)
+    return model.model_projections(folder, trust_remote_code)
 
 
 def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
@@ -51,6 +51,6 @@ def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
 
 def survey_model(model: ModelConfig) -> Survey:
     """Describe a model of any family before its weights are downloaded."""
-    from lorafit.backends.fsdp2.adapt import survey
+    from lorafit.backends.fsdp2.model import survey
 
     return survey(model)

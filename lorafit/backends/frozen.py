@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lorafit.backends.sharding import length
-from lorafit.kernels import choice, fp8, nf4, quantized_experts
+from lorafit.kernels import choice, fp8, nf4
+from lorafit.kernels.experts import BLOCKS, expand
 from lorafit.kernels.lora import with_spare
 
 
@@ -92,7 +93,7 @@ class QuantizedExperts(nn.Module):
         self, form: str, experts: int, rows: int, columns: slice, whole: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         super().__init__()
-        block = quantized_experts.BLOCKS[form]
+        block = BLOCKS[form]
         self.form, self.dtype, self.columns = form, dtype, whole_blocks(columns, whole, block)
         self.margins = columns.start - self.columns.start, self.columns.stop - columns.stop
         width = length(self.columns)
@@ -107,7 +108,7 @@ class QuantizedExperts(nn.Module):
         self.scales[expert, start : start + len(scales)] = scales
 
     def dense(self) -> Tensor:
-        weights = quantized_experts.expand(self.packed, self.scales, self.form, self.dtype)
+        weights = expand(self.packed, self.scales, self.form, self.dtype)
         return weights[..., self.margins[0] : weights.shape[2] - self.margins[1]]
 
     def padded(self, x: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ from huggingface_hub import cached_assets_path
 
 from lorafit import __version__
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.backends.frozen import whole_blocks
 from lorafit.backends.sharding import length
 from lorafit.errors import RunError
 from lorafit.kernels import choice
 from lorafit.kernels.check import ADAPTER_OPERATIONS, Check, Heads, KernelFinding, LinearSize, Sizes
+from lorafit.kernels.compile import compiled, compiler_settings
+from lorafit.kernels.experts import BLOCKS
 from lorafit.kernels.logprobs import softmax_parts
-from lorafit.kernels.quantized_experts import BLOCKS
 from lorafit.models.families.spec import Attention, DeltaNet, Latent
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import head_groups

@@ -1,22 +1,26 @@
-"""This rank's part of the adapter on one LoraLinear: one projection, or several stacked (q, k and v; gate and up).
+"""This rank's part of a frozen linear layer in either backend (LoraLinear), and of one adapter on it (Lora).
 
-The stacked projections' A's make one matrix, `lora_A`, and their scaled B's one block-diagonal matrix, `lora_B`.
+A layer is one projection, or several stacked (q, k and v; gate and up). The stacked projections' A's make one matrix,
+`lora_A`, and their scaled B's one block-diagonal matrix, `lora_B`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.backends.dropout import dropout, row_numbers
 from lorafit.backends.flat import Factor, Place, WorkingBlock
 from lorafit.backends.frozen import FrozenWeight, PlainWeight
 from lorafit.backends.sharding import ALL, Side, Split, length
 from lorafit.kernels import choice
-from lorafit.kernels.grouped import best_kernel, grouped_linear
-from lorafit.kernels.lora import lora_linear, lora_term, widened
-from lorafit.kernels.mlp import Adapted
+from lorafit.kernels.experts import best_kernel, grouped_linear
+from lorafit.kernels.lora import Adapted, lora_linear, lora_term, spare_copy, widened
+
+ROW_RANGE, DRAW_RANGE = 2**31, 2**32  # a product of two such numbers, plus a third, fits in int64
+MIXERS = (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39)
 
 
 def stack_rows(projections: Sequence[Projection], split: Split) -> list[slice]:
@@ -137,3 +141,109 @@ class Lora(nn.Module):
             return x
         rows = row_numbers(x.shape[0], x.device) if rows is None else rows
         return dropout(x, self.dropout, rows, self.columns, self.in_features)
+
+
+class LoraLinear(nn.Module):
+    """Projections that take the same input, as one matrix product. `stacks` lists them once, or for each expert."""
+
+    lora: Lora | None = None  # the active adapter's part
+
+    def __init__(self, stacks: Sequence[Sequence[Projection]], split: Split) -> None:
+        super().__init__()
+        self.stacks, self.split = stacks, split
+        self.spans, self.columns = stack_rows(stacks[0], split), split.columns(stacks[0][0].in_features)
+        self.spare = 0
+
+    def attach(self, lora: Lora | None) -> Callable[[], object] | None:
+        """Make `lora` the active adapter. Call the function that this may return whenever its values change."""
+        self.__dict__["lora"] = lora  # not as a submodule: the module tree is what gets sharded and offloaded
+        return None
+
+    def dense(self) -> Tensor:
+        """Return the frozen weight as [stacks, rows, columns]."""
+        raise NotImplementedError
+
+    def weights(self) -> Iterator[tuple[Projection, Tensor]]:
+        for weight, stack in zip(self.dense(), self.stacks, strict=True):
+            yield from ((projection, weight[rows]) for projection, rows in zip(stack, self.spans, strict=True))
+
+
+class DenseLoraLinear(LoraLinear):
+    def __init__(self, stack: Sequence[Projection], split: Split, base: FrozenWeight) -> None:
+        super().__init__([stack], split)
+        self.base = base
+        self.spare = base.spare if isinstance(base, PlainWeight) else 0
+
+    def attach(self, lora: Lora | None) -> Callable[[], object] | None:
+        super().attach(lora)
+        if lora is None or not lora.widens:
+            return None
+        assert isinstance(self.base, PlainWeight)
+        return spare_copy(self.base.stored, lora.lora_A, lora.lora_B)
+
+    def dense(self) -> Tensor:
+        return self.base.dense()[None]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.base(x) if self.lora is None else self.lora(x, self.base)
+
+
+class GroupedLoraLinear(LoraLinear):
+    """The same layer in each of this rank's experts. Its input is sorted by expert."""
+
+    def __init__(
+        self, stacks: Sequence[Sequence[Projection]], split: Split, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(stacks, split)
+        rows, columns = self.spans[-1].stop, length(self.columns)
+        self.kernel = best_kernel("grouped", device, dtype, rows, columns)
+        self.stored: Tensor = nn.Buffer(torch.empty(len(stacks), rows, columns, dtype=dtype, device="meta"))
+
+    def dense(self) -> Tensor:
+        return self.stored
+
+    def frozen(self, x: Tensor, ends: Tensor) -> Tensor:
+        return grouped_linear(x, self.stored, ends, self.kernel)
+
+    def forward(self, x: Tensor, ends: Tensor, rows: Tensor | None = None) -> Tensor:
+        y = self.frozen(x, ends)
+        return y if self.lora is None else y + self.lora.grouped(x, ends, rows)
+
+
+class CurrentTile:
+    rows: ClassVar[Tensor | None] = None  # the tile's rows of this rank's tokens; None outside a tile
+
+
+@contextmanager
+def in_tile(rows: Tensor) -> Iterator[None]:
+    torch._dynamo.maybe_mark_dynamic(rows, 0)
+    CurrentTile.rows = rows
+    try:
+        yield
+    finally:
+        CurrentTile.rows = None
+
+
+def row_numbers(count: int, device: torch.device) -> Tensor:
+    """Number the `count` rows that a dense layer is being given."""
+    return torch.arange(count, device=device) if CurrentTile.rows is None else CurrentTile.rows
+
+
+def dropout(x: Tensor, rate: float, rows: Tensor, columns: slice, width: int) -> Tensor:
+    """`x` has these rows and columns of an input `width` wide. Tensor ranks share a seed, and so cut one mask.
+
+    The mask follows from a row's number, so it is the same however the rows are cut into tiles. A call draws two
+    numbers for each column from torch's generator, whatever the number of rows, and they define a hash of the row's
+    number. So each tile of a product starts from the same state of the generator, and says which rows it has.
+    """
+    draws = torch.randint(DRAW_RANGE, (2, width + 1), device=x.device)
+    slopes, offsets = draws[:, columns]
+    # The hash is linear, so rows that are numbered in order are scrambled first.
+    keys = (rows ^ draws[0, width]) & (ROW_RANGE - 1)
+    for mixer in MIXERS:
+        keys = keys * mixer & (ROW_RANGE - 1)
+        keys = keys ^ (keys >> 15)
+    uniform = (keys[:, None] * (slopes | 1)).add_(offsets).bitwise_and_(DRAW_RANGE - 1)
+    kept = uniform >= round(rate * DRAW_RANGE)
+    del uniform  # which is four times as large as x in bf16
+    return x * kept / (1 - rate)

@@ -21,10 +21,9 @@ from torch import Tensor, nn
 
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.adapter import AdapterState, merged_shards
-from lorafit.backends.compile import compiled, compiler_settings
 from lorafit.backends.host_copy import Holders, HostCopy
 from lorafit.backends.kernel_check import choose_kernels
-from lorafit.backends.linear import DenseLoraLinear, LoraLinear
+from lorafit.backends.lora import DenseLoraLinear, LoraLinear
 from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
 from lorafit.config.engine import AdamSettings
@@ -32,6 +31,7 @@ from lorafit.data.datum import Datum
 from lorafit.data.packing.packs import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
+from lorafit.kernels.compile import compiled, compiler_settings
 from lorafit.kernels.logprobs import softmax_parts
 from lorafit.plan.plan import Plan
 from lorafit.world import World

@@ -8,9 +8,8 @@ from rich.text import Text
 
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.config.defaults import Choice
-from lorafit.plan.host import host_phase
 from lorafit.plan.layout import AXES
-from lorafit.plan.memory import LABELS, Phase, estimate
+from lorafit.plan.memory import LABELS, Phase, estimate, host_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.report import Forecast, forecast
 from lorafit.plan.rollout import describe_sampler

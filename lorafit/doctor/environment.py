@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from lorafit.kernels.choice import HOPPER
 from lorafit.plan.gpus import GIB, Gpu, find_driver, find_gpus
-from lorafit.plan.host import host_memory
+from lorafit.plan.memory import host_memory
 from lorafit.plan.planner import has_bridge
 from lorafit.plan.requirements import cuda_problems, missing_build_tools, system_problems
 

@@ -10,9 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from lorafit.adapters.init import random_adapter, starting_adapter
-from lorafit.adapters.resolve import adapter_spec
+from lorafit.adapters.resolve import adapter_spec, build_spec
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.adapters.targets import build_spec
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult

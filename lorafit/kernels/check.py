@@ -17,10 +17,9 @@ from torch import Tensor
 from lorafit.kernels import choice, fp8, mxfp4
 from lorafit.kernels.attention import attention
 from lorafit.kernels.delta_rule import delta_rule, stepwise_delta_rule
-from lorafit.kernels.grouped import grouped_linear
+from lorafit.kernels.experts import grouped_linear
 from lorafit.kernels.logprobs import Softmax, softmax_parts, token_logprobs
-from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
-from lorafit.kernels.mlp import Adapted, gated_mlp
+from lorafit.kernels.lora import Adapted, gated_mlp, lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.pointwise import swiglu
 
 # Two packs, as `attention`'s `runs`: sequences of several lengths, and a tree with branches on two levels.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafit.errors import InputError
-from lorafit.kernels.operators import operator
+from lorafit.kernels.compile import operator
 
 BLOCK = 64  # values that share a scale
 

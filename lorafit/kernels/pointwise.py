@@ -59,3 +59,28 @@ class _SwiGLU(torch.autograd.Function):
 
 def swiglu(gate_up: Tensor) -> Tensor:
     return _SwiGLU.apply(gate_up)
+
+
+def clamped_swiglu(gate_up: Tensor, slope: float, limit: float) -> Tensor:
+    """gpt-oss's activation."""
+    return _ClampedSwiGLU.apply(gate_up, slope, limit)
+
+
+class _ClampedSwiGLU(torch.autograd.Function):
+    """Keeps only its input for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, slope: float, limit: float) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        ctx.slope, ctx.limit = slope, limit
+        gate, up = gate_up.chunk(2, dim=-1)
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (gate, up), slope, limit = ctx.saved_tensors[0].chunk(2, dim=-1), ctx.slope, ctx.limit
+        scaled = slope * gate.clamp(max=limit)
+        grad_gate = torch.ops.aten.silu_backward(grad * (up.clamp(-limit, limit) + 1), scaled) * (gate <= limit)
+        grad_up = grad * F.silu(scaled) / slope * (up.abs() <= limit)
+        return torch.cat([grad_gate, grad_up], dim=-1), None, None

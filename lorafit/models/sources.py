@@ -11,8 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from lorafit.errors import InputError
-from lorafit.models.experts import by_expert
-from lorafit.models.weights import Sliceable, Weights
+from lorafit.models.weights import Sliceable, Weights, by_expert
 
 
 class Sources:

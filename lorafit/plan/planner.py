@@ -18,13 +18,12 @@ from lorafit.errors import InputError
 from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
-from lorafit.plan.advice import nearest_fits
 from lorafit.plan.gpus import GIB, Gpu, find_gpus, stated_gpu
-from lorafit.plan.host import host_memory, host_phase
 from lorafit.plan.layout import Layout, beyond_fsdp2, fewest_ranks, layout_overrides, layout_problems, stated_layout
-from lorafit.plan.memory import estimate, sampling_phase
+from lorafit.plan.memory import estimate, host_memory, host_phase, sampling_phase
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings, tile_problems
+from lorafit.plan.report import nearest_fits
 from lorafit.plan.requirements import (
     card_problems,
     card_warnings,

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafit.adapters.export_layout import ExportLayout
-from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, has_two_as, serving_rank
+from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, ExportLayout, has_two_as, serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.engine import EngineSettings
 from lorafit.config.rollout import RolloutConfig

@@ -2,7 +2,7 @@
 
 `resolve_autos` chooses recompute and the micro-batch size for one layout. `choose` also takes the layout,
 `rollout.tensor` and `rollout.offload_base`. Their usual settings are data parallelism, 1 and false, and each stands if
-it fits, unless another makes a step much faster.
+it fits, unless another makes a step much faster. `plan_graphs` gives CUDA graphs a part of the memory that is left.
 """
 
 import math
@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorafit.config.engine import RecomputeConfig
 from lorafit.plan.gpus import GIB
-from lorafit.plan.host import host_phase
 from lorafit.plan.layout import Layout, layout_overrides, layout_problems, workable_layouts
-from lorafit.plan.memory import Phase, estimate, sampling_phase, training_phase
+from lorafit.plan.memory import Phase, estimate, host_phase, sampling_phase, training_phase
 from lorafit.plan.plan import Plan
 from lorafit.plan.recompute import NONE, recompute_ladder, recompute_problems
 from lorafit.plan.rollout import vllm_tensor_sizes
-from lorafit.plan.speed import Workload
-from lorafit.plan.timing import (
+from lorafit.plan.speed import (
+    StepTime,
+    Workload,
     decoding_seconds,
     sampling_seconds,
     sequences_at_once,
@@ -40,6 +40,10 @@ GROWTH_LIMIT = 0.9  # a micro-batch grows only within this share of the rest, si
 GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
 SLOW_HOST = 1.2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
 SHORT_EXAMPLE = 256  # tokens
+
+GRAPH_MULTIPLE = 256  # such packs are padded to a multiple of this, so that few sizes are recorded
+POOL_MARGIN = 1.25  # over the activations, for gaps between them
+FREE_SHARE = 0.5  # the most that the pool takes of the memory that the plan leaves free
 
 
 def choose(plan: Plan, limit: float | None = None) -> Plan:
@@ -327,3 +331,21 @@ def _larger_micro_batches(plan: Plan) -> Iterator[int]:
     whole_share = settings.data.max_length * math.ceil(workload.sequences / plan.layout.data)
     while (larger := min(2 * tokens, whole_share)) > tokens and seconds(tokens) > GROWTH_GAIN * seconds(larger):
         yield (tokens := larger)
+
+
+class GraphPlan(NamedTuple):
+    tokens: int  # of the largest pack that is replayed
+    pool_bytes: int
+
+
+def plan_graphs(plan: Plan) -> GraphPlan | None:
+    """Replay packs up to the size at which the device sets the pace anyway, as far as there is room."""
+    if not plan.can_replay or plan.shape is None:
+        return None
+    phase, largest = training_phase(plan), plan.largest_pack
+    bytes_a_token = POOL_MARGIN * phase.rows["activations"] * GIB / largest
+    step = StepTime(replace(plan, micro_batch_tokens=largest), plan.shape, Workload(1, largest, SHORT_EXAMPLE))
+    host_bound = largest * step.host / step.device
+    room = FREE_SHARE * (phase.left or 0) * GIB / bytes_a_token
+    tokens = int(min(largest + -largest % GRAPH_MULTIPLE, host_bound, room)) // GRAPH_MULTIPLE * GRAPH_MULTIPLE
+    return GraphPlan(tokens, int(tokens * bytes_a_token)) if tokens > 0 else None

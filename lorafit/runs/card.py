@@ -11,8 +11,7 @@ import jinja2
 import yaml
 
 from lorafit import __version__
-from lorafit.adapters.export_layout import ExportLayout, Reader, one_file_serves_both
-from lorafit.adapters.peft_config import serving_rank
+from lorafit.adapters.peft_config import ExportLayout, Reader, one_file_serves_both, serving_rank
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lorafit.adapters.export_layout import ExportLayout, Reader
 from lorafit.adapters.peft import read_adapter, require_finite, write_adapter
+from lorafit.adapters.peft_config import ExportLayout, Reader
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.engine import EngineSettings
 from lorafit.config.model import ModelConfig

@@ -15,9 +15,17 @@ from lorafit.adapters.peft import require_finite
 from lorafit.backends.build import nf4_projections
 from lorafit.config.model import ModelConfig
 from lorafit.kernels import nf4
-from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, read_json, weight_files
-from lorafit.models.weights import MXFP4_BLOCKS, Sliceable, base_tensors, is_quantized, save_tensors, stored_tensors
+from lorafit.models.weights import (
+    MXFP4_BLOCKS,
+    Sliceable,
+    base_tensors,
+    expert_view,
+    is_quantized,
+    save_tensors,
+    stack_name,
+    stored_tensors,
+)
 from lorafit.runs.export import write_tokenizer
 from lorafit.runs.files import new_folder
 from lorafit.runs.trained import Trained

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.adapters.peft_config import WEIGHTS_FILE
-from lorafit.adapters.targets import select_modules
+from lorafit.adapters.resolve import select_modules
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import TASKS_OF_SECTION
 from lorafit.errors import InputError

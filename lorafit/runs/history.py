@@ -4,8 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from lorafit.adapters.export_layout import ExportLayout, one_file_serves_both
-from lorafit.adapters.peft_config import serving_rank
+from lorafit.adapters.peft_config import ExportLayout, one_file_serves_both, serving_rank
 from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import read_config

@@ -13,10 +13,9 @@ from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
 from lorafit.adapters.merge import merge_block
 from lorafit.adapters.spec import AdapterSpec, Projection, Site
-from lorafit.models.experts import expert_view, stack_name
 from lorafit.models.files import read_config
 from lorafit.models.sources import Sources
-from lorafit.models.weights import base_tensors, is_quantized
+from lorafit.models.weights import base_tensors, expert_view, is_quantized, stack_name
 
 type Tensors = Iterable[tuple[str, Tensor]]
 

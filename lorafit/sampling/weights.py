@@ -12,9 +12,8 @@ from lorafit.adapters.spec import Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.trainer import Trainer
 from lorafit.errors import RunError
-from lorafit.models.experts import STACKS, expert_view, stack_name
 from lorafit.models.files import model_folder
-from lorafit.models.weights import Sliceable, base_tensors
+from lorafit.models.weights import STACKS, Sliceable, base_tensors, expert_view, stack_name
 from lorafit.plan.plan import Plan
 from lorafit.sampling.buckets import Part
 from lorafit.world import World

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lorafit.adapters.export_layout import PEFT_CONVERTS
 from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft import write_adapter
+from lorafit.adapters.peft_config import PEFT_CONVERTS
 from lorafit.cli.display import closing_message
 from lorafit.errors import InputError
 from lorafit.models.weights import base_tensors

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lorafit.adapters.export_layout import ExportLayout, expert_blocks
 from lorafit.adapters.peft import write_adapter
-from lorafit.adapters.peft_config import exported_projections, serving_rank
+from lorafit.adapters.peft_config import ExportLayout, expert_blocks, exported_projections, serving_rank
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import model_projections
 from lorafit.config.lora import LoraConfig

@@ -11,9 +11,8 @@ from lorafit.adapters.merge import merge_block
 from lorafit.data.datum import Datum
 from lorafit.kernels import nf4
 from lorafit.kernels.check import Check, Sizes
-from lorafit.kernels.delta_rule import convolve, delta_rule, stepwise_delta_rule
-from lorafit.kernels.delta_schedule import earlier_rows, schedule
-from lorafit.models.experts import expert_view, stack_name
+from lorafit.kernels.delta_rule import convolve, delta_rule, earlier_rows, schedule, stepwise_delta_rule
+from lorafit.models.weights import expert_view, stack_name
 from tests.models import VOCAB
 from tests.published import published_model, save_mxfp4, save_published
 from tests.ranks import run_on_ranks

@@ -12,7 +12,7 @@ from lorafit.backends.lora import Lora
 from lorafit.backends.megatron.trainer import MegatronTrainer
 from lorafit.data.datum import Datum
 from lorafit.kernels.replay import Recording
-from lorafit.plan.graphs import GraphPlan
+from lorafit.plan.search import GraphPlan
 from tests.backends.test_adapters import add
 from tests.reference import make_trainer, mean_loss, random_adapter, random_batch
 from tests.standin.emulator import emulated_graphs

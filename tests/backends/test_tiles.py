@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorafit.api.planning import plan_recipe
-from lorafit.backends.dropout import dropout
+from lorafit.backends.lora import dropout
 from lorafit.backends.megatron.layers import GatedMlp
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum

@@ -12,8 +12,8 @@ from lorafit.config.load import load_config
 from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import OptimizerConfig
 from lorafit.errors import RunError
-from lorafit.kernels import check, choice, grouped
-from lorafit.kernels.attention_kernels import KERNELS
+from lorafit.kernels import check, choice, experts
+from lorafit.kernels.attention import KERNELS
 from tests.reference import check_training
 
 
@@ -70,10 +70,10 @@ def test_a_stale_spare_part_gives_way(world, plan, monkeypatch):
 
 
 def test_garbage_in_an_idle_experts_gradient_is_found(world, plan, monkeypatch):
-    def unwritten(grad, x, ends, kernel, real=grouped._weight_gradient):
+    def unwritten(grad, x, ends, kernel, real=experts._weight_gradient):
         return real(grad, x, ends, kernel).masked_fill((ends.diff(prepend=ends[:1] * 0) == 0)[:, None, None], torch.nan)
 
-    monkeypatch.setattr(grouped, "_weight_gradient", unwritten)
+    monkeypatch.setattr(experts, "_weight_gradient", unwritten)
     with pytest.raises(RunError, match="Even the plain grouped_lora kernel"):
         choose_kernels(plan("qwen3_moe"), world)
 

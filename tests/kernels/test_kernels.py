@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lorafit.kernels import choice, fp8, logprobs
-from lorafit.kernels.experts import collect, sort_by_expert, spread
-from lorafit.kernels.grouped import grouped_linear
+from lorafit.kernels.experts import collect, grouped_linear, sort_by_expert, spread
 from lorafit.kernels.lora import lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.pointwise import rms_norm, rotate, swiglu
 

@@ -18,8 +18,8 @@ from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.launch.nodes import Nodes, find_nodes
 from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
-from lorafit.plan.advice import memory_advice
 from lorafit.plan.planner import make_plan
+from lorafit.plan.report import memory_advice
 from lorafit.plan.search import leaner_plan
 from lorafit.runs.events import Stepped
 from tests import grpo

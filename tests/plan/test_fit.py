@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from lorafit.adapters.peft import write_adapter
-from lorafit.plan.advice import memory_advice
 from lorafit.plan.memory import estimate, training_phase
+from lorafit.plan.report import memory_advice
 from lorafit.plan.search import leaner_plan
 from lorafit.plan.speed import StepTime, Workload
 from tests.plan.shapes import plan_for, problems_of, validate

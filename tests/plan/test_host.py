@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from lorafit.plan import host, planner
+from lorafit.plan import memory, planner
 from lorafit.plan.gpus import GIB, find_card
-from lorafit.plan.host import host_phase
+from lorafit.plan.memory import host_phase
 from tests.plan.shapes import plan_for, problems_of, validate
 
 GRPO = "task=grpo grpo.reward=gsm8k rollout.engine=vllm"
@@ -82,6 +82,6 @@ def test_a_control_groups_limit_is_the_hosts_memory(tmp_path, monkeypatch, line,
     for name, text in (files | {"own": f"9:cpu,cpuacct:/job\n{line}"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
-    assert host.host_memory() == 2
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    assert memory.host_memory() == 2

@@ -1,14 +1,35 @@
-"""A transformers model without its weights, and what can be told from its structure."""
+"""Builds a transformers model of any family with no weights, finds its projections, and puts our layers there."""
 
+import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
+from lorafit.adapters.peft_config import EXPERT_NAMES
+from lorafit.adapters.spec import Projection
+from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear, SplitStyle, planned_styles
+from lorafit.backends.trainer import describe
+from lorafit.config.model import ModelConfig
 from lorafit.errors import InputError
+from lorafit.models.files import has_weights
+from lorafit.models.sources import Sources
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
+from lorafit.models.weights import STACKS, Weights, base_tensors
+from lorafit.plan.planner import Survey
+
+log = logging.getLogger(__name__)
+
+ROUTERS = {"gate", "router", "shared_expert_gate"}
+# Mamba's kernels read these weights without calling the layer, so an adapter on them would do nothing.
+READ_BY_MAMBA = {"dt_proj", "out_proj"}
+
+type Ours = dict[ShardedLinear | ShardedExperts, list[Projection]]
 
 
 def empty_model(
@@ -69,3 +90,128 @@ def _drop_other_modalities(model: PreTrainedModel) -> None:
     for name, child in model.base_model.named_children():
         if decoder not in child.modules() and child is not model.get_output_embeddings():
             setattr(model.base_model, name, None)
+
+
+def replace_layers(
+    model: PreTrainedModel,
+    layers: dict[str, nn.Module],
+    sources: Sources,
+    meshes: Meshes,
+    quantize: str | None,
+    warns: bool = True,
+) -> Ours:
+    """Replace the model's linear layers and experts. Return each new module with its adaptable projections."""
+    styles = planned_styles(model, layers) if meshes.tensor else {}
+    ours: Ours = {}
+    unnamed = []
+    for name, old in [item for prefix, layer in layers.items() for item in layer.named_modules(prefix=prefix)]:
+        new: ShardedLinear | ShardedExperts
+        if _is_projection(model, name, old):
+            module = sources.module_name(name)
+            projection = Projection(module or name, old.in_features, old.out_features)
+            new = ShardedLinear(
+                name, projection, old, styles.pop(name, SplitStyle()), meshes, quantize if module else None
+            )
+            ours[new] = [projection] if module else []
+            unnamed += [] if module else [name]
+        elif stacks := _expert_stacks(name, old, sources):
+            new = ShardedExperts(name, old, stacks, meshes)
+            ours[new] = [projection for stack in stacks for projection in stack]
+        else:
+            unnamed += [name] if hasattr(old, "_apply_gate") else []
+            continue
+        model.set_submodule(name, new)
+    if unsplit := [name for name, style in styles.items() if style != SplitStyle()]:
+        raise InputError(f"parallel.tensor: fsdp2 cannot split {unsplit[0]}. Set it to 1.")
+    if not any(ours.values()):
+        raise InputError(f"model.path: the layers of {model.config.model_type} have no nn.Linear to take an adapter.")
+    if unnamed and warns:
+        log.warning("%s can take no adapter: the checkpoint does not hold it as plain matrices.", describe(unnamed))
+    return ours
+
+
+def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
+    """List the model's projections without reading a weight."""
+    model = empty_model(folder, torch.float32, trust_remote_code)
+    ours = replace_layers(model, decoder_layers(model), Sources(model, base_tensors(folder)), Meshes(), None)
+    return [projection for projections in ours.values() for projection in projections]
+
+
+def _is_projection(model: PreTrainedModel, name: str, module: nn.Module) -> bool:
+    parent, _, leaf = name.rpartition(".")
+    if not (isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear")):
+        return False
+    in_mamba = "Mamba" in type(model.get_submodule(parent)).__name__
+    return not (ROUTERS & set(name.split(".")) or (in_mamba and leaf in READ_BY_MAMBA))
+
+
+def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[Projection]]:
+    """List each expert's gate, up and down, if `module` is gated experts whose weights are in the checkpoint."""
+    parameters, family = dict(module.named_parameters()), sources.model.config.model_type
+    interleaved = family in INTERLEAVED_FAMILIES
+    plain = getattr(module, "is_concatenated", False) and not getattr(module, "is_transposed", True)
+    expected = {*STACKS, *(f"{stack}_bias" for stack in STACKS if interleaved)}
+    if not (plain or interleaved) or parameters.keys() != expected:
+        return []
+    if parts := sources.converted.get(f"{name}.down_proj"):
+        block, _, leaf, _ = parts[0][0].rsplit(".", 3)
+    else:
+        block, _, leaf = sources.renamed.get(f"{name}.down_proj", "").rpartition(".")
+    count, hidden, width = parameters["down_proj"].shape
+    hidden, width = (width, hidden) if interleaved else (hidden, width)
+    names = next((names for names in EXPERT_NAMES if names[2] == leaf), ())
+    sizes = [(hidden, width), (hidden, width), (width, hidden)]
+    stacks = [
+        [
+            Projection(f"{block}.{expert}.{leaf}", *size, True, family in STACKED_FAMILIES, interleaved)
+            for leaf, size in zip(names, sizes, strict=False)
+        ]
+        for expert in range(count)
+    ]
+    stored = all(f"{projection.module}.weight" in sources.by_expert for stack in stacks for projection in stack)
+    return stacks if names and stored else []
+
+
+def survey(base: ModelConfig) -> Survey:
+    model = empty_model(base.path, torch.float32, base.trust_remote_code, base.revision)
+    lookalike, sources = _lookalike(model), Sources(model, _stored(model, Path(base.path)))
+    ours = replace_layers(model, decoder_layers(model), sources, Meshes(), None, warns=False)
+    return Survey([projection for projections in ours.values() for projection in projections], lookalike)
+
+
+def _stored(model: PreTrainedModel, folder: Path) -> Weights:
+    """Return the checkpoint's tensors if they are at hand, or empty ones as transformers would save them."""
+    if has_weights(folder):
+        return base_tensors(folder)
+    return revert_weight_conversion(model, model.state_dict()).items()
+
+
+def _lookalike(model: PreTrainedModel) -> dict[str, Any]:
+    """Make the config of a Llama with this model's attention, and with MLPs that hold the rest of its weights."""
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
+    fields = config.to_dict()
+
+    def stated(*names: str) -> int | None:
+        values = (fields.get(config.attribute_map.get(name, name)) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    (vocab, hidden), layers = embedding.shape, len(decoder_layers(model))
+    tied, heads = model.get_output_embeddings().weight is embedding, stated("num_attention_heads")
+    heads, head_dim = (heads, stated("head_dim") or hidden // heads) if heads else (8, 1)
+    kv_heads = stated("num_key_value_heads") or heads
+    experts = stated("num_experts", "num_local_experts", "n_routed_experts")
+    in_layer = (model.num_parameters() - (2 - tied) * embedding.numel()) / layers
+    width = (in_layer / hidden - 2 * (heads + kv_heads) * head_dim) / (3 * (experts or 1))
+    return {
+        "model_type": model.config.model_type,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "tie_word_embeddings": tied,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "intermediate_size": max(round(width / kv_heads), 1) * kv_heads,  # so that it splits wherever the heads do
+        "num_experts": experts,
+        "num_experts_per_tok": stated("num_experts_per_tok", "top_k_experts"),
+    }

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from lorafit.backends.fsdp2.tensor_parallel import copy_to_tp_region
+from lorafit.backends.fsdp2.layers import copy_to_tp_region
 from lorafit.backends.protocol import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention, sink_attention

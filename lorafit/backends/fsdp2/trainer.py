@@ -6,26 +6,28 @@ every backend has, so they are made after the base is loaded and are the same at
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from lorafit.backends.compile import compiled
-from lorafit.backends.fsdp2.adapt import replace_layers
+from lorafit.backends.activations import HostOffload
 from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear, fill
-from lorafit.backends.fsdp2.model import decoder_layers, empty_model, why_not_packed
-from lorafit.backends.fsdp2.recompute import Recompute, parts
+from lorafit.backends.fsdp2.model import decoder_layers, empty_model, replace_layers, why_not_packed
 from lorafit.backends.fsdp2.scorer import LogprobModel
 from lorafit.backends.host_copy import Holders
-from lorafit.backends.linear import LoraLinear
+from lorafit.backends.lora import LoraLinear
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
+from lorafit.config.engine import RecomputeConfig
+from lorafit.kernels.compile import compiled
 from lorafit.models.files import model_folder
 from lorafit.models.sources import Sources
 from lorafit.models.weights import Weights, base_tensors
@@ -145,3 +147,55 @@ def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     saved = model.state_dict().keys()
     yield from model.named_parameters(remove_duplicate=False)
     yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
+
+
+class Recompute:
+    """Applies the `recompute` keys. It is not re-entrant, so adapters get a gradient even if the input needs none."""
+
+    def __init__(self, layers: list[nn.Module], settings: RecomputeConfig, device: torch.device) -> None:
+        self.offload = HostOffload(device) if settings.offload else None
+        self._entering: int | None = None
+        chosen = []
+        if settings.granularity == "full":
+            chosen = layers[: settings.num_layers] if settings.method == "block" else layers
+        elif settings.granularity == "selective":
+            chosen = list({part for layer in layers for part, name in parts(layer) if name in (settings.modules or ())})
+        for module in chosen:
+            module.forward = self._recomputed(module.forward)
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        if self.offload is None:
+            return nullcontext()
+        return self.offload.offload_saved(lambda saved: saved.data_ptr() == self._entering)
+
+    def _recomputed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            hidden: Tensor = args[0] if args else kwargs["hidden_states"]
+            self._entering = hidden.data_ptr()
+            try:
+                return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+            finally:
+                self._entering = None
+
+        return run
+
+
+def parts(layer: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Yield a layer's parts under Megatron's names. If transformers has no module as small, its parent serves."""
+    for child in layer.children():
+        kind = type(child).__name__
+        if hasattr(child, "experts"):
+            yield child, "moe"
+            yield child.get_submodule("experts"), "moe_act"
+            shared = (part for name, part in child.named_children() if name in ("shared_expert", "shared_experts"))
+            yield from ((part, "shared_experts") for part in shared)
+        elif kind.endswith("Experts"):  # Gemma 4's lie in the layer itself
+            yield from ((child, name) for name in ("moe", "moe_act"))
+        elif kind.endswith(("Attention", "GatedDeltaNet")):
+            yield child, "core_attn"
+        elif kind.endswith("Norm"):
+            yield child, "layernorm"
+        elif kind.endswith("MLP"):
+            yield child, "mlp"

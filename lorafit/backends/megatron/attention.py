@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
 from lorafit.backends.megatron.collectives import all_to_all, by_heads, by_tokens, name_of
+from lorafit.backends.megatron.config import BuildContext, WeightSlot
 from lorafit.backends.megatron.delta_net import GatedDeltaNet
 from lorafit.backends.megatron.layers import LATENT_NORM_EPS, Norm, StreamBranch
 from lorafit.backends.megatron.linear import ParallelLinear

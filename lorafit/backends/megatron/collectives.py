@@ -8,8 +8,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
-from lorafit.backends.megatron.build_context import BuildContext
-from lorafit.kernels.operators import operator
+from lorafit.backends.megatron.config import BuildContext
+from lorafit.kernels.compile import operator
 
 _GROUPS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()  # a group ends with its model
 

@@ -1,4 +1,4 @@
-"""A plan in Megatron's terms: process groups, TransformerConfig and the pattern of layers.
+"""A plan in Megatron's terms: what our submodules are built from, process groups, and the TransformerConfig.
 
 HybridModel takes a transformer layer in halves, attention and MLP, so its layer counts are twice ours.
 """
@@ -6,17 +6,22 @@ HybridModel takes a transformer layer in halves, attention and MLP, so its layer
 import dataclasses
 import difflib
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
 
+from lorafit.adapters.spec import AdapterSpec
+from lorafit.backends.sharding import ALL, Split
 from lorafit.errors import InputError
-from lorafit.models.families.spec import Experts, ModelShape
+from lorafit.models.families.spec import Experts, ModelShape, Side, Stack
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
 
@@ -27,6 +32,54 @@ UNUSED_PREFIXES = (
     *("fp8", "fp4", "attention_", "apply_", "bias_", "activation_func", "cuda_graph", "cpu_offloading"),
     *("tp_comm_", "gradient_accumulation", "rotary_", "softmax_", "layernorm_", "window_", "init_"),
 )
+
+
+class WeightSlot(NamedTuple):
+    """`fill` takes the part `global_index` of the checkpoint's tensor of this name and shape."""
+
+    name: str
+    shape: tuple[int, ...]
+    global_index: tuple[slice, ...]
+    fill: Callable[[Tensor], object]
+
+    @classmethod
+    def whole(cls, name: str, target: Tensor) -> "WeightSlot":
+        return cls(name, tuple(target.shape), (ALL,), target.copy_)
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    plan: Plan
+    shape: ModelShape
+    spec: AdapterSpec
+    groups: ProcessGroupCollection
+    device: torch.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.plan.dtype)
+
+    @property
+    def layers(self) -> range:
+        return stage_range(self.shape, self.plan.layout, self.groups.pp.rank())
+
+    def layer_of(self, name: str) -> int:
+        """Find which of the model's layers Megatron means by a name such as `decoder.layers.5.mlp`."""
+        return self.layers[int(name.split(".")[2]) // 2]
+
+    def stack(self, layer: int, name: str) -> Stack:
+        return self.shape.specs[layer].stacks(self.shape.hidden)[name]
+
+    def recomputes(self, module: str) -> bool:
+        return module in (self.plan.recompute.modules or ())
+
+    def split(self, along: Side | None, is_expert: bool = False) -> Split:
+        if is_expert:
+            return Split(along, self.groups.expt_tp, (self.groups.expt_dp,))
+        return Split(along, self.groups.tp, (self.groups.dp_cp,))
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
 @lru_cache(maxsize=1)  # Megatron keeps one layout's groups in globals, so a process has one layout at a time

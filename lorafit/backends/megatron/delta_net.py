@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lorafit.backends.compile import compiled
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
 from lorafit.backends.megatron.collectives import by_heads, by_tokens, name_of
+from lorafit.backends.megatron.config import BuildContext, WeightSlot
 from lorafit.backends.megatron.layers import Norm
 from lorafit.backends.megatron.linear import ParallelLinear
 from lorafit.backends.sharding import length
-from lorafit.kernels.delta_rule import convolve, delta_rule
-from lorafit.kernels.delta_schedule import earlier_rows
+from lorafit.kernels.compile import compiled
+from lorafit.kernels.delta_rule import convolve, delta_rule, earlier_rows
 from lorafit.kernels.pointwise import rms_norm
 from lorafit.models.families.spec import DeltaNet
 

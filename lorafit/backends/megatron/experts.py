@@ -11,13 +11,13 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from lorafit.backends.compile import compiled
-from lorafit.backends.dropout import row_numbers
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.lora import row_numbers
+from lorafit.backends.megatron.config import BuildContext, WeightSlot
 from lorafit.backends.megatron.layers import Branch, GatedMlp, StreamNorm, recompute_saved_if
 from lorafit.backends.megatron.linear import ExpertLinear
-from lorafit.kernels.experts import clamped_swiglu, collect, sort_by_expert, spread
-from lorafit.kernels.pointwise import swiglu
+from lorafit.kernels.compile import compiled
+from lorafit.kernels.experts import collect, sort_by_expert, spread
+from lorafit.kernels.pointwise import clamped_swiglu, swiglu
 
 
 class FrozenRouter(TopKRouter):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lorafit.backends.activations import recompute_saved
-from lorafit.backends.compile import compiled
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
 from lorafit.backends.megatron.collectives import enter_tensor_region, leave_tensor_region
+from lorafit.backends.megatron.config import BuildContext, WeightSlot
 from lorafit.backends.megatron.linear import ParallelLinear
-from lorafit.kernels.mlp import gated_mlp
+from lorafit.kernels.compile import compiled
+from lorafit.kernels.lora import gated_mlp
 from lorafit.kernels.pointwise import rms_norm, swiglu
 
 LATENT_NORM_EPS = 1e-6  # transformers gives the norms inside latent attention this, whatever the config says

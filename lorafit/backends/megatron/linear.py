@@ -8,16 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lorafit.backends.frozen import QuantizedExperts, frozen_weight
-from lorafit.backends.linear import DenseLoraLinear, GroupedLoraLinear
-from lorafit.backends.lora import stack_rows, stacked_rank
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
+from lorafit.backends.lora import DenseLoraLinear, GroupedLoraLinear, stack_rows, stacked_rank
+from lorafit.backends.megatron.config import BuildContext, WeightSlot
 from lorafit.backends.sharding import ALL, Split, share
 from lorafit.kernels import mxfp4
-from lorafit.kernels.experts import row_experts
-from lorafit.kernels.mlp import Adapted
-from lorafit.kernels.quantized_experts import quantized_grouped_linear
-from lorafit.models.experts import stack_name
-from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES
+from lorafit.kernels.experts import quantized_grouped_linear, row_experts
+from lorafit.kernels.lora import Adapted
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, stack_name
 
 
 def _adds_bias(split: Split) -> bool:

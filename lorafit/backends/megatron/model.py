@@ -16,15 +16,13 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 
 from lorafit.backends.megatron.attention import Mixer
-from lorafit.backends.megatron.build_context import BuildContext, WeightSlot
-from lorafit.backends.megatron.config import layer_pattern, transformer_config
+from lorafit.backends.megatron.config import BuildContext, WeightSlot, layer_pattern, transformer_config
 from lorafit.backends.megatron.experts import Mixture
 from lorafit.backends.megatron.layers import MlpBranch, StreamNorm, already_added
 from lorafit.backends.sharding import ALL, length, share
 from lorafit.backends.trainer import describe
 from lorafit.errors import InputError
-from lorafit.models.experts import by_expert
-from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable, Weights
+from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable, Weights, by_expert
 
 log = logging.getLogger(__name__)
 DECODER = re.compile(r"^model\.(language_model\.)?")  # a text model that was cut from a wrapper may keep its names

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lorafit.backends.compile import compiled
-from lorafit.backends.dropout import in_tile
+from lorafit.backends.lora import in_tile
 from lorafit.backends.megatron.attention import AttentionBody, Mixer
-from lorafit.backends.megatron.build_context import BuildContext
 from lorafit.backends.megatron.collectives import enter_tensor_region, leave_tensor_region
+from lorafit.backends.megatron.config import BuildContext
 from lorafit.backends.megatron.delta_net import GatedDeltaNet
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import length, share
+from lorafit.kernels.compile import compiled
 from lorafit.plan.recompute import head_groups
 
 type Logprobs = tuple[Tensor, Tensor | None]  # log-probs and entropies

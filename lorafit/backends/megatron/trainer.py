@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from lorafit.backends.activations import HostOffload
 from lorafit.backends.graphs import GraphError, Graphs, Layers
 from lorafit.backends.host_copy import Holders
-from lorafit.backends.linear import LoraLinear
+from lorafit.backends.lora import LoraLinear
 from lorafit.backends.megatron.attention import PackParams, Rope
-from lorafit.backends.megatron.build_context import BuildContext
 from lorafit.backends.megatron.collectives import enter_tensor_region
-from lorafit.backends.megatron.config import process_groups
+from lorafit.backends.megatron.config import BuildContext, process_groups
 from lorafit.backends.megatron.cpu import without_cuda
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows, vocabulary_weights
 from lorafit.backends.megatron.tiles import (
@@ -38,8 +37,8 @@ from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
 from lorafit.kernels.logprobs import token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Weights, base_tensors
-from lorafit.plan.graphs import GRAPH_MULTIPLE, plan_graphs
 from lorafit.plan.plan import Plan
+from lorafit.plan.search import GRAPH_MULTIPLE, plan_graphs
 from lorafit.world import World
 
 log = logging.getLogger(__name__)

@@ -31,9 +31,9 @@ from lorafit.engine.launch.failure import Failure, OutOfMemory, death_of, publis
 from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.launch.signals import StopSignals
 from lorafit.errors import InputError, RunError
-from lorafit.plan.advice import memory_advice
 from lorafit.plan.gpus import find_gpus
 from lorafit.plan.plan import Plan
+from lorafit.plan.report import memory_advice
 from lorafit.processes import Child, exit_in_words
 from lorafit.runs.events import Event, Started
 from lorafit.runs.files import open_log, writing

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lorafit.adapters.export_layout import ExportLayout
+from lorafit.adapters.peft_config import ExportLayout
 from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import httpx
 import torch
 
-from lorafit.adapters.export_layout import ExportLayout
+from lorafit.adapters.peft_config import ExportLayout
 from lorafit.errors import InputError
 from lorafit.models.files import context_length, read_config
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share

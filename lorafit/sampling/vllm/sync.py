@@ -12,9 +12,8 @@ from typing import Any, Protocol
 from safetensors.torch import save
 from torch import Tensor
 
-from lorafit.adapters.export_layout import ExportLayout
 from lorafit.adapters.peft import peft_tensors
-from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, peft_config
+from lorafit.adapters.peft_config import CONFIG_FILE, WEIGHTS_FILE, ExportLayout, peft_config
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.errors import RunError
 from lorafit.sampling.buckets import Part, broadcast_buckets

@@ -1,4 +1,4 @@
-"""Compiling a part of the model once, for packs of any size."""
+"""Compiling a part of the model once for packs of any size, and the operators that the compiler calls as they are."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,3 +39,18 @@ def compiled[**P, T](function: Callable[P, T], enabled: bool = True, tokens: int
         return inner(*args, **kwargs)
 
     return call
+
+
+def operator(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Make a function `torch.ops.lorafit.<name>`, for code that the compiler cannot trace or would do worse.
+
+    It must change no input, and return none of them. `torch.library.custom_op` checks that on each call, which cost a
+    small model a fifth of its step on torch 2.11.
+    """
+
+    def define(body: Callable[..., Any]) -> Any:
+        torch.library.define(f"lorafit::{name}", torch.library.infer_schema(body, mutates_args=()))
+        torch.library.impl(f"lorafit::{name}", "default", body)
+        return getattr(torch.ops.lorafit, name).default
+
+    return define
