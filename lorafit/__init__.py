@@ -7,7 +7,7 @@ from lorafit.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from lorafit import rl
-    from lorafit.api.results import PointResult, RunResult, SweepResult
+    from lorafit.api.train import PointResult, RunResult, SweepResult
     from lorafit.backends.protocol import StepResult
     from lorafit.cli.main import main
     from lorafit.config.schema import Config
@@ -24,36 +24,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "Adapter",
-    "Completion",
-    "Config",
-    "Datum",
-    "Engine",
-    "InputError",
-    "Pair",
-    "PointResult",
-    "Policy",
-    "Rated",
-    "Request",
-    "Run",
-    "RunError",
-    "RunResult",
-    "Sampler",
-    "Scores",
-    "StepResult",
-    "SweepResult",
-    "distill",
-    "dpo",
-    "grpo",
-    "kto",
-    "main",
-    "rl",
-    "sft",
-]
+    "Adapter", "Completion", "Config", "Datum", "Engine", "InputError", "Pair", "PointResult", "Policy", "Rated",
+    "Request", "Run", "RunError", "RunResult", "Sampler", "Scores", "StepResult", "SweepResult", "distill", "dpo",
+    "grpo", "kto", "main", "rl", "sft",
+]  # fmt: skip
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
 _MODULES = {
-    "api.results": ("PointResult", "RunResult", "SweepResult"),
+    "api.train": ("PointResult", "RunResult", "SweepResult"),
     "cli.main": ("main",),
     "config.schema": ("Config",),
     "backends.protocol": ("StepResult",),

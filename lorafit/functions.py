@@ -12,14 +12,13 @@ from typing import Any, Protocol, overload
 from pydantic import TypeAdapter, ValidationError
 
 from lorafit.api.objects import store_functions, store_rows
-from lorafit.api.results import RunResult, SweepResult, run_result, sweep_result
 from lorafit.api.sweep import Method
-from lorafit.api.train import Options, TrainingRequest
+from lorafit.api.train import Options, RunResult, SweepResult, TrainingRequest, run_result, sweep_result
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.cli.console import show_log_records
 from lorafit.cli.train import train_and_show
 from lorafit.config.grid import MAX_POINTS, Axis
-from lorafit.config.keywords import as_settings
+from lorafit.config.keywords import as_plain, as_settings
 from lorafit.config.yaml_text import dotted_items
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
@@ -109,11 +108,9 @@ def _axes(grid: Grid) -> list[Axis]:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"{key}: a sweep takes a list of values, not {values!r}")
         store = store_rows if key in ("data.train", "data.eval") else store_functions
-        plain = as_settings(
-            {"values": values if isinstance(values, set | frozenset) else list(islice(values, MAX_POINTS + 1))}
-        )["values"]
+        listed = values if isinstance(values, set | frozenset) else list(islice(values, MAX_POINTS + 1))
         try:
-            axes.append(Axis(key, json.loads(json.dumps([store(value, key) for value in plain]))))
+            axes.append(Axis(key, json.loads(json.dumps([store(value, key) for value in as_plain(listed)]))))
         except TypeError as error:
             raise InputError(f"{key}: a swept value is not plain data: {error}") from None
     return axes

@@ -18,11 +18,10 @@ from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy
 from lorafit.engine.engine import Engine
 from lorafit.errors import InputError, RunError
-from lorafit.runs.checkpoint import Checkpoint, Manifest
+from lorafit.runs.checkpoint import Checkpoint, Manifest, best_checkpoint, finished
 from lorafit.runs.events import Event, Started, Stepped, Stopped
 from lorafit.runs.export import export_adapter
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.history import best_checkpoint, finished
 from lorafit.runs.metrics import as_json, read_metrics
 from lorafit.runs.resume import Inputs, checkpoint_to_resume, lasting_changes
 from lorafit.runs.score import METRIC_OF_TASK, Evaluation, Result, Scores, evaluations_without_gain
@@ -301,10 +300,8 @@ class Run:
             raise RunError("The method returned before it took a step, so there is no adapter to write.")
         if self.step < self.steps and not self._has_steps_left():
             since = evaluations_without_gain(self._costs)
-            log.info(
-                "Finished at step %d of %d: %s has not improved in %d %s (train.patience).",
-                *(self.step, self.steps, self._metric.name, since, "evaluation" + "s" * (since != 1)),
-            )
+            why = f"{self._metric.name} has not improved in {since} evaluation{'s' * (since != 1)}"
+            log.info("Finished at step %d of %d: %s (train.patience).", self.step, self.steps, why)
         chosen = self._save().verify()
         last = chosen.manifest.evaluation
         if last and last.value is None and not self.config.train.patience:

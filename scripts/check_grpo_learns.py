@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from lorafit.config.shipped import shipped
+from lorafit.config.load import shipped
 
 LAST_STEPS = 10
 RUNS = {

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lorafit.config.shipped import shipped
+from lorafit.config.load import shipped
 from tests.commands import adapter_of, curve, read_metrics
 
 RATES, RANKS = ("1e-4", "3e-4"), ("8", "16")

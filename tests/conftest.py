@@ -60,7 +60,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vllm():
     """The program of a real vLLM."""
-    from lorafit.config.rollout import RolloutConfig
+    from lorafit.config.engine import RolloutConfig
     from lorafit.plan.rollout import vllm_executable
 
     found = os.environ.get("LORAFIT_TEST_VLLM") or vllm_executable(RolloutConfig())

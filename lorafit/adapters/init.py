@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorafit.adapters.peft import read_adapter
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 
 
 def starting_adapter(lora: LoraConfig, spec: AdapterSpec, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -29,7 +29,7 @@ from lorafit.adapters.peft_config import (
     stacked_modules,
 )
 from lorafit.adapters.spec import AdapterSpec, Projection, Site
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.errors import InputError
 from lorafit.models.files import read_json
 

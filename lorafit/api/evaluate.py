@@ -11,8 +11,8 @@ from pathlib import Path
 from lorafit.adapters.peft import write_adapter
 from lorafit.api.planning import PlannedRecipe, checked_plan, ranks_here
 from lorafit.api.rows import load_rows
+from lorafit.config.engine import LoraConfig
 from lorafit.config.load import load_draft
-from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import Config
 from lorafit.engine.engine import Engine
 from lorafit.engine.launch.launcher import Launcher

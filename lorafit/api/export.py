@@ -10,9 +10,8 @@ from lorafit.adapters.peft_config import Reader, one_file_serves_both
 from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.runs.card import ONE_READER
-from lorafit.runs.export import export_adapter
+from lorafit.runs.export import export_adapter, export_merged
 from lorafit.runs.export_gguf import BASE_GGUF, export_gguf, gguf_commands
-from lorafit.runs.export_merged import export_merged
 from lorafit.runs.trained import Trained, adapter_folder, if_base_is_wrong, open_trained
 
 log = logging.getLogger(__name__)

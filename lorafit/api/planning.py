@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lorafit.config.defaults import choose_length, default_lr
-from lorafit.config.grpo import BUILT_IN_REWARDS
 from lorafit.config.load import Draft
 from lorafit.config.schema import Config
+from lorafit.config.tasks import BUILT_IN_REWARDS
 from lorafit.engine.settings import survey_model
 from lorafit.errors import InputError
 from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
@@ -84,12 +84,8 @@ def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
         yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
     if _has_math_reward(config) and not is_elsewhere and find_spec("math_verify") is None:
         yield "grpo.reward: needs math_verify, which is not installed. Install math-verify."
-    named = {
-        "reward": [each.name for each in grpo.reward],
-        "tools": grpo.tools,
-        "environment": [grpo.environment or ""],
-    }
-    for key, names in named.items():
+    rewards = [each.name for each in grpo.reward]
+    for key, names in {"reward": rewards, "tools": grpo.tools, "environment": [grpo.environment or ""]}.items():
         yield from (f"grpo.{key}: {problem}" for name in names for problem in _missing_definition(name))
     if (grpo.overlong_tokens or 0) > rollout.max_new_tokens:
         yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}."

@@ -19,7 +19,7 @@ from lorafit.config.defaults import (
     choose_kto_weights,
     choose_length,
 )
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Dataset, Splits
@@ -63,7 +63,23 @@ class Rows:
 
     def workload(self, config: Config, plan: Plan) -> Workload:
         """Describe an average step on these rows, for the estimate of speed."""
-        return _workload(config, plan, self.splits.train)
+        rows = self.splits.train
+        steps = config.steps_for(len(rows))
+        sequences, lengths = plan.step_sequences, rows.lengths.astype(float)
+        if config.samples:
+            lengths += config.rollout.max_new_tokens
+            target_share = config.rollout.max_new_tokens / lengths.mean()
+            shares_prompts = config.data.packing and config.train.share_prefixes
+            sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
+        else:
+            packed = packing_summary(config, rows, plan.micro_batch_tokens, plan.layout.data)
+            target_share, sharing = packed.target_share, packed.sharing
+            if not config.train.steps:  # the last step is short
+                sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
+            if config.task == "dpo":
+                lengths /= 2
+        span = (lengths**2).sum() / lengths.sum()
+        return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))
 
 
 class RowReader:
@@ -168,22 +184,3 @@ def _at_commit(model: ModelConfig, commit: str | None) -> ModelConfig:
     if not commit or Path(model.path).is_dir() or settings_folder(model.path, model.revision).name == commit:
         return model
     return model.model_copy(update={"revision": commit})
-
-
-def _workload(config: Config, plan: Plan, rows: Dataset[Any]) -> Workload:
-    steps = config.steps_for(len(rows))
-    sequences, lengths = plan.step_sequences, rows.lengths.astype(float)
-    if config.samples:
-        lengths += config.rollout.max_new_tokens
-        target_share = config.rollout.max_new_tokens / lengths.mean()
-        shares_prompts = config.data.packing and config.train.share_prefixes
-        sharing = 1 / (target_share + (1 - target_share) / config.grpo.group_size) if shares_prompts else 1
-    else:
-        packed = packing_summary(config, rows, plan.micro_batch_tokens, plan.layout.data)
-        target_share, sharing = packed.target_share, packed.sharing
-        if not config.train.steps:  # the last step is short
-            sequences = math.ceil(config.train.epochs * len(rows) / steps) * sequences // config.train.batch_size
-        if config.task == "dpo":
-            lengths /= 2
-    span = (lengths**2).sum() / lengths.sum()
-    return Workload(sequences, *map(float, (lengths.mean(), span, target_share, sharing)))

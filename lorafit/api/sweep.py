@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from lorafit.api.rows import Rows
 from lorafit.config.changes import flat_settings
@@ -46,11 +46,6 @@ class Trial:
     plan: Plan
     rows: Rows
     finished: Finished | None = None
-
-    @classmethod
-    def of(cls, point: Point, config: Config, plan: Plan, rows: Rows) -> Self:
-        folder = Path(config.output_dir, point.name)
-        return cls(point, config.model_copy(update={"output_dir": str(folder)}), plan, rows)
 
     @property
     def folder(self) -> RunFolder:
@@ -104,19 +99,14 @@ class Sweep:
 
         script = Path(inspect.getfile(getattr(method, "func", method))).name if method else None
         method = method or importlib.import_module(f"lorafit.tasks.{self.config.task}").train
+        stop, is_grid = launcher.told_to_stop, self.ranking is not None
+        new_run = partial(Run, resume=self.resume, script=script, told_to_stop=stop, shares_engine=is_grid)
         with self.ranking.recording() if self.ranking else ExitStack():
             for number, trial in enumerate(self.trials, 1):
                 with self._turn_of(trial, number, engine, launcher):
                     _tell_about_rows(trial)
-                    show, stop = partial(self._hear, trial, launcher.announce), launcher.told_to_stop
-                    with Run(
-                        *(trial.config, engine, trial.rows.splits),
-                        resume=self.resume,
-                        script=script,
-                        show=show,
-                        told_to_stop=stop,
-                        shares_engine=self.ranking is not None,
-                    ) as run:
+                    show = partial(self._hear, trial, launcher.announce)
+                    with new_run(trial.config, engine, trial.rows.splits, show=show) as run:
                         method(run)
                 if self.ranking and self.ranking.outcome_of(trial).status == "unfinished":
                     break
@@ -173,16 +163,14 @@ class Ranking:
     def outcomes(self) -> list[Outcome]:
         """One for every point in the folder, including those of an earlier command."""
         begun = {name for name, outcome in self.current.items() if outcome.status != "waiting"}
-        return list(
-            (self.current | {each.name: each for each in self._earlier.points if each.name not in begun}).values()
-        )
+        earlier = {each.name: each for each in self._earlier.points if each.name not in begun}
+        return list((self.current | earlier).values())
 
     @property
     def best(self) -> Outcome | None:
         """Finished points are ranked by the step whose adapter they wrote. A tie goes by the loss."""
-        scored = [
-            each for each in self.outcomes if each.status == "done" and self.metric.cost(each.metrics) is not None
-        ]
+        done = [each for each in self.outcomes if each.status == "done"]
+        scored = [each for each in done if self.metric.cost(each.metrics) is not None]
         return min(scored, key=lambda each: [by.cost(each.metrics) or 0 for by in (self.metric, LOSS)], default=None)
 
     @property
@@ -196,7 +184,7 @@ class Ranking:
 
     def finished(self, outcome: Outcome) -> Finished | None:
         """It is None if the user has since removed the point's checkpoints."""
-        from lorafit.runs.history import finished, saved_steps  # imports torch
+        from lorafit.runs.checkpoint import finished, saved_steps  # imports torch
 
         folder = RunFolder(self.folder.path / outcome.name)
         return finished(folder, self.config.model) if saved_steps(folder.checkpoints) else None
@@ -261,7 +249,5 @@ def _demands(plan: Plan) -> tuple[float, ...]:
     settings, adapter = plan.settings, served_adapter(plan.settings, plan.spec)
     size = max((phase.rows.get("adapter_and_optimizer", 0) for phase in estimate(plan)), default=0)
     is_tempered = settings.rollout.temperature != 1  # an outside server is then checked for it
-    return (
-        *(settings.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size),
-        *(settings.lora.dropout > 0, plan.step_sequences, is_tempered),
-    )
+    sizes = settings.data.max_length, adapter.rank, adapter.expert_rank, adapter.dora, size
+    return *sizes, settings.lora.dropout > 0, plan.step_sequences, is_tempered

@@ -1,4 +1,4 @@
-"""From a request to train, by the command line or from Python, to a checked Sweep that is ready to start."""
+"""From a request to train, by the command line or from Python, to a checked Sweep, and from that to its result."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +10,16 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from lorafit.api.planning import PlannedRecipe, checked_plan, ranks_here
 from lorafit.api.rows import RowReader
-from lorafit.api.sweep import Sweep, Trial
+from lorafit.api.sweep import Ranking, Sweep, Trial
 from lorafit.config.grid import Axis, Point, make_grid
 from lorafit.config.load import Draft, load_draft
+from lorafit.config.schema import Config
 from lorafit.engine.launch.nodes import Nodes, find_nodes
 from lorafit.errors import InputError
 from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.metrics import logger_problems
+from lorafit.runs.metrics import logger_problems, read_metrics
+from lorafit.runs.score import METRIC_OF_TASK, best_of
 from lorafit.runs.sweep import point_begun_with, read_sweep
 
 
@@ -70,7 +72,8 @@ def prepare(request: TrainingRequest) -> Sweep:
         except InputError as error:
             chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in rows.choices[:1])
             raise InputError(*error.problems, *chosen) from None
-        trials.append(Trial.of(point, config, plan, rows))
+        config = config.model_copy(update={"output_dir": str(Path(config.output_dir, point.name))})
+        trials.append(Trial(point, config, plan, rows))
 
     sweep = Sweep(trials, nodes, options.resume, options.overwrite)
     if nodes.rank == 0 and (problems := list(sweep.folder.problems(sweep.config, sweep.resume, sweep.overwrite))):
@@ -166,3 +169,50 @@ def _grid_problems(points: Sequence[Point], plans: Sequence[PlannedRecipe]) -> I
             break
     if os.environ.get("WANDB_RUN_ID") and any("wandb" in plan.config.train.loggers for plan in plans):
         yield "WANDB_RUN_ID: would log every point to one run; unset it, and group them with WANDB_RUN_GROUP"
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run."""
+
+    output: Path  # the run folder
+    adapter: Path  # the folder that PEFT and vLLM load
+    metrics: list[dict[str, float]] = field(repr=False)  # a dict for each step, including those before a resume
+    best_checkpoint: Path | None = field(default=None, kw_only=True)  # by held-out score, if there is one
+
+
+@dataclass(frozen=True)
+class PointResult(RunResult):
+    """One run of a sweep. If it has an `error`, it wrote no adapter."""
+
+    name: str
+    settings: dict[str, Any]  # its value of each swept key
+    error: str | None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """A sweep of which at least one point finished."""
+
+    output: Path
+    points: list[PointResult]  # in the order that they ran
+    best: PointResult | None  # by held-out score; None without held-out rows
+    report: Path | None  # None after a dry run
+
+
+def run_result(config: Config, has_run: bool) -> RunResult:
+    folder = RunFolder(config.output_dir)
+    lines = read_metrics(folder.metrics) if has_run else []
+    best = best_of(lines, METRIC_OF_TASK[config.task], folder)
+    return RunResult(folder.path, folder.adapter, lines, best_checkpoint=best.checkpoint if best else None)
+
+
+def sweep_result(ranking: Ranking) -> SweepResult:
+    points = {}
+    for outcome in ranking.outcomes:
+        config = ranking.config.model_copy(update={"output_dir": str(ranking.folder.path / outcome.name)})
+        run = run_result(config, has_run=bool(outcome.metrics))
+        point = PointResult(**vars(run), name=outcome.name, settings=outcome.settings, error=outcome.error)
+        points[point.name] = point
+    best = points[ranking.best.name] if ranking.best else None
+    return SweepResult(ranking.folder.path, list(points.values()), best, ranking.report)

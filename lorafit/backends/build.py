@@ -5,7 +5,7 @@ from pathlib import Path
 from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.models.weights import Mxfp4Tensor, Weights, base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import Survey

@@ -1,4 +1,4 @@
-"""The batches that every contender trains on."""
+"""The contenders' names, and the batches that they all train on. Imports no torch."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,22 @@ from itertools import batched
 import numpy as np
 
 from lorafit.config.schema import Config
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
+from lorafit.data.sft import load_sft
+
+UNSHARED = "lorafit-unshared"
+# Each contender's own recipe keys.
+CONTENDERS = {
+    "lorafit": [],
+    UNSHARED: ["train.share_prefixes=false"],
+    "lorafit-fp8": ["model.quantize=fp8"],
+    "floor": [],
+    "peft": [],
+    "liger": [],
+    "unsloth": [],
+}
+PEERS = {"peft": ["peft"], "liger": ["peft", "liger_kernel"], "unsloth": ["unsloth"]}  # and the packages they need
 
 # Median and log-normal spread of GSM8K's rows in SmolLM2's chat template, in tokens.
 PROMPT, ANSWER = (86, 0.23), (114, 0.42)
@@ -40,9 +55,8 @@ def short_examples(vocab: int, tokens: int, batches: int) -> Work:
 
 def mixed_lengths(vocab: int, tokens: int, batches: int) -> Work:
     """Long and short conversations together, with a median of a quarter of the step."""
-    return _filled(
-        "mixed", vocab, tokens, batches, lambda random: (_draw(random, PROMPT), _draw(random, (tokens / 4, 1)))
-    )
+    reply = (tokens / 4, 1)
+    return _filled("mixed", vocab, tokens, batches, lambda random: (_draw(random, PROMPT), _draw(random, reply)))
 
 
 def tool_calls(vocab: int, tokens: int, batches: int) -> Work:
@@ -70,9 +84,6 @@ def answer_groups(vocab: int, tokens: int, batches: int) -> Work:
 
 def real_rows(config: Config, batches: int) -> Work:
     """The first rows of `data.train`, in steps of `train.batch_size`."""
-    from lorafit.data.chat.renderer import Renderer
-    from lorafit.data.sft import load_sft
-
     rows, size = load_sft(config, Renderer.new(config)).train, config.train.batch_size
     first = (rows[n] for n in range(min(batches * size, len(rows))))
     return Work("rows", [list(batch) for batch in batched(first, size)])

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from lorafit.config.load import shipped
 from lorafit.config.paths import DATA_KINDS, DOCUMENT
 from lorafit.config.schema import Config
-from lorafit.config.shipped import shipped
 from lorafit.config.yaml_text import MAX_BYTES
 from lorafit.data.readers.listing import is_readme, of_one_split
 from lorafit.errors import InputError
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 SETTING = re.compile(r"[^/=]*=|\s*$")
 
-A_RUN = "A run stands for the step that it delivered, or else for its last checkpoint."
-
+Model = Annotated[str | None, typer.Option(help="Sets model.path.")]
+Data = Annotated[list[str] | None, typer.Option(help="Sets data.train: a file, folder, glob or hub id, or several.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint with the best held-out score.")]
 GpuName = Annotated[str | None, typer.Option(metavar="NAME", help=f"Plan for this card: {CARD_NAMES}.")]
 GpuMemory = Annotated[float | None, typer.Option(metavar="GIB", help="Plan for GPUs of this size.")]

@@ -1,38 +1,17 @@
 """`lorafit benchmark`."""
 
-import json
-import tempfile
-from collections.abc import Iterator
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Column, Table
 
-from lorafit.benchmark.work import SYNTHETIC, UNRELATED, real_rows
+from lorafit.benchmark.work import CONTENDERS, PEERS, SYNTHETIC, UNRELATED, UNSHARED
 from lorafit.cli.console import console
-from lorafit.config.load import load_config
 from lorafit.errors import InputError, RunError
-from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
-from lorafit.plan.planner import make_plan
 
 if TYPE_CHECKING:
     from lorafit.benchmark.measure import Timing
-
-UNSHARED = "lorafit-unshared"
-# Each contender's own recipe keys.
-CONTENDERS = {
-    "lorafit": [],
-    UNSHARED: ["train.share_prefixes=false"],
-    "lorafit-fp8": ["model.quantize=fp8"],
-    "floor": [],
-    "peft": [],
-    "liger": [],
-    "unsloth": [],
-}
-PEERS = {"peft": ["peft"], "liger": ["peft", "liger_kernel"], "unsloth": ["unsloth"]}  # and the packages they need
 
 
 def benchmark(
@@ -52,31 +31,10 @@ def benchmark(
     kinds = _chosen("--work", work, list(SYNTHETIC)) if work else [] if data else list(UNRELATED)
     if not (only or data or set(kinds) - set(UNRELATED)):
         names.remove(UNSHARED)  # it would do just what lorafit does
-    with tempfile.TemporaryDirectory() as scratch:
-        keys = [f"data.max_length={tokens}", f"train.micro_batch_tokens={tokens}", *(overrides or ())]
-        keys += [] if any(key.startswith("recompute.") for key in keys) else ["recompute.granularity=none"]
-        flags = {"model.path": model, "data.train": data or __file__}
-        config = load_config(None, keys, flags)
-        flags["model.path"] = _with_layers(model, layers, Path(scratch)) if layers else model
-        plan = make_plan(load_config(None, keys, flags).engine_settings(), 1, check_memory=False)
-        if plan.shape is None:
-            raise InputError(f"{model}: the benchmark needs a family that the Megatron backend knows.")
-        works = [SYNTHETIC[kind](plan.shape.vocab, tokens, batches) for kind in kinds]
-        works += [real_rows(config, batches)] if data else []
+    from lorafit.benchmark.measure import Timing, compare  # imports torch
 
-        from lorafit.benchmark.measure import Timing, measure_apart
-
-        results: list[Timing | str] = []
-        for name in names:
-            own = [each for each in works if name != "floor" or each.name == "long"]
-            if reason := next(_reasons_to_skip(name, plan), None if own else "it is for the work `long` alone"):
-                console.print(f"Leaving out {name}: {reason}.")
-                continue
-            settings = load_config(None, [*keys, *CONTENDERS[name]], flags).engine_settings()
-            own_plan = make_plan(settings, 1, check_memory=False)
-            for result in measure_apart(name, own_plan, own, rounds, profile and name.startswith("lorafit")):
-                results.append(result)
-                console.print(result if isinstance(result, str) else _line(result))
+    plan, results = compare(model, overrides or [], names, kinds, data, tokens, layers, rounds, batches, profile)
+    assert plan.shape is not None
     console.print(f"\n{model}, {plan.shape.layers} layers, {plan.dtype}, on {_machine(plan)}")
     console.print(_table([result for result in results if isinstance(result, Timing)]))
     if failures := [result for result in results if isinstance(result, str)]:
@@ -90,40 +48,10 @@ def _chosen(flag: str, stated: str | None, known: list[str]) -> list[str]:
     return names
 
 
-def _with_layers(model: str, layers: int, folder: Path) -> str:
-    config = read_config(model)
-    text = config.get("text_config") or config
-    text["num_hidden_layers"] = layers
-    text.pop("layer_types", None)
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
-
-
-def _reasons_to_skip(name: str, plan: Plan) -> Iterator[str]:
-    if name in ("lorafit-fp8", "floor", "liger", "unsloth") and plan.gpu is None:
-        yield "it needs a GPU"
-    yield from (f"{package} is not installed" for package in PEERS.get(name, ()) if not find_spec(package))
-    if name in ("floor", "lorafit-fp8") and plan.shape and plan.shape.experts:
-        yield "it is for dense models"
-    if name == "floor" and plan.shape and plan.shape.delta_net:
-        yield "it is for models with attention in every layer"
-    if name in ("floor", "lorafit-fp8") and plan.dtype != "bfloat16":
-        yield "it needs bfloat16"
-    if name == "lorafit-fp8" and plan.kernel("fp8") != "scaled_mm":
-        yield "this GPU has no FP8"
-
-
 def _machine(plan: Plan) -> str:
     import torch
 
     return f"{plan.gpu.name if plan.gpu else f'{torch.get_num_threads()} CPU threads'}, torch {torch.__version__}"
-
-
-def _line(timing: "Timing") -> str:
-    line = (
-        f"{timing.contender}, {timing.work}: {timing.tokens_per_s:,.0f} tokens/s, ready in {timing.first_step_s:.0f} s"
-    )
-    return f"{line}\n{timing.profile}" if timing.profile else line
 
 
 def _table(timings: list["Timing"]) -> Table:

@@ -105,7 +105,7 @@ def _take_turn(chats: list["Chat"], message: str) -> None:
 
 
 def _next_message() -> str | None:
-    """Return Return None when the user leaves. A backslash at the end of a line continues the message on the next."""
+    """Return None when the user leaves. A backslash at the end of a line continues the message on the next."""
     while True:
         try:
             message = input(">>> ")

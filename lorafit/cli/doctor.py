@@ -16,13 +16,12 @@ from lorafit.errors import InputError
 from lorafit.kernels.choice import AMPERE
 from lorafit.plan.gpus import Gpu, find_gpus
 
+CHECK = "Also test the kernels, training at each layout, and a sync to vLLM."
 KERNEL_NAME_WIDTH = 36  # the kernels' names come with their results
 
 
 def doctor(
-    check: Annotated[
-        bool, typer.Option("--check", help="Also test the kernels, training at each layout, and a sync to vLLM.")
-    ] = False,
+    check: Annotated[bool, typer.Option("--check", help=CHECK)] = False,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks for --check; by default one for each GPU.")] = None,
 ) -> None:
     """Report devices, versions and extras, and what to install. Exits 1 if something would stop a run."""

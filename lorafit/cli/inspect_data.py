@@ -1,37 +1,33 @@
 """`lorafit inspect-data`."""
 
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
-from lorafit.cli.arguments import gather_data, one_recipe
+from lorafit.api.rows import RowReader
+from lorafit.cli.arguments import Data, Model, gather_data, one_recipe
 from lorafit.cli.console import console, printable, show_warning
 from lorafit.cli.plan_table import show_choices
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
-
-if TYPE_CHECKING:
-    from lorafit.data.dataset import Dataset
+from lorafit.data.dataset import Dataset
+from lorafit.data.rated import Rated, count_labels
+from lorafit.data.statistics import length_histogram, packing_summary
 
 BAR_WIDTH = 40
 
 
 def inspect_data(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...")] = None,
-    model: Annotated[str | None, typer.Option(help="Sets model.path.")] = None,
-    data: Annotated[
-        list[str] | None, typer.Option(help="Sets data.train: a file, folder, glob or hub id, or several.")
-    ] = None,
+    model: Model = None,
+    data: Data = None,
     examples: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
 ) -> None:
     """Show the data as the model will see it: trained tokens, lengths, what is cut or dropped, and packing."""
     paths, words = gather_data(data, words)
     config = load_config(*one_recipe(words), {"model.path": model, "data.train": paths})
-
-    from lorafit.api.rows import RowReader
-    from lorafit.data.rated import Rated
 
     read = RowReader().read(config)
     config, splits = read.settled(config), read.splits
@@ -74,9 +70,7 @@ def _prompt_text(prompt: Any, tokenizer: Any) -> Text:
     return Text.assemble((printable(tokenizer.decode(prompt.tokens)), "dim"), printable(columns))
 
 
-def _show_lengths(rows: "Dataset[Any]", noun: str) -> None:
-    from lorafit.data.statistics import length_histogram
-
+def _show_lengths(rows: Dataset[Any], noun: str) -> None:
     bins = length_histogram(rows)
     console.print(f"Tokens in a {noun}, before any is cut or dropped", style="bold")
     most = max(count for _, _, count in bins)
@@ -85,9 +79,7 @@ def _show_lengths(rows: "Dataset[Any]", noun: str) -> None:
     console.print()
 
 
-def _show_counts(key: str, rows: "Dataset[Any]", noun: str) -> None:
-    from lorafit.data.rated import Rated, count_labels
-
+def _show_counts(key: str, rows: Dataset[Any], noun: str) -> None:
     lengths = rows.lengths
     if isinstance(rows[0], Rated):
         noun += " ({:,} desirable, {:,} undesirable)".format(*count_labels(rows))
@@ -100,9 +92,7 @@ def _show_counts(key: str, rows: "Dataset[Any]", noun: str) -> None:
         show_warning(note)
 
 
-def _show_packing(config: Config, rows: "Dataset[Any]") -> None:
-    from lorafit.data.statistics import packing_summary
-
+def _show_packing(config: Config, rows: Dataset[Any]) -> None:
     summary = packing_summary(config, rows)
     console.print(
         f"Packing on one rank: a batch of {config.train.batch_size} fills {summary.packs_per_batch:.1f} micro-batches "

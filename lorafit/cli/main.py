@@ -13,14 +13,10 @@ from lorafit.cli.benchmark import benchmark
 from lorafit.cli.chat import chat
 from lorafit.cli.console import console, show_error, show_log_records
 from lorafit.cli.doctor import doctor
-from lorafit.cli.eval import evaluate
-from lorafit.cli.export_adapter import export_adapter
-from lorafit.cli.import_config import import_config
 from lorafit.cli.inspect_data import inspect_data
-from lorafit.cli.recipes import recipes
-from lorafit.cli.report import report
+from lorafit.cli.recipes import import_config, recipes, validate_config
 from lorafit.cli.train import training_command
-from lorafit.cli.validate_config import validate_config
+from lorafit.cli.trained import evaluate, export_adapter, report
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
 from lorafit.processes import collect_rarely

@@ -1,22 +1,250 @@
 """An engine's settings. They keep the recipe's section names, so that a message names the same key for both."""
 
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 
-from lorafit.config.lora import LoraConfig
-from lorafit.config.model import ModelConfig
-from lorafit.config.rollout import RolloutConfig
+from lorafit.config.paths import ExistingPath, NewPath, PathOrHubId, existing
 from lorafit.config.section import Section
-from lorafit.config.teacher import TeacherSettings
+from lorafit.errors import InputError
+
+FROM_THE_ADAPTER = {"rank", "alpha", "target_modules", "rslora", "dora", "init"}
+
+KEY_VARIABLE = "VLLM_API_KEY"
+
+ADDRESS = re.compile(r"(?i)[a-z]+://|[\w.-]+:\d+(/|$)")  # one without its scheme matches too, so that it is refused
+SAME_FAMILY = "Take a teacher of the student's own family."
+TEACHER_KEYS = {
+    "model.path": "distill.teacher",
+    "lora.from_adapter": "distill.teacher",
+    "model.revision": "distill.teacher_revision",
+    "model.quantize": "distill.teacher_quantize",
+    "backend": "distill.teacher_backend",
+}
+STUDENT_KEY = re.compile(rf"\b({'|'.join(map(re.escape, TEACHER_KEYS))})(?=[:=])")
 
 Backend = Literal["auto", "megatron", "fsdp2"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Size = PositiveInt | Literal["auto"]
 RecomputeModule = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts"]
+# The recipe's `dpo` section shares these two with the engine's `dpo` loss.
+DpoLoss = Literal["sigmoid", "ipo", "sigmoid_norm"]
+Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 
 SMALLEST_TILE = 4  # tokens. A smaller size could leave a tile of one token, which is compiled separately
+
+
+class ModelConfig(Section):
+    path: PathOrHubId
+    """The base model: a hub id or a folder. `validate-config` needs only its `config.json`."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The frozen base's type. `auto` is bfloat16 on a GPU from Ampere on, else float32. Adapters are float32."""
+    loader: Literal["auto", "native", "bridge"] = "auto"
+    """What maps the checkpoint onto Megatron. `auto` uses Megatron-Bridge only for a family that lorafit lacks."""
+    quantize: Literal["nf4", "fp8"] | None = None
+    """Quantise the base as it loads: `nf4` (QLoRA) to save memory, `fp8` for speed."""
+    quantize_experts: bool = False
+    """Keep the routed experts in NF4, and expand them a layer at a time. It needs the Megatron backend."""
+    chat_template: str | None = None
+    """A Jinja file, or the template's text, to use in place of the model's own."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking: false`."""
+    trust_remote_code: bool = False
+    """Let transformers run code that comes with the model."""
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _text_or_file(cls, value: Any) -> Any:
+        return value if isinstance(value, str) and ("{{" in value or "{%" in value) else existing(value)
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1)
+    """Rank of each adapter."""
+    alpha: float = Field(32, gt=0)
+    """The update is scaled by alpha / rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    target_modules: str | list[str] = Field("all-linear", min_length=1)
+    """The projections that get an adapter: `all-linear`, or names such as `q_proj`, `linear_fc1`, `*_proj` and
+    `layers.0-7.mlp`."""
+    exclude_modules: str | list[str] = Field(default_factory=list)
+    """Projections to leave out, named in the same way."""
+    type: Literal["canonical", "fused"] = "canonical"
+    """`fused` shares one A across q, k and v, and one across gate and up."""
+    init: Literal["kaiming", "xavier"] = "kaiming"
+    """How A starts; `kaiming` is PEFT's default. B starts at zero."""
+    rslora: bool = False
+    """Scale by alpha / sqrt(rank)."""
+    dora: bool = False
+    """Also train each output's magnitude. vLLM serves such an adapter only once it is merged."""
+    expert_rank: int | None = Field(None, ge=1)
+    """Rank of the routed experts' adapters, where it should differ from `rank`."""
+    from_adapter: ExistingPath | None = None
+    """The folder of a PEFT adapter to continue. Rank, alpha, variant and targets are then the adapter's."""
+
+    @field_validator("target_modules", "exclude_modules", mode="before")
+    @classmethod
+    def _null_is_no_modules(cls, value: Any) -> Any:
+        return [] if value is None else value
+
+    @property
+    def patterns(self) -> dict[str, list[str]]:
+        """The targets and the exclusions, each as a list. One string may hold several, as in `q_proj,v_proj`."""
+        keys = {"target_modules": self.target_modules, "exclude_modules": self.exclude_modules}
+        texts = {key: names if isinstance(names, str) else ",".join(names) for key, names in keys.items()}
+        return {key: text.replace(",", " ").split() for key, text in texts.items()}
+
+    def problems(self) -> Iterator[str]:
+        if self.from_adapter and self.init != "kaiming":
+            yield "lora.init: it has no effect with lora.from_adapter. Remove one of them."
+
+    @model_serializer(mode="wrap")
+    def _leave_out_what_the_adapter_decides(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Otherwise a saved config would state the defaults, and disagree with the adapter when it is run again."""
+        unstated = FROM_THE_ADAPTER - self.model_fields_set if self.from_adapter else set()
+        return {key: value for key, value in serialize(self).items() if key not in unstated}
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """The sampler. `auto` is vLLM where it is installed or a key here needs it."""
+    merge_lora: bool | Literal["auto"] = "auto"
+    """Send the sampler merged weights; false sends the adapter alone. `auto` merges, unless vLLM holds a quantised
+    checkpoint or the servers at `server_url` take adapters."""
+    colocate: bool = True
+    """The sampler shares the trainer's GPUs."""
+    server_url: str | list[str] | None = None
+    """vLLM servers that are already running. Their key is read from the variable `VLLM_API_KEY`."""
+    sync_dir: NewPath | None = None
+    """A folder that those servers can read under the same path, for weights sent as files; by default the run's."""
+    gpus: PositiveInt | None = None
+    """How many of the first node's GPUs are vLLM's when not colocated; by default `rollout.tensor`."""
+    tensor: PositiveInt | Literal["auto"] = "auto"
+    """GPUs of each vLLM engine. `auto` is 1, unless more are needed to fit or make a step 1.5 times as fast."""
+    executable: str | None = None
+    """The `vllm` program to start, which may belong to another environment; by default this environment's."""
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
+    """More options for `vllm serve`, such as `gpu_memory_utilization: 0.6`."""
+    offload_base: bool | Literal["auto"] = "auto"
+    """Keep the trainer's frozen base on the host while a colocated sampler works. `auto` does so if the sampler
+    needs the room, or if the larger KV cache makes a step 1.5 times as fast."""
+    overlap: bool = False
+    """Sample the next rollout while this one trains, so one sync behind. Needs `colocate: false`."""
+    max_new_tokens: PositiveInt = 512
+    """Most tokens in one reply. A prompt that leaves fewer within `data.max_length` is dropped."""
+    temperature: float = Field(1.0, gt=0)
+    """Sampling temperature; the trainer's log-probs use it too."""
+    stop: list[str] = Field(default_factory=list)
+    """Strings that end a completion, as its end-of-turn token does."""
+    timeout: float = Field(3600.0, gt=0)
+    """Seconds that vLLM may take to start, to load weights, or without any progress while it samples."""
+
+    @property
+    def servers(self) -> list[str]:
+        """The root URL of each server at `server_url`."""
+        urls = [self.server_url] if isinstance(self.server_url, str) else self.server_url or []
+        return list(map(server_root, urls))
+
+    @property
+    def stated_tensor(self) -> int:
+        """`tensor`, or 1 where it is left to the plan."""
+        return 1 if self.tensor == "auto" else self.tensor
+
+    @property
+    def own_gpus(self) -> int:
+        """GPUs that lorafit sets aside for vLLM, and the trainer does not get."""
+        return 0 if self.colocate or self.servers else self.gpus or self.stated_tensor
+
+    @field_validator("executable", mode="before")
+    @classmethod
+    def _anchored(cls, value: Any) -> Any:
+        return existing(value) if isinstance(value, str) and "/" in value else value
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _one_spelling(cls, args: dict[str, Any]) -> dict[str, Any]:
+        args = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+        for name, variable in {"api_key": KEY_VARIABLE, "hf_token": "HF_TOKEN"}.items():
+            if name in args:
+                raise ValueError(f"the recipe is saved with the run, so give {name} in the variable {variable}")
+        return args
+
+    @field_validator("server_url")
+    @classmethod
+    def _plain_urls(cls, value: str | list[str] | None) -> str | list[str] | None:
+        for url in [value] if isinstance(value, str) else value or []:
+            check_server_url(url)
+        return value
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        stops = [value] if isinstance(value, str) else value
+        if isinstance(stops, list) and "" in stops:
+            raise ValueError("an empty string would end every completion at once; remove it")
+        return stops
+
+
+def check_server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(f"the recipe is saved with the run, so give the key in the variable {KEY_VARIABLE}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write each server as http://HOST:PORT")
+    return url
+
+
+def server_root(url: str) -> str:
+    """Remove the `/v1` that OpenAI clients want."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class TeacherSettings(Section):
+    """A model or an adapter that is scored beside the student. The recipe's `distill` section describes each key."""
+
+    path: PathOrHubId
+    revision: str | None = None
+    quantize: Literal["nf4", "fp8"] | None = None
+    backend: Literal["auto", "megatron", "fsdp2"] = "auto"
+
+    @property
+    def kind(self) -> Literal["model", "adapter", "server"]:
+        if ADDRESS.match(self.path):
+            return "server"
+        # A run's folder counts as an adapter, so that the message can point to the adapter in it.
+        is_adapter = any(Path(self.path, inner, "adapter_config.json").is_file() for inner in (".", "adapter"))
+        return "adapter" if is_adapter else "model"
+
+
+def as_teachers(message: str) -> str:
+    """Rewrite a message about a model or an adapter so that it names the teacher's keys."""
+    message = STUDENT_KEY.sub(lambda key: TEACHER_KEYS[key[0]], message)
+    message = message.replace("cannot be continued", "cannot be loaded")
+    return message if message.startswith("distill.") else f"distill.teacher: {message}"
+
+
+@contextmanager
+def about_teacher() -> Iterator[None]:
+    """The teacher is read by the code that reads the student, whose messages name the student's keys."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*map(as_teachers, error.problems)) from error
 
 
 class ParallelConfig(Section):

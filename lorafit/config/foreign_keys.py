@@ -6,6 +6,7 @@ One with `:by_hand` is only named. `.*` stands for every key below, which keeps 
 
 from dataclasses import dataclass
 from itertools import takewhile
+from operator import eq
 from typing import Any
 
 type Table = dict[str, str]
@@ -464,7 +465,7 @@ NEMO_RL = Tool(
 TOOLS = (VERL, SKYRL, NEMO_RL)
 
 SCHEDULES = ("constant", "linear", "cosine")
-# Their words for ours.
+# For each of our keys, their words for its values, and ours.
 WORDS: dict[str, dict[Any, Any]] = {
     "backend": {"megatron": "megatron", "fsdp": "fsdp2", "fsdp2": "fsdp2", "dp": "fsdp2"},
     "lora.type": {"lora": "fused", "canonical_lora": "canonical", "dora": "dora"},
@@ -491,7 +492,7 @@ WORDS: dict[str, dict[Any, Any]] = {
 
 
 ADVICE = {"recompute.granularity:on": "recompute.granularity (auto, none, selective or full)"}
-# Too short to be told by their last word.
+# `replacement` matches a key by its last words, and these are too short for that.
 SHORT = {"lora.dim": "lora.rank", "lora.r": "lora.rank", "lora.merge": "rollout.merge_lora"}
 
 
@@ -505,7 +506,7 @@ def replacement(key: str) -> str | None:
         for tool in TOOLS
         for theirs, ours in tool.all_keys.items()
     ]
-    # Where the ending fits several of their keys: ours in the same section, or else the trainer's.
+    # Of several matches, prefer our key in the section that the user wrote, and then one that is not the sampler's.
     shared, tool, ours = max(
         matches, key=lambda match: (match[0], match[2].startswith(words[0]), not match[2].startswith("rollout"))
     )
@@ -518,4 +519,5 @@ def replacement(key: str) -> str | None:
 
 
 def _shared_ending(first: list[str], second: list[str]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(reversed(first), reversed(second), strict=False))))
+    """Count the last words that two keys have in common."""
+    return len(list(takewhile(bool, map(eq, reversed(first), reversed(second)))))

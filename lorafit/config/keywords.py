@@ -18,7 +18,7 @@ ALONE = {"model": "model.path", "data": "data.train", "output": "output_dir"}  #
 def as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Turn keywords into the `flags` of `load_draft`. A keyword that is None was not given."""
     return {
-        name if isinstance(value, Mapping) else ALONE.get(name, name): _plain(value)
+        name if isinstance(value, Mapping) else ALONE.get(name, name): as_plain(value)
         for name, value in keywords.items()
         if value is not None
     }
@@ -26,7 +26,7 @@ def as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def validated[S: Section](kind: type[S], keywords: Mapping[str, Any]) -> S:
     """Check keywords as a recipe's keys are checked. Paths are relative to the working folder."""
-    tree = written_under(Path.cwd(), _plain({name: value for name, value in keywords.items() if value is not None}))
+    tree = written_under(Path.cwd(), as_plain({name: value for name, value in keywords.items() if value is not None}))
     try:
         section = kind.model_validate(tree)
     except ValidationError as error:
@@ -36,14 +36,14 @@ def validated[S: Section](kind: type[S], keywords: Mapping[str, Any]) -> S:
     return section
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Convert Python's other types to those that YAML could have given."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=str)
+        return sorted(map(as_plain, value), key=str)
     if hasattr(value, "tolist"):  # numpy's and torch's numbers
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

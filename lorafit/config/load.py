@@ -1,4 +1,4 @@
-"""Loading a recipe. The command line overrides the recipe, and the recipe overrides the defaults."""
+"""Finding and loading a recipe. The command line overrides the recipe, and the recipe overrides the defaults."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +18,8 @@ type Flags = Mapping[str, str | list[str] | None]
 
 SECTIONS = {key.partition(".")[0] for key in known_keys() if "." in key}
 REQUIRED = {"model": "path", "data": "train"}
+
+SHIPPED_FOLDER = Path(__file__).parents[1] / "recipes"  # in a checkout, a link to the top-level folder
 
 
 @dataclass(frozen=True)
@@ -157,3 +159,20 @@ def _take_out(tree: dict[str, Any], place: Place) -> None:
         tree[place[0]].pop(place[1], None)
     elif place:
         tree.pop(place[0], None)
+
+
+def shipped() -> dict[str, Path]:
+    """The recipes that ship in the package, by name."""
+    return {file.stem: file for file in sorted(SHIPPED_FOLDER.glob("*.yaml"))}
+
+
+def summary(recipe: Path) -> str:
+    """A shipped recipe's first line is a comment that says what it is for."""
+    return recipe.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def companions(recipe: Path) -> list[Path]:
+    """The data and reward files that the recipe names, relative to its folder."""
+    text = recipe.read_text(encoding="utf-8")
+    files = (file.relative_to(SHIPPED_FOLDER) for file in sorted(SHIPPED_FOLDER.rglob("*.*")) if file.suffix != ".yaml")
+    return [file for file in files if file.as_posix() in text]

@@ -7,26 +7,24 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from lorafit.config.data import DataConfig
-from lorafit.config.distill import DistillConfig
 from lorafit.config.engine import (
     AdamSettings,
     Backend,
     Beta,
     EngineSettings,
+    LoraConfig,
     MegatronConfig,
+    ModelConfig,
     ParallelConfig,
     RecomputeConfig,
+    RolloutConfig,
     SequenceSettings,
     StepSettings,
     Usage,
 )
-from lorafit.config.grpo import GrpoConfig
-from lorafit.config.lora import LoraConfig
-from lorafit.config.model import ModelConfig
 from lorafit.config.paths import NewPath
-from lorafit.config.preferences import DpoConfig, KtoConfig
-from lorafit.config.rollout import RolloutConfig
 from lorafit.config.section import FOLLOWS_DATA, Section
+from lorafit.config.tasks import DistillConfig, DpoConfig, GrpoConfig, KtoConfig
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.

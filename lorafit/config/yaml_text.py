@@ -140,5 +140,17 @@ def dotted_items(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+def nested(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the tree that these dotted keys spell."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
 def dump_yaml(tree: Any) -> str:
     return yaml.dump(tree, Dumper=RecipeDumper, sort_keys=False, allow_unicode=True)

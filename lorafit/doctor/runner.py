@@ -8,8 +8,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.engine import EngineSettings
-from lorafit.config.rollout import RolloutConfig
+from lorafit.config.engine import EngineSettings, RolloutConfig
 from lorafit.doctor.checks import DENSE, PATIENCE, Check, CheckResult
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.commands import Assignment

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.lora import LoraConfig
-from lorafit.config.teacher import about_teacher
+from lorafit.config.engine import LoraConfig, about_teacher
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools
@@ -27,8 +26,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.plan.plan import Plan
-from lorafit.runs.checkpoint import Checkpoint
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import Checkpoint, find_checkpoint
 from lorafit.runs.resume import require_base_of
 from lorafit.runs.trained import stored_prompting
 

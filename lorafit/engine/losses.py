@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lorafit.backends.protocol import LossFn, Targets
-from lorafit.config.preferences import DpoLoss, Smoothing
+from lorafit.config.engine import DpoLoss, Smoothing
 from lorafit.data.datum import Floats
 from lorafit.engine.batch import Batch
 from lorafit.errors import InputError

@@ -16,9 +16,7 @@ from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
-from lorafit.config.engine import EngineSettings
-from lorafit.config.lora import LoraConfig
-from lorafit.config.teacher import about_teacher
+from lorafit.config.engine import EngineSettings, LoraConfig, about_teacher
 from lorafit.data.datum import Floats
 from lorafit.engine.batch import Batch
 from lorafit.engine.launch.commands import Refused

@@ -4,11 +4,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.engine import AdamSettings, EngineSettings, StepSettings, Usage
+from lorafit.config.engine import (
+    AdamSettings,
+    EngineSettings,
+    ModelConfig,
+    RolloutConfig,
+    StepSettings,
+    TeacherSettings,
+    Usage,
+)
 from lorafit.config.keywords import validated
-from lorafit.config.model import ModelConfig
-from lorafit.config.rollout import RolloutConfig
-from lorafit.config.teacher import TeacherSettings
 from lorafit.engine.arguments import check_count
 from lorafit.errors import InputError
 from lorafit.plan.gpus import nproc_problems

@@ -8,20 +8,17 @@ from pydantic import ValidationError
 
 from lorafit.config.foreign_keys import TOOLS, WORDS, Tool, our_key
 from lorafit.config.schema import Config
+from lorafit.config.yaml_text import nested
 from lorafit.errors import InputError
-from lorafit.importers.rules import GRPO_RULES, REWARD_ARGS, SFT_RULES, PartialRecipe, nested
-from lorafit.importers.script import PROGRAM, UNKNOWN
+from lorafit.importers.rules import GRPO_RULES, REWARD_ARGS, SFT_RULES, PartialRecipe
+from lorafit.importers.settings import PROGRAM, UNKNOWN
 from lorafit.importers.trainers import TRAINERS, ForeignTrainer
 
 NO_COUNTERPART = "it has no direct counterpart"
 OFF: tuple[Any, ...] = (None, "", [])
 NULL_MEANS_OFF = (
-    "grpo.tis_cap:on",
-    "grpo.kl_cap",
-    "recompute.granularity",
-    "recompute.granularity:override",
-    "optimizer.clip",
-)
+    "grpo.tis_cap:on", "grpo.kl_cap", "recompute.granularity", "recompute.granularity:override", "optimizer.clip",
+)  # fmt: skip
 NULLABLE = ("grpo.tis_cap", "optimizer.clip")  # our keys that take null, though it is not their default
 
 

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
 
-from lorafit.config.yaml_text import dotted_items
+from lorafit.config.yaml_text import dotted_items, nested
 
 SOURCE_PARTS = ("split", "config", "weight")
 # NeMo-RL's built-in data sets that are hub data sets as they are. Its code rewrites the others.
@@ -50,18 +50,6 @@ class PartialRecipe:
             if name == key or name.startswith((f"{key}.", f"{key}:")):
                 self.values.pop(name, None)
                 self.left_out |= dict.fromkeys(self.origins.pop(name, []), reason)
-
-
-def nested(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns the tree that these dotted keys spell."""
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        branch = tree
-        for section in sections:
-            branch = branch.setdefault(section, {})
-        branch[name] = value
-    return tree
 
 
 def sources(recipe: PartialRecipe) -> None:
@@ -171,9 +159,8 @@ def lora(recipe: PartialRecipe) -> None:
 
 def recompute(recipe: PartialRecipe) -> None:
     values, is_on = recipe.values, recipe.take("recompute.granularity:on")
-    stated_as_null = any(
-        values.get(key, "") is None for key in ("recompute.granularity", "recompute.granularity:override")
-    )
+    spellings = ("recompute.granularity", "recompute.granularity:override")
+    stated_as_null = any(values.get(key, "") is None for key in spellings)
     if values.get("recompute.granularity:override"):  # verl's newer spelling ignores the switch
         is_on = True
     for name in ("granularity", "method", "num_layers", "modules"):
@@ -265,9 +252,8 @@ def placement(recipe: PartialRecipe) -> None:
 
 def corrections(recipe: PartialRecipe) -> None:
     """Converts the KL term, importance sampling and DAPO's two additions. Each has a switch and an amount."""
-    kl, cap, batches, overlong = map(
-        recipe.number, ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
-    )
+    amounts = ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
+    kl, cap, batches, overlong = map(recipe.number, amounts)
     if recipe.take("grpo.kl_coef:on", True):
         recipe.put("grpo.kl_coef", kl)
     if older_cap := recipe.number("grpo.tis_cap:with_no_switch"):
@@ -392,16 +378,6 @@ def bookkeeping(recipe: PartialRecipe) -> None:
 
 
 SFT_RULES = (
-    lora,
-    recompute,
-    layout,
-    optimizer,
-    torch_schedule,
-    batches,
-    lengths,
-    sources,
-    columns,
-    template,
-    bookkeeping,
-)
+    lora, recompute, layout, optimizer, torch_schedule, batches, lengths, sources, columns, template, bookkeeping,
+)  # fmt: skip
 GRPO_RULES = (*SFT_RULES, placement, corrections, bounds, loss, reward, turns)

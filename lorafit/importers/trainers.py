@@ -1,6 +1,6 @@
 """Each tool's trainers, and the defaults by which they differ from ours and change the result.
 
-The defaults are under our keys, as `tools.py` spells them.
+The defaults are under our keys, as `config/foreign_keys.py` spells them.
 """
 
 from dataclasses import dataclass, field

@@ -7,7 +7,7 @@ from typing import Any
 
 import webencodings
 
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import read_config, read_json, settings_folder, without_library_bars
 

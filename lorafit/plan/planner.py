@@ -10,10 +10,7 @@ from typing import Any, Literal
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.config.engine import EngineSettings
-from lorafit.config.lora import LoraConfig
-from lorafit.config.model import ModelConfig
-from lorafit.config.teacher import about_teacher, as_teachers
+from lorafit.config.engine import EngineSettings, LoraConfig, ModelConfig, about_teacher, as_teachers
 from lorafit.errors import InputError
 from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape

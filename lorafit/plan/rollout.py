@@ -10,8 +10,7 @@ from typing import Any
 
 from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, ExportLayout, has_two_as, serving_rank
 from lorafit.adapters.spec import AdapterSpec
-from lorafit.config.engine import EngineSettings
-from lorafit.config.rollout import RolloutConfig
+from lorafit.config.engine import EngineSettings, RolloutConfig
 from lorafit.errors import InputError
 from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape
 from lorafit.models.files import context_length, read_json

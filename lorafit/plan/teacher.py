@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lorafit.config.teacher import SAME_FAMILY, TeacherSettings
+from lorafit.config.engine import SAME_FAMILY, TeacherSettings
 from lorafit.plan.gpus import GIB
 from lorafit.plan.layout import Layout, layout_problems
 from lorafit.plan.plan import Plan

@@ -14,8 +14,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.grpo import GrpoConfig
 from lorafit.config.schema import Config
+from lorafit.config.tasks import GrpoConfig
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Splits
 from lorafit.data.prompts import Prompt, column_names, load_prompts

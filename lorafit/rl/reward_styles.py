@@ -7,7 +7,7 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from lorafit.config.grpo import Reward
+from lorafit.config.tasks import Reward
 from lorafit.data.chat.messages import is_reply
 from lorafit.rl.episode import Episode
 from lorafit.rl.reward_function import Keywords, MetricLog, Signature, TrainerState, log_extra

@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import LifoQueue
 
-from lorafit.config.grpo import GrpoConfig, Reward
+from lorafit.config.tasks import GrpoConfig, Reward
 from lorafit.errors import InputError, RunError
 from lorafit.rl.episode import Episode
 from lorafit.rl.failures import CallFailure, Retries, is_unavailable

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lorafit.config.engine import SAME_FAMILY
 from lorafit.config.schema import Config
-from lorafit.config.teacher import SAME_FAMILY
 from lorafit.data.chat.template import LAST, QUESTION, REPLY
 from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Policy, TeacherModel

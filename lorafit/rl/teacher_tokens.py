@@ -6,10 +6,8 @@ This is checked before the engine starts, so it imports no torch.
 import logging
 from dataclasses import dataclass
 
-from lorafit.config.lora import LoraConfig
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import SAME_FAMILY, LoraConfig, ModelConfig, about_teacher
 from lorafit.config.schema import Config
-from lorafit.config.teacher import SAME_FAMILY, about_teacher
 from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer

@@ -15,8 +15,7 @@ from lorafit.adapters.peft_config import ExportLayout, Reader, one_file_serves_b
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
-from lorafit.config.engine import EngineSettings
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest

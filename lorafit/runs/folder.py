@@ -160,11 +160,8 @@ class WarningsFile(logging.Handler):
         self.append(record.getMessage())
 
     def append(self, text: str) -> None:
-        with (
-            writing(self.path),
-            open(self.path, "a", encoding="utf-8", errors="backslashreplace", opener=open_private) as file,
-        ):
-            file.write(f"{self._heading}{text}\n")
+        with writing(self.path), open(self.path, "ab", opener=open_private) as file:
+            file.write(f"{self._heading}{text}\n".encode(errors="backslashreplace"))
         self._heading = ""
 
 

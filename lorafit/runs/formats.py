@@ -15,7 +15,7 @@ from typing import Any
 
 from lorafit.adapters.peft_config import WEIGHTS_FILE
 from lorafit.adapters.resolve import select_modules
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.config.schema import TASKS_OF_SECTION
 from lorafit.errors import InputError
 from lorafit.models.families import read_shape

@@ -12,6 +12,7 @@ from typing import Any
 
 from lorafit.config.changes import shareable
 from lorafit.config.schema import Config
+from lorafit.config.yaml_text import nested
 from lorafit.errors import InputError
 from lorafit.runs.files import open_private, replace_text, writing
 from lorafit.runs.folder import RunFolder
@@ -100,7 +101,7 @@ def _wandb(config: Config, step: int) -> Iterator[Log]:
             id=run_id,
             resume="allow",
             dir=folder.path,
-            config=_nested(shareable(config.as_recipe())),
+            config=nested(shareable(config.as_recipe())),
             # W&B would also upload the command line, which may hold a key.
             settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True, save_code=False, disable_git=True),
         )
@@ -110,11 +111,3 @@ def _wandb(config: Config, step: int) -> Iterator[Log]:
         replace_text(folder.wandb_id, run_id)
         run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back, and a resumed run's step does
         yield run.log
-
-
-def _nested(settings: dict[str, Any]) -> dict[str, Any]:
-    sections: dict[str, Any] = {}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (sections.setdefault(section, {}) if section else sections)[name] = value
-    return sections

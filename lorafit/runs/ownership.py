@@ -146,9 +146,8 @@ class Ownership:
         return paths, trees, record.rollouts
 
     def _save(self) -> None:
-        paths, trees = (
-            sorted(path.relative_to(self.folder) for path in some) for some in (self._paths - self._trees, self._trees)
-        )
+        paths = sorted(path.relative_to(self.folder) for path in self._paths - self._trees)
+        trees = sorted(path.relative_to(self.folder) for path in self._trees)
         record = Record(paths=paths, trees=trees, rollouts=self._rollouts)
         replace_text(self.file, record.model_dump_json(indent=1) + "\n")
 

@@ -13,11 +13,10 @@ from lorafit.config.schema import Config
 from lorafit.data.dataset import Splits
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder
-from lorafit.runs.checkpoint import Checkpoint, Manifest
+from lorafit.runs.checkpoint import Checkpoint, Manifest, latest_checkpoint
 from lorafit.runs.fingerprint import adapter_fingerprint, model_fingerprint
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.formats import is_same_adapter, is_same_model
-from lorafit.runs.history import latest_checkpoint
 
 log = logging.getLogger(__name__)
 

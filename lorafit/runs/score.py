@@ -28,9 +28,6 @@ class Metric:
         value = metrics.get(self.name)
         return self.sign * value if isinstance(value, int | float) and math.isfinite(value) else None
 
-    def value(self, cost: float) -> float:
-        return self.sign * cost
-
 
 LOSS, ACCURACY, REWARD = Metric("eval_loss"), Metric("eval_accuracy", -1), Metric("eval_reward", -1)
 METRIC_OF_TASK = {"grpo": REWARD, "distill": Metric("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS, "kto": LOSS}
@@ -168,9 +165,8 @@ class Result(BaseModel):
         if evaluation is None:
             return cls(step=step, last_step=last_step)
         before, gain = (start.value, evaluation.gain_over(start)) if start else (None, None)
-        return cls(
-            step=step, last_step=last_step, metric=evaluation.metric, start=before, score=evaluation.value, gain=gain
-        )
+        metric, score = evaluation.metric, evaluation.value
+        return cls(step=step, last_step=last_step, metric=metric, start=before, score=score, gain=gain)
 
     @classmethod
     def read(cls, folder: RunFolder, last_step: int) -> Self | None:
@@ -210,7 +206,7 @@ def best_of(lines: Iterable[Mapping[str, Any]], score: Metric, folder: RunFolder
     if not costs:
         return None
     cost, step = min(costs)
-    return Best(folder.checkpoint(step), step, score.name, score.value(cost))
+    return Best(folder.checkpoint(step), step, score.name, score.sign * cost)
 
 
 def evaluations_without_gain(costs: Sequence[float | None]) -> int:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import GENERATION_CONFIG, TEMPLATE_FILE
 from lorafit.plan.rollout import VLLM_RANKS

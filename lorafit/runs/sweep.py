@@ -113,7 +113,7 @@ class SweepFolder(RunFolder):
         self._write(self.record, record.model_dump_json(indent=1) + "\n")
 
     def write_report(self) -> Path | None:
-        from lorafit.runs.report.page import report_page
+        from lorafit.runs.report import report_page
 
         if (runs := runs_in(self.path)) == [self.path]:
             return None

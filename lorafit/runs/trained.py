@@ -16,17 +16,15 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.build import model_projections
 from lorafit.config.data import NO_DATA
+from lorafit.config.engine import LoraConfig, ModelConfig
 from lorafit.config.load import load_config
-from lorafit.config.lora import LoraConfig
-from lorafit.config.model import ModelConfig
 from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_config, read_json
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import load_tokenizer, saved_template, stated_template
-from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint
+from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint, find_checkpoint, saved_steps
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.history import find_checkpoint, saved_steps
 from lorafit.runs.resume import require_base_of
 
 # The first two are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
@@ -61,10 +59,8 @@ def open_trained(path: Path, overrides: Sequence[str] = (), best: bool = False) 
 
 def stored_model(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the `model` section with which to use a checkpoint. Its Prompting has the rest."""
-    settings, prompting = (
-        checkpoint.config.model.model_dump(mode="json", exclude=NOT_FROM_A_RUN),
-        checkpoint.manifest.prompting,
-    )
+    settings = checkpoint.config.model.model_dump(mode="json", exclude=NOT_FROM_A_RUN)
+    prompting = checkpoint.manifest.prompting
     return settings | ({"revision": prompting.revision} if prompting else {})
 
 

@@ -10,10 +10,9 @@ from lorafit.config.schema import Config
 from lorafit.config.yaml_text import dump_yaml
 from lorafit.plan.plan import Plan
 from lorafit.plan.report import plan_record
-from lorafit.runs.checkpoint import Checkpoint, Manifest
+from lorafit.runs.checkpoint import Checkpoint, History, Manifest
 from lorafit.runs.files import flush, replace_text, writing
 from lorafit.runs.folder import RunFolder, numbered
-from lorafit.runs.history import History
 from lorafit.runs.metrics import append_metrics, open_loggers, rewind_metrics
 from lorafit.runs.ownership import ROLLOUTS_NAME, Ownership
 from lorafit.runs.score import Evaluation, Result

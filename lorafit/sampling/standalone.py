@@ -11,7 +11,7 @@ from torch import Tensor
 from lorafit.adapters.spec import Projection
 from lorafit.backends.build import nf4_projections
 from lorafit.backends.frozen import Nf4Weight
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.weights import base_tensors

@@ -11,7 +11,7 @@ import lorafit
 from lorafit.config.schema import Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.card import HERE, model_card
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.score import Evaluation, Scores
 from tests.adapters.test_export import FORMAT_1, export, save_step
 from tests.commands import invoke, make_project

@@ -14,16 +14,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 from lorafit.adapters.merge import merged_tensors
-from lorafit.cli.display import closing_message
 from lorafit.cli.main import app
+from lorafit.cli.train import closing_message
 from lorafit.config.schema import Config
 from lorafit.models.prompting import PROMPTING_FILE
 from lorafit.models.weights import base_tensors
-from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, write_checkpoint
+from lorafit.runs.checkpoint import FORMAT_VERSION, Manifest, find_checkpoint, write_checkpoint
 from lorafit.runs.events import Finished
 from lorafit.runs.fingerprint import model_fingerprint
 from lorafit.runs.formats import _format_1_fingerprint as format_1_model_fingerprint
-from lorafit.runs.history import find_checkpoint
 from lorafit.runs.score import Result
 from tests.fsdp2.families import save_family
 from tests.reference import base_model, make_trainer, random_adapter, random_batch, reference_logprobs

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.peft import write_adapter
 from lorafit.adapters.peft_config import PEFT_CONVERTS
-from lorafit.cli.display import closing_message
+from lorafit.cli.train import closing_message
 from lorafit.errors import InputError
 from lorafit.models.weights import base_tensors
 from lorafit.runs.events import Finished

@@ -8,7 +8,7 @@ from peft import get_peft_model
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.peft import write_adapter
 from lorafit.adapters.resolve import adapter_spec
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.errors import InputError, RunError
 from lorafit.models.families import read_shape
 from lorafit.models.files import read_config

@@ -17,8 +17,7 @@ from lorafit.config.load import load_config
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.renderer import Renderer
 from lorafit.models.prompting import Prompting
-from lorafit.runs.checkpoint import write_checkpoint
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint, write_checkpoint
 from lorafit.runs.trained import open_trained
 from tests.adapters.test_export import export
 from tests.commands import curve, invoke, make_project, train_here

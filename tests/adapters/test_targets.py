@@ -8,7 +8,7 @@ import torch
 
 from lorafit.adapters.init import initial_adapter
 from lorafit.adapters.resolve import select_sites
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.errors import InputError
 from lorafit.models.families.spec import Attention, Experts, LayerSpec, Mlp, ModelShape
 

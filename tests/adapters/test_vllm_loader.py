@@ -12,7 +12,7 @@ from lorafit.adapters.peft import write_adapter
 from lorafit.adapters.peft_config import ExportLayout, expert_blocks, exported_projections, serving_rank
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends.build import model_projections
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.models.files import read_config
 from tests.adapters.test_peft import FAMILIES, FORMS
 from tests.published import PUBLISHED, save_published

@@ -10,7 +10,7 @@ import torch
 
 from lorafit.adapters.merge import merged_tensors
 from lorafit.adapters.resolve import adapter_spec
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import LoraConfig
 from lorafit.errors import InputError
 from lorafit.models.weights import base_tensors
 from tests.reference import LR, make_trainer, mean_loss, random_adapter, random_batch, train

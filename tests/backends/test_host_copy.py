@@ -12,8 +12,7 @@ import torch
 from lorafit.adapters.init import starting_adapter
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.backends import host_copy
-from lorafit.config.engine import EngineSettings
-from lorafit.config.lora import LoraConfig
+from lorafit.config.engine import EngineSettings, LoraConfig
 from lorafit.errors import RunError
 from lorafit.plan.planner import make_plan
 from lorafit.plan.weights import host_copy_bytes

@@ -14,8 +14,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
-from lorafit.api.answers import question_in
-from lorafit.api.chat import Chat, ChatModel, Settings, as_turn
+from lorafit.api.chat import Chat, ChatModel, Settings, as_turn, question_in
 from lorafit.cli import chat as command
 from lorafit.cli.main import app
 from lorafit.data.chat.renderer import Renderer

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from lorafit import __version__
-from lorafit.cli.display import closing_message
+from lorafit.cli.train import closing_message
 from lorafit.config.load import load_config
 from lorafit.runs.events import Finished
 from lorafit.runs.score import Result

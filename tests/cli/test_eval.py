@@ -9,11 +9,11 @@ import pytest
 import torch
 from peft import PeftModel
 
-from lorafit.api.answers import CUT, LEAST_TOKENS, held_out_answers
+from lorafit.api.chat import CUT, LEAST_TOKENS, held_out_answers
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.sft import load_sft
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.score import Figure, Scores, compare
 from lorafit.runs.trained import open_trained
 from tests import grpo

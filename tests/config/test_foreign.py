@@ -8,8 +8,7 @@ from lorafit.config.foreign_keys import TOOLS
 from lorafit.config.load import load_config
 from lorafit.config.yaml_text import dotted_items
 from lorafit.errors import InputError
-from lorafit.importers.script import UNKNOWN
-from lorafit.importers.settings import read_settings
+from lorafit.importers.settings import UNKNOWN, read_settings
 from lorafit.importers.trainers import TRAINERS
 from tests.commands import invoke
 

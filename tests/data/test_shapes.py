@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.prompts import load_prompts
 from lorafit.data.sft import load_sft

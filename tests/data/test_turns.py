@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer

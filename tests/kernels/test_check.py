@@ -8,8 +8,8 @@ from lorafit.api.planning import plan_recipe
 from lorafit.backends import kernel_check
 from lorafit.backends.build import load_base
 from lorafit.backends.kernel_check import check_kernels, choose_kernels
+from lorafit.config.engine import LoraConfig
 from lorafit.config.load import load_config
-from lorafit.config.lora import LoraConfig
 from lorafit.config.schema import OptimizerConfig
 from lorafit.errors import RunError
 from lorafit.kernels import check, choice, experts

@@ -17,8 +17,8 @@ import pytest
 from transformers.utils import get_json_schema
 
 from lorafit.api.objects import store_functions
-from lorafit.config.grpo import GrpoConfig, Reward
 from lorafit.config.schema import Config
+from lorafit.config.tasks import GrpoConfig, Reward
 from lorafit.errors import InputError, RunError
 from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance

@@ -14,7 +14,7 @@ import httpx
 import pytest
 import requests
 
-from lorafit.config.grpo import GrpoConfig
+from lorafit.config.tasks import GrpoConfig
 from lorafit.rl.episode import Episode, score_failures_as_worst
 from lorafit.rl.failures import CallFailure, Retries, failure_from
 from lorafit.rl.rewards import Rewards

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from lorafit.api.objects import store_functions
-from lorafit.config.grpo import GrpoConfig
+from lorafit.config.tasks import GrpoConfig
 from lorafit.errors import InputError
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards

@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from lorafit.config.grpo import GrpoConfig
+from lorafit.config.tasks import GrpoConfig
 from lorafit.errors import InputError
 from lorafit.rl import Episode, Turn, built_in
 from lorafit.rl.reward_function import TrainerState

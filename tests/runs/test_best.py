@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import lorafit
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.score import Evaluation, Result, Scores, evaluations_without_gain
 from tests import grpo
 from tests.commands import adapter_of, checkpoints_of, curve, invoke, make_project, read_metrics

@@ -9,8 +9,7 @@ import torch
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.runs import checkpoint, export
-from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import Checkpoint, find_checkpoint, write_checkpoint
 from tests.commands import checkpoints_of, curve, train_here
 
 # Written by lorafit 0.1.0 and never to be written again: a run stopped after step 2 of 4, and the same run unbroken.

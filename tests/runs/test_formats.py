@@ -10,7 +10,7 @@ import lorafit
 from lorafit.config.changes import flat_settings
 from lorafit.engine.settings import engine_plan
 from lorafit.runs import formats
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from tests.commands import invoke, read_metrics
 from tests.engines import evaluate_on, open_engine
 

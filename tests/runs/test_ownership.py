@@ -10,9 +10,8 @@ import torch
 from lorafit.api.planning import checked_plan
 from lorafit.config.load import load_draft
 from lorafit.errors import InputError, RunError
-from lorafit.runs.checkpoint import Checkpoint, write_checkpoint
+from lorafit.runs.checkpoint import Checkpoint, find_checkpoint, write_checkpoint
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.history import find_checkpoint
 from lorafit.runs.ownership import RECORD, Ownership
 from lorafit.runs.score import Result
 from lorafit.runs.writer import RunWriter

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from tests.adapters.test_families import assert_peft_gives
 from tests.commands import curve, train_here
 from tests.reference import make_trainer, random_batch

@@ -9,8 +9,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from lorafit.runs.report.chart import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, make_chart
-from lorafit.runs.report.read import read_run
+from lorafit.runs.report import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, make_chart, read_run
 from tests.commands import invoke
 
 HOSTILE = '\n</pre><script>document.title="ran"</script><img src=x onerror="document.title=\'ran\'"> {{ 7*7 }} &amp;'

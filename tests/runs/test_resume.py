@@ -8,8 +8,8 @@ import pytest
 from lorafit.config.load import load_draft
 from lorafit.data.sft import load_sft
 from lorafit.errors import InputError
+from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.folder import RunFolder
-from lorafit.runs.history import find_checkpoint
 from lorafit.runs.resume import Inputs, check_resume
 from tests.tokenizer import renderer_for
 

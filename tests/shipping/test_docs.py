@@ -12,8 +12,7 @@ from markdown_it import MarkdownIt
 
 from lorafit.cli.main import app
 from lorafit.config.explain import known_keys
-from lorafit.config.load import SECTIONS
-from lorafit.config.shipped import shipped
+from lorafit.config.load import SECTIONS, shipped
 
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))

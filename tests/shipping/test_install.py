@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorafit.config.shipped import shipped
+from lorafit.config.load import shipped
 from tests import grpo
 from tests.commands import adapter_of, invoke, make_project, read_metrics, train_here
 from tests.tokenizer import save_tiny_tokenizer

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lorafit.config.load import load_config
-from lorafit.config.shipped import shipped, summary
+from lorafit.config.load import load_config, shipped, summary
 from tests.commands import invoke
 from tests.plan.shapes import SHAPES
 

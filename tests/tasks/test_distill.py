@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lorafit
-from lorafit.runs.history import find_checkpoint
-from lorafit.runs.report.page import report_page
+from lorafit.runs.checkpoint import find_checkpoint
+from lorafit.runs.report import report_page
 from tests.commands import curve, invoke, read_metrics, train_here
 from tests.engines import evaluate_on
 from tests.grpo import make_project, multi_turn, read_rollouts

@@ -18,7 +18,7 @@ from lorafit.data.datum import Datum
 from lorafit.data.pairs import load_pairs
 from lorafit.engine.adapter import Policy
 from lorafit.errors import InputError
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics
 from tests.engines import evaluate_on, open_engine, plan_for, train_on
 from tests.reference import TOLERANCE, base_model, random_adapter

@@ -12,7 +12,7 @@ from lorafit.adapters.peft import write_adapter
 from lorafit.api.rows import RowReader
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
-from lorafit.runs.history import find_checkpoint
+from lorafit.runs.checkpoint import find_checkpoint
 from tests.commands import curve, invoke, make_project, read_metrics
 from tests.engines import evaluate_on, plan_for, train_on
 from tests.reference import base_model, random_adapter

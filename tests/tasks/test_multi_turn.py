@@ -6,7 +6,7 @@ import pytest
 
 from lorafit.api.evaluate import evaluate
 from lorafit.errors import RunError
-from lorafit.runs.report.page import report_page
+from lorafit.runs.report import report_page
 from tests.commands import read_metrics, train_here
 from tests.engines import open_engine, planned, train_on
 from tests.grpo import KL_LIMIT, check_multi_turn, make_project, multi_turn, read_rollouts

@@ -15,7 +15,7 @@ from lorafit.adapters.peft_config import EXPERT_NAMES
 from lorafit.adapters.spec import Projection
 from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear, SplitStyle, planned_styles
 from lorafit.backends.trainer import describe
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.files import has_weights
 from lorafit.models.sources import Sources

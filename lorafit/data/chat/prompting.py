@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.engine import EngineSettings
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import HELLO, ChatTemplate
 from lorafit.models.files import fetched_folder, has_weights, pinned_revision, read_config

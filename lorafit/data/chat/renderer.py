@@ -12,8 +12,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from lorafit.config.engine import EngineSettings
-from lorafit.config.model import ModelConfig
+from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.messages import Message, map_strings

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.teacher import about_teacher
+from lorafit.config.engine import about_teacher
 from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.commands import RANK, Assignment
 from lorafit.engine.launch.failure import OutOfMemory

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from lorafit.config.rollout import KEY_VARIABLE
+from lorafit.config.engine import KEY_VARIABLE
 from lorafit.errors import RunError
 from lorafit.sampling.vllm.process import VllmProcess
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.config.rollout import RolloutConfig
+from lorafit.config.engine import RolloutConfig
 from lorafit.errors import RunError
 from lorafit.sampling.buckets import Part, broadcast_buckets
 from lorafit.sampling.protocol import Completion, Request
