@@ -97,7 +97,7 @@ class Sweep:
     def train_on(self, engine: "Engine", launcher: Launcher, method: Method | None = None) -> None:
         from lorafit.run import Run  # imports torch
 
-        script = Path(inspect.getfile(getattr(method, "func", method))).name if method else None
+        script = _script_of(method) if method else None
         method = method or importlib.import_module(f"lorafit.tasks.{self.config.task}").train
         stop, is_grid = launcher.told_to_stop, self.ranking is not None
         new_run = partial(Run, resume=self.resume, script=script, told_to_stop=stop, shares_engine=is_grid)
@@ -232,6 +232,12 @@ class Ranking:
             log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
         elif self.metric == REWARD and any(t.config.grpo.reward != self.config.grpo.reward for t in self._trials):
             log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
+
+
+def _script_of(method: Method) -> str:
+    """Name the file that defines a function, a partial or a callable object."""
+    function = getattr(method, "func", method)
+    return Path(inspect.getfile(function if inspect.isroutine(function) else type(function).__call__)).name
 
 
 def _tell_about_rows(trial: Trial) -> None:
