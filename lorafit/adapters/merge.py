@@ -24,19 +24,9 @@ ELEMENTS_AT_ONCE = 2**24  # 64 MiB of fp32 sums, and as much noise
 
 
 def merged_tensors(
-    base: Weights,
-    spec: AdapterSpec,
-    adapter: Mapping[str, Sliceable] | Weights,
-    *,
-    only_adapted: bool = False,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
+    base: Weights, spec: AdapterSpec, adapter: Mapping[str, Sliceable] | Weights
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the merged model a tensor at a time, on `device`.
-
-    An adapted weight is first cast to `dtype`, as a trainer holds it. By default it keeps its type, but a quantised
-    one gives bf16.
-    """
+    """Yield the merged model a tensor at a time. An adapted weight keeps its type, but a quantised one gives bf16."""
     tensors = dict(adapter)
     pending = {f"{module}.weight": site for module, site in spec.sites.items()}
     root = next(iter(pending)).partition(".")[0]  # which a checkpoint saved without its head leaves out
@@ -44,17 +34,17 @@ def merged_tensors(
     for module in (module for module, site in spec.sites.items() if site.projection.is_expert):
         stacks[stack_name(module)].append(module)
     for name, stored in base:
-        held_as = dtype or (torch.bfloat16 if is_quantized(stored) else None)
+        held_as = torch.bfloat16 if is_quantized(stored) else None
         if site := pending.pop(name, None) or pending.pop(f"{root}.{name}", None):
-            yield name, _merge_whole(stored[:].to(device=device, dtype=held_as), site, tensors, spec.dora)
+            yield name, _merge_whole(stored[:].to(dtype=held_as), site, tensors, spec.dora)
         elif modules := stacks.get(name) or stacks.get(f"{root}.{name}"):
-            stack = stored[:].to(device=device, dtype=held_as, copy=True)
+            stack = stored[:].to(dtype=held_as, copy=True)
             for site in (pending.pop(f"{module}.weight") for module in modules):
                 weight = expert_view(stack, site.projection.module, site.projection.interleaved)
                 weight.copy_(_merge_whole(weight, site, tensors, dora=False))
             yield name, stack
-        elif not only_adapted:
-            yield name, stored[:].to(device)
+        else:
+            yield name, stored[:]
     if pending:
         raise InputError(f"model.path: the base model has no {next(iter(pending))}, which the adapter changes.")
 

@@ -136,9 +136,8 @@ def has_two_as(spec: AdapterSpec) -> bool:
     """Whether any routed expert's gate and up have an A each."""
     experts = expert_blocks(site.projection for site in spec.sites.values()).values()
     downs = [down for _, _, down in EXPERT_NAMES]
-    return any(
-        len({spec.sites[each.module].a_owner for each in first if each.leaf not in downs}) == 2 for first, *_ in experts
-    )
+    owners = ({spec.sites[each.module].a_owner for each in first if each.leaf not in downs} for first, *_ in experts)
+    return any(len(each) == 2 for each in owners)
 
 
 def expert_patterns(spec: AdapterSpec, layout: ExportLayout) -> dict[str, dict[str, Any]]:

@@ -39,17 +39,8 @@ type Shapes = dict[str, tuple[int, ...]]
 
 # With any of these set, PEFT computes something other than base + scale * B @ A, or trains more than A and B.
 UNSUPPORTED = (
-    "modules_to_save",
-    "trainable_token_indices",
-    "lora_bias",
-    "fan_in_fan_out",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "kasa_config",
-    "monteclora_config",
+    *("modules_to_save", "trainable_token_indices", "lora_bias", "fan_in_fan_out", "layer_replication"),
+    *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other inits change the base weights whenever PEFT loads the adapter.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
@@ -78,9 +69,8 @@ ALIASES = {
     "linear_kv_up_proj": ("kv_b_proj",),
 }
 # Siblings in one group read the same input, so the fused form gives them one A.
-FUSED_GROUP = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv") | dict.fromkeys(
-    ("gate_proj", "up_proj", "w1", "w3"), "gate_up"
-)
+FUSED_GROUP = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv")
+FUSED_GROUP |= dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up")
 ALWAYS_FROZEN = {"lm_head", "output_layer", "embed_tokens", "word_embeddings", "router", "gate", "shared_expert_gate"}
 
 
@@ -111,7 +101,7 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
             raise InputError(f"lora.from_adapter: there is no {folder / name}.{hint}")
-    in_file, metadata = _pickled_shapes(folder) if is_pickled else _header(folder / WEIGHTS_FILE)
+    in_file, metadata = _header(folder, is_pickled)
     shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in in_file.items()}
     fillers = set(map(decoder_name, metadata.get(FILLERS_KEY, "").split()))
     text = {decoder_name(name): shape for name, shape in shapes.items() if not TOWERS.match(decoder_name(name))}
@@ -120,18 +110,17 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
     return read_json(folder / CONFIG_FILE), text, fillers
 
 
-def _header(path: Path) -> tuple[Shapes, dict[str, str]]:
+def _header(folder: Path, is_pickled: bool) -> tuple[Shapes, dict[str, str]]:
+    """Read the shapes and the metadata of an adapter's weights."""
+    if is_pickled:
+        from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
+
+        return {key: tuple(tensor.shape) for key, tensor in adapter_tensors(folder).items()}, {}
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
             return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
     except SafetensorError as error:
-        raise InputError(f"lora.from_adapter: {path} is damaged: {error}") from error
-
-
-def _pickled_shapes(folder: Path) -> tuple[Shapes, dict[str, str]]:
-    from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
-
-    return {key: tuple(tensor.shape) for key, tensor in adapter_tensors(folder).items()}, {}
+        raise InputError(f"lora.from_adapter: {folder / WEIGHTS_FILE} is damaged: {error}") from error
 
 
 def _by_expert(folder: Path, shapes: Shapes, projections: list[Projection]) -> Shapes | None:

@@ -79,7 +79,8 @@ class HostOffload:
         if isinstance(packed, Tensor):
             return packed
         tensor, packed.fetched = self._fetch(packed), None
-        self._join()
+        if self.stream is not None:
+            torch.cuda.current_stream().wait_stream(self.stream)
         if packed.before is not None:
             self._fetch(packed.before)
         return tensor
@@ -105,7 +106,3 @@ class HostOffload:
         with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
-
-    def _join(self) -> None:
-        if self.stream is not None:
-            torch.cuda.current_stream().wait_stream(self.stream)

@@ -187,10 +187,8 @@ class FlatBuffer:
             if tuple(whole.shape) != self.shapes[name]:
                 raise InputError(f"{key} has shape {tuple(whole.shape)}, but this run needs {self.shapes[name]}.")
             if name in self._places:
-                global_index = self._places[name][2].global_index  # a tensor on disk takes only slices
-                self.local(buffer, name).copy_(
-                    whole[global_index] if isinstance(global_index[0], slice) else whole[:][global_index]
-                )
+                index = self._places[name][2].global_index  # a tensor on disk takes only slices
+                self.local(buffer, name).copy_(whole[index] if isinstance(index[0], slice) else whole[:][index])
         return set(wanted)
 
     def _factors(self) -> Iterator[Factor]:

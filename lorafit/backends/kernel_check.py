@@ -96,9 +96,8 @@ def _sizes(plan: Plan, spec: AdapterSpec | None = None) -> Sizes:
     dense: list[LinearSize] = []
     experts: list[LinearSize] = []
     mlps = []
-    for stored, adapted in zip(
-        products(plan), products(replace(plan, spec=spec if plan.shape and spec else plan.spec)), strict=True
-    ):
+    with_spec = replace(plan, spec=spec) if plan.shape and spec else plan
+    for stored, adapted in zip(products(plan), products(with_spec), strict=True):
         layer = {
             name: LinearSize(each.rows, each.columns, each.stacked_rank, spare_rank(plan, stored[name]))
             for name, each in adapted.items()

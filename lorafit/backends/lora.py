@@ -75,9 +75,7 @@ class Lora(nn.Module):
 
         rows, columns = spans[-1].stop, length(self.columns)
         a = factor((total, columns), (padded, columns), "columns", WorkingBlock((...,), (..., slice(total), ALL)))
-        diagonal = (
-            WorkingBlock((..., spans[n], ALL), (..., spans[n], ranks[n]), site.scale) for n, site in sites.items()
-        )
+        diagonal = (WorkingBlock((..., spans[n], ALL), (..., spans[n], ranks[n]), sites[n].scale) for n in sites)
         b = factor((rows, rank), (rows, padded), "rows", *diagonal)
         magnitude = factor((rows,), (rows,), "rows", WorkingBlock((...,), (...,)))
         for expert, stack in enumerate(stacks):

@@ -71,11 +71,7 @@ class Split:
     def row_index(self, projection: Projection) -> slice | list[int]:
         """This rank's rows of the whole weight."""
         pieces = [global_index for _, global_index in self.row_pieces(projection)]
-        return (
-            pieces[0]
-            if len(pieces) == 1
-            else [row for global_index in pieces for row in range(global_index.start, global_index.stop)]
-        )
+        return pieces[0] if len(pieces) == 1 else [row for rows in pieces for row in range(rows.start, rows.stop)]
 
     def columns(self, size: int) -> slice:
         return share(size, self.tensor if self.along == "columns" else None)

@@ -269,10 +269,8 @@ class Trainer(ABC):
 
     def _packs(self, batch: Sequence[Datum], offsets: Indices) -> tuple[list[DevicePack], int]:
         """Return this rank's packs, and the number of tokens that all the ranks compute."""
-        plan = self.plan
-        shares = plan_packs(
-            batch, plan.micro_batch_tokens, plan.layout.data, self.packing, plan.settings.train.share_prefixes
-        )
+        plan, share_prefixes = self.plan, self.plan.settings.train.share_prefixes
+        shares = plan_packs(batch, plan.micro_batch_tokens, plan.layout.data, self.packing, share_prefixes)
         packs = []
         for trees in zip(*shares, strict=True):
             tree = trees[self.rank.data_rank]

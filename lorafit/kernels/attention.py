@@ -250,14 +250,7 @@ def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, call: AttentionCall, sca
     inputs = q[None], _for_each_query_head(k, q), _for_each_query_head(v, q)
     out, lse, *_rest = aten._efficient_attention_forward.default(
         *inputs,
-        None,
-        None,
-        None,
-        None,
-        None,
-        0.0,
-        CAUSAL_FROM_THE_END,
-        True,
+        *(None, None, None, None, None, 0.0, CAUSAL_FROM_THE_END, True),
         **_efficient_settings(k, scale, call.window),
     )
     return out[0], lse[0, :, : len(q)]

@@ -212,9 +212,8 @@ class Check:
             return lora_linear(inner, weight2.to(x.dtype), *factors[2:])
 
         def fused(x: Tensor, lora_A1: Tensor, lora_B1: Tensor, lora_A2: Tensor, lora_B2: Tensor) -> Tensor:
-            return gated_mlp(
-                x, first._replace(lora_A=lora_A1, lora_B=lora_B1), second._replace(lora_A=lora_A2, lora_B=lora_B2)
-            )
+            one, two = first._replace(lora_A=lora_A1, lora_B=lora_B1), second._replace(lora_A=lora_A2, lora_B=lora_B2)
+            return gated_mlp(x, one, two)
 
         inputs = self._normal(TOKENS, gate_up.columns), first.lora_A, first.lora_B, second.lora_A, second.lora_B
         return self._compare(unfused if kernel == choice.PLAIN else fused, unfused, *inputs)

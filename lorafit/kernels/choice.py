@@ -91,10 +91,7 @@ KERNELS = {
     "mxfp4": (Kernel("triton", _since(AMPERE)),),
     "lora": (Kernel("widened", _since(CPU)),),
     "mlp": (Kernel("triton", _since(AMPERE), BF16, largest=64),),  # by the rank of the stacked A's
-    "grouped": (
-        Kernel("cutlass", (90, 100, 103), BF16, multiple=8),
-        Kernel("triton", _since(AMPERE)),
-    ),
+    "grouped": (Kernel("cutlass", (90, 100, 103), BF16, multiple=8), Kernel("triton", _since(AMPERE))),
     # CUTLASS's tiles are too wide for an adapter, and on sm_100 it leaves an idle expert's gradient unwritten.
     "grouped_lora": (Kernel("triton", _since(AMPERE)),),
     "fp8": (Kernel("scaled_mm", _since(ADA), BF16, multiple=16),),

@@ -23,6 +23,8 @@ from lorafit.kernels import choice
 from lorafit.kernels.attention_schedule import send
 from lorafit.kernels.choice import DELTA_CHUNK
 
+type _Results = tuple[Tensor, Tensor | None]  # a level's outputs, and its last states if they are wanted
+
 FORGOTTEN = -30.0  # a decay below exp of this counts as zero: a CPU is many times slower on denormal numbers
 
 
@@ -104,9 +106,8 @@ def _sequences(runs: bytes) -> list[_Sequence]:
     for rows, repeated, before in whole:
         cuts = repeated + 1 + np.flatnonzero(np.isin(rows[repeated:-1], wanted))
         for start, stop in pairwise([0, *cuts, len(rows)]):
-            pieces.append(
-                _Sequence(rows[start:stop], 0 if start else repeated, int(rows[start - 1]) if start else before)
-            )
+            after = int(rows[start - 1]) if start else before
+            pieces.append(_Sequence(rows[start:stop], 0 if start else repeated, after))
     return pieces
 
 
@@ -162,7 +163,7 @@ def _by_levels(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, runs: T
     return results[0] if places is None else torch.cat(results).index_select(0, places)
 
 
-def _fla(inputs: list[Tensor], first: Tensor | None, level: Level, is_continued: bool) -> tuple[Tensor, Tensor | None]:
+def _fla(inputs: list[Tensor], first: Tensor | None, level: Level, is_continued: bool) -> _Results:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     out, states = chunk_gated_delta_rule(
@@ -180,9 +181,7 @@ def _decay(exponent: Tensor) -> Tensor:
     return F.threshold(exponent, FORGOTTEN, -torch.inf).exp()
 
 
-def _plain(
-    inputs: list[Tensor], state: Tensor | None, level: Level, is_continued: bool
-) -> tuple[Tensor, Tensor | None]:
+def _plain(inputs: list[Tensor], state: Tensor | None, level: Level, is_continued: bool) -> _Results:
     """Within a chunk, what its tokens write is the solution of a triangular system. Only the chunks go in turn."""
 
     def chunked(x: Tensor) -> Tensor:

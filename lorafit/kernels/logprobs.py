@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorafit.kernels.choice import CHUNK_TOKENS
 
+type Logprobs = tuple[Tensor, Tensor | None]  # log-probs and entropies
 type Softmax = Callable[..., tuple[Tensor, Tensor | None]]
 
 
@@ -57,7 +58,7 @@ def token_logprobs(
     cap: float | None = None,
     group: dist.ProcessGroup | None = None,
     softmax: Softmax = softmax_parts,
-) -> tuple[Tensor, Tensor | None]:
+) -> Logprobs:
     """Return the labels' fp32 log-probs, and entropies if asked. Logits are `cap * tanh(scale * hidden head' / cap)`.
 
     With a `group`, `head` is this rank's rows and `labels` count from its first. The gradient of `hidden` is then this

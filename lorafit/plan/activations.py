@@ -96,9 +96,8 @@ class Activations:
         rope = self.bytes_per_feature * self.shape.attention.head_dim
         held = inputs * self.residual + rope + self.tokens * PACK_BYTES
         # A layer holds the gradient that passes through it; a pipeline's stage also its output, and what it received.
-        working = self.residual * (1 + 2 * is_split) + max(
-            self._layer_in_tiles(each, tile) for each, _ in groupby(layers)
-        )
+        working = self.residual * (1 + 2 * is_split)
+        working += max(self._layer_in_tiles(each, tile) for each, _ in groupby(layers))
         if not waiting:  # the last layer's output, and the tiles' gradients, which are then joined
             head = 2 * self.residual + max(self.residual, tile._head().peak)
             working = max(working, head - inputs * self.residual * bool(self.plan.recompute.offload))
@@ -268,9 +267,8 @@ class Activations:
             return chain([self._norm(), Cost(self.residual, cost.peak)])
         if module == "mlp":  # its norm is recomputed with it
             return self._recomputed(chain([self._norm(), cost]))
-        return chain(
-            [self._norm(), Cost(0 if "layernorm" in self.modules else self.residual, cost.peak + 2 * self.residual)]
-        )
+        kept = 0 if "layernorm" in self.modules else self.residual
+        return chain([self._norm(), Cost(kept, cost.peak + 2 * self.residual)])
 
     def _mlp(self, gate_up: Product, down: Product) -> Cost:
         units = self.bytes_per_feature * down.columns

@@ -15,14 +15,7 @@ from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
 from lorafit.plan.sampler import TRANSFORMERS_SEQUENCES, held_bytes, least_cache_bytes, most_sequences, sequence_bytes
 from lorafit.plan.teacher import placed_teacher, weight_bytes
-from lorafit.plan.weights import (
-    FROZEN_BYTES,
-    adapter_bytes,
-    base_bytes,
-    host_copy_bytes,
-    one_adapter_bytes,
-    stage_products,
-)
+from lorafit.plan.weights import adapter_bytes, base_bytes, host_copy_bytes, one_adapter_bytes, stage_products
 
 # These are allowances, in GiB. Everything else is counted.
 CUDA_CONTEXT = 1.0  # with the kernels and cuBLAS's workspace
@@ -187,7 +180,7 @@ def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
     if plan.teacher_spec:
         frozen = replace(plan, spec=plan.teacher_spec)
         stages = stage_products(frozen, shape)
-        return TeacherBytes(adapter=max(one_adapter_bytes(frozen, layers, FROZEN_BYTES) for layers in stages))
+        return TeacherBytes(adapter=max(one_adapter_bytes(frozen, layers, trained=False) for layers in stages))
     if (teacher := placed_teacher(plan)) is None or teacher.sizes is None:
         return None
     # Scoring keeps nothing from one layer to the next, so a model of one layer bounds it.
@@ -219,9 +212,10 @@ def host_phase(plan: Plan) -> Phase | None:
         return None
     models = [each for each in (plan, placed_teacher(plan)) if each and plan.offload_base]
     vllm_workers = plan.node_ranks if plan.samples_beside else plan.settings.rollout.own_gpus
+    stages = _first_node_stages(plan, plan.node_ranks)
     rows = {
         "offloaded_base": sum(_base_copy_bytes(model, plan.node_ranks) for model in models) / GIB,
-        "offloaded_activations": _activation_bytes(plan) / GIB,
+        "offloaded_activations": sum(ranks * offloaded_bytes(plan, stage) for stage, ranks in stages.items()) / GIB,
         "sleeping_sampler": _sleeping_sampler_bytes(plan, shape) / GIB,
         "sync_tables": _sync_table_bytes(plan, shape) / GIB,
         "processes": PROCESS_GIB * (plan.node_ranks + vllm_workers * (plan.sampler == "vllm")),
@@ -233,11 +227,6 @@ def _first_node_stages(plan: Plan, node_ranks: int) -> Counter[int]:
     """How many ranks node 0 has of each pipeline stage. The first stages have the most layers and micro-batches."""
     stage_ranks = plan.layout.ranks // plan.layout.pipeline
     return Counter(rank // stage_ranks for rank in range(node_ranks))
-
-
-def _activation_bytes(plan: Plan) -> float:
-    stages = _first_node_stages(plan, plan.node_ranks)
-    return sum(ranks * offloaded_bytes(plan, stage) for stage, ranks in stages.items())
 
 
 def _base_copy_bytes(plan: Plan, node_ranks: int) -> float:

@@ -21,14 +21,7 @@ from lorafit.plan.memory import estimate, host_memory, host_phase, sampling_phas
 from lorafit.plan.plan import Loader, Plan
 from lorafit.plan.recompute import NONE, recompute_problems, recompute_warnings, tile_problems
 from lorafit.plan.report import nearest_fits
-from lorafit.plan.requirements import (
-    card_problems,
-    card_warnings,
-    checkpoint_problems,
-    has_bf16,
-    machine_problems,
-    package_problems,
-)
+from lorafit.plan.requirements import card_warnings, checkpoint_problems, has_bf16, machine_problems, model_problems
 from lorafit.plan.rollout import merges_lora, rollout_problems, rollout_warnings, sampler_backend, served_adapter
 from lorafit.plan.sampler import state_blocks
 from lorafit.plan.search import choose, reasons
@@ -143,7 +136,7 @@ def _checked(plan: Plan, gpus: list[Gpu], surveyor: Surveyor | None) -> Plan:
     problems += layout_problems(settings, plan.layout, plan.sizes)
     problems += recompute_problems(settings.recompute, plan.stage_layers)
     problems += tile_problems(plan)
-    problems += [*card_problems(plan), *checkpoint_problems(plan, config_json), *package_problems(plan)]
+    problems += model_problems(plan, config_json)
     if config_json:
         try:
             with about_teacher():
@@ -184,8 +177,7 @@ def _with_teacher(plan: Plan) -> Plan:
     teacher = _with_model(empty, config_json, loader)
     if teacher.shape:  # an adapter with no sites keeps its weights from leaving room for one
         teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
-    problems = [*card_problems(teacher), *checkpoint_problems(teacher, config_json), *package_problems(teacher)]
-    problems += vocabulary_problems(plan, teacher)
+    problems = [*model_problems(teacher, config_json), *vocabulary_problems(plan, teacher)]
     if stated.backend == "megatron":
         problems += layout_problems(own, plan.layout, teacher.sizes)
     if problems:
@@ -211,9 +203,8 @@ def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan
     except InputError:
         if loader == "native":
             raise
-        return replace(
-            plan, loader=loader, lookalike=rough_shape(config_json), lookalike_excess=rough_excess(config_json)
-        )
+        shape, excess = rough_shape(config_json), rough_excess(config_json)
+        return replace(plan, loader=loader, lookalike=shape, lookalike_excess=excess)
 
 
 def _can_survey(plan: Plan, config_json: dict[str, Any]) -> bool:

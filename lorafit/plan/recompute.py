@@ -47,8 +47,7 @@ def recompute_warnings(stated: RecomputeConfig, shape: ModelShape | None, backen
 
 def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
     """List the settings that the recipe allows, spelt out in full. Each is slower and leaner than the one before."""
-    stated = plan.settings.recompute
-    ladder = _stated_choices(stated, plan.sizes, plan.stage_layers)
+    stated, ladder = plan.settings.recompute, _stated_choices(plan)
     if stated.granularity != "auto" or plan.gpu is None or plan.sizes is None:
         return ladder
     if stated.offload is None:
@@ -59,17 +58,15 @@ def recompute_ladder(plan: Plan) -> list[RecomputeConfig]:
     return ladder
 
 
-def _stated_choices(
-    stated: RecomputeConfig, shape: ModelShape | None, stage_layers: int | None
-) -> list[RecomputeConfig]:
+def _stated_choices(plan: Plan) -> list[RecomputeConfig]:
     """List the choices that use no more offload or tiles than the recipe states."""
+    stated, shape, stage_layers = plan.settings.recompute, plan.sizes, plan.stage_layers
     if stated.granularity == "none":
         return [NONE]
     if stated.granularity == "selective":
         return [_selective(stated.modules, shape)]
-    every_layer = EVERY_LAYER.model_copy(
-        update={"offload": bool(stated.offload), "tile_tokens": stated.tile_tokens or 0}
-    )
+    savings = {"offload": bool(stated.offload), "tile_tokens": stated.tile_tokens or 0}
+    every_layer = EVERY_LAYER.model_copy(update=savings)
     if stated.tile_tokens:
         return [every_layer]
     if stated.granularity == "full":

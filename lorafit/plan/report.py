@@ -30,7 +30,6 @@ from lorafit.plan.speed import Workload, sampling_seconds, step_seconds, step_ti
 from lorafit.plan.teacher import placed_teacher
 
 CLEARLY_FASTER = 1.2  # a smaller gain is within the model's error
-
 MOST_RANKS = 128  # no suggestion asks for more
 LENGTH_STEP = 256  # a suggested data.max_length is a multiple of this
 SECTIONS = ("model", "data", "recompute", "train", "rollout")

@@ -29,7 +29,16 @@ def has_bf16(gpu: Gpu) -> bool:
     return gpu.capability is None or gpu.capability >= AMPERE
 
 
-def card_problems(plan: Plan) -> Iterator[str]:
+def model_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
+    """Why the model could not be loaded as the plan says: for its card, its checkpoint or a missing package."""
+    yield from _card_problems(plan)
+    yield from checkpoint_problems(plan, config_json)
+    for key, module, requirement in () if plan.is_elsewhere else needed_packages(plan):
+        if find_spec(module) is None:
+            yield f"{key}: needs {module}, which is not installed. Install {requirement}."
+
+
+def _card_problems(plan: Plan) -> Iterator[str]:
     gpu = plan.gpu
     if gpu and plan.dtype == "bfloat16" and not has_bf16(gpu):
         yield (
@@ -125,12 +134,6 @@ def needed_packages(plan: Plan) -> Iterator[tuple[str, str, str]]:
         yield "model.quantize", "bitsandbytes", "lorafit[qlora]"
     elif plan.expert_form == "nf4":
         yield "model.quantize_experts", "bitsandbytes", "lorafit[qlora]"
-
-
-def package_problems(plan: Plan) -> Iterator[str]:
-    for key, module, requirement in () if plan.is_elsewhere else needed_packages(plan):
-        if find_spec(module) is None:
-            yield f"{key}: needs {module}, which is not installed. Install {requirement}."
 
 
 def system_problems() -> Iterator[str]:

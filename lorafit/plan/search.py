@@ -31,17 +31,17 @@ from lorafit.plan.speed import (
     training_seconds,
 )
 
+type Seconds = Callable[[Plan], float]
+
 WORTH_A_CHANGE = 1.5  # the least estimated speed-up for which a setting that fits is given up
 RESTART_MARGIN = 0.1  # a job restarts only once, so its next plan must free at least this share of the GPU
-
-type Seconds = Callable[[Plan], float]
 HEADROOM = 0.05  # `auto` leaves this share of the GPU free for the estimate's error
 GROWTH_LIMIT = 0.9  # a micro-batch grows only within this share of the rest, since it gains little
 GROWTH_GAIN = 1.03  # the least speed-up for which a micro-batch doubles
 SLOW_HOST = 1.2  # hosts differ, so the device must set the pace even on one this many times slower than the model's
 SHORT_EXAMPLE = 256  # tokens
 
-GRAPH_MULTIPLE = 256  # such packs are padded to a multiple of this, so that few sizes are recorded
+GRAPH_MULTIPLE = 256  # replayed packs are padded to a multiple of this, so that few sizes are recorded
 POOL_MARGIN = 1.25  # over the activations, for gaps between them
 FREE_SHARE = 0.5  # the most that the pool takes of the memory that the plan leaves free
 

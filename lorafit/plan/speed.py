@@ -147,9 +147,7 @@ class StepTime:
         return products + kernel + self._tensor_sums() + 2 * self.collective(exchanged, layout.context, layout.tensor)
 
     def _feed_forward(self, layer: Layer) -> float:
-        seconds = sum(
-            self._product(product) for name, product in layer.products.items() if name not in ATTENTION_PRODUCTS
-        )
+        seconds = sum(self._product(each) for name, each in layer.products.items() if name not in ATTENTION_PRODUCTS)
         if "expert_down" in layer.products:  # to the experts and back, forward and backward
             routed = self._routed_tokens() * self.shape.hidden * self.plan.value_bytes
             seconds += 4 * self.collective(routed, self.layout.expert, self.layout.expert_tensor)

@@ -48,16 +48,14 @@ class _Model:
     spec: AdapterSpec | None
     rank: int  # every projection gets this rank where there is no spec
 
+    def _key(self) -> tuple[int, int, int]:
+        return id(self.shape), id(self.spec), self.rank
+
     def __hash__(self) -> int:
-        return hash((id(self.shape), id(self.spec), self.rank))
+        return hash(self._key())
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Model)
-            and other.shape is self.shape
-            and other.spec is self.spec
-            and other.rank == self.rank
-        )
+        return isinstance(other, _Model) and other._key() == self._key()
 
 
 def stage_products(plan: Plan, shape: ModelShape) -> Iterator[list[Layer]]:
@@ -106,13 +104,13 @@ def host_copy_bytes(plan: Plan, shape: ModelShape, stage: int, ranks: int) -> fl
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
     """The trained adapter, and the reference if that is a frozen adapter and not the base."""
     holds_reference = plan.settings.usage.has_reference and plan.settings.lora.from_adapter
-    frozen = one_adapter_bytes(plan, layers, FROZEN_BYTES) if holds_reference else 0
-    return one_adapter_bytes(plan, layers, TRAINED_BYTES) + frozen
+    frozen = one_adapter_bytes(plan, layers, trained=False) if holds_reference else 0
+    return one_adapter_bytes(plan, layers, trained=True) + frozen
 
 
-def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], parameter_bytes: int) -> float:
+def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], trained: bool) -> float:
     """This includes the working copy that the kernels read, in the base's dtype."""
-    total = 0
+    parameter_bytes, total = TRAINED_BYTES if trained else FROZEN_BYTES, 0
     for layer, count in _runs(layers):
         products = layer.products.values()
         working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)

@@ -118,9 +118,10 @@ def test_merging_again_and_again_sums_in_fp32_and_leaves_the_base_alone(world, t
     base = {name: weight.to(dtype) for name, weight in load_file(tiny("llama3") / "model.safetensors").items()}
     before, adapter = {name: weight.clone() for name, weight in base.items()}, random_adapter(spec)
     for _ in range(100):
-        merged = dict(merged_tensors(base.items(), spec, adapter, only_adapted=True))
+        merged = dict(merged_tensors(base.items(), spec, adapter))
     torch.testing.assert_close(base, before, rtol=0, atol=0)
-    assert list(merged) == [f"{module}.weight" for module in spec.sites]
+    changed = [name for name, weight in base.items() if not torch.equal(merged[name], weight)]
+    assert changed == [f"{module}.weight" for module in spec.sites]
     for module, site in spec.sites.items():
         exact = base[f"{module}.weight"] + site.scale * adapter[site.b_name].double() @ adapter[site.a_name].double()
         spacing = 2**-7 if dtype == torch.bfloat16 else 0  # stochastic rounding gives either neighbour

@@ -126,7 +126,8 @@ def merges_as_export_does(world, folder, everything=False, **sections):
         f"{each.module}.weight" for each in trainer.projections if everything or each.module in trainer.spec.sites
     }
     assert set(found) == wanted
-    for name, expected in merged_tensors(base_tensors(Path(folder)), trainer.spec, tensors, dtype=torch.bfloat16):
+    as_trained = ((name, stored[:].bfloat16()) for name, stored in base_tensors(Path(folder)))
+    for name, expected in merged_tensors(as_trained, trainer.spec, tensors):
         if name in wanted:
             assert (found[name].cpu() != expected.bfloat16()).float().mean() < 2e-3, name
 

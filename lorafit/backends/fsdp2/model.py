@@ -93,14 +93,10 @@ def _drop_other_modalities(model: PreTrainedModel) -> None:
 
 
 def replace_layers(
-    model: PreTrainedModel,
-    layers: dict[str, nn.Module],
-    sources: Sources,
-    meshes: Meshes,
-    quantize: str | None,
-    warns: bool = True,
+    model: PreTrainedModel, sources: Sources, meshes: Meshes, quantize: str | None = None, warns: bool = True
 ) -> Ours:
     """Replace the model's linear layers and experts. Return each new module with its adaptable projections."""
+    layers = decoder_layers(model)
     styles = planned_styles(model, layers) if meshes.tensor else {}
     ours: Ours = {}
     unnamed = []
@@ -109,9 +105,8 @@ def replace_layers(
         if _is_projection(model, name, old):
             module = sources.module_name(name)
             projection = Projection(module or name, old.in_features, old.out_features)
-            new = ShardedLinear(
-                name, projection, old, styles.pop(name, SplitStyle()), meshes, quantize if module else None
-            )
+            style = styles.pop(name, SplitStyle())
+            new = ShardedLinear(name, projection, old, style, meshes, quantize if module else None)
             ours[new] = [projection] if module else []
             unnamed += [] if module else [name]
         elif stacks := _expert_stacks(name, old, sources):
@@ -133,7 +128,7 @@ def replace_layers(
 def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
     """List the model's projections without reading a weight."""
     model = empty_model(folder, torch.float32, trust_remote_code)
-    ours = replace_layers(model, decoder_layers(model), Sources(model, base_tensors(folder)), Meshes(), None)
+    ours = replace_layers(model, Sources(model, base_tensors(folder)), Meshes())
     return [projection for projections in ours.values() for projection in projections]
 
 
@@ -175,7 +170,7 @@ def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[
 def survey(base: ModelConfig) -> Survey:
     model = empty_model(base.path, torch.float32, base.trust_remote_code, base.revision)
     lookalike, sources = _lookalike(model), Sources(model, _stored(model, Path(base.path)))
-    ours = replace_layers(model, decoder_layers(model), sources, Meshes(), None, warns=False)
+    ours = replace_layers(model, sources, Meshes(), warns=False)
     return Survey([projection for projections in ours.values() for projection in projections], lookalike)
 
 

@@ -11,7 +11,7 @@ from lorafit.backends.fsdp2.layers import copy_to_tp_region
 from lorafit.backends.protocol import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention, sink_attention
-from lorafit.kernels.logprobs import Softmax, token_logprobs
+from lorafit.kernels.logprobs import Logprobs, Softmax, token_logprobs
 
 ATTENTION = "lorafit"
 # The head returns this in place of logits. The first shows the family's scale, the last its cap; the rest check them.
@@ -36,9 +36,7 @@ class LogprobModel(nn.Module):
         elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # sdpa would skip the cap
 
-    def forward(
-        self, pack: DevicePack, temperature: float, entropy: bool, softmax: Softmax
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, pack: DevicePack, temperature: float, entropy: bool, softmax: Softmax) -> Logprobs:
         layout = {"position_ids": pack.positions[None], "runs": pack.runs} if self.packed else {}
         logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout).logits
         if not self._hidden:

@@ -46,7 +46,7 @@ class FSDP2Trainer(Trainer):
         sources = Sources(model, weights or base_tensors(folder))
         self._layers = decoder_layers(model)
         packed = settings.data.packing and _can_pack(model)
-        ours = replace_layers(model, self._layers, sources, meshes, settings.model.quantize)
+        ours = replace_layers(model, sources, meshes, settings.model.quantize)
 
         self.scorer = LogprobModel(model, packed, meshes.tensor)
         if plan.compile:

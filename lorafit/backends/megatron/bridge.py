@@ -193,11 +193,7 @@ def _renamed(weights: Weights, mapping: Any, shape: ModelShape) -> Iterator[tupl
     names = {found.hf_param: name for key, name in ours.items() if (found := mapping.megatron_to_hf_lookup(key))}
     for name, tensor in weights:
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        if (
-            layer
-            and int(layer[1]) < shape.layers
-            and name.endswith(".bias")
-            and not mapping.hf_to_megatron_lookup(name)
-        ):
+        is_in_layers = layer and int(layer[1]) < shape.layers
+        if is_in_layers and name.endswith(".bias") and not mapping.hf_to_megatron_lookup(name):
             raise InputError(_refusal("the weight", name))
         yield names.get(name, name), tensor

@@ -58,9 +58,8 @@ class GatedDeltaNet(nn.Module):
         sizes = [spec.key_dim] * 2 + [each * spec.value_dim] * 2 + [each] * 2
         if not spec.by_key_head:
             return [part.unflatten(1, (heads, -1)) for part in y.split([heads * size for size in sizes], dim=1)]
-        wide, narrow = (
-            part.unflatten(1, (heads, -1)) for part in y.split([heads * sum(sizes[:4]), heads * 2 * each], 1)
-        )
+        parts = y.split([heads * sum(sizes[:4]), heads * 2 * each], 1)
+        wide, narrow = (part.unflatten(1, (heads, -1)) for part in parts)
         return [*wide.split(sizes[:4], dim=2), *narrow.split(sizes[4:], dim=2)]
 
     def across(self, *projected: Tensor, runs: Tensor, group: int, groups: int) -> tuple[Tensor, Tensor]:
@@ -116,12 +115,9 @@ class GatedDeltaNet(nn.Module):
     def slots(self) -> Iterator[WeightSlot]:
         spec, channels = self.spec, self.spec.channels
         sections = zip(channels, accumulate(channels, initial=0), self.taps.split(self.widths, dim=1), strict=False)
+        conv, shape = f"{self.module}.conv1d.weight", (sum(channels), 1, spec.taps)
         for size, start, taps in sections:
-            global_index = (self._mine(size, start),)
-            yield WeightSlot(
-                f"{self.module}.conv1d.weight", (sum(channels), 1, spec.taps), global_index, taps.T[:, None].copy_
-            )
+            yield WeightSlot(conv, shape, (self._mine(size, start),), taps.T[:, None].copy_)
+        heads = spec.value_heads
         for name, target in (("A_log", self.log_rate), ("dt_bias", self.dt_bias)):
-            yield WeightSlot(
-                f"{self.module}.{name}", (spec.value_heads,), (self._mine(spec.value_heads),), target.copy_
-            )
+            yield WeightSlot(f"{self.module}.{name}", (heads,), (self._mine(heads),), target.copy_)

@@ -36,9 +36,8 @@ class Norm(nn.Module):
         return rms_norm(x, self.weight, self.eps).to(x.dtype)
 
     def slots(self) -> Iterator[WeightSlot]:
-        yield WeightSlot.whole(self.name, self.weight)._replace(
-            fill=lambda values: self.weight.copy_(values).add_(self.offset)
-        )
+        slot = WeightSlot.whole(self.name, self.weight)
+        yield slot._replace(fill=lambda values: self.weight.copy_(values).add_(self.offset))
 
 
 class StreamNorm(Norm):

@@ -100,9 +100,8 @@ class ExpertLinear(GroupedLoraLinear):
                 if base is None:
                     yield WeightSlot(f"{name}.weight", shape, (rows, self.columns), self.stored[expert, span].copy_)
                 elif base.form == "nf4":
-                    yield WeightSlot(
-                        f"{name}.weight", shape, (rows, base.columns), partial(base.load_nf4, expert, span)
-                    )
+                    load = partial(base.load_nf4, expert, span)
+                    yield WeightSlot(f"{name}.weight", shape, (rows, base.columns), load)
                 if self.bias is not None and _adds_bias(self.split):
                     yield WeightSlot(f"{name}.bias", shape[:1], (rows,), self.bias[expert, span].copy_)
 
@@ -117,7 +116,6 @@ class ExpertLinear(GroupedLoraLinear):
             apart = values.to(target.device).flatten(2).unflatten(1, (-1, together)).transpose(1, 2)
             target.view(apart.shape).copy_(apart)
 
-        yield WeightSlot(
-            name + MXFP4_BLOCKS, (*shape, mxfp4.BLOCK // 2), (*global_index, ALL), partial(fill, base.packed)
-        )
+        in_bytes = (*shape, mxfp4.BLOCK // 2)
+        yield WeightSlot(name + MXFP4_BLOCKS, in_bytes, (*global_index, ALL), partial(fill, base.packed))
         yield WeightSlot(name + MXFP4_SCALES, shape, global_index, partial(fill, base.scales))

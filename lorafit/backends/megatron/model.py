@@ -96,10 +96,8 @@ def load_base(model: HybridModel, build: BuildContext, weights: Weights) -> None
         layer = re.match(rf"{build.shape.prefix}\.layers\.(\d+)\.", name)
         beyond += bool(layer and int(layer[1]) >= build.shape.layers)
         for slot in slots.pop(name, ()):
-            if tuple(tensor.shape) != slot.shape:
-                raise InputError(
-                    f"model.path: {name} has shape {tuple(tensor.shape)}; config.json implies {slot.shape}."
-                )
+            if (shape := tuple(tensor.shape)) != slot.shape:
+                raise InputError(f"model.path: {name} has shape {shape}; config.json implies {slot.shape}.")
             slot.fill(tensor[slot.global_index])
     if slots:
         raise InputError(f"model.path: the checkpoint lacks {describe(list(slots))}.")

@@ -22,9 +22,8 @@ from lorafit.backends.megatron.delta_net import GatedDeltaNet
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import length, share
 from lorafit.kernels.compile import compiled
+from lorafit.kernels.logprobs import Logprobs
 from lorafit.plan.recompute import head_groups
-
-type Logprobs = tuple[Tensor, Tensor | None]  # log-probs and entropies
 
 
 class Tile(NamedTuple):

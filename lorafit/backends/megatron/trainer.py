@@ -23,18 +23,11 @@ from lorafit.backends.megatron.collectives import enter_tensor_region
 from lorafit.backends.megatron.config import BuildContext, process_groups
 from lorafit.backends.megatron.cpu import without_cuda
 from lorafit.backends.megatron.model import build_model, head_weight, load_base, vocabulary_rows, vocabulary_weights
-from lorafit.backends.megatron.tiles import (
-    Logprobs,
-    TiledLayer,
-    TiledPack,
-    cut_into_tiles,
-    tiled_embedding,
-    tiled_scores,
-)
+from lorafit.backends.megatron.tiles import TiledLayer, TiledPack, cut_into_tiles, tiled_embedding, tiled_scores
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import layer_of, length, share
 from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
-from lorafit.kernels.logprobs import token_logprobs
+from lorafit.kernels.logprobs import Logprobs, token_logprobs
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.plan import Plan
@@ -160,7 +153,7 @@ class MegatronTrainer(Trainer):
         tokens, decoder = pack.tokens[None, mine], self.model.decoder
         hidden = self.model.embedding(tokens, None) if self.model.pre_process else decoder.input_tensor
         if frozen:
-            hidden = run_frozen(frozen, hidden, packed_seq_params=params)
+            hidden = _Frozen.apply(hidden, frozen, {"packed_seq_params": params})
         decoder.set_input_tensor(hidden)  # where a later pipeline stage looks for its input
         with self._offload_saved():
             hidden = decoder(hidden, None, packed_seq_params=params)
@@ -178,7 +171,7 @@ class MegatronTrainer(Trainer):
             hidden = self.model.decoder.input_tensor
             self.model.decoder.set_input_tensor(None)
         if frozen:
-            hidden = run_frozen(frozen, hidden, pack=tiled)
+            hidden = _Frozen.apply(hidden, frozen, {"pack": tiled})
         with self._offload_saved():
             for layer in self._tiled:
                 hidden, _ = layer(hidden, pack=tiled)
@@ -238,12 +231,9 @@ def bypassed(layers: Sequence[nn.Module]) -> Iterator[None]:
             del layer.forward
 
 
-def run_frozen(layers: Sequence[nn.Module], hidden: Tensor, **inputs: Any) -> Tensor:
-    """Run the `bypassed` layers forward only."""
-    return _Frozen.apply(hidden, layers, inputs)
-
-
 class _Frozen(torch.autograd.Function):
+    """Runs the `bypassed` layers forward only."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, layers: Sequence[nn.Module], inputs: dict[str, Any]) -> Tensor:
         hidden = hidden.detach()

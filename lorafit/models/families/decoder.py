@@ -43,9 +43,8 @@ class DecoderConfig(BaseModel):
 
     def shape(self) -> ModelShape:
         specs = tuple(LayerSpec(self.mixer(n), self.feed_forward(n)) for n in range(self.num_hidden_layers))
-        return ModelShape(
-            self.model_type, self.hidden_size, self.vocab_size, self.rms_norm_eps, self.tie_word_embeddings, specs
-        )
+        eps, tied = self.rms_norm_eps, self.tie_word_embeddings
+        return ModelShape(self.model_type, self.hidden_size, self.vocab_size, eps, tied, specs)
 
     def mixer(self, layer: int) -> Attention | Latent | DeltaNet:
         return self.attention(layer)

@@ -313,15 +313,14 @@ class ModelShape:
     def projections(self) -> Iterator[Projection]:
         """Every linear layer that can take an adapter, under its name in the checkpoint."""
         for layer in range(self.layers):
-            yield from self.layer_projections(layer)
+            yield from self._layer_projections(layer)
 
-    def layer_projections(self, layer: int, experts: int | None = None) -> Iterator[Projection]:
-        """Yield one layer's projections, with those of all its routed experts or of the first few."""
+    def _layer_projections(self, layer: int) -> Iterator[Projection]:
         spec = self.specs[layer]
         for stack in spec.mixer.stacks(self.hidden).values():
             yield from self.stack_projections(layer, stack)
         stacks = spec.feed_forward.stacks(self.hidden).values()
-        for expert in range(experts or spec.feed_forward.count) if isinstance(spec.feed_forward, Experts) else ():
+        for expert in range(spec.feed_forward.count) if isinstance(spec.feed_forward, Experts) else ():
             yield from (p for stack in stacks if stack.is_expert for p in self.stack_projections(layer, stack, expert))
         yield from (p for stack in stacks if not stack.is_expert for p in self.stack_projections(layer, stack))
 
