@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from lorafit.cli.main import main
     from lorafit.config.schema import Config
     from lorafit.data.datum import Datum
-    from lorafit.data.pairs import Pair
-    from lorafit.data.rated import Rated
+    from lorafit.data.preferences import Pair, Rated
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
@@ -35,8 +34,7 @@ _MODULES = {
     "cli.main": ("main",),
     "config.schema": ("Config",),
     "backends.protocol": ("StepResult",),
-    "data.pairs": ("Pair",),
-    "data.rated": ("Rated",),
+    "data.preferences": ("Pair", "Rated"),
     "engine.adapter": ("Adapter", "Policy"),
     "data.datum": ("Datum",),
     "engine.engine": ("Engine",),

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from lorafit import processes
-from lorafit.engine.launch.cluster import AGENT
+from lorafit.engine.launch.launcher import AGENT
 from lorafit.noise import hide_library_noise
 from lorafit.plan.gpus import find_gpus
 from tests.fork_server import ForkServer, become, preload, renumber, serve

@@ -16,8 +16,8 @@ from torch.distributed import device_mesh
 
 from lorafit.api.planning import plan_recipe
 from lorafit.config.schema import Config
-from lorafit.engine.launch.cluster import Cluster
 from lorafit.engine.launch.commands import Assignment
+from lorafit.engine.launch.launcher import Cluster
 from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError

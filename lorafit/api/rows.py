@@ -23,8 +23,7 @@ from lorafit.config.engine import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Dataset, Splits
-from lorafit.data.pairs import load_pairs
-from lorafit.data.rated import count_labels, load_rated
+from lorafit.data.preferences import count_labels, load_pairs, load_rated
 from lorafit.data.sft import load_sft
 from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError

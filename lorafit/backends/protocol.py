@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafit.data.packing.packs import Pack
+from lorafit.data.packing import Pack
 from lorafit.kernels.attention_schedule import send
 
 ON_DEVICE = ("tokens", "positions", "predictors", "labels", "sources", "sequence", "index")

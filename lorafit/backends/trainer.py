@@ -28,7 +28,7 @@ from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResu
 from lorafit.backends.sharding import gather_whole, layer_of
 from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
-from lorafit.data.packing.packs import Indices, computed_tokens, make_pack, plan_packs, target_offsets
+from lorafit.data.packing import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
 from lorafit.kernels.compile import compiled, compiler_settings

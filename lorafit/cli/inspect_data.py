@@ -13,7 +13,7 @@ from lorafit.cli.plan_table import show_choices
 from lorafit.config.load import load_config
 from lorafit.config.schema import Config
 from lorafit.data.dataset import Dataset
-from lorafit.data.rated import Rated, count_labels
+from lorafit.data.preferences import Rated, count_labels
 from lorafit.data.statistics import length_histogram, packing_summary
 
 BAR_WIDTH = 40

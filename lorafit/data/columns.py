@@ -154,15 +154,11 @@ class Columns:
         return {key: with_nulls(value) for key, value in self.fields.items() if not isinstance(value, Unreadable)}
 
     def shape(self, shapes: Sequence[str]) -> str:
-        """Returns the first of these leading columns that the row has.
-
-        One that the user has mapped comes before them all.
-        """
+        """Returns the first of these leading columns that the row has. One that the user has mapped comes first."""
         found = [shape for shape in shapes if shape in self.mapped] or [shape for shape in shapes if self.name(shape)]
         if not found:
-            raise BadRow(
-                f"expected a column such as {', '.join(shapes)}, but the row has {self.listed()}. {HOW_TO_MAP}"
-            )
+            expected = ", ".join(shapes)
+            raise BadRow(f"expected a column such as {expected}, but the row has {self.listed()}. {HOW_TO_MAP}")
         return found[0]
 
     def listed(self) -> str:

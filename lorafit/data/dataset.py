@@ -63,7 +63,7 @@ class Dataset[T](Sequence[T]):
     ) -> None:
         self.stores = stores
         self.notes = notes  # sentences on what was cut, dropped or left out
-        self._picks = picks  # into the stores laid end to end
+        self.records = picks  # each example's index in the stores laid end to end; a weighted mixture repeats some
         self._starts = _starts(stores)
         self._decode = decode
         content = "".join(store.fingerprint for store in stores).encode() + picks.astype("<i8").tobytes()
@@ -72,17 +72,12 @@ class Dataset[T](Sequence[T]):
         self.source_fingerprint = hashlib.sha256(sources.encode()).hexdigest()  # of the files, however they are read
 
     def __len__(self) -> int:
-        return len(self._picks)
-
-    @property
-    def records(self) -> Indices:
-        """A number for each example, which its repeats in a weighted mixture share."""
-        return self._picks
+        return len(self.records)
 
     @property
     def lengths(self) -> Indices:
         """How many tokens each example has. No example is read for it."""
-        return np.concatenate([store.lengths for store in self.stores])[self._picks]
+        return np.concatenate([store.lengths for store in self.stores])[self.records]
 
     @property
     def longest(self) -> int:
@@ -96,21 +91,21 @@ class Dataset[T](Sequence[T]):
         firsts = np.cumsum([0, *(len(store.identities) for store in self.stores)])
         rows = np.concatenate([first + store.row_numbers() for first, store in zip(firsts, self.stores, strict=False)])
         # A weighted mixture repeats rows, and each repeat is shuffled by itself.
-        by_record = np.argsort(self._picks, kind="stable")
+        by_record = np.argsort(self.records, kind="stable")
         repeats = np.empty_like(by_record)
-        repeats[by_record] = np.arange(len(self)) - self._picks[by_record].searchsorted(self._picks[by_record])
-        return replace(order, groups=np.unique(rows[self._picks] + repeats * firsts[-1], return_inverse=True)[1])
+        repeats[by_record] = np.arange(len(self)) - self.records[by_record].searchsorted(self.records[by_record])
+        return replace(order, groups=np.unique(rows[self.records] + repeats * firsts[-1], return_inverse=True)[1])
 
     def sample(self, count: int | None) -> "Dataset[T]":
         """Returns at most `count` of the examples, and the same ones every time."""
         kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
-        return Dataset(self.stores, self._picks[kept], self._decode, self.notes)
+        return Dataset(self.stores, self.records[kept], self._decode, self.notes)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        store = int(np.searchsorted(self._starts, self._picks[index], side="right")) - 1
-        return self._decode(self.stores[store][self._picks[index] - self._starts[store]])
+        store = int(np.searchsorted(self._starts, self.records[index], side="right")) - 1
+        return self._decode(self.stores[store][self.records[index] - self._starts[store]])
 
 
 @dataclass(frozen=True)

@@ -50,10 +50,7 @@ class EncodingJob:
     settings: list[Any]  # whatever else the encoder's result depends on
 
     def key(self) -> str:
-        """Returns a hash of all that decides the result.
-
-        That includes our own code, so a corrected reading takes effect.
-        """
+        """Hashes all that decides the result. That includes our own code, so that a bug fix takes effect."""
         code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
         table = [self.table.name, self.table.files, self.table.fingerprint]
         reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]

@@ -91,9 +91,8 @@ class _PromptEncoder:
         extra = json.dumps([text, dict(sorted(_reward_columns(row, column, worked).items()))], default=str)
         restated = json.dumps([asked, [] if self.tools else conversation.tools, conversation.variables], default=str)
         identity = b"" if self.needs_prompt else extra.encode()  # an environment makes its task from the columns
-        return Encoded(
-            [TokenRecord(tokens, is_target, extra.encode(), restated.encode(), identity)], [len(tokens)], notes
-        )
+        record = TokenRecord(tokens, is_target, extra.encode(), restated.encode(), identity)
+        return Encoded([record], [len(tokens)], notes)
 
     def decode(self, record: TokenRecord) -> Prompt:
         (text, columns), (messages, tools, variables) = json.loads(record.extra), json.loads(record.restated)

@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -106,6 +106,15 @@ def measure(value: Any, depth: int = 0) -> int:
     if size > MAX_CHARACTERS:
         raise BadRow(TOO_LARGE)
     return size
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yields every value that is nested in lists and objects."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
 
 
 def check_depth(container: dict[str, Any] | list[Any], depth: int = 0) -> None:

@@ -141,11 +141,9 @@ class SftEncoder:
         mask = row.at("attention_mask")
         real = np.array([1] * len(ids) if mask is None else _whole_numbers(mask, "attention_mask", len(ids))) != 0
         tokens = self.renderer.checked(ids, "input_ids has")
-        for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
+        for at, (token, label) in enumerate(zip(ids, labels, strict=True)):
             if label not in (token, NO_LOSS):
-                raise BadRow(
-                    f"labels[{index}] is {label}, and should be input_ids' {token} or -100: do not shift labels"
-                )
+                raise BadRow(f"labels[{at}] is {label}, and should be input_ids' {token} or -100: do not shift labels")
         is_target = np.array(labels) != NO_LOSS
         for name in TARGET_MASKS:
             if (mask := row.at(name)) is not None:
@@ -211,10 +209,7 @@ def _read_chat(row: Columns, shape: str, events: list[str], is_judged: bool) -> 
 
 
 def _only_grows(messages: list[Message], turn: int) -> bool:
-    """Returns whether later prompts are longer than this turn's.
-
-    A tool loop loses its reasoning when the user speaks.
-    """
+    """Whether later prompts are longer than this turn's. A tool loop loses its reasoning when the user speaks."""
     earlier = takewhile(lambda message: message["role"] != "user", reversed(messages[:turn]))
     has_reasoning = any("reasoning_content" in message or "</think>" in message["content"] for message in earlier)
     return not has_reasoning or all(message["role"] != "user" for message in messages[turn:])

@@ -9,17 +9,14 @@ import numpy as np
 
 from lorafit.config.schema import Config
 from lorafit.data.dataset import Dataset
-from lorafit.data.packing.packs import plan_packs
-from lorafit.data.pairs import as_examples
+from lorafit.data.packing import plan_packs
+from lorafit.data.preferences import as_examples
 
 SAMPLED_EXAMPLES = 1000
 
 
 def length_histogram(rows: Dataset[Any]) -> list[tuple[int, int, int]]:
-    """Returns the least and most tokens of each bin, and its count.
-
-    Bins end at powers of two, as `max_length` tends to.
-    """
+    """Returns the least and most tokens of each bin, and its count. Each bin ends at a power of two."""
     lengths = np.concatenate([store.uncut_lengths for store in rows.stores])
     powers = np.ceil(np.log2(lengths.clip(min=1))).astype(int)
     counts = np.bincount(powers)

@@ -144,6 +144,7 @@ class Store(Tally):
         self._restated = _mapped(folder / "restated", np.uint8)
         self._line_ends = np.flatnonzero(self._restated == ord("\n"))
         self._index = _mapped(folder / "index", np.int64).reshape(-1, 3)
+        self.lengths = self._index[:, 0]
         self._ends = self._index[:, :2].cumsum(axis=0)
 
     def __len__(self) -> int:
@@ -159,10 +160,6 @@ class Store(Tally):
         if not len(self._line_ends):
             return b""
         return self._restated[self._line_ends[index - 1] + 1 if index else 0 : self._line_ends[index]].tobytes()
-
-    @property
-    def lengths(self) -> NDArray[np.integer]:
-        return self._index[:, 0]
 
     def row_numbers(self) -> NDArray[np.integer]:
         """Returns the number of the kept row that each record came from. A piece of a text counts as a row."""

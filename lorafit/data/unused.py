@@ -12,7 +12,7 @@ from uuid import UUID
 
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_media, spells_messages
 from lorafit.data.labels import USE_KTO, rating_column
-from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank, words_in
+from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank, leaves, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
 BOOKKEEPING = {
@@ -100,12 +100,8 @@ def _is_shown(value: Any, row: Columns) -> bool:
     return not isinstance(value, Unreadable) and all(text.strip() in asked for text in _strings(value))
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-    elif value is not None:
-        yield str(value)
+def _strings(value: Any) -> list[str]:
+    return [str(leaf) for leaf in leaves(value) if leaf is not None]
 
 
 def _may_matter(name: str, value: Any, row: Columns) -> bool:

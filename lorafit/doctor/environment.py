@@ -73,9 +73,8 @@ def _devices(gpus: list[Gpu]) -> Iterator[Finding]:
         yield Finding("driver", "did not start", " ".join(cuda_problems(gpus)), is_fault=True)
     elif not gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        yield Finding(
-            "GPU", "none: runs use the CPU" + ("" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})")
-        )
+        why = "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible})"
+        yield Finding("GPU", f"none: runs use the CPU{why}")
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:

@@ -12,8 +12,7 @@ import torch
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.engine import EngineSettings
 from lorafit.doctor.checks import EXPERTS, MODELS, PATIENCE, Check, CheckResult, TrainingCheck
-from lorafit.doctor.reference import save_model
-from lorafit.doctor.training import TrainingChecker
+from lorafit.doctor.training import TrainingChecker, save_model
 from lorafit.kernels.check import TOLERANCE, KernelFinding
 from lorafit.kernels.choice import ADA, capability_of
 from lorafit.plan.planner import make_plan

@@ -10,9 +10,8 @@ from typing import Any
 
 from lorafit.config.engine import EngineSettings, RolloutConfig
 from lorafit.doctor.checks import DENSE, PATIENCE, Check, CheckResult
-from lorafit.engine.launch.cluster import Cluster
-from lorafit.engine.launch.commands import Assignment
-from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.commands import Assignment, Failure
+from lorafit.engine.launch.launcher import Cluster
 from lorafit.engine.launch.nodes import Nodes
 from lorafit.errors import InputError, RunError
 from lorafit.plan.planner import make_plan

@@ -1,34 +1,120 @@
-"""Takes a few steps at one layout, and compares them with those of transformers."""
+"""Takes a few steps with a tiny random model at one layout, and compares them with transformers' on the CPU.
 
+Every rank and every machine draws the same numbers. The reference runs autograd through W + BA, on one unpacked
+sequence at a time.
+"""
+
+import string
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.build import build_trainer
-from lorafit.config.engine import EngineSettings
-from lorafit.doctor.checks import CheckResult, TrainingCheck
-from lorafit.doctor.reference import (
-    LONG,
-    LR,
-    OPTIMIZER,
-    TrainingOutcome,
-    random_adapter,
-    random_batches,
-    train_reference,
-)
+from lorafit.config.engine import AdamSettings, EngineSettings
+from lorafit.data.datum import Datum
+from lorafit.doctor.checks import MODELS, CheckResult, TrainingCheck
 from lorafit.plan.layout import AXES
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import make_plan
 from lorafit.world import World
+
+STEPS = 3
+LONG = 1100  # enough for a GPU to take another attention kernel than it does for short examples
+# An eps above the gradients keeps an update proportional to them. With a usual one Adam's first updates are all sign,
+# and rounding in a gradient near zero would move a weight by the whole rate.
+LR, OPTIMIZER = 0.05, AdamSettings(eps=0.1, weight_decay=0.1)
 
 FIGURES = ("loss", "gradient", "update")
 FLOAT32_LIMIT = 1e-4
 # In bf16, the gradient and the update may be this many times as far from float32 as transformers' own in bf16 are.
 # The loss is a mean in which errors cancel by chance, so it has a fixed limit.
 BF16_MULTIPLE, BF16_LOSS_LIMIT = 2, 1e-3
+
+
+def save_model(name: str, folder: Path) -> None:
+    """Its weights are bf16 numbers, so that every dtype has the same base."""
+    model, random = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name])), np.random.default_rng(0)
+    for key, tensor in model.state_dict().items():
+        # Large weights and uneven norms, so that a wrong head order or a skipped tensor shows.
+        tensor.copy_(torch.from_numpy(random.normal("norm" in key, 0.07, tensor.shape)))
+    model.bfloat16().save_pretrained(folder)
+    _character_tokenizer().save_pretrained(folder)
+
+
+def random_adapter(spec: AdapterSpec) -> dict[str, Tensor]:
+    """Its B is not zero, since that would hide most faults."""
+    random = np.random.default_rng(1)
+    return {name: torch.from_numpy(random.normal(0, 0.04, shape)).float() for name, shape in spec.shapes().items()}
+
+
+def random_batches(long: bool) -> list[list[Datum]]:
+    """Each batch has uneven lengths, and three examples that share a prompt."""
+    random, vocabulary, batches = np.random.default_rng(2), MODELS["dense"]["vocab_size"], []
+    for _ in range(STEPS):
+        lengths = [*random.integers(4, 40, size=6), *[LONG] * long]
+        prompt, rows = random.integers(vocabulary, size=21), [random.integers(vocabulary, size=n) for n in lengths]
+        rows[:3] = [np.append(prompt, row) for row in rows[:3]]
+        batches.append([Datum(row, np.arange(len(row)) >= len(row) // 3) for row in rows])
+    return batches
+
+
+def _character_tokenizer() -> PreTrainedTokenizerFast:
+    tokenizer = Tokenizer(models.WordLevel({text: n for n, text in enumerate(["</s>", *string.printable])}, "</s>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+    template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
+
+
+class TrainingOutcome(NamedTuple):
+    losses: list[float]
+    gradients: dict[str, Tensor]  # Adam's first moment: a weighted sum of all the steps' gradients
+    updates: dict[str, Tensor]  # from the first values to the last
+
+
+def train_reference(
+    folder: Path, dtype: torch.dtype, spec: AdapterSpec, start: dict[str, Tensor], batches: list[list[Datum]]
+) -> TrainingOutcome:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    adapter = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}
+    optimizer = torch.optim.AdamW(adapter.values(), LR, OPTIMIZER.betas, OPTIMIZER.eps, OPTIMIZER.weight_decay)
+    losses = []
+    for batch in batches:
+        weights = _merged(model, spec, adapter)
+        loss = -torch.cat([_logprobs(model, weights, datum) for datum in batch]).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    gradients = {name: optimizer.state[tensor]["exp_avg"] for name, tensor in adapter.items()}
+    return TrainingOutcome(losses, gradients, {name: tensor.detach() - start[name] for name, tensor in adapter.items()})
+
+
+def _merged(model: Any, spec: AdapterSpec, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
+    weights = {name: weight.detach().to(torch.float32, copy=True) for name, weight in model.named_parameters()}
+    for module, site in spec.sites.items():
+        update = site.scale * adapter[site.b_name] @ adapter[site.a_name]
+        if not site.projection.is_expert:
+            weights[f"{module}.weight"] += update
+            continue
+        # transformers stacks a layer's experts, each with its gate above its up.
+        experts, index, leaf = module.rsplit(".", 2)
+        stack = weights[f"{experts}.{'down_proj' if leaf == 'down_proj' else 'gate_up_proj'}"]
+        first = len(update) if leaf == "up_proj" else 0
+        stack[int(index), first : first + len(update)] += update
+    return {name: weight.to(model.dtype) for name, weight in weights.items()}
+
+
+def _logprobs(model: Any, weights: dict[str, Tensor], datum: Datum) -> Tensor:
+    tokens = torch.from_numpy(datum.tokens)
+    logits = torch.func.functional_call(model, weights, (tokens[None],), {"use_cache": False}).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[torch.from_numpy(datum.is_target[1:]), 0]
 
 
 class TrainingChecker:

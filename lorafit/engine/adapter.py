@@ -24,8 +24,7 @@ from lorafit.data.chat.template import Tools
 from lorafit.data.datum import Datum, token_ids
 from lorafit.data.prompts import render_prompt
 from lorafit.data.sft import render_row
-from lorafit.engine.arguments import check_count, check_number
-from lorafit.engine.batch import Batch
+from lorafit.engine.arguments import Batch, check_count, check_number
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
@@ -39,6 +38,7 @@ from lorafit.sampling.protocol import Completion, Request
 
 PROBE_TOKENS = 64
 SAVED_SECTIONS = {"model", "lora", "optimizer", "train", "data"}
+FROZEN = "This adapter is frozen: it can be scored, sampled and exported, but not trained or saved."
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,12 @@ class Policy:
 
     @property
     def renderer(self) -> Renderer:
-        """The engine's, unless the adapter was loaded with a template of its own."""
+        """This is the engine's renderer, unless the adapter was loaded with a template of its own."""
         return self._renderer or self._session.renderer
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """With the chat template that an export of this policy gets."""
+        """The tokenizer has the chat template that an export of this policy gets."""
         return self.renderer.tokenizer
 
     def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
@@ -100,11 +100,10 @@ class Policy:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("prompts: give a list of lists of token ids; engine.tokenizer makes them from text")
         rollout, room = self.settings.rollout, self.settings.data.max_length
-        entropy = (
-            [self.settings.train.seed, next(self._session.samplings)]
-            if seed is None
-            else [check_count("seed", seed, 0)]
-        )
+        if seed is None:
+            entropy = [self.settings.train.seed, next(self._session.samplings)]
+        else:
+            entropy = [check_count("seed", seed, 0)]
         requests = []
         for number, prompt in enumerate(prompts):
             tokens = token_ids(prompt, f"prompts[{number}]").tolist()
@@ -125,7 +124,7 @@ class Policy:
 
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
-        """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
+        """Inside the block, the sampler has these weights as they are now, and a colocated one has the GPUs."""
         with self._session.serving(self._handle) as sampler:
             yield sampler
 
@@ -242,7 +241,7 @@ class Adapter(Policy):
 
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
-        """Meanwhile the sampler has these weights as they are now, and a colocated one has the GPUs."""
+        """Inside the block, the sampler has these weights as they are now, and a colocated one has the GPUs."""
         if self.spec.dora and self._session.plan.settings.rollout.merge_lora is False:
             raise InputError("rollout.merge_lora: the sampler takes DoRA only merged. Set it to true.")
         with super().serving() as sampler:
@@ -299,9 +298,7 @@ class Adapter(Policy):
 
     def _require_trainable(self) -> None:
         if not self.trainable:
-            raise InputError(
-                "This adapter is frozen: it can be scored, sampled and exported, but not trained or saved."
-            )
+            raise InputError(FROZEN)
 
 
 def _differentiated(loss: OwnLoss, logprobs: Tensor, data: Sequence[Datum]) -> tuple[float, dict[str, float], Tensor]:

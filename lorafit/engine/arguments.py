@@ -1,9 +1,18 @@
-"""Checks of a verb's arguments. They run in the caller's process: on the ranks, a wrong one would end the engine."""
+"""Checks a verb's arguments, and puts its Datums in the flat form in which they go to the ranks.
+
+This runs in the caller's process. On the ranks, a wrong argument would end the engine.
+"""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lorafit.data.datum import Datum, Floats, check_vocabulary
 from lorafit.errors import InputError
 
 
@@ -17,3 +26,41 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, Integral) or not least <= int(value) < 2**63:
         raise InputError(f"{name}: give a whole number from {least}, not {value!r}")
     return int(value)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Data end to end. A few long arrays are much quicker to send than many short ones."""
+
+    tokens: NDArray[np.int32]
+    is_target: NDArray[np.bool_]
+    lengths: list[int]
+    groups: list[int | None]
+    inputs: dict[str, Floats]  # an entry for each target; the weights are among them
+
+    @classmethod
+    def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int) -> "Batch":
+        if not isinstance(data, Sequence) or not data or not all(isinstance(datum, Datum) for datum in data):
+            raise InputError("data: give a list of at least one lorafit.Datum")
+        for number, datum in enumerate(data):
+            if (size := len(datum)) > max_length:
+                raise InputError(f"data[{number}]: has {size} tokens, and the engine's max_length is {max_length}")
+            if different := datum.inputs.keys() ^ data[0].inputs.keys():
+                raise InputError(f"data[{number}]: give the input `{min(different)}` to every Datum, or to none")
+        tokens = np.concatenate([datum.tokens for datum in data])
+        if tokens.min() < 0 or tokens.max() >= vocabulary:
+            for number, datum in enumerate(data):
+                check_vocabulary(datum.tokens, vocabulary, f"data[{number}]")
+        is_target = np.concatenate([datum.is_target for datum in data])
+        inputs = {name: np.concatenate([datum.inputs[name] for datum in data]) for name in data[0].inputs}
+        inputs["weights"] = np.concatenate([datum.weights for datum in data])[is_target]
+        return cls(tokens.astype(np.int32), is_target, list(map(len, data)), [datum.group for datum in data], inputs)
+
+    def data(self) -> list[Datum]:
+        """The Datums with weight 1 on each target. Their own weights stay in `inputs`, for the loss."""
+        ends = np.cumsum(self.lengths).tolist()
+        places = [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
+        return [
+            Datum(self.tokens[at], self.is_target[at], group=group)
+            for at, group in zip(places, self.groups, strict=True)
+        ]

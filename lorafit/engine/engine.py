@@ -18,7 +18,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools
 from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
-from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.commands import Failure
 from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.session import Session
 from lorafit.engine.settings import adapter_settings, engine_plan

@@ -19,21 +19,20 @@ from torch.nn.functional import logsigmoid
 from lorafit.backends.protocol import LossFn, Targets
 from lorafit.config.engine import DpoLoss, Smoothing
 from lorafit.data.datum import Floats
-from lorafit.engine.batch import Batch
+from lorafit.engine.arguments import Batch
 from lorafit.errors import InputError
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
-type Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+type LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
+type Loss = Callable[..., LossAndMetrics]
 
 
-def cross_entropy(targets: Targets, weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def cross_entropy(targets: Targets, weights: Tensor) -> LossAndMetrics:
     return -(weights * targets.logprobs).sum(), {}
 
 
-def linearized(
-    targets: Targets, gradient: Tensor, *, value: float, metrics: Mapping[str, float]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def linearized(targets: Targets, gradient: Tensor, *, value: float, metrics: Mapping[str, float]) -> LossAndMetrics:
     """Stands in for a loss that the caller computed, with its `value`, `metrics` and `gradient` in the log-probs."""
     logprobs, share = targets.logprobs, len(targets.logprobs) / max(targets.batch_tokens, 1)
     shares = {name: logprobs.new_full((), total * share, dtype=torch.float64) for name, total in metrics.items()}
@@ -56,7 +55,7 @@ def policy(
     kl_coef: NonNegativeFloat = 0.0,
     kl_cap: PositiveFloat | None = None,
     tis_cap: PositiveFloat | None = 2.0,
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> LossAndMetrics:
     """The clipped policy-gradient loss of PPO, GRPO, DAPO, GSPO and CISPO.
 
     It departs from the papers twice. Each token's term is multiplied by its truncated importance weight, which is the
@@ -113,7 +112,7 @@ def dpo(
     beta: PositiveFloat = 0.1,
     variant: DpoLoss = "sigmoid",
     label_smoothing: Smoothing = 0.0,
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> LossAndMetrics:
     """The losses of direct preference optimisation, as TRL defines them.
 
     The batch holds each pair's chosen sequence and then its rejected one. The two share a group, so a micro-batch has
@@ -138,7 +137,7 @@ def dpo(
 
 def pair_losses(
     logprobs: Tensor, reference: Tensor, lengths: Tensor, beta: float, variant: DpoLoss, label_smoothing: float
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> LossAndMetrics:
     """Returns each pair's loss and metrics, from [pairs, 2] sums over the targets of its chosen and rejected side."""
     ratios = logprobs - reference
     chosen, rejected = (ratios if variant == "sigmoid" else ratios / lengths).unbind(1)
@@ -165,8 +164,6 @@ def check_pairs(batch: Batch, options: Mapping[str, Any]) -> None:
 
 
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy, "dpo": dpo}
-CHECKS: dict[Loss, Callable[[Batch, Mapping[str, Any]], None]] = {dpo: check_pairs}  # what else a loss needs of a call
-NEEDS_INPUT = {"kl_coef": "reference"}  # options that have no effect without an input
 
 
 def named_loss(name: str) -> Loss:
@@ -187,14 +184,14 @@ def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dic
         place = "as a keyword" if missing[0] in types else "in the inputs of each Datum"
         raise InputError(f"loss: {name} needs `{missing[0]}` {place}")
     for option, value in options.items():
-        if value and option in NEEDS_INPUT and NEEDS_INPUT[option] not in inputs:
-            raise InputError(f"{option}: has no effect without `{NEEDS_INPUT[option]}` in the inputs of each Datum")
+        if value and option == "kl_coef" and "reference" not in inputs:
+            raise InputError("kl_coef: has no effect without `reference` in the inputs of each Datum")
         try:
             checked[option] = types[option].validate_python(value)
         except ValidationError as error:
             raise InputError(f"{option}: {error.errors()[0]['msg']}, not {value!r}") from None
-    if loss in CHECKS:
-        CHECKS[loss](batch, checked)
+    if loss is dpo:
+        check_pairs(batch, checked)
     return checked
 
 
@@ -204,7 +201,7 @@ def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], d
     if device.type == "cuda":  # a copy from pinned memory does not wait for the work already queued
         tensors = {name: values.pin_memory().to(device, non_blocking=True) for name, values in tensors.items()}
 
-    def loss_fn(targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss_fn(targets: Targets) -> LossAndMetrics:
         value, metrics = loss(targets, **{name: values[targets.index] for name, values in tensors.items()}, **options)
         if targets.entropy is not None:
             metrics["entropy"] = targets.entropy.sum() / max(targets.batch_tokens, 1)

@@ -18,10 +18,10 @@ from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
 from lorafit.config.engine import EngineSettings, LoraConfig, about_teacher
 from lorafit.data.datum import Floats
-from lorafit.engine.batch import Batch
+from lorafit.engine.arguments import Batch
 from lorafit.engine.launch.commands import Refused
 from lorafit.engine.losses import Loss, bind
-from lorafit.engine.relay import RelayServer
+from lorafit.engine.sampler import RelayServer
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.plan.plan import Plan

@@ -12,11 +12,9 @@ from weakref import WeakValueDictionary
 
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
-from lorafit.engine.batch import Batch
-from lorafit.engine.launch.commands import Ranks
-from lorafit.engine.launch.launcher import Launcher
-from lorafit.engine.relay import Relay
-from lorafit.engine.sampler import Sampler
+from lorafit.engine.arguments import Batch
+from lorafit.engine.launch.launcher import Cluster, Launcher
+from lorafit.engine.sampler import Relay, Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
@@ -68,7 +66,7 @@ class Session:
         return self._launcher.plan
 
     @property
-    def ranks(self) -> Ranks:
+    def ranks(self) -> Cluster:
         return self._launcher.ranks
 
     @property
@@ -100,9 +98,8 @@ class Session:
             return self.plan.shape.vocab
         from transformers import AutoConfig  # a config.json may leave the size to its class's default
 
-        config = AutoConfig.from_pretrained(
-            self.model_folder, trust_remote_code=self.plan.settings.model.trust_remote_code
-        )
+        trusted = self.plan.settings.model.trust_remote_code
+        config = AutoConfig.from_pretrained(self.model_folder, trust_remote_code=trusted)
         return config.get_text_config(decoder=True).vocab_size
 
     @cached_property

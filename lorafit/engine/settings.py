@@ -47,15 +47,14 @@ def engine_plan(
         raise InputError(*problems)
     samples = sections.get("rollout") is not None
     group_size = USUAL_GROUP if samples else 1
+    max_new_tokens = min(RolloutConfig().max_new_tokens, max_length - 1)
     keywords = {
         **sections,
         "model": _named(model),
         "teacher": _named(sections.get("teacher")),
         "lora": {"rank": max_rank},
         "data": _over({"max_length": max_length}, sections.get("data")),
-        "rollout": _over(
-            {"max_new_tokens": min(RolloutConfig().max_new_tokens, max_length - 1)}, sections.get("rollout")
-        ),
+        "rollout": _over({"max_new_tokens": max_new_tokens}, sections.get("rollout")),
         "output_dir": scratch,
         "usage": Usage(
             step_sequences=AMPLE_BATCH * group_size,

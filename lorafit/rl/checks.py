@@ -43,9 +43,8 @@ class _Probe:
         with adapter.serving() as sampler:
             engines = sampler.engines
             chosen = [prompts[n // engines % len(prompts)].tokens[-PROMPT_TOKENS:] for n in range(PROMPTS * engines)]
-            groups = sampler.sample(
-                [Request(each, COMPLETIONS, limit, n, temperature) for n, each in enumerate(chosen)]
-            )
+            requests = [Request(tokens, COMPLETIONS, limit, seed, temperature) for seed, tokens in enumerate(chosen)]
+            groups = sampler.sample(requests)
         data = [
             Datum(prompt + completion.tokens, [0] * len(prompt) + [1] * len(completion.tokens))
             for prompt, group in zip(chosen, groups, strict=True)

@@ -14,7 +14,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import LAST, REPLY, Tools
 from lorafit.data.prompts import Prompt
 from lorafit.models.tokenizer import Tokenizer
-from lorafit.rl.answers import opens_reasoning
+from lorafit.rl.built_in import opens_reasoning
 from lorafit.rl.episode import Episode, Turn
 from lorafit.rl.replies import ParsedReply, ReplyParser
 from lorafit.sampling.protocol import Completion
@@ -67,10 +67,8 @@ class Dialogue:
             self.episode.asked = _extended(self.episode.asked, addition)
 
     def add_reply(self, completion: Completion) -> ParsedReply:
-        codec, episode = self._codec, self.episode
-        [episode.text] = completion_texts(
-            codec.tokenizer, [completion.tokens], codec.stop_ids, codec.config.rollout.stop
-        )
+        codec, episode, stop_strings = self._codec, self.episode, self._codec.config.rollout.stop
+        [episode.text] = completion_texts(codec.tokenizer, [completion.tokens], codec.stop_ids, stop_strings)
         episode.starts_in_reasoning = opens_reasoning(codec.tokenizer.decode(self.tokens[-PROMPT_END:]))
         episode.turns.append(Turn(self.tokens[self._known :], completion, continues=self._known > 0))
         episode.response_ids += completion.tokens
@@ -136,7 +134,7 @@ class Dialogue:
             reply = {"role": "assistant", "content": "", "tool_calls": marked}
         whole = self._render([*self._escaped[: len(self.episode.asked)], reply, *map(self._hidden, observations)])
         text = whole.split(LAST, len(calls) if calls else 1)[-1]
-        if end := codec.template.ends and codec.template.ends.pattern.search(text):
+        if end := codec.template.ends.pattern.search(text):
             text = text[end.end() if last in codec.stop_ids else end.start() :]
         return codec.encode(text)
 

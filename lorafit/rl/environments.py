@@ -23,15 +23,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.rl.failures import CallFailure, Retries
 from lorafit.rl.hosted import Interface, Output, create, invoke, preload
 from lorafit.rl.replies import ReplyParser
-from lorafit.rl.sandbox import (
-    IMPORT_SECONDS,
-    NO_ROOM,
-    CodeWorker,
-    NeverBegan,
-    ProcessEnded,
-    TimedOut,
-    loading_failure,
-)
+from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, CodeWorker, NeverBegan, ProcessEnded, TimedOut, loading_failure
 
 SPARE_DESCRIPTORS = 32  # Episodes leave this many free for the rest of the run.
 STARTS, PAUSE = 5, 1.0  # While no episode has a process, a start is tried this often, these seconds apart.

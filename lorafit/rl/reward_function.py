@@ -88,9 +88,8 @@ def read_outcome(result: Any, may_abstain: bool) -> Outcome:
         logged = {str(name): n for name, item in result.items() if name != "score" and (n := _finite(item)) is not None}
         result = result["score"]
     if result is None or math.isnan(_number(result) or 0):
-        return (
-            Verdict(None, logged) if may_abstain else CallFailure(f"returned {result}, which is no score", "elsewhere")
-        )
+        no_score = CallFailure(f"returned {result}, which is no score", "elsewhere")
+        return Verdict(None, logged) if may_abstain else no_score
     if (value := _finite(result)) is None:
         return CallFailure(f"returned {reprlib.repr(result)}, not a finite number")
     return Verdict(value, logged)

@@ -27,6 +27,7 @@ type Part = tuple[int, ...]  # the places of some episodes
 ASYNC_CALLS = 32  # A process has this many async calls in flight.
 WAITING_JOBS = 256  # Each job holds a thread while it waits to be tried again.
 BRIEFLY = 0.05  # A batch whose service fails for this share of grpo.retry_timeout is then called in parts.
+NOT_A_NUMBER = CallFailure("returned a list, not a number")
 WRONG_COUNT = CallFailure("did not return one reward for each completion")
 
 
@@ -65,9 +66,8 @@ class Rewards:
         episode.reward_parts = values | logged
         if episode.environment_reward is not None:
             episode.reward_parts["environment"] = episode.environment_reward
-        if failures := [
-            self._explained(label, each) for label, each in outcomes.items() if isinstance(each, CallFailure)
-        ]:
+        failures = [self._explained(label, each) for label, each in outcomes.items() if isinstance(each, CallFailure)]
+        if failures:
             # Another reward's outage does not excuse a failure that the completion may have caused.
             episode.fail(min(failures, key=lambda each: each.cause != "completion"), self._grpo.leave_out_failures)
         elif outcomes and not values and episode.environment_reward is None:
@@ -186,9 +186,7 @@ class Caller:
         rows = style.rows(episodes)
         if not style.is_batch:
             results = self._run_all(self._send, list(map(style.keywords, rows)), retries)
-            return [
-                CallFailure("returned a list, not a number") if isinstance(each, list) else each for each in results
-            ]
+            return [NOT_A_NUMBER if isinstance(each, list) else each for each in results]
 
         def send(parts: Sequence[Part]) -> list[Result]:
             results = self._send([style.batch_keywords([rows[n] for n in part], state) for part in parts])

@@ -47,9 +47,8 @@ class Rollouts:
             self._rewards = Rewards(grpo, column_names(chain(run.rows, run.held_out)), run.folder.logs / "rewards.log")
             stack.callback(self._rewards.close)
             tools, log_file = first.conversation.tools, run.folder.logs / "tools.log"
-            self._runner = EpisodeRunner(
-                run.config, run.engine.renderer, tools, log_file, self._rewards.reads_environments
-            )
+            keeps_attributes = self._rewards.reads_environments
+            self._runner = EpisodeRunner(run.config, run.engine.renderer, tools, log_file, keeps_attributes)
             stack.pop_all()
 
     def sample(

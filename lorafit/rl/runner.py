@@ -86,9 +86,8 @@ class EpisodeRunner:
         except EpisodeFailed as error:
             episode.fail(error.failure, grpo.leave_out_failures)
         except BadRow as error:  # The chat template refused what the model wrote, or what `reset` returned.
-            episode.fail(
-                CallFailure(str(error), "completion" if episode.turns else "elsewhere"), grpo.leave_out_failures
-            )
+            failure = CallFailure(str(error), "completion" if episode.turns else "elsewhere")
+            episode.fail(failure, grpo.leave_out_failures)
 
     def _sample(self, dialogue: Dialogue, member: int, sampler: Sampler, opening: Opening | None) -> Completion:
         turn = len(dialogue.episode.turns)

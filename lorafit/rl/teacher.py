@@ -43,12 +43,10 @@ class Teacher:
             if distill.kind == "server":
                 server = stack.enter_context(closing(Server(distill.teacher, config.rollout.timeout)))
                 self._model = ServerTeacher(server, config, engine.tokenizer)
+                stops = self._model.stops(engine.tokenizer)
             else:
                 assert engine.teacher is not None
-                self._model = engine.teacher
-            stops = (
-                self._model.stops(engine.tokenizer) if isinstance(self._model, ServerTeacher) else teacher_stops(config)
-            )
+                self._model, stops = engine.teacher, teacher_stops(config)
             self._other_stops = {token: stops.instead_of(token) for token in engine.stop_ids}
             self._resources = stack.pop_all()
 

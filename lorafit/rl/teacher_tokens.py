@@ -25,10 +25,8 @@ class Stops:
 
     @classmethod
     def of(cls, renderer: Renderer) -> "Stops":
-        ends = renderer.template.ends
-        ids = set(
-            renderer.template.tokenizer.convert_tokens_to_ids([token for token in (ends.reply, ends.call) if token])
-        )
+        tokenizer, ends = renderer.template.tokenizer, renderer.template.ends
+        ids = set(tokenizer.convert_tokens_to_ids([token for token in (ends.reply, ends.call) if token]))
         stops = set(renderer.prompting.stop_ids)
         return cls(ids & stops, stops - ids)
 
@@ -42,9 +40,8 @@ def teacher_stops(config: Config) -> Stops:
     distill = config.distill
     assert distill.teacher is not None
     is_adapter = distill.kind == "adapter"
-    path, revision = (
-        (config.model.path, config.model.revision) if is_adapter else (distill.teacher, distill.teacher_revision)
-    )
+    path = config.model.path if is_adapter else distill.teacher
+    revision = config.model.revision if is_adapter else distill.teacher_revision
     model = ModelConfig(path=path, revision=revision, trust_remote_code=config.model.trust_remote_code)
     lora = LoraConfig(from_adapter=distill.teacher if is_adapter else None)
     with about_teacher():
@@ -57,11 +54,8 @@ def with_teacher_stops(student: Renderer, config: Config) -> Renderer:
     if config.distill.kind == "server" or student.tokenizer is None:
         return student
     prompting, untrained = student.prompting, student.tokenizer.convert_tokens_to_ids(student.prompting.untrained)
-    more = sorted(
-        token
-        for token in teacher_stops(config).ends - {*prompting.stop_ids, *untrained}
-        if token < len(student.tokenizer)
-    )
+    new_ends = teacher_stops(config).ends - {*prompting.stop_ids, *untrained}
+    more = sorted(token for token in new_ends if token < len(student.tokenizer))
     return Renderer(student.model, student.tokenizer, prompting.but(stop_ids=[*prompting.stop_ids, *more]))
 
 

@@ -11,13 +11,12 @@ from typing import NoReturn
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
-from lorafit.sampling.buckets import Part
 from lorafit.sampling.protocol import LocalSampler, Request
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.sampling.vllm.external_server import join_servers
 from lorafit.sampling.vllm.managed_server import start_servers
 from lorafit.sampling.vllm.sampler import VllmSampler
-from lorafit.sampling.weights import Extent
+from lorafit.sampling.weights import Extent, Part
 from lorafit.world import World
 
 log = logging.getLogger(__name__)

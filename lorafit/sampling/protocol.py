@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from lorafit.adapters.spec import AdapterSpec, Projection
-    from lorafit.sampling.buckets import Part
-    from lorafit.sampling.weights import Extent
+    from lorafit.sampling.weights import Extent, Part
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from lorafit.data.datum import Datum
-from lorafit.data.packing.balance import share_out
-from lorafit.data.packing.packs import computed_tokens, make_pack, plan_packs, target_offsets
+from lorafit.data.packing import computed_tokens, make_pack, plan_packs, share_out, target_offsets
 from lorafit.errors import InputError
 from tests.trees import distinct_tokens, random_forest
 

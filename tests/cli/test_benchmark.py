@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lorafit.benchmark.work import answer_groups, long_sequence, mixed_lengths, short_examples, tool_calls
-from lorafit.data.packing.packs import computed_tokens, plan_packs
+from lorafit.data.packing import computed_tokens, plan_packs
 from lorafit.kernels.attention_schedule import CUDNN_FROM
 from tests.commands import invoke
 

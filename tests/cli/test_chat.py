@@ -21,7 +21,7 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.models.prompting import Prompting
 from lorafit.runs.trained import open_trained
-from lorafit.sampling import standalone
+from lorafit.sampling import transformers_model
 from lorafit.sampling.protocol import Completion
 from tests.adapters.test_export import assert_gives, export, save_step
 from tests.commands import Launched, make_project, train_here
@@ -148,7 +148,7 @@ def test_a_moved_base_is_named_and_another_is_refused(run, expected, tiny, tmp_p
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(run, monkeypatch):
-    monkeypatch.setattr(standalone, "USABLE", 1e-9)
+    monkeypatch.setattr(transformers_model, "USABLE", 1e-9)
     assert "there is room for" in chat(run, input="Hi", status=2)
 
 

@@ -14,8 +14,7 @@ from lorafit.cli import doctor
 from lorafit.doctor import runner
 from lorafit.doctor.checks import MODELS, TrainingCheck, checks_for
 from lorafit.doctor.rank import kernel_rows
-from lorafit.doctor.reference import save_model
-from lorafit.doctor.training import TrainingChecker
+from lorafit.doctor.training import TrainingChecker, save_model
 from lorafit.kernels import check as kernel_check
 from lorafit.plan.gpus import Gpu
 from lorafit.plan.layout import Layout
@@ -89,8 +88,8 @@ def test_ranks_that_die_or_hang_as_they_start_are_reported_once(monkeypatch, tmp
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_gradient_fails_though_the_first_loss_is_right(checker, monkeypatch, dtype):
     check, rotate = TrainingCheck("dense", Layout(), dtype=dtype), attention.rotate
-    for module in ("reference", "training"):  # its length is for a GPU's kernels, and takes many a CPU a minute in bf16
-        monkeypatch.setattr(f"lorafit.doctor.{module}.LONG", 150)
+    # The full length is for a GPU's kernels, and takes many a CPU a minute in bf16.
+    monkeypatch.setattr("lorafit.doctor.training.LONG", 150)
     assert checker.run(check)[0].result == "ok"
     error = 1e-3 if dtype == "float32" else 0.1
     monkeypatch.setattr(attention, "rotate", lambda x, *rest: rotate(x + error * (x - x.detach()), *rest))

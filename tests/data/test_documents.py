@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from lorafit.data.pairs import load_pairs
+from lorafit.data.preferences import load_pairs
 from lorafit.data.prompts import load_prompts
 from lorafit.data.readers import documents
 from lorafit.errors import InputError

@@ -3,7 +3,7 @@
 import pytest
 
 from lorafit.config.data import DataConfig
-from lorafit.data.pairs import load_pairs
+from lorafit.data.preferences import load_pairs
 from tests.data.test_turns import chat, targets
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from lorafit.data.pairs import load_pairs
+from lorafit.data.preferences import load_pairs
 from lorafit.errors import InputError
 from tests.data.conftest import marked
 from tests.data.test_turns import FORGETS

@@ -7,8 +7,7 @@ import openpyxl
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lorafit.data.pairs import load_pairs
-from lorafit.data.rated import count_labels, load_rated
+from lorafit.data.preferences import count_labels, load_pairs, load_rated
 from lorafit.errors import InputError
 from tests.data.conftest import marked
 from tests.data.test_pairs import PLAIN, reply, user

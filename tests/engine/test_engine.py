@@ -16,7 +16,7 @@ from transformers import OPTConfig, OPTForCausalLM
 
 from lorafit import Datum, Engine, InputError, Request, RunError
 from lorafit.engine.settings import engine_plan
-from lorafit.sampling.decoding import Decoder
+from lorafit.sampling.transformers_sampler import Decoder
 from tests.engines import Lender, open_engine
 from tests.models import VOCAB
 from tests.reference import LR, TOLERANCE, base_model, random_batch, reference_logprobs

@@ -18,7 +18,7 @@ import sys
 from pathlib import Path
 from lorafit.config.load import load_config
 from lorafit.engine.launch.commands import Assignment
-from lorafit.engine.launch.cluster import Cluster
+from lorafit.engine.launch.launcher import Cluster
 from lorafit.engine.launch.nodes import Nodes
 from lorafit.api.planning import plan_recipe
 

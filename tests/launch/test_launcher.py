@@ -12,9 +12,8 @@ from lorafit import Engine
 from lorafit.api.planning import checked_plan
 from lorafit.config.engine import EngineSettings
 from lorafit.config.load import load_draft
-from lorafit.engine.launch.cluster import Cluster, rank_variables
 from lorafit.engine.launch.commands import Assignment
-from lorafit.engine.launch.launcher import Launcher
+from lorafit.engine.launch.launcher import Cluster, Launcher, rank_variables
 from lorafit.engine.launch.nodes import Nodes, find_nodes
 from lorafit.engine.launch.signals import Interrupted, StopSignals
 from lorafit.errors import InputError, RunError
@@ -113,7 +112,7 @@ def test_every_node_ends_with_an_error_that_the_task_had_before_they_met(recipe,
 @pytest.mark.cold
 def test_on_a_machine_with_gpus_the_ranks_are_forked_before_megatron_is_imported(recipe, tmp_path, monkeypatch):
     """Importing it initialises CUDA, which a forked process cannot then use. It also loads Triton, which shows here."""
-    monkeypatch.setattr("lorafit.engine.launch.cluster.find_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr("lorafit.engine.launch.launcher.find_gpus", lambda: ["a GPU"])
     plan = make_plan(EngineSettings(model={"path": str(tmp_path / "model")}), 2)
     with Cluster(Assignment(plan, entry="tests.launch.jobs:NetworkRank"), Nodes(), tmp_path / "log") as cluster:
         assert len(cluster.submit("hosts").result()) == 2

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lorafit.rl import built_in
-from lorafit.rl.answers import final_number, opens_reasoning
+from lorafit.rl.built_in import final_number, opens_reasoning
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
 

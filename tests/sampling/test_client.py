@@ -14,8 +14,7 @@ import pytest
 
 from lorafit.errors import RunError
 from lorafit.sampling.vllm import client
-from lorafit.sampling.vllm.client import Server, concurrently
-from lorafit.sampling.vllm.process import VllmProcess, command_line
+from lorafit.sampling.vllm.client import Server, VllmProcess, command_line, concurrently
 from tests.commands import wait_until_gone
 
 # It ignores SIGTERM, and so does its child.
@@ -160,7 +159,7 @@ def test_a_server_that_dies_as_it_starts_shows_its_first_error(scripted, tmp_pat
 def test_a_server_and_its_children_die_with_an_owner_that_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     log, executable = tmp_path / "vllm.log", program(tmp_path, STUBBORN)
-    code = "import sys, pathlib; from lorafit.sampling.vllm.process import VllmProcess as P\n"
+    code = "import sys, pathlib; from lorafit.sampling.vllm.client import VllmProcess as P\n"
     code += "held = P(sys.argv[1], '', {}, {}, pathlib.Path(sys.argv[2])); input()"
     with psutil.Popen([sys.executable, "-c", code, executable, log], stdin=subprocess.PIPE) as owner:
         while not (log.exists() and "started" in log.read_text()):

@@ -15,9 +15,8 @@ from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
 from lorafit.sampling.protocol import Request
 from lorafit.sampling.vllm import external_server, restore
-from lorafit.sampling.vllm.client import Server
+from lorafit.sampling.vllm.client import Server, VllmProcess, free_port
 from lorafit.sampling.vllm.managed_server import CPU_VARIABLES
-from lorafit.sampling.vllm.process import VllmProcess, free_port
 from lorafit.sampling.vllm.sampler import VllmSampler
 from tests.commands import read_metrics, train_here
 from tests.engines import plan_for

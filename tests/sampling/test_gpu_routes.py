@@ -14,10 +14,10 @@ import torch
 
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.sampler import state_bytes
-from lorafit.sampling.buckets import Bucket
+from lorafit.sampling.vllm.client import command_line
 from lorafit.sampling.vllm.managed_server import serve_options
-from lorafit.sampling.vllm.process import command_line
-from lorafit.sampling.vllm.transports import Ipc, ipc_info, nccl_group, tensor_info
+from lorafit.sampling.vllm.sync import Ipc, ipc_info, nccl_group, tensor_info
+from lorafit.sampling.weights import Bucket
 from tests.engines import plan_for
 from tests.grpo import make_project
 from tests.plan import shapes

@@ -10,9 +10,8 @@ import torch
 
 from lorafit.errors import RunError
 from lorafit.models.tokenizer import load_tokenizer
-from lorafit.sampling import buckets
 from lorafit.sampling.vllm import sync
-from lorafit.sampling.weights import WeightSource
+from lorafit.sampling.weights import WeightSource, broadcast_buckets
 from tests.commands import read_metrics, wait_until_gone
 from tests.engines import plan_for, planned, planned_adapter, train
 from tests.grpo import (
@@ -53,7 +52,7 @@ def case(request, vllm, world, recipe, tmp_path_factory):
     settings += [f"model.dtype={VLLM_DTYPE}", *CASES[request.param]]
     plan = plan_for(recipe, tmp_path_factory.mktemp(request.param), *settings)
     with pytest.MonkeyPatch.context() as patch, open_policy(world, plan) as policy:
-        patch.setattr(buckets, "BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
+        patch.setattr("lorafit.sampling.weights.BUCKET_BYTES", 50_000)  # so that buckets end inside vLLM's fused layers
         [server] = policy.rank.sampler.servers
         processes = psutil.Process(server.process.child.supervisor.pid).children(recursive=True)
         yield SimpleNamespace(policy=policy, server=server, settings=settings, processes=processes)
@@ -146,7 +145,7 @@ def test_only_adapted_blocks_are_sent_to_a_server_that_stays_awake(case, monkeyp
     sent = []
 
     def watched(world, parts):
-        for bucket in buckets.broadcast_buckets(world, parts):
+        for bucket in broadcast_buckets(world, parts):
             sent.extend(bucket.tensors())
             yield bucket
 

@@ -7,9 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lorafit.models.weights import StoredTensor
-from lorafit.sampling import buckets
-from lorafit.sampling.buckets import broadcast_buckets
-from lorafit.sampling.weights import WeightSource
+from lorafit.sampling.weights import WeightSource, broadcast_buckets
 from tests.engines import plan_for
 from tests.grpo import FAR, KL_LIMIT, make_project, open_policy, rollout_kl, sample
 
@@ -20,7 +18,7 @@ def sent(source, policy, extent):
 
 
 def test_buckets_are_bounded_and_lose_nothing(world, monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 40)
+    monkeypatch.setattr("lorafit.sampling.weights.BUCKET_BYTES", 40)
     tensors = {name: torch.randn(size) for name, size in {"a": 3, "b": 6, "c": 2, "d": 30}.items()}
     tensors |= {"e": torch.randn(3, 5).bfloat16()[:, :3], "f": torch.tensor(7)}
     found = [bucket.cpu().tensors() for bucket in broadcast_buckets(world, [tensors.items(), []])]

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from lorafit.engine.launch.signals import stop_signals
-from lorafit.sampling.vllm.process import VllmProcess
+from lorafit.sampling.vllm.client import VllmProcess
 
 SBATCH = Path(__file__).parents[2] / "scripts" / "slurm.sbatch"
 # As vLLM does, it sets a handler of its own that ends it on SIGTERM.

@@ -15,7 +15,7 @@ from lorafit.adapters.peft import write_adapter
 from lorafit.config.load import load_config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum
-from lorafit.data.pairs import load_pairs
+from lorafit.data.preferences import load_pairs
 from lorafit.engine.adapter import Policy
 from lorafit.errors import InputError
 from lorafit.runs.checkpoint import find_checkpoint

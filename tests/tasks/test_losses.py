@@ -9,7 +9,7 @@ import torch
 
 from lorafit import Config
 from lorafit.backends.protocol import Targets
-from lorafit.engine.batch import Batch
+from lorafit.engine.arguments import Batch
 from lorafit.engine.losses import bind, named_loss
 from lorafit.rl import Episode, Group, Turn
 from lorafit.sampling.protocol import Completion

@@ -51,11 +51,8 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
     text = _user_text(row, column)
     messages = read_formatted_prompt(text) or [{"role": "user", "content": text}]
     conversation = with_settings(row, [*_history(row), *messages])
-    return (
-        replace(conversation, written=text)
-        if conversation.messages == messages and not conversation.tools
-        else conversation
-    )
+    is_whole_prompt = conversation.messages == messages and not conversation.tools
+    return replace(conversation, written=text) if is_whole_prompt else conversation
 
 
 def with_settings(row: Columns, messages: list[Message]) -> Conversation:

@@ -58,9 +58,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     if value is None or value == "":
         return []
     tools = [as_structure(tool, dict, "each of tools") for tool in as_structure(value, list, "tools")]
-    return [
-        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
-    ]
+    return [{"type": "function", "function": t} if "name" in t and "function" not in t else t for t in tools]
 
 
 def _read_message(fields: dict[str, Any]) -> Message:

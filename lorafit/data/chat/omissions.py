@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.messages import STANDARD_KEYS, Message, is_reply, map_strings, with_reasoning
 from lorafit.data.chat.template import ChatTemplate, UnfitTemplate
+from lorafit.data.row import leaves
 
 type Kind = Literal["content", "reasoning", "call"]
 type Render = Callable[[Conversation], tuple[str, str]]  # the prompt, and what the template writes as the reply
@@ -138,10 +139,7 @@ def _opening(text: str) -> int:
 
 
 def _are_plainly_there(pieces: list[Piece], reply_at: int | None, texts: tuple[str, str]) -> bool:
-    """Returns whether a search leaves no doubt, which spares a second rendering.
-
-    No piece may be found within a longer one.
-    """
+    """Whether a search finds each piece once, and not within a longer one. That spares a second rendering."""
     if len(pieces) > FEW_PIECES:
         return False
     rest = list(texts)
@@ -170,15 +168,9 @@ def _has_tools(conversation: Conversation, prompt: str) -> bool:
 def _has_call(call: dict[str, Any], reply: str) -> bool:
     """Checks the call's name and its numbers, which cannot carry a mark."""
     function = call["function"]
-    return function["name"] in reply and all(json.dumps(number) in reply for number in _numbers(function["arguments"]))
-
-
-def _numbers(value: Any) -> Iterator[float]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _numbers(item)
-    elif isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-        yield value
+    numbers = [leaf for leaf in leaves(function["arguments"]) if isinstance(leaf, int | float)]
+    written = (json.dumps(each) for each in numbers if not isinstance(each, bool) and math.isfinite(each))
+    return function["name"] in reply and all(text in reply for text in written)
 
 
 def _name(piece: Piece, messages: list[Message]) -> str:

@@ -28,7 +28,6 @@ from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 type Ids = NDArray[np.integer]
 type AsText = bool | Literal["auto"]  # as `data.special_tokens_as_text`
 
-
 PRIVATE_USE = 0x100000  # the last plane of Unicode, which no text has a use for
 
 
@@ -64,9 +63,7 @@ class SpecialTokenEscaper:
         spec = json.loads(self._plain.to_str())
         for token in spec["added_tokens"]:
             token["normalized"] &= token["content"] not in self._tokens
-        steps = [
-            {"type": "Replace", "pattern": {"String": new}, "content": old} for old, new in self._stand_ins.items()
-        ]
+        steps = [{"type": "Replace", "pattern": {"String": new}, "content": c} for c, new in self._stand_ins.items()]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [spec["normalizer"]])]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
@@ -120,10 +117,7 @@ class Renderer:
         return (self._encode_chat(rendered, as_text) for rendered in texts)
 
     def text(self, text: str, as_text: AsText = False) -> tuple[Ids, Ids]:
-        """Returns the ids from BOS on, and where each token starts and ends in the text.
-
-        One that was added has no length.
-        """
+        """Returns the ids from BOS on, and each token's start and end in the text. An added token has no length."""
         text = self.escaper.hide(self.escape(text, as_text) if as_text else text, self._spelt_out)
         tokens, offsets = self._arrays(self.escaper.encode(text, add_special_tokens=not text.startswith(self._bos)))
         if (bos := self.prompting.bos_id) is not None and tokens[:1].tolist() != [bos]:
@@ -171,9 +165,8 @@ class Renderer:
         """It can escape special and untrained tokens, and others that the template writes, like </tool_response>."""
         template, source = self.template, str(self.prompting.chat_template)
         written = {token for token in template.is_special if token in source}
-        return SpecialTokenEscaper(
-            self._backend, {*written, *template.special_tokens, *self.prompting.untrained, *self.prompting.replaced}
-        )
+        tokens = {*written, *template.special_tokens, *self.prompting.untrained, *self.prompting.replaced}
+        return SpecialTokenEscaper(self._backend, tokens)
 
     def _with_template(self) -> "Renderer":
         """Gives the tokenizer the template too, since users call its own `apply_chat_template`."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,11 +17,12 @@ from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
 
 type Tools = list[dict[str, Any]]
-type Render = Callable[[list[Message]], str]  # renders these messages after some prompt
+type Variables = Mapping[str, Any]
 
 LAST, NEXT = "Zq7last", "Zq7next"  # the last words of a sample turn, and the first of the message after it
 QUESTION = {"role": "user", "content": NEXT}
 REPLY = {"role": "assistant", "content": LAST}
+REASONED = {"role": "assistant", "content": NEXT, "reasoning_content": LAST, "thinking": LAST}
 CALL = {"id": "call00001", "type": "function", "function": {"name": "echo", "arguments": {"text": LAST}}}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "name": "echo", "tool_call_id": CALL["id"], "content": NEXT}
@@ -56,26 +57,26 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 class EndFinder:
     """Reads a template's ends of turn from sample turns. The model's own stop tokens come before any other."""
 
-    def __init__(self, added: dict[str, bool], known: set[str]) -> None:
-        self.is_special = added
-        self.pattern = any_of(added)
-        self.known = known
+    def __init__(self, template: "ChatTemplate", prompt: list[Message], tools: Tools) -> None:
+        self.template, self.prompt, self.tools = template, prompt, tools
+        self.is_special, self.known = template.is_special, template.known_stops
+        self.pattern = any_of(self.is_special)
 
-    def find(self, render: Render) -> TurnEnds | None:
+    def find(self) -> TurnEnds | None:
         """Returns None if the template refuses the samples. It may still take real rows."""
         ends = TurnEnds(set(self.known))
-        if (at_end := self._closing(render, [REPLY])) is None:
+        if (at_end := self._closing([REPLY])) is None:
             return None
-        between = self._closing(render, [REPLY, QUESTION]) or []
-        inner = self._within_a_turn(render)
+        between = self._closing([REPLY, QUESTION]) or []
+        inner = self._closing([REASONED]) or []  # the tokens between a turn's reasoning and its answer
         # A token that also ends the reasoning is no stop, or the model would never answer.
         last = self._best([token for token in at_end if token not in inner])
         ends.reply = last if last in between else self._best(between)
         if ends.reply in at_end or last is None:
             last = ends.reply
         ends.stops.update(token for token in (last, ends.reply) if token and token not in inner)
-        if (call := self._closing(render, [CALLING])) is not None:
-            answered = self._closing(render, [CALLING, RESULT]) or []
+        if (call := self._closing([CALLING])) is not None:
+            answered = self._closing([CALLING, RESULT]) or []
             # Where a reply has no closing token, the next speaker's ends the turn.
             unnamed = call[-1:] if at_end else answered[len(call) :]
             named = [token for token in (*call, *answered) if token in ends.stops]
@@ -83,18 +84,13 @@ class EndFinder:
             ends.stops.update(filter(None, [ends.call]))
         return ends
 
-    def _closing(self, render: Render, turns: list[Message]) -> list[str] | None:
+    def _closing(self, turns: list[Message]) -> list[str] | None:
         """Returns the added tokens from the sample turn's last words to the next message."""
         try:
-            _, found, rest = render(turns).partition(LAST)
+            _, found, rest = self.template.render([*self.prompt, *turns], self.tools).partition(LAST)
         except BadRow:
             return None
         return self.pattern.findall(rest.partition(NEXT)[0]) if found else None
-
-    def _within_a_turn(self, render: Render) -> set[str]:
-        """Returns the tokens between a turn's reasoning and its answer."""
-        reasoned = {"role": "assistant", "content": NEXT, "reasoning_content": LAST, "thinking": LAST}
-        return set(self._closing(render, [reasoned]) or [])
 
     def _best(self, tokens: list[str]) -> str | None:
         """Picks the first token that the model stops at, or else the first special one, or else the first."""
@@ -143,7 +139,7 @@ class ChatTemplate:
         self._sources = prompting.chat_template or ""
         added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self.is_special = {token.content: token.special for token in added.values()}  # of every added token
-        self._known_stops = {added[number].content for number in added.keys() & prompting.stop_ids}
+        self.known_stops = {added[number].content for number in added.keys() & prompting.stop_ids}
 
     def source(self, tools: Tools) -> str:
         if isinstance(sources := self._sources, str):
@@ -153,11 +149,7 @@ class ChatTemplate:
         return sources[name]
 
     def render(
-        self,
-        messages: Sequence[Message],
-        tools: Tools,
-        as_prompt: bool = False,
-        variables: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], tools: Tools, as_prompt: bool = False, variables: Variables | None = None
     ) -> str:
         """With `as_prompt`, the text ends where the assistant begins to write. `variables` override the model's."""
         if variables and (taken := OUR_ARGUMENTS & variables.keys()):
@@ -183,13 +175,13 @@ class ChatTemplate:
     def ends(self) -> TurnEnds:
         """Finds the tokens that end a turn. If the template refuses every sample, the model's own stop tokens stand."""
         for prompt in ([HELLO], [SYSTEM, HELLO]):
-            plain, with_tools = (self._ends_after(prompt, tools) for tools in ([], [TOOL]))
+            plain, with_tools = (EndFinder(self, prompt, tools).find() for tools in ([], [TOOL]))
             if plain and with_tools:
                 plain.stops |= with_tools.stops
                 plain.call = with_tools.call or plain.call
             if ends := plain or with_tools:
                 return ends
-        return TurnEnds(self._known_stops)
+        return TurnEnds(self.known_stops)
 
     @cached_property
     def thought_tags(self) -> ThoughtTags:
@@ -217,10 +209,7 @@ class ChatTemplate:
         after = self.sample(QUESTION, as_prompt=True).partition(NEXT)[2]
         return after.removesuffix(self.thought_tags.lead_of(after)).strip()
 
-    def _ends_after(self, prompt: list[Message], tools: Tools) -> TurnEnds | None:
-        return EndFinder(self.is_special, self._known_stops).find(lambda turns: self.render([*prompt, *turns], tools))
-
-    def _apply(self, messages: Sequence[Message], tools: Tools, settings: Mapping[str, Any]) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Tools, settings: Variables) -> str:
         source = self.source(tools)
         try:
             text = self.tokenizer.apply_chat_template(
@@ -230,7 +219,8 @@ class ChatTemplate:
             raise InputError(f"model.chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the chat template (model.chat_template) refuses the row: {error}") from error
-        return _with_stand_ins_restored(text)
+        # A template may write a value as ASCII-only JSON, which spells out SpecialTokenEscaper's stand-ins in it.
+        return IN_ASCII_JSON.sub(lambda spelt: json.loads(f'"{spelt[0]}"'), text)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -255,8 +245,3 @@ def _with_arguments_as_text(message: Message) -> Message:
 
     calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
     return message | {"tool_calls": calls} if calls else message
-
-
-def _with_stand_ins_restored(text: str) -> str:
-    """A template may write a value as ASCII-only JSON, which spells out the stand-ins in it."""
-    return IN_ASCII_JSON.sub(lambda spelt: json.loads(f'"{spelt[0]}"'), text)

@@ -49,38 +49,25 @@ def _values(name: str, column: Any) -> list[Any]:
 
 def _converter(kind: Any) -> Convert:
     """Returns a function that turns what `to_pylist` gives for this Arrow type into the value that was stored."""
-    convert: Convert
+    convert = _value_converter(kind)
+    return lambda value: value if value is None or convert is None else convert(value)
+
+
+def _value_converter(kind: Any) -> Convert | None:
     if getattr(kind, "extension_name", None) == "arrow.json":
-        convert = JSON.decode
-    elif pyarrow.types.is_float32(kind):
-        convert = _shortest_float32
-    elif pyarrow.types.is_struct(kind):
-        convert = _struct_converter(kind)
-    elif pyarrow.types.is_map(kind):
-        convert = _map_converter(_converter(kind.item_type))
-    elif hasattr(kind, "value_field") and not pyarrow.types.is_primitive(kind.value_type):  # any kind of list
-        convert = _list_converter(_converter(kind.value_type))
-    else:
-        return lambda value: value
-    return lambda value: None if value is None else convert(value)
-
-
-def _struct_converter(kind: Any) -> Convert:
-    """Arrow gives every object the keys of all the others, so a tool call would gain other calls' arguments."""
-    converters = {field.name: _converter(field.type) for field in kind}
-    if converters.keys() == {"bytes", "path"} and pyarrow.types.is_binary(kind.field("bytes").type):
-        return lambda _: MEDIA  # as `datasets` stores them
-    return lambda value: Struct({key: converters[key](item) for key, item in value.items()})
-
-
-def _map_converter(convert: Convert) -> Convert:
-    return lambda value: {str(key): convert(item) for key, item in value.items()}
-
-
-def _list_converter(convert: Convert) -> Convert:
-    return lambda value: [convert(item) for item in value]
-
-
-def _shortest_float32(value: float) -> float:
-    """Gives 0.1 for a float32 of 0.1, where widening it would give 0.10000000149011612."""
-    return float(str(np.float32(value)))
+        return JSON.decode
+    if pyarrow.types.is_float32(kind):  # widening a float32 of 0.1 would give 0.10000000149011612
+        return lambda value: float(str(np.float32(value)))
+    if pyarrow.types.is_struct(kind):
+        converters = {field.name: _converter(field.type) for field in kind}
+        if converters.keys() == {"bytes", "path"} and pyarrow.types.is_binary(kind.field("bytes").type):
+            return lambda _: MEDIA  # `datasets` stores them like this
+        # Arrow gives every object the keys of all the others, so a tool call would gain other calls' arguments.
+        return lambda value: Struct({key: converters[key](item) for key, item in value.items()})
+    if pyarrow.types.is_map(kind):
+        convert = _converter(kind.item_type)
+        return lambda value: {str(key): convert(item) for key, item in value.items()}
+    if hasattr(kind, "value_field") and not pyarrow.types.is_primitive(kind.value_type):  # any kind of list
+        convert = _converter(kind.value_type)
+        return lambda value: [convert(item) for item in value]
+    return None

@@ -35,10 +35,7 @@ SPLIT_OF = {
 
 
 def split_of(name: PurePath | str) -> str | None:
-    """A folder that is named just for a split decides.
-
-    Otherwise the last such word does: `my_train/test.csv` is test.
-    """
+    """A folder named for a split decides, or else the last such word does: `my_train/test.csv` is test."""
     for folder in reversed(PurePath(name).parts[:-1]):
         if split := SPLIT_OF.get(folder.rpartition("=")[2].lower()):
             return split

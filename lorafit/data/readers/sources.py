@@ -10,20 +10,9 @@ from typing import Any, Literal
 
 from lorafit.config.data import DataConfig, Source
 from lorafit.config.paths import DOCUMENT, FILE_NAME, HUB_ID, WORKBOOK
+from lorafit.data.readers import listing
 from lorafit.data.readers.documents import read_document
-from lorafit.data.readers.listing import (
-    HELD_OUT,
-    SPLIT_WORDS,
-    files_in_folder,
-    files_matching,
-    is_held_out,
-    is_readme,
-    listed,
-    of_default_split,
-    of_one_split,
-    same_stems,
-    split_of,
-)
+from lorafit.data.readers.listing import HELD_OUT, SPLIT_WORDS, is_held_out, is_readme, listed, split_of
 from lorafit.data.readers.table import read_table_rows
 from lorafit.data.readers.text import format_of, read_json_rows
 from lorafit.data.row import Row, fold
@@ -53,10 +42,7 @@ class Table:
 
     @cached_property
     def fingerprint(self) -> str:
-        """This hashes the files' bytes, so moving them or reading them otherwise leaves it the same.
-
-        Checkpoints keep it.
-        """
+        """Checkpoints keep this hash of the files' bytes. Moving the files does not change it, nor do settings."""
         digest = hashlib.sha256(self.split.encode())
         for path in self.files:
             try:
@@ -157,10 +143,13 @@ def _open_table(source: Source, key: Key, data: DataConfig) -> Table:
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _from_disk(source, key)
     notes: list[str] = []
-    files = files_in_folder(source, key, notes) if path.is_dir() else files_matching(source.path, key, notes)
-    if data.deduplicate_eval and not path.is_dir():
-        files = of_one_split(files, source.path, key, notes)
-    if copies := same_stems(files):
+    if path.is_dir():
+        files = listing.files_in_folder(source, key, notes)
+    else:
+        files = listing.files_matching(source.path, key, notes)
+        if data.deduplicate_eval:
+            files = listing.of_one_split(files, source.path, key, notes)
+    if copies := listing.same_stems(files):
         notes.append(f"these may be the same rows in several formats, and all are read: {listed(copies)}")
     return Table(source, files, notes)
 
@@ -174,7 +163,7 @@ def _from_workbook(source: Source, key: Key) -> Table:
     if source.split:
         if not (chosen := [name for name in names if fold(name) == fold(source.split)]):
             raise InputError(f"data.{key}: {path} has the sheets {listed(names)}; name one as its split")
-    elif len(chosen := [name.name for name in of_default_split(list(map(Path, names)), key)]) == len(names):
+    elif len(chosen := [name.name for name in listing.of_default_split(list(map(Path, names)), key)]) == len(names):
         return Table(source, [path], [])
     left = [] if source.split else [name for name in names if name not in chosen]
     notes = [f"{path} holds several splits, so these sheets were not read: {listed(left)}"] if left else []

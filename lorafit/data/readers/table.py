@@ -86,11 +86,11 @@ class Header:
 
 def read_table_rows(path: Path, mapping: Mapping[str, str], data: DataConfig, notes: list[str]) -> Iterator[Row]:
     """Warnings about the whole file are added to `notes`."""
-    header = find_header(path, mapping, data.csv_quoting != "none", notes)
-    if header is None:
-        return
-    quoted = _is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
-    yield from rows_under(header, quoted, mapping, data, notes)
+    if header := choose_header(_possible_headers(path, data.csv_quoting != "none"), mapping, notes):
+        quoted = _is_quoted(header, notes) if data.csv_quoting == "auto" else data.csv_quoting == "standard"
+        yield from rows_under(header, quoted, mapping, data, notes)
+    elif first_line := next(filter(str.strip, read_lines(path)), ""):  # an empty file needs no header
+        raise no_header(str(path), first_line)
 
 
 def parse_records(
@@ -119,14 +119,6 @@ def parse_records(
             taken.clear()
     except csv.Error as error:
         raise BadRecord(f"line {line}: {error}") from None
-
-
-def find_header(path: Path, mapping: Mapping[str, str], quoted: bool, notes: list[str]) -> Header | None:
-    """Returns None for a file with nothing in it."""
-    header = choose_header(_possible_headers(path, quoted), mapping, notes)
-    if header is None and (first_line := next(filter(str.strip, read_lines(path)), "")):
-        raise no_header(str(path), first_line)
-    return header
 
 
 def no_header(source: str, first_line: str) -> InputError:
@@ -181,17 +173,13 @@ def _possible_headers(path: Path, quoted: bool) -> Iterator[Header]:
     """Tries each of the first records as the header, under each separator."""
     separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"  # the first wins where there is one column
     for separator, lines in zip(separators, itertools.tee(read_lines(path), len(separators)), strict=True):
-        records = _first_records(lines, Dialect(separator, quoted, spaced=True))
+        records: list[TableRecord] = []
+        with suppress(BadRecord):  # the separator may be the wrong one; reading the rows reports a real fault
+            parsed = parse_records(lines, Dialect(separator, quoted, spaced=True), strict=False)
+            records.extend(itertools.islice(parsed, 2 * HEADER_WITHIN))
         for index, record in enumerate(records[:HEADER_WITHIN]):
             dialect = Dialect(separator, quoted, spaced=separator + " " in record.text)
             yield Header(str(path), dialect, record, records[:index], records[index + 1 :])
-
-
-def _first_records(lines: Iterable[str], dialect: Dialect) -> list[TableRecord]:
-    records: list[TableRecord] = []
-    with suppress(BadRecord):  # the separator may be the wrong one; reading the rows reports a real fault
-        records.extend(itertools.islice(parse_records(lines, dialect, strict=False), 2 * HEADER_WITHIN))
-    return records
 
 
 def _is_title(first: Header, later: Header) -> bool:
@@ -208,8 +196,8 @@ def _is_quoted(header: Header, notes: list[str]) -> bool:
     if '"' in header.record.text or not _fits(header, quoted=False):
         return True
     is_tsv = header.dialect.separator == "\t"
-    first = next((record for record in header.body(quoted=False) if _opens_a_quote(record)), None)
-    if first is None:  # Both readings give the same cells.
+    opening = (record for record in header.body(quoted=False) if any(cell.startswith('"') for cell in record.cells))
+    if (first := next(opening, None)) is None:  # Both readings give the same cells.
         return True
     if not _fits(header, quoted=True) or (is_tsv and not all(map(_is_as_written, header.body(quoted=True)))):
         if is_tsv:
@@ -234,10 +222,6 @@ def _fits(header: Header, quoted: bool) -> bool:
         return all(record.fits(header.record.width) for record in header.body(quoted))
     except BadRecord:
         return False
-
-
-def _opens_a_quote(record: TableRecord) -> bool:
-    return any(cell.startswith('"') for cell in record.cells)
 
 
 def _is_as_written(record: TableRecord) -> bool:

@@ -14,8 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from lorafit.engine.launch.commands import Exited, StartRanks
-from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.commands import Exited, Failure, StartRanks
 from lorafit.engine.launch.nodes import Nodes, meeting
 from lorafit.engine.launch.worker import StopFlag, Worker
 from lorafit.processes import end_with_parent, fork, inherited_lines

@@ -17,8 +17,18 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from lorafit.engine.launch.commands import STOP, Assignment, Command, Done, Joined, Logged, Refused, Reply, StartRanks
-from lorafit.engine.launch.failure import Failure
+from lorafit.engine.launch.commands import (
+    STOP,
+    Assignment,
+    Command,
+    Done,
+    Failure,
+    Joined,
+    Logged,
+    Refused,
+    Reply,
+    StartRanks,
+)
 from lorafit.engine.launch.nodes import interface_to_peers, meeting
 from lorafit.engine.launch.signals import stop_signals
 from lorafit.errors import InputError

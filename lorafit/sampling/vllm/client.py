@@ -1,20 +1,29 @@
-"""One vLLM server's HTTP API."""
+"""One vLLM server: its HTTP API and, if lorafit started it, its process, which cannot outlive this one."""
 
+import json
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Any
 
 import httpx
 
 from lorafit.config.engine import KEY_VARIABLE
 from lorafit.errors import RunError
-from lorafit.sampling.vllm.process import VllmProcess
+from lorafit.processes import Child
+from lorafit.runs.files import open_log
+
+# These give a rank its place in the job, which vLLM would take for its own.
+RANK_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+ERROR_LINE = re.compile(r"^(?!.*\b(?:WARNING|INFO)\b).*?((?:\b\w*(?:Error|Exception)|: error): .*)", re.MULTILINE)
+PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 
 CONNECT_SECONDS = 10
 EXIT_SECONDS = 3  # a server that is dying drops its connections first
@@ -24,6 +33,50 @@ IN_FLIGHT = 512  # over all servers, to stay under the usual limit of open files
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 TOKEN_COUNTERS = re.compile(r"(?m)^vllm:(?:prompt|generation)_tokens_total\b.*")
 POLLS = 4  # how often those counters are read within one timeout
+
+
+class VllmProcess:
+    def __init__(self, executable: str, model: Path, options: dict[str, Any], variables: dict[str, str], log: Path):
+        self.log = log
+        command = [executable, "serve", str(model), *command_line(options)]
+        environment = {name: value for name, value in os.environ.items() if not RANK_VARIABLES.fullmatch(name)}
+        for name, folder in {"PATH": Path(executable).parent, "PYTHONPATH": PLUGIN_FOLDER}.items():
+            environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
+        environment["PYTHONSAFEPATH"] = "1"  # or its children would import a random.py of the working folder
+        with open_log(log) as output:  # it may quote prompts
+            self._log_start = output.tell()  # an earlier start of this run wrote what is before
+            self.child = Child.run(command, output, environment | variables)
+
+    def exits_within(self, seconds: float) -> bool:
+        return self.child.exit_code(seconds) is not None
+
+    def first_error(self) -> str:
+        text, code = self.log.read_bytes()[self._log_start :].decode(errors="replace"), self.child.exit_code()
+        if found := ERROR_LINE.search(text):
+            line = found[1].removeprefix(": ")
+        else:
+            line = text.strip().rpartition("\n")[2] if code is None else f"Exit status {code}"
+        return f"{line[:1000]} (from its log, {self.log})"
+
+    def close(self) -> None:
+        self.child.end()
+
+
+def command_line(options: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
+    return words
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        return listener.getsockname()[1]
 
 
 class ServerRefusal(RunError):

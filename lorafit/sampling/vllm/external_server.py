@@ -16,8 +16,7 @@ from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
 from lorafit.sampling.vllm.client import Server, ServerRefusal, post_all
 from lorafit.sampling.vllm.restore import Undo, restored_afterwards
-from lorafit.sampling.vllm.sync import AdapterSync, MergedSync, Sync
-from lorafit.sampling.vllm.transports import Files, Nccl, Transport
+from lorafit.sampling.vllm.sync import AdapterSync, Files, MergedSync, Nccl, Sync, Transport
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
@@ -99,9 +98,8 @@ def _base_undo(server: Server, info: dict[str, Any], by_nccl: bool) -> Undo:
             "could not be put back. Start it from that revision's folder, or set rollout.merge_lora=false."
         )
     path = None if is_pinned else model.get("model_weights") or model["model"]
-    return Undo(
-        server.url, server.timeout, weights_path=path, weight_version=server.get("/weight_info")["weight_version"]
-    )
+    version = server.get("/weight_info")["weight_version"]
+    return Undo(server.url, server.timeout, weights_path=path, weight_version=version)
 
 
 def _check_sampling(server: Server, settings: EngineSettings) -> None:

@@ -18,10 +18,8 @@ from lorafit.models.files import context_length, read_config
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter, vllm_executable
-from lorafit.sampling.vllm.client import Server
-from lorafit.sampling.vllm.process import VllmProcess, free_port
-from lorafit.sampling.vllm.sync import AdapterSync, MergedSync, Sync
-from lorafit.sampling.vllm.transports import Ipc, Nccl, SharedMemory, Transport
+from lorafit.sampling.vllm.client import Server, VllmProcess, free_port
+from lorafit.sampling.vllm.sync import AdapterSync, Ipc, MergedSync, Nccl, SharedMemory, Sync, Transport
 from lorafit.world import World
 
 log = logging.getLogger(__name__)
@@ -152,11 +150,10 @@ def _engine_devices(plan: Plan, world: World) -> list[range]:
         if local_ranks % tensor:
             raise InputError(f"rollout.tensor: {tensor} must divide the {local_ranks} GPUs of each node.")
         return [] if local_rank % tensor else [range(local_rank, local_rank + tensor)]
-    if world.device.type == "cuda" and local_ranks + rollout.own_gpus > torch.cuda.device_count():
-        raise InputError(
-            f"rollout.gpus: the trainer leaves fewer than {rollout.own_gpus} free on node 0. Lower --nproc."
-        )
-    return [range(first, first + tensor) for first in range(local_ranks, local_ranks + rollout.own_gpus, tensor)]
+    gpus = rollout.own_gpus
+    if world.device.type == "cuda" and local_ranks + gpus > torch.cuda.device_count():
+        raise InputError(f"rollout.gpus: the trainer leaves fewer than {gpus} free on node 0. Lower --nproc.")
+    return [range(first, first + tensor) for first in range(local_ranks, local_ranks + gpus, tensor)]
 
 
 def _variables(plan: Plan, device: torch.device, backend: Backend, devices: range) -> dict[str, str]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
+from subprocess import PIPE
 
 from lorafit.errors import RunError
 from lorafit.processes import outlive_stop_signals
@@ -34,9 +35,7 @@ class Undo:
 @contextmanager
 def restored_afterwards(undos: Sequence[Undo]) -> Iterator[None]:
     command = [sys.executable, "-P", "-m", __name__]
-    process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
-    )
+    process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, start_new_session=True)
     assert process.stdin and process.stdout
     with suppress(BrokenPipeError):  # it has already ended, which the next line finds
         print(json.dumps([asdict(undo) for undo in undos]), file=process.stdin, flush=True)

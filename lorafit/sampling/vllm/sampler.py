@@ -10,20 +10,14 @@ import torch
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.config.engine import RolloutConfig
 from lorafit.errors import RunError
-from lorafit.sampling.buckets import Part, broadcast_buckets
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.vllm.client import IN_FLIGHT, Server, post_all
 from lorafit.sampling.vllm.sync import Sync
-from lorafit.sampling.weights import Extent
+from lorafit.sampling.weights import Extent, Part, broadcast_buckets
 from lorafit.world import World
 
 # A server fills in what a request leaves out from the model's generation_config.json.
-PLAIN_SAMPLING = {
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+PLAIN_SAMPLING = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The pairs of a DPO run. Each side is rendered and masked as for SFT."""
+"""The rows of preference training: KTO's rated replies and DPO's pairs. Each is rendered and masked as for SFT."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,17 +13,57 @@ from lorafit.data.chat.messages import Message, is_reply, read_messages
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns, spells_messages
-from lorafit.data.dataset import Splits, load_splits
+from lorafit.data.dataset import Dataset, Splits, load_splits
 from lorafit.data.datum import Datum
-from lorafit.data.labels import USE_KTO, rating_column
-from lorafit.data.rated import Rated
+from lorafit.data.labels import USE_KTO, rating_column, read_label
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
-from lorafit.data.sft import SftEncoder
+from lorafit.data.sft import SftEncoder, as_datum
 from lorafit.data.store import Encoded, TokenRecord
 from lorafit.data.unused import unused_columns
 
 SAME = "dropped, as chosen and rejected are the same"
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
+
+
+@dataclass(frozen=True)
+class Rated:
+    """A prompt and its reply, with weight 1 on the reply's tokens, and whether that reply is a good one."""
+
+    datum: Datum
+    desirable: bool
+
+    @property
+    def prompt_length(self) -> int:
+        """How many tokens come before the reply."""
+        return int(self.datum.is_target.argmax())
+
+    def with_reply_of(self, other: "Rated", max_length: int) -> Datum:
+        """Returns this row's prompt followed by the other row's reply, cut at `max_length`, for KTO's KL term."""
+        prompt, reply = slice(self.prompt_length), slice(other.prompt_length, None)
+        tokens = np.concatenate([self.datum.tokens[prompt], other.datum.tokens[reply]])
+        weights = np.concatenate([self.datum.weights[prompt], other.datum.weights[reply]])
+        return Datum(tokens[:max_length], weights[:max_length])
+
+
+def load_rated(config: Config, renderer: Renderer) -> Splits[Rated]:
+    """Raises InputError for bad rows, by file and line."""
+    sft = SftEncoder(renderer, config.data)
+
+    # Each record's `extra` is one byte, which is 1 for a desirable reply.
+    def encode(row: Columns) -> Encoded:
+        label, encoded = bytes([read_label(row)]), sft.judged(row)
+        return replace(encoded, records=[record._replace(extra=label) for record in encoded.records])
+
+    def decode(record: TokenRecord) -> Rated:
+        return Rated(as_datum(record), bool(record.extra[0]))
+
+    return load_splits(config.data, encode, renderer, ["kto", *sft.identity()], decode)
+
+
+def count_labels(rows: Dataset[Rated]) -> tuple[int, int]:
+    """Returns how many rows are desirable and how many are not, without reading their tokens."""
+    desirable = int(np.concatenate([store.extras for store in rows.stores])[rows.records].sum())
+    return desirable, len(rows) - desirable
 
 
 @dataclass(frozen=True)
@@ -41,7 +81,7 @@ class Pair:
 def load_pairs(config: Config, renderer: Renderer) -> Splits[Pair]:
     """Raises InputError for bad rows, by file and line. A set's `lengths` count both sides of each pair."""
     sft = SftEncoder(renderer, config.data)
-    return load_splits(config.data, _PairEncoder(sft), renderer, ["dpo", *sft.identity()], _decode)
+    return load_splits(config.data, _PairEncoder(sft), renderer, ["dpo", *sft.identity()], _decode_pair)
 
 
 def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Datum]:
@@ -55,7 +95,7 @@ def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Dat
     return examples
 
 
-def _decode(record: TokenRecord) -> Pair:
+def _decode_pair(record: TokenRecord) -> Pair:
     halves = slice(int(record.extra)), slice(int(record.extra), None)
     return Pair(*(Datum(record.tokens[half], record.is_target[half]) for half in halves))
 
@@ -193,10 +233,7 @@ def _starts(side: list[Message], start: list[Message] | None) -> bool:
 
 
 def _prompt_length(chosen: list[Message], rejected: list[Message]) -> int:
-    """Returns how many messages two conversations share.
-
-    If one is the start of the other, its last reply is not counted.
-    """
+    """Counts the messages that two conversations share. If one starts the other, its last reply is not counted."""
     count = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen, rejected, strict=False))))
     if count == min(len(chosen), len(rejected)):
         count = max((index for index in range(count) if is_reply(chosen[index])), default=count)
