@@ -39,9 +39,8 @@ def cached_store(job: EncodingJob) -> Store:
         if built:
             _evict(entry.parent, limit)
     except OSError as error:
-        raise InputError(
-            f"the token cache cannot be written ({error}); set HF_ASSETS_CACHE to another folder"
-        ) from error
+        fix = "set HF_ASSETS_CACHE to another folder"
+        raise InputError(f"the token cache cannot be written ({error}); {fix}") from error
     if damaged:
         store.notes.append(f"the token cache in {entry} was damaged, and has been rebuilt")
     return store

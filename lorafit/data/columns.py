@@ -63,9 +63,13 @@ def spells_messages(text: str) -> bool:
     return bool(LIST_OF_OBJECTS.match(text)) and all(keys.search(text) for keys in MESSAGE_KEYS)
 
 
+def is_empty(value: Any) -> bool:
+    return is_blank(value) or value == "[]"
+
+
 def is_media(name: str, value: Any) -> bool:
     """Returns whether a column or a key holds pictures or sound, or says where they are."""
-    return _names_media(name) and not is_blank(value) and value != "[]" and not isinstance(value, int | float)
+    return _names_media(name) and not is_empty(value) and not isinstance(value, int | float)
 
 
 @lru_cache(maxsize=1024)

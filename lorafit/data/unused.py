@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_media, spells_messages
+from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_empty, is_media, spells_messages
 from lorafit.data.labels import USE_KTO, rating_column
-from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, is_blank, leaves, words_in
+from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, leaves, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
 BOOKKEEPING = {
@@ -58,7 +58,7 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
     if row.used.issuperset(row.values):
         return []
     read = {name.partition(".")[0] for name in row.used} | row.used
-    unused = {name: value for name, value in row.values.items() if name not in read and not _is_empty(value)}
+    unused = {name: value for name, value in row.values.items() if name not in read and not is_empty(value)}
     is_chat = not row.used.isdisjoint(fold(row.name(part) or "") for part in ("prompt", "messages", "chosen"))
     for name, value in list(unused.items()) if is_chat and strict else ():
         without = f"to train without it, data.ignore_columns=[{name:.50}]"
@@ -75,10 +75,6 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
 
 def _names_answer(name: str) -> bool:
     return not ANSWERS.isdisjoint([*words_in(name)[:1], *words_in(name)[-1:]])
-
-
-def _is_empty(value: Any) -> bool:
-    return is_blank(value) or value == "[]"
 
 
 def _has_text_prompt(row: Columns) -> bool:

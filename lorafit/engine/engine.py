@@ -32,7 +32,6 @@ from lorafit.runs.trained import stored_prompting
 
 log = logging.getLogger(__name__)
 
-
 MAX_LENGTH, MAX_RANK = 2048, 64
 
 
@@ -105,7 +104,7 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """The model's, with the chat template that lorafit trains with; None if the model has none."""
+        """The model's tokenizer, with the chat template that lorafit trains with. It is None if the model has none."""
         return self.renderer.tokenizer
 
     @property
@@ -210,7 +209,7 @@ class Engine:
         is_log_named = isinstance(failure, RunError) and (has_ended or error is None)
         if self._scratch and not is_log_named:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        if failure and not (error or has_ended):  # if they had ended before, a call has raised their error
+        if failure and not (error or has_ended):  # if the ranks had ended before, a call has raised their error
             raise failure
 
     def _start(self, plan: Plan, launcher: Launcher | None) -> None:

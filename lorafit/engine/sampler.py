@@ -34,7 +34,7 @@ class Relay:
     def __init__(self, ranks: Cluster, stop_ids: list[int]) -> None:
         self._ranks, self._pending, self._sending = ranks, Pending(), threading.Lock()
         self._sockets: list[socket.socket] = []
-        self.engines: list[tuple[Connection, int]] = []  # each one's line, and its number on that rank
+        self.engines: list[tuple[Connection, int]] = []  # each engine's connection, and its number on that rank
         host = ranks.nodes.host.strip("[]")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host if ranks.nodes.on_loopback else "", 0), family=family, backlog=4096) as server:
@@ -81,7 +81,7 @@ class Relay:
 
 
 class RelayServer:
-    """A rank's end of the relay. It hands requests to the LocalSampler, and sends each answer when it is ready."""
+    """A rank's end of the relay. It by_engine requests to the LocalSampler, and sends each answer when it is ready."""
 
     def __init__(self, sampler: LocalSampler, rank: int, address: tuple[str, int], token: bytes) -> None:
         self._version = ""  # names the weights that the answers must come from
@@ -171,11 +171,11 @@ class Sampler:
         with self._lock:
             if not self.is_open:
                 raise InputError("The sampler serves only inside its `with adapter.serving()` block.")
-            hands = [
+            by_engine = [
                 self._relay.submit((self._submitted + first) % self.engines, requests[first :: self.engines])
                 for first in range(min(self.engines, len(requests)))
             ]
-            futures = [hands[n % self.engines][n // self.engines] for n in range(len(requests))]
+            futures = [by_engine[n % self.engines][n // self.engines] for n in range(len(requests))]
             self._submitted += len(futures)
             self._running.update(futures)
         for future in futures:

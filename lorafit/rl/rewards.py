@@ -96,11 +96,8 @@ def _check(styles: Sequence[Style], columns: Collection[str], has_environment: b
         raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
     for style in styles:
         for name in style.shadowed(columns):
-            log.warning(
-                "grpo.reward: %s gets the data's column `%s`. For what was sampled, add it to data.ignore_columns.",
-                style.reward.name,
-                name,
-            )
+            fix = "For what was sampled, add it to data.ignore_columns."
+            log.warning("grpo.reward: %s gets the data's column `%s`. %s", style.reward.name, name, fix)
 
 
 def _pattern_problems(reward: Reward) -> Iterator[str]:

@@ -14,10 +14,10 @@ from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
+from lorafit.rl.dialogue import DIVERGED, EpisodeRunner, derived_seed
 from lorafit.rl.episode import Episode, Group, score_failures_as_worst
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards
-from lorafit.rl.runner import DIVERGED, EpisodeRunner, derived_seed
 from lorafit.run import Run, Scores
 
 log = logging.getLogger(__name__)

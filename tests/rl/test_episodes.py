@@ -20,11 +20,11 @@ from lorafit.api.objects import store_functions
 from lorafit.config.schema import Config
 from lorafit.config.tasks import GrpoConfig, Reward
 from lorafit.errors import InputError, RunError
+from lorafit.rl.dialogue import EpisodeRunner
 from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
 from lorafit.rl.reward_function import Signature
 from lorafit.rl.reward_styles import Style
-from lorafit.rl.runner import EpisodeRunner
 from lorafit.rl.sandbox import GRACE, CodeWorker, TimedOut, load
 from lorafit.sampling.protocol import Completion
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL

@@ -80,8 +80,8 @@ def _as_written(template: ChatTemplate, conversation: Conversation) -> ServedTur
 
 def _start_of_reply(template: ChatTemplate, conversation: Conversation, stem: str, whole: str) -> int:
     """The earlier messages differ in `whole`, so a sample reply shows where the prompt's last tag is there."""
-    sample = replace(conversation, messages=[*conversation.messages[:-1], REPLY])
-    before = template.render(sample.messages, sample.tools, False, sample.variables).lower().rpartition(LAST.lower())[0]
+    sample = template.render([*conversation.messages[:-1], REPLY], conversation.tools, False, conversation.variables)
+    before = sample.lower().rpartition(LAST.lower())[0]
     header = HEADER.search(stem[-100:])
     if header and (at := before.rfind(header[0].lower())) >= 0 and whole.startswith(header[0], at):
         return at + len(header[0])

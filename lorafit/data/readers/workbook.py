@@ -81,9 +81,8 @@ def _workbook(path: Path) -> Iterator[Any]:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
             yield openpyxl.load_workbook(file, keep_links=False, read_only=True)
     except DAMAGE as error:
-        raise InputError(
-            f"{path}: cannot be read as a workbook ({error}); save it as .xlsx, with no password"
-        ) from None
+        fix = "save it as .xlsx, with no password"
+        raise InputError(f"{path}: cannot be read as a workbook ({error}); {fix}") from None
 
 
 def _is_calculated(book: Any) -> bool:
