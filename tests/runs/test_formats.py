@@ -73,7 +73,7 @@ def test_a_sweep_goes_on_and_its_new_points_are_trained_as_its_old_ones_were():
     }
 
 
-def test_a_saved_adapter_goes_on_with_its_moments(world, tmp_path):
+def continue_saved(world, tmp_path):
     plan = engine_plan({"path": "../format-1-grpo/model", "dtype": "float32"}, 1, 64, 4, True, tmp_path, {})
     with open_engine(world, plan) as engine:
         adapter, figures = engine.load("saved"), []
@@ -81,7 +81,11 @@ def test_a_saved_adapter_goes_on_with_its_moments(world, tmp_path):
             adapter.forward_backward([lorafit.Datum(list(range(4, 30)))])
             result = adapter.step(1e-2)
             figures += [result.loss, result.grad_norm]
-    assert figures == pytest.approx(RECORDED["saved"], rel=1e-6)
+    return figures
+
+
+def test_a_saved_adapter_goes_on_with_its_moments(world, tmp_path):
+    assert continue_saved(world, tmp_path) == pytest.approx(RECORDED["saved"], rel=1e-6)
 
 
 def test_a_key_that_a_later_release_removes_does_not_damage_a_checkpoint(monkeypatch):
