@@ -226,11 +226,15 @@ def test_a_base_that_already_has_the_adapter_is_refused(tmp_path, version):
     base = shutil.copytree(FORMAT_1 / "model", tmp_path / "base")
     bulk = {name: torch.zeros(1 << 20) for name in ("a.bulk", "z.bulk")} | {"a.more": torch.zeros(1 << 17)}
     save_file(load_file(base / "model.safetensors") | bulk, base / "model.safetensors", {"format": "pt"})
-    saved = find_checkpoint(FORMAT_1 / "stopped")
-    fingerprint = format_1_model_fingerprint if version == 1 else model_fingerprint
-    config = saved.config.model_copy(update={"model": saved.config.model.model_copy(update={"path": str(base)})})
-    changes = {"format_version": version, "fingerprints": {"model.path": fingerprint(base)}, "config": config}
-    write_checkpoint(tmp_path / "step-000002", saved.manifest.model_copy(update=changes), saved.state())
+    saved, copy = find_checkpoint(FORMAT_1 / "stopped"), tmp_path / "step-000002"
+    if version == 1:
+        shutil.copytree(saved.path, copy)
+    else:
+        write_checkpoint(copy, saved.manifest, saved.state())
+    manifest = json.loads((copy / "checkpoint.json").read_text())
+    manifest["config"]["model"]["path"] = str(base)
+    manifest["fingerprints"]["model.path"] = (format_1_model_fingerprint if version == 1 else model_fingerprint)(base)
+    (copy / "checkpoint.json").write_text(json.dumps(manifest))
     export(tmp_path, "--output", tmp_path / "merged", "--merge")
     unmarked = shutil.copytree(tmp_path / "merged", tmp_path / "as 0.1 merged it")
     save_file(load_file(tmp_path / "merged/model.safetensors"), unmarked / "model.safetensors", {"format": "pt"})
