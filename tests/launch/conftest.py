@@ -14,3 +14,4 @@ def free_port():
     for port in PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise AssertionError("no port is free")
