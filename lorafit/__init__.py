@@ -16,16 +16,17 @@ if TYPE_CHECKING:
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
-    from lorafit.functions import distill, dpo, grpo, kto, sft
+    from lorafit.functions import distill, dpo, evaluate, grpo, kto, sft
     from lorafit.run import Run
+    from lorafit.runs.comparison import EvalResult
     from lorafit.runs.score import Scores
     from lorafit.sampling.protocol import Completion, Request
 
 __version__ = "0.2.0"
 __all__ = [
-    "Adapter", "Completion", "Config", "Datum", "Engine", "InputError", "Pair", "PointResult", "Policy", "Rated",
-    "Request", "Run", "RunError", "RunResult", "Sampler", "Scores", "StepResult", "SweepResult", "distill", "dpo",
-    "grpo", "kto", "main", "rl", "sft",
+    "Adapter", "Completion", "Config", "Datum", "Engine", "EvalResult", "InputError", "Pair", "PointResult", "Policy",
+    "Rated", "Request", "Run", "RunError", "RunResult", "Sampler", "Scores", "StepResult", "SweepResult", "distill",
+    "dpo", "evaluate", "grpo", "kto", "main", "rl", "sft",
 ]  # fmt: skip
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
@@ -39,8 +40,9 @@ _MODULES = {
     "data.datum": ("Datum",),
     "engine.engine": ("Engine",),
     "engine.sampler": ("Sampler",),
-    "functions": ("distill", "dpo", "grpo", "kto", "sft"),
+    "functions": ("distill", "dpo", "evaluate", "grpo", "kto", "sft"),
     "run": ("Run",),
+    "runs.comparison": ("EvalResult",),
     "runs.score": ("Scores",),
     "sampling.protocol": ("Completion", "Request"),
 }

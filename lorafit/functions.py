@@ -1,12 +1,14 @@
-"""The training commands as Python functions. Like the commands, they parse their arguments and print progress."""
+"""The training commands and `eval` as Python functions. Like the commands, they parse and print."""
 
 import json
 import logging
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from itertools import islice
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Protocol, overload
 
 from pydantic import TypeAdapter, ValidationError
@@ -16,12 +18,15 @@ from lorafit.api.sweep import Method
 from lorafit.api.train import Options, RunResult, SweepResult, TrainingRequest, run_result, sweep_result
 from lorafit.cli.arguments import recipes_and_overrides
 from lorafit.cli.console import show_log_records
+from lorafit.cli.evaluate import evaluate_and_show
 from lorafit.cli.train import train_and_show
-from lorafit.config.grid import MAX_POINTS, Axis
+from lorafit.config.changes import flat_settings
+from lorafit.config.grid import MAX_POINTS, Axis, as_text
 from lorafit.config.keywords import as_plain, as_settings
 from lorafit.config.yaml_text import dotted_items
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
+from lorafit.runs.comparison import EvalResult
 
 type Place = str | PathLike[str]
 type Grid = Mapping[str, Any]
@@ -75,15 +80,55 @@ grpo: TrainingFunction = _function("grpo", "Train an adapter on rewards, such as
 distill: TrainingFunction = _function("distill", "Train an adapter to write like `distill={'teacher': model}`")
 
 
-def _train(request: TrainingRequest, method: Method | None) -> RunResult | SweepResult:
+def evaluate(
+    *targets: Place | RunResult | SweepResult | Iterable[Place | RunResult | SweepResult],
+    data: Any = None,
+    reward: Any = None,
+    by: str | None = None,
+    output: Place | None = None,
+    best: bool = False,
+    nproc: int | None = None,
+    **sections: Mapping[str, Any],
+) -> EvalResult:
+    """Score adapters beside their base, as `lorafit eval` does.
+
+    A target is a run, a checkpoint, a sweep, an adapter's folder or what a training function returned. `data` is a
+    path, rows, or the `data` section. `reward` is a name, a function, or a list of them. The other keywords are a
+    recipe's sections, such as `eval={"samples": 8}`.
+
+    Raises InputError for wrong input and RunError for an evaluation that failed.
+    """
+    from lorafit.api.evaluate import EvalRequest  # imports torch
+
+    named: list[Any] = [each for entry in targets for each in (entry if isinstance(entry, list | tuple) else [entry])]
+    paths = [fspath(each.output if isinstance(each, RunResult | SweepResult) else each) for each in named]
+    if isinstance(data, Mapping) and "path" not in data:
+        sections["data"], data = {key: value for key, value in data.items() if key != "eval"}, data.get("eval")
+    settings = flat_settings(as_settings({name: store_functions(each, name) for name, each in sections.items()}))
+    overrides = [f"{key}={as_text(value)}" for key, value in settings.items()]
+    listed = reward if isinstance(reward, list | tuple) else [] if reward is None else [reward]
+    rows, rewards = as_plain(store_rows(data, "data.eval")), as_plain(store_functions(listed, "reward"))
+    folder = None if output is None else Path(output).expanduser()
+    with _as_in_python():
+        return evaluate_and_show(EvalRequest(paths, overrides, rows, rewards, by, folder, best, nproc), answers=0)
+
+
+@contextmanager
+def _as_in_python() -> Iterator[None]:
+    """Show the log, and end on a signal as a Python program does."""
     if not logging.getLogger("lorafit").hasHandlers():  # a program that has set up logging gets the records there
         show_log_records()
     try:
-        sweep = train_and_show(request, method)
+        yield
     except Interrupted as stop:
         if stop.exit_status == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(stop.exit_status) from None
+
+
+def _train(request: TrainingRequest, method: Method | None) -> RunResult | SweepResult:
+    with _as_in_python():
+        sweep = train_and_show(request, method)
     if sweep.ranking is None:
         return run_result(sweep.config, has_run=not request.options.dry_run)
     if all(outcome.error for outcome in sweep.ranking.current.values()):

@@ -24,7 +24,7 @@ from lorafit.runs.export import export_adapter
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import as_json, read_metrics
 from lorafit.runs.resume import Inputs, checkpoint_to_resume, lasting_changes
-from lorafit.runs.score import METRIC_OF_TASK, Evaluation, Result, Scores, evaluations_without_gain
+from lorafit.runs.score import METRIC_OF_TASK, Evaluation, Result, Scores, evaluations_without_gain, ranking_metric
 from lorafit.runs.writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -65,12 +65,13 @@ class Run:
         self.shares_engine = shares_engine  # other runs of a sweep follow this one on the same engine
         self.step = self.position = 0  # the steps and the rows that have been taken
         self.state: dict[str, Any] = {}  # the method's own plain JSON, which checkpoints keep
+        self.grade: Callable[[Policy], Scores] | None = None  # with `eval.reward`, it scores a policy's answers
 
         engine.renderer, prompting = data.renderer, data.renderer.prompting
         self._inputs = Inputs.of(config, data, script)
         stop = config.rollout.stop if config.samples else prompting.stop
         self._prompting = prompting.but(stop=stop, plain_text=self._inputs.plain_text)
-        self._metric = METRIC_OF_TASK[config.task]
+        self._metric = ranking_metric(config)
         self._show, self._told_to_stop, self._is_stopping = show, told_to_stop, False
         self._open = ExitStack()
         self._has_begun, self._phase_began, self._saved_at = False, 0.0, 0.0
@@ -169,11 +170,16 @@ class Run:
         return result
 
     def record_evaluation(self, scores: Scores) -> None:
-        """Log the adapter's scores on `held_out`. They decide the best checkpoint and early stopping."""
-        name = self._metric.in_training
+        """Log the adapter's scores on `held_out`. They decide the best checkpoint and early stopping.
+
+        With `eval.reward`, the Run also has the adapter answer those rows, and that reward decides.
+        """
+        name = METRIC_OF_TASK[self.config.task].in_training
         if len(scores.values.get(name, ())) != len(self.held_out):
             raise InputError(f"record_evaluation: give a value of `{name}` for each row of run.held_out")
         self._begin()
+        if self.grade and self.config.task != "grpo":  # GRPO's own scores are those already
+            scores |= self.grade(self.adapter)
         evaluation = Evaluation.of(self._metric.name, scores)
         if self._pending is None:
             self._start = evaluation
@@ -216,7 +222,7 @@ class Run:
             self._pending = {name: math.nan if value is None else value for name, value in line.items()}
             self._pending["step"] = saved.step
         earlier = read_metrics(self.folder.metrics, self.step - bool(line))
-        self._costs = [self._metric.cost(line) for line in earlier if "eval_s" in line]
+        self._costs = [self._metric.cost(line) for line in earlier if self._metric.name in line]
 
     def _begin(self) -> None:
         """Load the model. This waits for the loop, so that a method's own quick checks can fail first."""
@@ -308,7 +314,8 @@ class Run:
             raise self._diverged()
         if (best := best_checkpoint(self.folder.checkpoints)) and best.manifest.evaluation:
             gain = last and best.manifest.evaluation.gain_over(last)
-            if self.config.train.patience or (gain and gain.mean > 0 and gain.is_beyond_noise):
+            is_comparable = best.manifest.evaluation.metric == self._metric.name
+            if (self.config.train.patience and is_comparable) or (gain and gain.mean > 0 and gain.is_beyond_noise):
                 chosen = best
         manifest = chosen.manifest
         trained_by = chosen.config.model_copy(update={"model": self.config.model})  # the base may have moved

@@ -10,3 +10,6 @@ train:
   epochs: 3
   batch_size: 8
   eval_every: 12
+eval:
+  reward: json  # 1 if the answer parses to the row's own JSON
+  max_new_tokens: 48  # ample for these replies; the base's longer ones would take a CPU minutes

@@ -6,10 +6,12 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-from lorafit.api.evaluate import evaluate, evaluation_plan
+from lorafit.api.eval_setup import open_evaluation
+from lorafit.api.evaluate import EvalRequest
 from lorafit.api.planning import checked_plan
 from lorafit.api.rows import load_rows
 from lorafit.api.train import Options, TrainingRequest, prepare
+from lorafit.cli.evaluate import as_record
 from lorafit.config.load import load_draft
 from lorafit.engine.engine import Engine
 from lorafit.engine.launch.commands import Refused
@@ -18,6 +20,7 @@ from lorafit.engine.launch.nodes import Nodes
 from lorafit.engine.rank import Rank
 from lorafit.errors import RunError
 from lorafit.run import Run
+from lorafit.runs.comparison import Comparison
 from lorafit.world import World
 
 
@@ -82,11 +85,19 @@ def planned_adapter(engine):
     return engine.adapter(**engine.plan.settings.lora.model_dump(exclude_unset=True))
 
 
-def evaluate_on(ranks, checkpoint, scratch, *overrides, data=None):
-    """As `lorafit eval` does."""
-    config, plan = evaluation_plan(checkpoint, scratch, overrides, data, 1)
-    with open_engine(ranks, plan) as engine:
-        return evaluate(engine, config, checkpoint.config.lora)
+def scored_on(ranks, *targets, overrides=(), **options):
+    """As `lorafit eval` does. Returns its result, and its JSON."""
+    request = EvalRequest(
+        list(map(str, targets)), overrides, nproc=1 if isinstance(ranks, World) else ranks.nproc, **options
+    )
+    with open_evaluation(request) as evaluation:
+        result = evaluation.run(lambda _log: Lender(ranks))
+        return result, as_record(evaluation, result)
+
+
+def evaluate_on(ranks, target, *overrides, data=None):
+    """One target beside its base."""
+    return Comparison.model_validate(scored_on(ranks, target, overrides=overrides, data=data)[1])
 
 
 def train(engine, config, resume=False, data=None, **hooks):

@@ -100,6 +100,10 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
     for name in (CONFIG_FILE, PICKLED_FILE if is_pickled else WEIGHTS_FILE):
         if not (folder / name).is_file():
             hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
+            if not hint and any((folder / each).exists() for each in ("checkpoints", "checkpoint.json")):
+                hint = " Finish the run, or write this step's adapter with `lorafit export-adapter`."
+            elif (folder / "sweep.json").exists():
+                hint = " Name one of the sweep's points."
             raise InputError(f"lora.from_adapter: there is no {folder / name}.{hint}")
     in_file, metadata = _header(folder, is_pickled)
     shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in in_file.items()}

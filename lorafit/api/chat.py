@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.template import NEXT, QUESTION, ChatTemplate
 from lorafit.data.datum import Datum
 from lorafit.data.row import BadRow
-from lorafit.data.sft import load_sft
 from lorafit.errors import InputError, RunError
 from lorafit.rl.dialogue import completion_texts
 from lorafit.runs.trained import Trained
@@ -40,7 +38,7 @@ class ChatModel:
             raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
         self.trained, self.renderer, self.stop_ids = trained, trained.renderer, trained.prompting.stop_ids
         self._model, self._switches = load_standalone(trained.model, base), switches
-        self._decoder = Decoder(self._model.module, self.renderer.tokenizer, set(self.stop_ids))
+        self._decoder = Decoder(self._model.module, self.renderer.tokenizer)
         self._is_adapted: bool | None = False
 
     @property
@@ -52,7 +50,7 @@ class ChatModel:
         if adapted != self._is_adapted:
             self._is_adapted = None  # Ctrl-C may leave it half done
             if adapted:
-                self._model.attach(self.trained.spec, self.trained.tensors.items(), for_good=not self._switches)
+                self._model.attach(self.trained.spec, self.trained.tensors(), for_good=not self._switches)
             else:
                 self._model.detach()
             self._is_adapted = adapted
@@ -112,7 +110,8 @@ class Chat:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the model takes {context:,}.{advice}")
         limit = min(settings.max_tokens, context - len(tokens)) if context else settings.max_tokens
         seed = secrets.randbits(63) if settings.seed is None else settings.seed + len(self.turns)
-        return Request(tokens, 1, limit, seed, settings.temperature, self.speaker.trained.prompting.stop)
+        prompting = self.speaker.trained.prompting
+        return Request(tokens, 1, limit, seed, settings.temperature, prompting.stop, stop_ids=prompting.stop_ids)
 
     def _as_prompt(self, asked: Message) -> list[int]:
         system = self.settings.system
@@ -149,11 +148,9 @@ class Answers:
     wanted: str
 
 
-def held_out_answers(config: Config, trained: Trained, count: int) -> list[Answers]:
+def held_out_answers(held_out: Sequence[Datum], trained: Trained, count: int) -> list[Answers]:
     """Answer greedily. The examples are spread evenly over the set, since a file may be sorted."""
-    speaker, held_out = ChatModel(trained, switches=True), load_sft(config, trained.renderer).eval
-    assert held_out is not None
-    count = min(count, len(held_out))
+    speaker, count = ChatModel(trained, switches=True), min(count, len(held_out))
     examples = [held_out[number * len(held_out) // count] for number in range(count)]
     base, adapter = ([_answer(speaker, each, adapted) for each in examples] for adapted in (False, True))
     found = []
@@ -169,7 +166,8 @@ def _answer(speaker: ChatModel, example: Datum, adapted: bool) -> str:
     prompt, wanted = _parts(example)
     limit = min(max(2 * len(wanted), LEAST_TOKENS), MOST_TOKENS)
     limit = max(min(limit, (speaker.context or sys.maxsize) - len(prompt)), 1)
-    [[completion]] = speaker.decoder(adapted).decode([Request(prompt, 1, limit, seed=0, temperature=0.0)], "")
+    request = Request(prompt, 1, limit, seed=0, temperature=0.0, stop_ids=speaker.stop_ids)
+    [[completion]] = speaker.decoder(adapted).decode([request], "")
     return _reply(speaker, example, completion.tokens)
 
 

@@ -48,7 +48,7 @@ def _write_peft(trained: Trained, output: Path, reader: Reader) -> list[str]:
     assert trained.checkpoint is not None
     model, spec, manifest = trained.model, trained.spec, trained.checkpoint.manifest
     config = trained.checkpoint.config.model_copy(update={"model": model})
-    export_adapter(output.resolve(), config, spec, trained.tensors.items(), trained.prompting, reader, manifest)
+    export_adapter(output.resolve(), config, spec, trained.tensors(), trained.prompting, reader, manifest)
     if not one_file_serves_both(spec, read_config(model.path, model.revision)):
         log.warning("%s", ONE_READER[reader])
     return ["PEFT loads it, but vLLM does not load DoRA: export with --merge to serve it."] * spec.dora

@@ -55,14 +55,14 @@ def plan_recipe(
 ) -> Plan:
     """`make_plan` for the recipe's engine, with the problems and warnings that only a recipe can have."""
     is_elsewhere = gpu_memory is not None or where.get("gpu") is not None
-    problems = list(_sampling_problems(config, is_elsewhere)) if config.samples else []
+    problems = list(_sampling_problems(config, is_elsewhere)) if config.has_sampler else []
     try:
         plan = make_plan(config.engine_settings(), ranks, gpu_memory, check_memory and not problems, **where)
     except InputError as error:
         raise InputError(*error.problems, *problems) from None
     if problems:
         raise InputError(*problems)
-    return replace(plan, warnings=(*plan.warnings, *_sampling_warnings(config))) if config.samples else plan
+    return replace(plan, warnings=(*plan.warnings, *_sampling_warnings(config))) if config.has_sampler else plan
 
 
 def recipe_assumptions(config: Config, plan: Plan) -> Iterator[str]:
@@ -75,7 +75,7 @@ def recipe_assumptions(config: Config, plan: Plan) -> Iterator[str]:
 
 
 def _has_math_reward(config: Config) -> bool:
-    return any(reward.name == "math" for reward in config.grpo.reward)
+    return any(reward.name == "math" for reward in [*config.grpo.reward, *config.eval.reward])
 
 
 def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
@@ -83,10 +83,16 @@ def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
     if config.task == "grpo" and not grpo.has_rewards:
         yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
     if _has_math_reward(config) and not is_elsewhere and find_spec("math_verify") is None:
-        yield "grpo.reward: needs math_verify, which is not installed. Install math-verify."
-    rewards = [each.name for each in grpo.reward]
-    for key, names in {"reward": rewards, "tools": grpo.tools, "environment": [grpo.environment or ""]}.items():
-        yield from (f"grpo.{key}: {problem}" for name in names for problem in _missing_definition(name))
+        key = "grpo" if any(reward.name == "math" for reward in grpo.reward) else "eval"
+        yield f"{key}.reward: needs math_verify, which is not installed. Install math-verify."
+    named = {
+        "grpo.reward": [each.name for each in grpo.reward],
+        "eval.reward": [each.name for each in config.eval.reward],
+        "grpo.tools": grpo.tools,
+        "grpo.environment": [grpo.environment or ""],
+    }
+    for key, names in named.items():
+        yield from (f"{key}: {problem}" for name in names for problem in _missing_definition(name))
     if (grpo.overlong_tokens or 0) > rollout.max_new_tokens:
         yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}."
     if rollout.overlap and grpo.steps_per_rollout > 1:

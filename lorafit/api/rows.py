@@ -13,6 +13,7 @@ from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.config.defaults import (
     SHORTEST_LENGTH,
     Choice,
+    choose_answer_length,
     choose_batch_size,
     choose_epochs,
     choose_eval_every,
@@ -24,6 +25,7 @@ from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.preferences import count_labels, load_pairs, load_rated
+from lorafit.data.prompts import Prompt
 from lorafit.data.sft import load_sft
 from lorafit.data.statistics import packing_summary
 from lorafit.errors import InputError
@@ -31,7 +33,7 @@ from lorafit.models.files import context_length, model_folder, read_config, read
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
-from lorafit.rl.environments import load_rollout_prompts
+from lorafit.rl.environments import load_eval_prompts, load_rollout_prompts
 from lorafit.rl.teacher_tokens import with_teacher_stops
 from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 
@@ -51,6 +53,7 @@ def load_rows(config: Config, renderer: Renderer) -> Splits[Any]:
 class Rows:
     splits: Splits[Any]
     choices: list[Choice]
+    prompts: Dataset[Prompt] | None = None  # the held-out rows, for `eval.reward`
 
     def settled(self, config: Config) -> Config:
         """Fill in every choice, so that a stored copy of the config means the same in every release."""
@@ -91,14 +94,25 @@ class RowReader:
 
     def read(self, config: Config) -> Rows:
         """Raises InputError for bad rows, by file and line."""
-        if config.data.states("max_length"):
-            splits = self._splits(config)
-            return Rows(splits, list(_schedule(config, splits)))
-        context = context_length(read_config(config.model.path, config.model.revision))
-        splits = self._splits(config.changed(data={"max_length": context, "truncate": config.data.cuts_rows}))
-        _refuse_great_loss(splits.train, context)
-        longest = max(_longest_sequence(config, rows) for rows in (splits.train, splits.eval) if rows)
-        return Rows(splits, [choose_length(config, longest, context), *_schedule(config, splits)])
+        is_stated, reading = config.data.states("max_length"), config
+        if not is_stated:
+            context = context_length(read_config(config.model.path, config.model.revision))
+            reading = config.changed(data={"max_length": context, "truncate": config.data.cuts_rows})
+        splits = self._splits(reading)
+        choices, prompts = list(_schedule(config, splits)), None
+        longest = [_longest_sequence(config, rows) for rows in (splits.train, splits.eval) if rows and not is_stated]
+        if config.samples and config.eval.reward:
+            prompts = splits.eval
+        elif config.grades_answers and not config.samples:
+            prompts = load_eval_prompts(reading, splits.renderer, splits.eval)
+            limit = choose_answer_length(max(prompt.reference_tokens for prompt in prompts))
+            choices += [] if config.eval.max_new_tokens else [limit]
+            replies = 2 if config.grpo.is_interactive else 1
+            longest.append(prompts.longest + replies * (config.eval.max_new_tokens or int(limit.value)))
+        if not is_stated:
+            _refuse_great_loss(splits.train, context)
+            choices.insert(0, choose_length(config, max(longest), context))
+        return Rows(splits, choices, prompts)
 
     def _splits(self, config: Config) -> Splits[Any]:
         decisive: Any = {"data": True, "rollout": {"max_new_tokens"}, "grpo": {"tools", "environment"}}

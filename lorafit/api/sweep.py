@@ -22,10 +22,11 @@ from lorafit.errors import RunError
 from lorafit.plan.memory import estimate
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter
+from lorafit.rl.reward_function import TrainerState
 from lorafit.runs.events import Event, Finished, Stepped, Stopped
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import as_json, read_metrics
-from lorafit.runs.score import ACCURACY, LOSS, METRIC_OF_TASK, REWARD, Metric
+from lorafit.runs.score import ACCURACY, LOSS, REWARD, Metric, ranking_metric
 from lorafit.runs.sweep import Outcome, SweepFolder, SweepRecord, read_sweep
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class Sweep:
                 with self._turn_of(trial, number, engine, launcher):
                     _tell_about_rows(trial)
                     show = partial(self._hear, trial, launcher.announce)
-                    with new_run(trial.config, engine, trial.rows.splits, show=show) as run:
+                    with new_run(trial.config, engine, trial.rows.splits, show=show) as run, _grading(run, trial.rows):
                         method(run)
                 if self.ranking and self.ranking.outcome_of(trial).status == "unfinished":
                     break
@@ -157,7 +158,7 @@ class Ranking:
     def metric(self) -> Metric:
         """The losses of DPO and KTO have another scale at each of their settings, and their accuracy does not."""
         changes_scale = any(key.partition(".")[0] in ("dpo", "kto") for key in self.keys)
-        return ACCURACY if changes_scale else METRIC_OF_TASK[self.config.task]
+        return ACCURACY if changes_scale and not self.config.grades_answers else ranking_metric(self.config)
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -230,8 +231,21 @@ class Ranking:
             log.warning("Without held-out rows, no point can be named the best; set data.eval or data.eval_fraction.")
         elif len(held_out) > 1:
             log.warning("The points' held-out rows or their tokens differ, so their scores may not be comparable.")
-        elif self.metric == REWARD and any(t.config.grpo.reward != self.config.grpo.reward for t in self._trials):
-            log.warning("Each point is scored by its own grpo.reward, so their scores may not be comparable.")
+        elif self.metric == REWARD and len({str(t.config.for_answers().grpo.reward) for t in self._trials}) > 1:
+            log.warning("Each point has its own reward, so their scores may not be comparable. Set one eval.reward.")
+
+
+@contextmanager
+def _grading(run: "Run", rows: Rows) -> Iterator[None]:
+    """Give the run its `eval.reward`, whatever its method is."""
+    from lorafit.rl.grading import Grader  # imports torch
+
+    with ExitStack() as stack:
+        if rows.prompts:
+            grader = stack.enter_context(Grader.open(run.config, rows.prompts, run.folder.logs))
+            prompts = rows.prompts.sample(run.config.eval.rows)
+            run.grade = lambda policy: grader.scores(policy, prompts, TrainerState(run.step, run.steps), not run.step)
+        yield
 
 
 def _script_of(method: Method) -> str:
@@ -242,7 +256,7 @@ def _script_of(method: Method) -> str:
 
 def _tell_about_rows(trial: Trial) -> None:
     config, rows, held_out = trial.config, trial.rows.splits.train, trial.rows.splits.eval
-    for note in (*rows.notes, *(held_out.notes if held_out else ())):
+    for note in dict.fromkeys(note for each in (rows, held_out, trial.rows.prompts) if each for note in each.notes):
         log.warning("%s", note)
     if held_out and config.eval.rows and config.eval.rows < len(held_out):
         log.info("Scoring the same %d of %d held-out rows each time (eval.rows).", config.eval.rows, len(held_out))

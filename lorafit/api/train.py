@@ -19,7 +19,7 @@ from lorafit.errors import InputError
 from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.metrics import logger_problems, read_metrics
-from lorafit.runs.score import METRIC_OF_TASK, best_of
+from lorafit.runs.score import best_of, ranking_metric
 from lorafit.runs.sweep import point_begun_with, read_sweep
 
 
@@ -203,7 +203,7 @@ class SweepResult:
 def run_result(config: Config, has_run: bool) -> RunResult:
     folder = RunFolder(config.output_dir)
     lines = read_metrics(folder.metrics) if has_run else []
-    best = best_of(lines, METRIC_OF_TASK[config.task], folder)
+    best = best_of(lines, ranking_metric(config), folder)
     return RunResult(folder.path, folder.adapter, lines, best_checkpoint=best.checkpoint if best else None)
 
 

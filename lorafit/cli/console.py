@@ -4,7 +4,9 @@ import errno
 import logging
 import os
 import re
+from collections.abc import Iterable
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.segment import Segment, Segments
 
@@ -43,6 +45,15 @@ def printable(text: str) -> str:
 def show_as_written(text: str) -> None:
     """Keep the tabs, which Rich would turn into spaces, and add no line end."""
     console.print(Segments([Segment(printable(text))]), end="")
+
+
+def show_table(heading: list[str], rows: Iterable[list[str]]) -> None:
+    """These are plain lines, because Rich's tables would cut or fold the names, which are for copying."""
+    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (heading, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        console.print("  ".join(cells).rstrip(), style="bold" if line is lines[0] else None)
 
 
 def show_warning(text: str) -> None:

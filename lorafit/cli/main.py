@@ -13,10 +13,11 @@ from lorafit.cli.benchmark import benchmark
 from lorafit.cli.chat import chat
 from lorafit.cli.console import console, show_error, show_log_records
 from lorafit.cli.doctor import doctor
+from lorafit.cli.evaluate import evaluate
 from lorafit.cli.inspect_data import inspect_data
 from lorafit.cli.recipes import import_config, recipes, validate_config
 from lorafit.cli.train import training_command
-from lorafit.cli.trained import evaluate, export_adapter, report
+from lorafit.cli.trained import export_adapter, report
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import InputError, RunError
 from lorafit.processes import collect_rarely

@@ -79,7 +79,7 @@ def _speed(plan: Plan, speed: Forecast, workload: Workload | None) -> Iterator[t
     if speed.sampling_seconds:
         sampling, training = f"{speed.sampling_seconds:,.1f} s", f"{speed.training_seconds:,.1f} s"
         yield "", f"A step samples for {sampling} and trains for {training}, if every completion runs to its limit."
-    elif config.samples:
+    elif config.samples and not config.usage.samples_rarely:
         yield "", "Sampling on the servers at rollout.server_url is not counted."
     if faster := speed.faster_layout:
         yield "faster", f"With {faster.overrides}, the same GPUs would be about {faster.speedup:.1f} times as fast."

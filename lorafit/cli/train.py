@@ -2,20 +2,19 @@
 
 import shlex
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from lorafit.api.planning import recipe_assumptions
 from lorafit.api.sweep import Method, Ranking, Sweep
 from lorafit.api.train import Options, TrainingRequest, prepare
 from lorafit.cli.arguments import Data, GpuMemory, GpuName, Model, gather_data, one_recipe
-from lorafit.cli.console import console, printable
+from lorafit.cli.console import console, printable, show_table
 from lorafit.cli.plan_table import show_choices, show_plan
 from lorafit.config.grid import Axis, as_text
 from lorafit.config.schema import Config
@@ -30,10 +29,11 @@ WORDS = "A YAML file, a shipped recipe's name or a run folder to --resume, then 
 DRY_RUN = "Read the data, show the plan and the run's length, and stop."
 SWEEP = "Train with each of these values in turn, on one load of the model. Repeat it for a grid."
 
+SHOWN_PARTS = 4
 SHOWN = {
-    "loss": "loss {:z.4f}",
     "reward": "reward {:.3f}",
     "teacher_kl": "teacher_kl {:.4f}",
+    "loss": "loss {:z.4f}",
     "accuracy": "accuracy {:.2f}",
     "tokens_per_s": "{:,.0f} tokens/s",
 }
@@ -139,7 +139,12 @@ class Display:
         self.close()
         self._steps, self._first = steps, None
         if console.is_interactive:
-            columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
+            columns = (
+                TextColumn("step"),
+                MofNCompleteColumn(),
+                BarColumn(),
+                TextColumn("{task.description}", markup=False),
+            )
             self._bar = Progress(*columns, console=console)
             self._bar.add_task("", total=steps, completed=step)
             self._bar.start()
@@ -147,6 +152,11 @@ class Display:
     def _step(self, metrics: dict[str, float]) -> None:
         step = int(metrics["step"])
         parts = [form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics]
+        named = [
+            f"{name.partition('/')[2]} {value:.3f}" for name, value in metrics.items() if name.startswith("reward/")
+        ]
+        if named and "reward" in metrics:
+            parts[0] += printable(f" ({', '.join(named[:SHOWN_PARTS])})")
         self._first = self._first or (step, time.monotonic())
         if self._first[0] < step < self._steps:
             pace = (time.monotonic() - self._first[1]) / (step - self._first[0])
@@ -204,9 +214,9 @@ def show_points(ranking: Ranking, steps: Sequence[int] | None = None) -> None:
     console.print(printable(f"\nThe plan is for the largest point. Each gets a folder in {ranking.folder.path}:"))
     rows = [[each.name, *map(_setting, each.settings.values())] for each in ranking.current.values()]
     if steps is None:
-        _show_table(["point", *ranking.keys], rows)
+        show_table(["point", *ranking.keys], rows)
     else:
-        _show_table(["point", *ranking.keys, "steps"], ([*row, f"{n:,}"] for row, n in zip(rows, steps, strict=True)))
+        show_table(["point", *ranking.keys, "steps"], ([*row, f"{n:,}"] for row, n in zip(rows, steps, strict=True)))
 
 
 def show_ranking(ranking: Ranking) -> None:
@@ -220,7 +230,7 @@ def show_ranking(ranking: Ranking) -> None:
         settings = (_setting(outcome.settings.get(key)) for key in ranking.keys)
         rows.append([outcome.name, *settings, *figures, "best" if outcome is best else outcome.status])
     console.print()
-    _show_table(["point", *ranking.keys, *names, "status"], rows)
+    show_table(["point", *ranking.keys, *names, "status"], rows)
     if ranking.report:
         console.print(printable(f"\nThe report is {ranking.report}"))
     if best:
@@ -238,12 +248,3 @@ def _setting(value: Any) -> str:
 
 def _figure(name: str, value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if name == "step" else f"{value:.4f}"
-
-
-def _show_table(heading: list[str], rows: Iterable[list[str]]) -> None:
-    """These are plain lines, because Rich's tables would cut or fold the names, which are for copying."""
-    lines = [list(map(printable, row)) for row in (heading, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        console.print("  ".join(cells).rstrip(), style="bold" if line is lines[0] else None)

@@ -18,7 +18,7 @@ SHARED_WORDS = {
 }  # fmt: skip
 SHARED_NAMES = {
     "model.path", "data.train", "data.eval", "lora.from_adapter", "grpo.reward", "grpo.tools", "grpo.environment",
-    "distill.teacher",
+    "eval.reward", "distill.teacher",
 }  # fmt: skip
 ENTRY_KEYS = ("path", "name", "config", "split", "weight", "style")  # these keys of a source or a reward may be shared
 

@@ -19,6 +19,7 @@ SHORTEST_LENGTH, LENGTH_MULTIPLE = 2048, 256
 # docs/sft.md has the study behind these three.
 ENOUGH_STEPS, SMALLEST_BATCH, MOST_EPOCHS = 50, 2, 4
 EVALUATIONS = 8
+USUAL_ANSWER = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def default_lr(task: str, family: str | None, hidden: int | None) -> float:
 def choose_length(config: Config, longest_row: int, context: int) -> Choice:
     """`longest_row` counts tokens, and in a task that samples it is the prompt alone. No card is considered."""
     replies = config.samples * (2 if config.grpo.is_interactive else 1)  # an episode needs a call and an answer
-    needed = longest_row + replies * config.rollout.max_new_tokens
+    needed = longest_row + replies * max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
     length = max(math.ceil(needed / LENGTH_MULTIPLE) * LENGTH_MULTIPLE, SHORTEST_LENGTH)
     if length > context:
         return Choice("data.max_length", context, "the model's context")
@@ -67,6 +68,13 @@ def choose_eval_every(config: Config, examples: int) -> Choice:
     steps = config.steps_for(examples)
     every = math.ceil(steps / EVALUATIONS)
     return Choice("train.eval_every", every, f"to score the start and {math.ceil(steps / every)} of {steps:,} steps")
+
+
+def choose_answer_length(longest_reference: int, least: int = USUAL_ANSWER) -> Choice:
+    """The limit is generous, since cutting off a wordy base would flatter the adapter."""
+    if 2 * longest_reference > least:
+        return Choice("eval.max_new_tokens", 2 * longest_reference, "twice the longest reference")
+    return Choice("eval.max_new_tokens", least, "enough for a wordy answer")
 
 
 def choose_kto_weights(config: Config, desirable: int, undesirable: int) -> list[Choice]:

@@ -16,7 +16,7 @@ from pydantic import (
     model_serializer,
 )
 
-from lorafit.config.paths import ExistingPath, NewPath, PathOrHubId, existing
+from lorafit.config.paths import AdapterPath, NewPath, PathOrHubId, existing
 from lorafit.config.section import Section
 from lorafit.errors import InputError
 
@@ -94,8 +94,9 @@ class LoraConfig(Section):
     """Also train each output's magnitude. vLLM serves such an adapter only once it is merged."""
     expert_rank: int | None = Field(None, ge=1)
     """Rank of the routed experts' adapters, where it should differ from `rank`."""
-    from_adapter: ExistingPath | None = None
-    """The folder of a PEFT adapter to continue. Rank, alpha, variant and targets are then the adapter's."""
+    from_adapter: AdapterPath | None = None
+    """A PEFT adapter to continue: its folder, a finished run, or a hub id. Rank, alpha, variant and targets are then
+    the adapter's, and so is `model.path` unless it is stated."""
 
     @field_validator("target_modules", "exclude_modules", mode="before")
     @classmethod
@@ -349,6 +350,8 @@ class Usage(Section):
     """Forward passes over an average step's sequences, beyond the one that trains and the teacher's."""
     samples: bool = False
     """Whether there is a sampler, which `rollout` describes."""
+    samples_rarely: bool = False
+    """Whether it only answers held-out rows, so that no step waits for it or trains on its samples."""
     group_size: int = 1
     """Completions that are sampled from one prompt."""
     is_multi_turn: bool = False

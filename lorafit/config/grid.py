@@ -25,7 +25,7 @@ FIXED_KEYS = (
 REQUEST_KEYS = ("rollout.temperature", "rollout.max_new_tokens", "rollout.stop", "rollout.overlap")
 LIST_KEYS = (
     "lora.target_modules", "lora.exclude_modules", "optimizer.betas", "grpo.reward", "grpo.tools", "rollout.stop",
-    "data.train", "data.eval", "data.ignore_columns", "train.loggers",
+    "eval.reward", "data.train", "data.eval", "data.ignore_columns", "train.loggers",
 )  # fmt: skip
 PUNCTUATION = re.compile(r"""(?<![\w.])("(\\.|[^"\\])*"|'[^']*')|[][{},]""")  # quoted text is passed over
 MAX_POINTS = 1000

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorafit.config.explain import Place, dotted, explain, known_keys
-from lorafit.config.paths import Written, written_under
+from lorafit.config.paths import Written, adapter_path, written_under
 from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from lorafit.errors import InputError
@@ -76,6 +77,8 @@ def load_draft(
     implied = next((tasks[0] for name, tasks in TASKS_OF_SECTION.items() if tree.get(name)), "sft")
     task = tree.setdefault("task", implied)
     tree.setdefault("output_dir", Written.under(Path.cwd(), f"runs/{recipe.stem if recipe else task}"))
+    if base := _unstated_base(tree):
+        _assign(tree, "model.path", base)
     draft = _validate(tree, problems)
     if inherited := _from_the_adapter(draft.config):
         for key, value in inherited.items():
@@ -83,6 +86,15 @@ def load_draft(
         draft = _validate(tree, problems)
     # Which keys have an effect depends on the task.
     return draft if "task" in draft.faulty_keys else draft.with_problems(draft.config.problems())
+
+
+def _unstated_base(tree: dict[str, Any]) -> str | None:
+    """The base that the adapter of `lora.from_adapter` names. Validation reports whatever keeps it from being read."""
+    with suppress(AttributeError, LookupError, OSError, TypeError, ValueError):
+        if not (tree.get("model") or {}).get("path"):
+            config = Path(adapter_path(tree["lora"]["from_adapter"]), "adapter_config.json")
+            return json.loads(config.read_bytes())["base_model_name_or_path"]
+    return None
 
 
 def _from_the_adapter(config: Config) -> dict[str, Any]:
@@ -96,7 +108,7 @@ def _from_the_adapter(config: Config) -> dict[str, Any]:
     found = {
         "model.quantize": recorded.get("quantize") == "nf4" and "nf4",  # fp8 only makes training faster
         "model.quantize_experts": recorded.get("quantize_experts"),
-        "rollout.stop": config.samples and recorded.get("stop"),
+        "rollout.stop": config.has_sampler and recorded.get("stop"),
     }
     stated = {f"{name}.{key}" for name in ("model", "rollout") for key in getattr(config, name).model_fields_set}
     return {key: value for key, value in found.items() if value and key not in stated}

@@ -17,6 +17,7 @@ WORKBOOK = re.compile(r"(?is).*\.xlsx")
 DOCUMENT = re.compile(r"(?is).*\.(txt|md)(\.(gz|bz2|xz|zst))?")
 # A folder or a glob stands for the first kind that it has: beside rows, a README is no data, and a workbook is a copy.
 DATA_KINDS = (ROWS_FILE, WORKBOOK, DOCUMENT)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "*.json", "*.jinja", "*.model", "merges.txt")
 
 
 class Written(str):
@@ -68,6 +69,31 @@ def existing_or_hub_id(value: Any) -> Any:
     return existing(value)
 
 
+def adapter_path(value: Any) -> Any:
+    """Find the folder of an adapter that is named by its folder, its run or its hub id."""
+    if not isinstance(value, Written):
+        return value
+    is_local = os.path.exists(value.folder / value.partition("/")[0])  # noqa: PTH110
+    if "/" in value and HUB_ID.fullmatch(value) and not is_local:
+        return _fetched_adapter(str(value))
+    folder = Path(existing(value))
+    is_run = not (folder / ADAPTER_FILES[0]).is_file() and (folder / "adapter" / ADAPTER_FILES[0]).is_file()
+    return str(folder / "adapter" if is_run else folder)
+
+
+def _fetched_adapter(repo: str) -> str:
+    """The hub's cache names the folder by its commit, so a stored recipe keeps meaning these weights."""
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return snapshot_download(repo, allow_patterns=list(ADAPTER_FILES), ignore_patterns="*/*")
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"{repo} does not exist as a folder, and the hub did not supply it: {reason}") from None
+
+
 def python_object(value: Any) -> Any:
     """Check the form `file.py:name`, and that the file exists."""
     if not isinstance(value, str):
@@ -83,6 +109,6 @@ def _names_something(path: str) -> bool:
 
 
 NewPath = Annotated[str, BeforeValidator(absolute)]
-ExistingPath = Annotated[str, BeforeValidator(existing)]
+AdapterPath = Annotated[str, BeforeValidator(adapter_path)]
 PythonObject = Annotated[str, BeforeValidator(python_object)]
 PathOrHubId = Annotated[str, BeforeValidator(existing_or_hub_id)]

@@ -24,7 +24,7 @@ from lorafit.config.engine import (
 )
 from lorafit.config.paths import NewPath
 from lorafit.config.section import FOLLOWS_DATA, Section
-from lorafit.config.tasks import DistillConfig, DpoConfig, GrpoConfig, KtoConfig
+from lorafit.config.tasks import EPISODE_KEYS, DistillConfig, DpoConfig, EvalConfig, GrpoConfig, KtoConfig
 
 SAMPLING_TASKS = ("grpo", "distill")
 # The tasks that read each section. A recipe that names no task has the first one of its first section.
@@ -84,11 +84,6 @@ class TrainConfig(Section):
     """Where else the metrics go, beside `metrics.jsonl`. Each needs the extra of its name."""
 
 
-class EvalConfig(Section):
-    rows: PositiveInt | None = 512
-    """Most held-out rows that are scored during training; of more, a fixed sample. null scores them all."""
-
-
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
     """Steps between checkpoints. Even with null, one is saved at the end, on a stop or an error, and to evaluate."""
@@ -125,8 +120,24 @@ class Config(Section):
 
     @property
     def samples(self) -> bool:
-        """Whether the task needs a sampler."""
+        """Whether the task trains on what it samples."""
         return self.task in SAMPLING_TASKS
+
+    @property
+    def grades_answers(self) -> bool:
+        """Whether the held-out rows are answered and scored by a reward, which then ranks the checkpoints."""
+        return self.task == "grpo" or bool(self.eval.reward or (self.grpo.environment and not self.samples))
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.samples or self.grades_answers
+
+    def for_answers(self) -> "Config":
+        """A copy whose `grpo` and `rollout` sections say how held-out rows are answered and scored."""
+        own = self.eval
+        temperature = float(own.samples > 1) if own.temperature is None else own.temperature
+        rollout = {"temperature": temperature, "max_new_tokens": own.max_new_tokens or self.rollout.max_new_tokens}
+        return self.changed(rollout=rollout, grpo={"reward": own.reward or self.grpo.reward, "group_size": own.samples})
 
     def engine_settings(self) -> EngineSettings:
         """The settings of an engine that can run this recipe. Nothing below them knows the task."""
@@ -142,12 +153,17 @@ class Config(Section):
             unit_examples=2 if has_pairs and self.data.packing else 1,
             has_reference=self.has_reference or has_kl,
             extra_forward_passes=extra_passes,
-            samples=self.samples,
+            samples=self.has_sampler,
+            samples_rarely=not self.samples,
             group_size=group_size,
             is_multi_turn=self.grpo.is_interactive,
         )
+        sections = {name: getattr(self, name) for name in ENGINE_SECTIONS}
+        if self.grades_answers and not self.samples:
+            longest = min(self.for_answers().rollout.max_new_tokens, self.data.max_length - 1)
+            sections["rollout"] = self.rollout.model_copy(update={"max_new_tokens": longest})
         return EngineSettings(
-            **{name: getattr(self, name) for name in ENGINE_SECTIONS},
+            **sections,
             data=SequenceSettings.taken_from(self.data),
             train=StepSettings.taken_from(self.train),
             optimizer=AdamSettings.taken_from(self.optimizer),
@@ -163,7 +179,7 @@ class Config(Section):
 
     def longest_sequence(self, longest_row: int) -> int:
         """The most tokens that the task trains on as one sequence, given the most that the data has in one."""
-        if self.grpo.is_interactive:
+        if self.samples and self.grpo.is_interactive:
             return self.data.max_length
         return min(longest_row + self.rollout.max_new_tokens * self.samples, self.data.max_length)
 
@@ -182,6 +198,10 @@ class Config(Section):
                     f"{name}: has no effect on {self.task.upper()}; remove the section, "
                     f"or set `task: {task}` and use `lorafit {task}`"
                 )
+        if self.grades_answers and not self.samples:
+            yield from self._unused_beside_answers()
+        if self.eval.reward and not (self.data.eval or self.data.eval_fraction):
+            yield "eval.reward: scores answers to held-out rows; set data.eval or data.eval_fraction"
         if self.train.patience and not (self.data.eval or self.data.eval_fraction):
             yield "train.patience: goes by held-out scores; set data.eval or data.eval_fraction"
         if self.train.patience and not self.train.eval_every:
@@ -189,7 +209,7 @@ class Config(Section):
         if self.task != "sft" and self.data.split_text:
             yield "data.split_text: has an effect only on SFT; remove it"
         if self.task == "distill":
-            yield from self.distill.problems_with(self.grpo, self.rollout)
+            yield from self.distill.problems_with(self.grpo, self.rollout, bool(self.eval.reward))
         if self.task == "grpo" and self.grpo.group_size < 2:
             yield "grpo.group_size: a completion is judged against the others of its group, so use 2 or more"
         if self.task == "kto" and self.train.batch_size < 2:
@@ -205,10 +225,26 @@ class Config(Section):
     def warnings(self) -> Iterator[str]:
         if self.train.steps and self.train.epochs != 1:  # not refused, as train.steps=3 is how a recipe is tried out
             yield "train.epochs has no effect while train.steps is set."
+        if not self.grades_answers:
+            for key in self.eval.changed_from_default("samples", "temperature", "max_new_tokens"):
+                yield f"eval.{key} has no effect without eval.reward."
 
     def as_recipe(self) -> dict[str, Any]:
         """Every setting of this task, as plain values."""
         return self.model_dump(mode="json", exclude=set(self._other_sections()))
 
     def _other_sections(self) -> dict[str, str]:
-        return {name: tasks[0] for name, tasks in TASKS_OF_SECTION.items() if self.task not in tasks}
+        used = ("grpo", "rollout") if self.has_sampler else ()
+        others = {name: tasks[0] for name, tasks in TASKS_OF_SECTION.items() if self.task not in tasks}
+        return {name: task for name, task in others.items() if name not in used}
+
+    def _unused_beside_answers(self) -> Iterator[str]:
+        """The keys of `grpo` and `rollout` that concern only training on samples."""
+        keys = [f"grpo.{key}" for key in self.grpo.changed_from_default(*GrpoConfig.model_fields)]
+        keys += [
+            f"rollout.{key}" for key in self.rollout.changed_from_default("temperature", "max_new_tokens", "overlap")
+        ]
+        for key in keys:
+            if (name := key.partition(".")[2]) not in EPISODE_KEYS:
+                advice = f"use eval.{name}" if name in EvalConfig.model_fields else "remove it"
+                yield f"{key}: has no effect on {self.task.upper()}; {advice}"

@@ -1,10 +1,11 @@
-"""The recipe's sections that belong to one task: `dpo`, `kto`, `grpo` and `distill`."""
+"""The recipe's sections for each task, `dpo`, `kto`, `grpo` and `distill`, and `eval`, which shares GRPO's rewards."""
 
 import difflib
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from lorafit.config.engine import (
     ADDRESS,
@@ -20,7 +21,13 @@ from lorafit.config.section import FOLLOWS_DATA, Section
 
 type LossName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 
-BUILT_IN_REWARDS = ("gsm8k", "math", "exact_match", "regex")
+BUILT_IN_REWARDS = ("gsm8k", "math", "exact_match", "regex", "json", "f1", "judge")
+JUDGE_KEY_VARIABLE, JUDGE_CONCURRENCY = "JUDGE_API_KEY", 16
+# These keys of the `grpo` section say how an episode is played and scored, so `eval.reward` uses them in any task.
+EPISODE_KEYS = (
+    "reward_timeout", "reward_workers", "retry_timeout", "leave_out_failures", "tools", "environment", "max_turns",
+    "tool_timeout", "concurrent_episodes",
+)  # fmt: skip
 
 KEYS_OF_KIND = {"model": ("teacher_revision", "teacher_quantize", "teacher_backend"), "server": ("teacher_name",)}
 
@@ -51,7 +58,7 @@ class KtoConfig(Section):
 
 class Reward(Section):
     name: str
-    """A built-in reward (`gsm8k`, `math`, `exact_match`, `regex`) or `file.py:function`."""
+    """A built-in reward (`gsm8k`, `math`, `exact_match`, `regex`, `json`, `f1`, `judge`) or `file.py:function`."""
     weight: float = 1.0
     """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -67,6 +74,8 @@ class Reward(Section):
     def _styled(self) -> Self:
         if self.style and self.is_built_in:
             raise ValueError(f"{self.name} is built in, so it takes no style")
+        if self.name == "judge":
+            _check_judge(self.args)
         return self
 
     @field_validator("name", mode="before")
@@ -82,10 +91,51 @@ class Reward(Section):
         raise ValueError(f"{name} is not a reward; {advice}")
 
 
+def _check_judge(args: dict[str, Any]) -> None:
+    if not all(isinstance(args.get(name), str) and args[name].strip() for name in ("url", "model", "rubric")):
+        raise ValueError("write judge as {name: judge, args: {url: http://HOST:PORT/v1, model: NAME, rubric: TEXT}}")
+    url = urlsplit(args["url"])
+    if args.keys() & {"key", "api_key"} or "@" in url.netloc or url.query:
+        raise ValueError(f"the recipe is saved with the run, so give the key in the variable {JUDGE_KEY_VARIABLE}")
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("write the judge's url as http://HOST:PORT/v1")
+    if type(concurrency := args.get("concurrency", JUDGE_CONCURRENCY)) is not int or concurrency < 1:
+        raise ValueError("the judge's concurrency is a number of calls at once, at least 1")
+
+
+def _as_entries(value: Any) -> Any:
+    entries = value if isinstance(value, list) else [] if value is None else [value]
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+RewardList = Annotated[list[Reward], BeforeValidator(_as_entries, str | Reward | list[str | Reward])]
+
+
+class EvalConfig(Section):
+    rows: PositiveInt | None = 512
+    """Most held-out rows that are scored during training; of more, a fixed sample. null scores them all."""
+    reward: RewardList = Field(default_factory=list)
+    """Answer the held-out rows and [score the answers](eval.md#during-training), by rewards as in `grpo.reward`. That
+    score then chooses the best checkpoint. In GRPO it is `grpo.reward` by default."""
+    samples: PositiveInt = 1
+    """Answers to each row. More than one also gives pass@k."""
+    temperature: float | None = Field(None, ge=0)
+    """The answers' sampling temperature. By default one answer is greedy, and several are sampled at 1."""
+    max_new_tokens: PositiveInt | None = None
+    """Most tokens in an answer. By default the run's `rollout.max_new_tokens`; without one, 512 or twice the longest
+    reference."""
+
+    def problems(self) -> Iterator[str]:
+        if self.samples > 1 and self.temperature == 0:
+            yield "eval.samples: greedy answers are all the same; remove it, or raise eval.temperature"
+        if self.reward and not any(reward.weight for reward in self.reward):
+            yield "eval.reward: every weight is 0, so every answer would score the same"
+
+
 class GrpoConfig(Section):
     group_size: PositiveInt = 8
     """Completions sampled for each prompt. GRPO needs at least 2."""
-    reward: list[Reward] = Field(default_factory=list)
+    reward: RewardList = Field(default_factory=list)
     """A built-in reward, `file.py:function`, or a list of them, each alone or as `{name, weight, args, style}`."""
     reward_timeout: float = Field(60.0, gt=0)
     """Seconds that one call of a reward may take."""
@@ -142,12 +192,6 @@ class GrpoConfig(Section):
     def _listed(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else [] if value is None else value
 
-    @field_validator("reward", mode="before", json_schema_input_type=str | Reward | list[str | Reward])
-    @classmethod
-    def _spell_out(cls, value: Any) -> Any:
-        entries = value if isinstance(value, list) else [] if value is None else [value]
-        return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-
     def problems(self) -> Iterator[str]:
         if self.reward and not self.environment and not any(reward.weight for reward in self.reward):
             yield "grpo.reward: every weight is 0, so there is nothing to learn"
@@ -188,11 +232,11 @@ class DistillConfig(Section):
         """Whether the teacher is a `model`, an `adapter` or a `server`."""
         return teacher.kind if (teacher := self.teacher_settings) else None
 
-    def problems_with(self, grpo: GrpoConfig, rollout: RolloutConfig) -> Iterator[str]:
+    def problems_with(self, grpo: GrpoConfig, rollout: RolloutConfig, has_eval_reward: bool) -> Iterator[str]:
         """What does not go together in a distillation run that has these other sections."""
         for key in grpo.changed_from_default("loss", "resample_rounds", "overlong_tokens"):
             yield f"grpo.{key}: has no effect on distillation, whose advantages come from the teacher; remove it"
-        if not (grpo.reward or grpo.is_interactive):
+        if not (grpo.reward or grpo.is_interactive or has_eval_reward):
             for key in grpo.changed_from_default("reward_workers", "reward_timeout"):
                 yield f"grpo.{key}: has no effect without grpo.reward; remove it"
         if self.teacher is None:

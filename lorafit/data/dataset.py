@@ -16,7 +16,7 @@ from lorafit.data.cache import cached_store
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.encoding import Encoder, EncodingJob
 from lorafit.data.readers.listing import MAX_NAMED, is_held_out, listed
-from lorafit.data.readers.sources import Key, open_tables
+from lorafit.data.readers.sources import Key, open_sources, open_tables
 from lorafit.data.row import fold
 from lorafit.data.store import SplitMark, Store, TokenRecord
 from lorafit.errors import InputError
@@ -82,6 +82,13 @@ class Dataset[T](Sequence[T]):
     @property
     def longest(self) -> int:
         return int(self.lengths.max())
+
+    def source_rows(self) -> list[frozenset[int]]:
+        """For each source, the places in it of the rows that these examples came from."""
+        is_taken = np.zeros(sum(map(len, self.stores)), dtype=bool)
+        is_taken[self.records] = True
+        parts = zip(self.stores, np.split(is_taken, self._starts[1:]), strict=True)
+        return [frozenset(store.source_rows()[taken].tolist()) for store, taken in parts]
 
     def order(self, config: Config) -> Order:
         """A conversation's examples follow one another, so that a batch computes their common start once."""
@@ -156,6 +163,26 @@ def load_splits[T](
     return Splits(Dataset(stores, _interleaved(picks, counts), decode, notes), held_out, renderer)
 
 
+def load_held_out[T](
+    data: DataConfig,
+    encoder: Encoder,
+    settings: list[Any],
+    decode: Callable[[TokenRecord], T],
+    like: Dataset[Any] | None,
+) -> Dataset[T]:
+    """Reads only held-out rows: those of `data.eval`, or exactly those that another reading gave as `like`.
+
+    Another encoder may drop other rows, so drawing `data.eval_fraction` again could pick some that were trained on.
+    """
+    tables = open_sources(data, "eval" if data.eval else "train")
+    places: Sequence[frozenset[int] | None] = like.source_rows() if like else [None] * len(tables)
+    pairs = zip(tables, places, strict=True)
+    stores, picks, notes = _load(
+        "eval", [EncodingJob(t, data, encoder, settings, only) for t, only in pairs if only != set()]
+    )
+    return Dataset(stores, np.concatenate(picks), decode, notes)
+
+
 def _load(key: Key, jobs: list[EncodingJob]) -> tuple[list[Store], list[Indices], list[str]]:
     """Returns each source's store, which of its records belong to this split, and the warnings about them all."""
     stores: list[Store] = []
@@ -177,7 +204,11 @@ def _load(key: Key, jobs: list[EncodingJob]) -> tuple[list[Store], list[Indices]
 def _records_of_split(store: Store, key: Key, job: EncodingJob, notes: list[str]) -> Indices:
     """Applies a `split` column: held-out rows leave data.train, and beside them training rows leave data.eval."""
     everything = np.arange(len(store))
-    if SplitMark.HELD_OUT not in store.marks or (key == "train" and is_held_out(job.table.source.split or "")):
+    if (
+        job.only
+        or SplitMark.HELD_OUT not in store.marks
+        or (key == "train" and is_held_out(job.table.source.split or ""))
+    ):
         return everything
     is_other = store.marks == (SplitMark.HELD_OUT if key == "train" else SplitMark.TRAIN)
     rows = f"{np.count_nonzero(is_other):,} rows of {job.table.name}"

@@ -48,17 +48,21 @@ class EncodingJob:
     data: DataConfig
     encoder: Encoder
     settings: list[Any]  # whatever else the encoder's result depends on
+    only: frozenset[int] | None = None  # the places of the rows to take, if not all
 
     def key(self) -> str:
         """Hashes all that decides the result. That includes our own code, so that a bug fix takes effect."""
         code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
         table = [self.table.name, self.table.files, self.table.fingerprint]
         reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]
-        return hashlib.sha256(json.dumps([code, table, reading, self.settings], default=str).encode()).hexdigest()[:32]
+        parts = [code, table, reading, self.settings, self.only and sorted(self.only)]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
         notes: list[str] = []
-        with closing(_map_chunks(self._encode, _chunks(self.table.rows(self.data, notes)))) as blocks:
+        numbered = enumerate(self.table.rows(self.data, notes))
+        rows = (row for place, row in numbered if self.only is None or place in self.only)
+        with closing(_map_chunks(self._encode, _chunks(rows))) as blocks:
             write_store(folder, blocks if self.data.skip_bad_rows else _sound(blocks), notes)
 
     def _encode(self, rows: list[Row]) -> Block:

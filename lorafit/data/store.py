@@ -78,6 +78,7 @@ class Block(Tally):
     lengths: array = field(default_factory=lambda: array("q"))
     identities: bytearray = field(default_factory=bytearray)  # 8 bytes for each row, which its copies share
     marks: bytearray = field(default_factory=bytearray)  # a SplitMark for each row
+    kept: array = field(default_factory=lambda: array("q"))  # for each row that was read, how many rows it became
     problems: list[str] = field(default_factory=list)
 
     def add(self, where: str, encoded: Encoded, mark: SplitMark = SplitMark.NONE) -> None:
@@ -86,7 +87,9 @@ class Block(Tally):
         self.targets += kept
         self.lost_targets += encoded.lost_targets
         self.lost_rows += encoded.lost_targets / (encoded.lost_targets + kept or 1) + encoded.is_too_long
-        for row in [[piece] for piece in encoded.records] if encoded.is_split else filter(None, [encoded.records]):
+        rows = [[piece] for piece in encoded.records] if encoded.is_split else list(filter(None, [encoded.records]))
+        self.kept.append(len(rows))
+        for row in rows:
             self.identities += _identity(row)
             self.marks.append(mark)
         self.split_pieces += len(encoded.records) * encoded.is_split
@@ -117,7 +120,7 @@ def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None
     total, digests = Tally(), {name: hashlib.sha256() for name in FINGERPRINTED}
     for block in blocks:
         total.include(block)
-        for name in (*FINGERPRINTED, "lengths", "restated", "identities", "marks"):
+        for name in (*FINGERPRINTED, "lengths", "restated", "identities", "marks", "kept"):
             with (folder / name).open("ab") as file:
                 file.write(getattr(block, name))
         for name, digest in digests.items():
@@ -139,6 +142,7 @@ class Store(Tally):
         self.marks = _mapped(folder / "marks", np.uint8)  # by row number
         self.uncut_lengths = _mapped(folder / "lengths", np.int64)
         self.identities = _mapped(folder / "identities", np.int64)  # by row number
+        self._kept = _mapped(folder / "kept", np.int64)
         self._tokens = _mapped(folder / "tokens", np.uint32)
         self.extras = _mapped(folder / "extras", np.uint8)
         self._restated = _mapped(folder / "restated", np.uint8)
@@ -164,6 +168,10 @@ class Store(Tally):
     def row_numbers(self) -> NDArray[np.integer]:
         """Returns the number of the kept row that each record came from. A piece of a text counts as a row."""
         return self._index[:, 2].cumsum() - 1
+
+    def source_rows(self) -> NDArray[np.integer]:
+        """Returns the place of each record's row among all the rows that were read, counting from 0."""
+        return np.repeat(np.arange(len(self._kept)), self._kept)[self.row_numbers()]
 
 
 def _mapped(path: Path, dtype: type[np.integer]) -> NDArray[np.integer]:

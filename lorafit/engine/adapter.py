@@ -125,7 +125,7 @@ class Policy:
     @contextmanager
     def serving(self) -> Iterator[Sampler]:
         """Inside the block, the sampler has these weights as they are now, and a colocated one has the GPUs."""
-        with self._session.serving(self._handle) as sampler:
+        with self._session.serving(self._handle, self.renderer) as sampler:
             yield sampler
 
     def close(self) -> None:

@@ -119,7 +119,7 @@ class Engine:
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end a completion."""
-        return self._session.stop_ids
+        return self.renderer.prompting.stop_ids
 
     @property
     def base(self) -> Policy:

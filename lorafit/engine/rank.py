@@ -139,11 +139,11 @@ class Rank:
         spec, tensors = self.adapters[handle].spec, self.adapters[handle].tensors()
         self._write(tensors, lambda: export_adapter(path, settings, spec, tensors, prompting))
 
-    def open_sampler(self, stop_ids: list[int], address: tuple[str, int], token: bytes) -> list[int]:
+    def open_sampler(self, address: tuple[str, int], token: bytes) -> list[int]:
         """Return how many sampling engines each rank drives. The ranks that drive any have connected to `address`."""
         from lorafit.sampling.build import open_sampler  # imports transformers' models, which takes seconds
 
-        self.sampler = self._resources.enter_context(open_sampler(self.plan, self.world, stop_ids))
+        self.sampler = self._resources.enter_context(open_sampler(self.plan, self.world))
         self._weights = WeightSource(self.plan, self.world)
         if self.sampler.engines:
             self._relay = RelayServer(self.sampler, self.world.rank, address, token)

@@ -13,6 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import check_vocabulary, token_ids
 from lorafit.engine.arguments import check_count, check_number
 from lorafit.engine.launch.commands import Failure, Pending, Reply
@@ -31,7 +32,7 @@ class Relay:
     It listens only until the ranks have connected, and reads only from those that know its token.
     """
 
-    def __init__(self, ranks: Cluster, stop_ids: list[int]) -> None:
+    def __init__(self, ranks: Cluster) -> None:
         self._ranks, self._pending, self._sending = ranks, Pending(), threading.Lock()
         self._sockets: list[socket.socket] = []
         self.engines: list[tuple[Connection, int]] = []  # each engine's connection, and its number on that rank
@@ -39,7 +40,7 @@ class Relay:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host if ranks.nodes.on_loopback else "", 0), family=family, backlog=4096) as server:
             token = secrets.token_bytes(TOKEN_BYTES)
-            counts = ranks.submit("open_sampler", stop_ids, (host, server.getsockname()[1]), token).result()
+            counts = ranks.submit("open_sampler", (host, server.getsockname()[1]), token).result()
             lines = self._accept(server, token, sum(map(bool, counts)))
         for rank, line in sorted(lines.items()):
             self.engines += [(line, number) for number in range(counts[rank])]
@@ -81,7 +82,7 @@ class Relay:
 
 
 class RelayServer:
-    """A rank's end of the relay. It by_engine requests to the LocalSampler, and sends each answer when it is ready."""
+    """A rank's end of the relay. It passes requests to the LocalSampler, and sends each answer when it is ready."""
 
     def __init__(self, sampler: LocalSampler, rank: int, address: tuple[str, int], token: bytes) -> None:
         self._version = ""  # names the weights that the answers must come from
@@ -152,14 +153,14 @@ def _line(connection: socket.socket) -> Connection:
 class Sampler:
     """Serves an adapter as it was when `adapter.serving()` was entered. Any thread may submit to it."""
 
-    def __init__(self, relay: Relay, version: str, max_length: int, vocabulary: int, has_tokenizer: bool) -> None:
+    def __init__(self, relay: Relay, version: str, max_length: int, vocabulary: int, renderer: Renderer) -> None:
         self.version = version
         self.engines = len(relay.engines)  # copies of the model; the nth request goes to engine n % engines
         self._submitted = 0
         self._running: set[Future[list[Completion]]] = set()
         self.is_open = True
         self._relay, self._max_length, self._vocabulary = relay, max_length, vocabulary
-        self._has_tokenizer, self._lock = has_tokenizer, threading.Lock()
+        self._renderer, self._lock = renderer, threading.Lock()
 
     def submit(self, request: Request) -> Future[list[Completion]]:
         """Returns at once. Requests that are under way together share the sampler's batches."""
@@ -209,10 +210,11 @@ class Sampler:
         stop = tuple(request.stop) if isinstance(request.stop, list | tuple | set) else (request.stop,)
         if not all(isinstance(text, str) and text for text in stop):
             raise InputError("stop: give strings, none of them empty")
-        if stop and not self._has_tokenizer:
+        if stop and self._renderer.tokenizer is None:
             raise InputError("stop: the model has no tokenizer, so its completions have no text to search")
         if (top_p := check_number("top_p", request.top_p)) > 1:
             raise InputError(f"top_p: give a number above 0 and at most 1, not {request.top_p!r}")
+        stop_ids = self._renderer.prompting.stop_ids if request.stop_ids is None else request.stop_ids
         return Request(
             tokens.tolist(),
             count,
@@ -222,4 +224,5 @@ class Sampler:
             stop,
             top_p,
             min(check_count("top_k", request.top_k, least=0), self._vocabulary),
+            [check_count("stop_ids", token, least=0) for token in stop_ids],
         )

@@ -84,13 +84,7 @@ class Session:
 
     @renderer.setter
     def renderer(self, renderer: Renderer) -> None:
-        if self._relay and set(renderer.prompting.stop_ids) != set(self.stop_ids):
-            raise InputError("lora.from_adapter: these runs stop at different tokens, so they cannot share a sampler")
         self._renderer, self.has_set_renderer = renderer, True
-
-    @property
-    def stop_ids(self) -> list[int]:
-        return self.renderer.prompting.stop_ids
 
     @cached_property
     def vocabulary(self) -> int:
@@ -133,7 +127,7 @@ class Session:
             self._relay.close()
         self.ranks.submit("prepare", self.plan)
         if self.plan.settings.samples:  # the sampler starts first, as vLLM sizes its cache by the memory that is free
-            self._relay = Relay(self.ranks, self.stop_ids)
+            self._relay = Relay(self.ranks)
         self.ranks.submit("load_base")
         self.ranks.submit("probe_memory").result()
 
@@ -162,13 +156,14 @@ class Session:
                 result._answer = answer
 
     @contextmanager
-    def serving(self, handle: int | None) -> Iterator[Sampler]:
+    def serving(self, handle: int | None, renderer: Renderer) -> Iterator[Sampler]:
         if self._is_serving:
             raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
         self.load()
-        self._relay = self._relay or Relay(self.ranks, self.stop_ids)  # the plan had no sampler, but one is asked for
-        max_length, has_text = self.plan.settings.data.max_length, self.renderer.tokenizer is not None
-        sampler = Sampler(self._relay, next(self._versions), max_length, self.vocabulary, has_text)
+        self._relay = self._relay or Relay(self.ranks)  # the plan had no sampler, but one is asked for
+        sampler = Sampler(
+            self._relay, next(self._versions), self.plan.settings.data.max_length, self.vocabulary, renderer
+        )
         try:
             self._is_serving = True
             self.call("serve", handle, sampler.version)

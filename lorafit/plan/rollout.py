@@ -172,7 +172,7 @@ def _vllm_keys(rollout: RolloutConfig) -> list[str]:
 
 def _training_problems(settings: EngineSettings) -> Iterator[str]:
     limit = settings.rollout.max_new_tokens
-    if settings.lora.dropout:
+    if settings.lora.dropout and not settings.usage.samples_rarely:
         yield "lora.dropout: the policy that sampled must be the one trained, and dropout changes it. Set it to 0."
     if limit >= settings.data.max_length:
         yield (

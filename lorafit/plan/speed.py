@@ -227,11 +227,11 @@ def training_seconds(step: StepTime) -> float:
 
 
 def sampling_seconds(plan: Plan, step: StepTime) -> float | None:
-    """This includes the time to bring an offloaded base back. It is None if no GPU of ours samples.
+    """This includes the time to bring an offloaded base back. It is None if no GPU of ours samples for a step.
 
     `step` supplies the card's rates and the workload, so its plan may have other sampler settings.
     """
-    if (phase := sampling_phase(plan)) is None:
+    if plan.settings.usage.samples_rarely or (phase := sampling_phase(plan)) is None:
         return None
     # A merged sync reads the base from the host too.
     copied = offloadable_bytes(plan, step.shape) * (1 + plan.merge_lora) if plan.offload_base else 0

@@ -1,17 +1,21 @@
 """The built-in rewards, and how they find a completion's answer. A number is read whole: 1/2 is never a 1 or a 2.
 
-Each reward is 1 or 0, and raises UnusableReference if the row gives it nothing to compare with.
+Each reward is from 0 to 1, and raises UnusableReference if the row gives it nothing to compare with.
 `starts_in_reasoning` says that the prompt opened the reasoning: a completion that never closes it has no answer.
 `truncated` says that the completion was cut off: only an answer that it had marked and finished counts.
 """
 
-import json
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
+from itertools import islice
+from json import loads
 from math import isclose
+from string import punctuation
 from typing import Any
 
 E_NOTATION = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)e[-+]?\d{1,3}", re.I)
@@ -83,6 +87,13 @@ CONTINUED = re.compile(
 ENDED_VALUE = re.compile(r"\d(?:[.!] |[.,]? [^\W\d]{2,}[ .,!])")  # A word or a sentence follows the number.
 WORDS = re.compile(r"(?:[^\W\d]|[ \n:,.'*_(])*")
 
+FENCE = re.compile(r"```\w*[^\S\n]*\n(.*)```", re.S)
+CALL_TAG = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.S)
+MOST_FIELDS = 32
+MISSING = object()
+ARTICLES = {"a", "an", "the"}
+F1_TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")  # CJK has no spaces
+
 
 class UnusableReference(ValueError):
     """The row's reference cannot be used, so the completion is not to blame."""
@@ -139,6 +150,81 @@ def regex(completion: str, pattern: str) -> float:
     return float(compiled.search(completion) is not None)
 
 
+def json(
+    completion: str,
+    answer: object,
+    tool_calls: object = None,
+    calls: object = None,
+    starts_in_reasoning: bool = False,
+    truncated: bool = False,
+) -> dict[str, float]:
+    """Give 1 if both are equal as JSON, and the same for each field of the reference.
+
+    Where the row's reply is `tool_calls`, they are compared with the completion's `calls`.
+    """
+    if isinstance(tool_calls, list) and tool_calls:
+        expected, found = _one_or_all(tool_calls), _one_or_all(calls) if isinstance(calls, list) and calls else MISSING
+    else:
+        expected = parsed_json(_reference(answer)) if isinstance(answer, str) or answer is None else answer
+        found = parsed_json(after_reasoning(completion, starts_in_reasoning))
+    if expected is MISSING:
+        raise UnusableReference(f"its answer is not JSON: {str(answer)[:80]!r}")
+    found = MISSING if truncated else found
+    fields = {name: float(_equal(wanted, got)) for name, wanted, got in islice(_fields(expected, found), MOST_FIELDS)}
+    if "score" in fields:  # That key is the reward's own.
+        fields[".score"] = fields["score"]
+    return fields | {"score": float(_equal(expected, found))}
+
+
+def f1(completion: str, answer: object, starts_in_reasoning: bool = False) -> float:
+    """Give SQuAD's F1 of the words in common. If the answer is a list, any of its texts will do."""
+    found, scores = _words(after_reasoning(completion, starts_in_reasoning)), []
+    for each in answer if isinstance(answer, list) and answer else [answer]:
+        expected = _words(_reference(each))
+        total = expected.total() + found.total()
+        scores.append(2 * (expected & found).total() / total if total else 1.0)
+    return max(scores)
+
+
+def parsed_json(text: str) -> Any:
+    """Return the value that the whole text spells, perhaps in a code fence or as `<tool_call>`s, or else MISSING."""
+    text = text.strip()
+    text = fenced[1] if (fenced := FENCE.fullmatch(text)) else text
+    pieces = CALL_TAG.findall(text) if text.startswith("<tool_call>") else []
+    try:
+        return _one_or_all(list(map(loads, pieces or [text])))
+    except (ValueError, RecursionError):
+        return MISSING
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Python takes `True` for 1, and JSON does not."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(value, other[key]) for key, value in one.items())
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    return one == other and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _fields(expected: Any, found: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield each field of an object by its dotted name, with both values."""
+    for key, wanted in expected.items() if isinstance(expected, dict) else ():
+        got = found.get(key, MISSING) if isinstance(found, dict) else MISSING
+        if isinstance(wanted, dict) and wanted:
+            yield from _fields(wanted, got, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", wanted, got
+
+
+def _words(text: str) -> Counter[str]:
+    kept = (each for each in text.lower() if each not in punctuation and unicodedata.category(each)[0] != "P")
+    return Counter(word for word in F1_TOKEN.findall("".join(kept)) if word not in ARTICLES)
+
+
 def _reference(answer: object) -> str:
     if answer is None or answer != answer:
         raise UnusableReference("it has no answer")
@@ -160,7 +246,7 @@ def _spells(text: str, answer: object) -> bool:
     """Whether the text is this value in JSON. The data's own spelling of 1.50, `true` or a list is lost on reading."""
     if isinstance(answer, bool | float | list | dict):
         with suppress(ValueError, RecursionError):
-            value = json.loads(text)
+            value = loads(text)
             return value == answer and isinstance(value, bool) == isinstance(answer, bool)
     return False
 

@@ -18,7 +18,7 @@ import numpy as np
 from lorafit.config.schema import Config
 from lorafit.data.chat.messages import Message, map_strings
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.chat.template import LAST, REPLY, Tools
+from lorafit.data.chat.template import LAST, REPLY, TOOL, Tools
 from lorafit.data.prompts import Prompt
 from lorafit.data.row import BadRow
 from lorafit.engine.sampler import Sampler
@@ -50,9 +50,11 @@ class Codec:
         self.tokenizer, self.stop_ids = renderer.template.tokenizer, renderer.prompting.stop_ids
         self.longest_text = LONGEST_TOKEN * config.data.max_length  # in characters; no longer observation can fit
         self.parser: ReplyParser | None = None
+        self.compares_calls = any(reward.name == "json" for reward in config.grpo.reward)
+        if config.grpo.is_interactive or self.compares_calls:
+            self.template, self.escaper = renderer.template, renderer.escaper
         if config.grpo.is_interactive:
-            self.template, self.parser = renderer.template, ReplyParser(renderer.template, tools)
-            self.escaper = renderer.escaper
+            self.parser = ReplyParser(renderer.template, tools)
 
     def encode(self, text: str, after: str = "") -> list[int]:
         """Tokenise `text` as it follows the token `after`, since a tokenizer may add or strip a space at the start."""
@@ -97,6 +99,10 @@ class Dialogue:
             self._escaped.append(codec.parser.for_template(reply.message, episode.text))
         episode.replies.append(reply.message)
         episode.ends_in_call = bool(reply.calls or reply.malformed)
+        if codec.compares_calls and self.prompt.columns.get("tool_calls"):
+            parser = ReplyParser(codec.template, self.prompt.conversation.tools or [TOOL])
+            calls = parser.parse(self._served, episode.text, 0, completion.truncated).calls
+            episode.calls = [call["function"] for call in calls]
         return reply
 
     def observe(self, observations: list[Message]) -> bool:

@@ -7,7 +7,7 @@ import errno
 import os
 import resource
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -17,8 +17,8 @@ from typing import Any
 from lorafit.config.schema import Config
 from lorafit.config.tasks import GrpoConfig
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.dataset import Splits
-from lorafit.data.prompts import Prompt, column_names, load_prompts
+from lorafit.data.dataset import Dataset, Splits
+from lorafit.data.prompts import Prompt, column_names, load_held_out_prompts, load_prompts
 from lorafit.errors import InputError, RunError
 from lorafit.rl.failures import CallFailure, Retries
 from lorafit.rl.hosted import Interface, Output, create, invoke, preload
@@ -212,17 +212,37 @@ def _free_descriptors() -> int:
 
 def load_rollout_prompts(config: Config, renderer: Renderer) -> Splits[Prompt]:
     """Load a run's prompts with the tools that they offer, and check those against the chat template and the rows."""
+    interface = _interface(config, renderer)
+    data = load_prompts(config, renderer, interface.tools if interface else None)
+    _check_columns(config, interface, chain(data.train, data.eval or ()))
+    return data
+
+
+def load_eval_prompts(config: Config, renderer: Renderer, like: Dataset[Any] | None) -> Dataset[Prompt]:
+    """Likewise load the prompts of `load_held_out_prompts`."""
+    interface = _interface(config, renderer)
+    prompts = load_held_out_prompts(config, renderer, interface.tools if interface else None, like)
+    _check_columns(config, interface, prompts)
+    return prompts
+
+
+def _interface(config: Config, renderer: Renderer) -> Interface | None:
     if not config.grpo.is_interactive:
-        return load_prompts(config, renderer)
+        return None
     interface, name = describe(config.grpo), config.grpo.environment
-    if config.task == "grpo" and not (config.grpo.reward or interface.has_reward):
-        raise InputError(f"grpo.reward: is required, as {name} has neither `step` nor `get_reward`")
+    key, rewards = ("grpo", config.grpo.reward) if config.samples else ("eval", config.eval.reward)
+    if config.task != "distill" and not (rewards or interface.has_reward):
+        raise InputError(f"{key}.reward: is required, as {name} has neither `step` nor `get_reward`")
     ReplyParser(renderer.template, interface.tools)
-    data = load_prompts(config, renderer, interface.tools)
-    columns = {"prompt", *column_names(chain(data.train, data.eval or ()))}
+    return interface
+
+
+def _check_columns(config: Config, interface: Interface | None, prompts: Iterable[Prompt]) -> None:
+    if interface is None:
+        return
+    columns = {"prompt", *column_names(prompts)}
     if missing := sorted(interface.columns - columns):
         raise InputError(
-            f"grpo.environment: `reset` of {name} needs `{missing[0]}`, but it is called with the keywords "
-            f"{', '.join(sorted(columns))}. Give every row that column."
+            f"grpo.environment: `reset` of {config.grpo.environment} needs `{missing[0]}`, but it is called with the "
+            f"keywords {', '.join(sorted(columns))}. Give every row that column."
         )
-    return data

@@ -43,6 +43,7 @@ class Episode:
 
     reward: float | None = None  # the weighted sum of the rewards; None leaves the episode out of training
     reward_parts: dict[str, float] = field(default_factory=dict)  # each reward's value, and what it logged
+    reward_notes: dict[str, str] = field(default_factory=dict)  # the text that rewards returned, such as a reason
     failure: str | None = None  # why a reward, a tool or the environment failed
 
     # A task fills these in. Each has a value for every sampled token.
@@ -54,6 +55,7 @@ class Episode:
     response: Annotated[str, UNSAVED] = ""  # their text without special tokens, as verl decodes it
     starts_in_reasoning: Annotated[bool, UNSAVED] = False  # The chat template opened the reasoning before `text`.
     ends_in_call: Annotated[bool, UNSAVED] = False  # The last reply is a tool call, so it is no answer.
+    calls: Annotated[list[dict[str, Any]], UNSAVED] = field(default_factory=list)  # its calls, if the row has some
     environment_reward: Annotated[float | None, UNSAVED] = None
     environment: Annotated[dict[str, Any] | None, UNSAVED] = None  # its final attributes, if a reward asks for them
     parts_at_failure: Annotated[dict[str, float], UNSAVED] = field(default_factory=dict)

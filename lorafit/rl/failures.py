@@ -5,6 +5,7 @@ Clients' errors are known by their names and attributes, so that no client has t
 
 import asyncio
 import errno
+import math
 import random
 import threading
 import time
@@ -133,9 +134,9 @@ def _attributes(error: BaseException, *names: str) -> Iterator[Any]:
 class Retries:
     """Repeats one function's calls while its service fails: later, and fewer at once. Many threads may share it."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, most_at_once: float = math.inf) -> None:
         """Calls are given up once `timeout` seconds have brought only failures."""
-        self._timeout = timeout
+        self._timeout, self._most = timeout, most_at_once
         self._changed = threading.Condition()
         self._allowed, self._running = 1.0, 0  # repeated calls at once
         self._has_answered = False
@@ -179,7 +180,7 @@ class Retries:
                     self._failing_since = self._failing_since or time.monotonic()
                     self._failing_for = time.monotonic() - self._failing_since
                 elif not isinstance(result, CallFailure):
-                    self._allowed += GROWTH / self._allowed
+                    self._allowed = min(self._allowed + GROWTH / self._allowed, self._most)
                     self._has_answered, self._failing_since, self._failing_for = True, None, 0.0
             self._changed.notify()
 

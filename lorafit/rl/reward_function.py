@@ -14,11 +14,13 @@ from statistics import fmean
 from typing import Any
 
 from lorafit.rl import built_in
-from lorafit.rl.failures import CallFailure, explain, failure_from
+from lorafit.rl.failures import CallFailure, encodable, explain, failure_from
 from lorafit.rl.sandbox import event_loop, load
 
 type Keywords = dict[str, Any]
 type Outcome = Verdict | CallFailure
+
+LONGEST_NOTE = 4000  # characters
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Verdict:
 
     value: float | None  # None says that the reward does not apply.
     logged: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,18 +84,19 @@ def read_outcome(result: Any, may_abstain: bool) -> Outcome:
 
     In TRL's style the other rewards are then summed without it. Otherwise the episode is left out.
     """
-    logged = {}
+    logged, notes = {}, {}
     if isinstance(result, Mapping):
         if "score" not in result:
             return CallFailure(f"returned {reprlib.repr(result)}, which has no `score`")
         logged = {str(name): n for name, item in result.items() if name != "score" and (n := _finite(item)) is not None}
+        notes = {str(name): encodable(item[:LONGEST_NOTE]) for name, item in result.items() if isinstance(item, str)}
         result = result["score"]
     if result is None or math.isnan(_number(result) or 0):
         no_score = CallFailure(f"returned {result}, which is no score", "elsewhere")
-        return Verdict(None, logged) if may_abstain else no_score
+        return Verdict(None, logged, notes) if may_abstain else no_score
     if (value := _finite(result)) is None:
         return CallFailure(f"returned {reprlib.repr(result)}, not a finite number")
-    return Verdict(value, logged)
+    return Verdict(value, logged, notes)
 
 
 class MetricLog:
@@ -128,6 +132,10 @@ def _finite(value: Any) -> float | None:
 
 
 def _load(name: str) -> Callable[..., Any]:
+    if name == "judge":
+        from lorafit.rl.judge import judge  # imports httpx
+
+        return judge
     return load(name) if ":" in name else getattr(built_in, name)
 
 

@@ -100,7 +100,8 @@ class Style:
     def _row(self, episode: Episode) -> Keywords:
         columns = episode.columns
         if self.reward.is_built_in:  # No column may stand in for what was sampled.
-            columns = {name: columns.get(name) for name in ("answer", "pattern")}
+            columns = {name: columns.get(name) for name in ("answer", "pattern", "tool_calls")}
+            columns["calls"] = episode.calls
         opened = {"starts_in_reasoning": True} if episode.starts_in_reasoning else {}
         prompt = next(message["content"] for message in reversed(episode.asked) if message["role"] == "user")
         return columns | {"prompt": prompt, "completion": episode.text} | opened

@@ -1,7 +1,9 @@
 """Scores episodes with the recipe's rewards."""
 
 import logging
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,9 +13,9 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import LifoQueue
 
-from lorafit.config.tasks import GrpoConfig, Reward
+from lorafit.config.tasks import JUDGE_CONCURRENCY, GrpoConfig, Reward
 from lorafit.errors import InputError, RunError
-from lorafit.rl.episode import Episode
+from lorafit.rl.episode import Episode, score_failures_as_worst
 from lorafit.rl.failures import CallFailure, Retries, is_unavailable
 from lorafit.rl.reward_function import Keywords, Outcome, Signature, TrainerState, Verdict, call, describe, timed_out
 from lorafit.rl.reward_styles import Style, style_of
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 type Result = Outcome | list[Outcome]  # A batch function gives a list.
 type Part = tuple[int, ...]  # the places of some episodes
 
+WARNINGS = 3  # of each kind; the metrics go on counting
 ASYNC_CALLS = 32  # A process has this many async calls in flight.
 WAITING_JOBS = 256  # Each job holds a thread while it waits to be tried again.
 BRIEFLY = 0.05  # A batch whose service fails for this share of grpo.retry_timeout is then called in parts.
@@ -34,14 +37,20 @@ WRONG_COUNT = CallFailure("did not return one reward for each completion")
 class Rewards:
     """The recipe's rewards, ready to score episodes. Close it to end their processes."""
 
-    def __init__(self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None) -> None:
-        """Import the rewards, and check that rows with these columns give them what they need."""
-        self._grpo = grpo
-        self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file)
+    def __init__(
+        self, grpo: GrpoConfig, columns: Collection[str], log_file: Path | None = None, key: str = "grpo.reward"
+    ) -> None:
+        """Import the rewards, and check that rows with these columns give them what they need.
+
+        `key` is the setting that names them, for messages.
+        """
+        self._grpo, self._key = grpo, key
+        self._warnings: Counter[tuple[str, bool]] = Counter()
+        self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file, key)
         try:
             signatures = self._pool.signatures() if grpo.reward else {}
             styles = [style_of(reward, signatures[reward.name], columns) for reward in grpo.reward]
-            _check(styles, columns, bool(grpo.environment))
+            _check(styles, columns, bool(grpo.environment), key)
         except BaseException:
             self.close()
             raise
@@ -56,6 +65,31 @@ class Rewards:
             for place, episode in enumerate(episodes):
                 self._combine(episode, {label: outcomes[label][place] for label in outcomes})
 
+    def score_round(
+        self, episodes: Sequence[Episode], state: TrainerState, whole: Sequence[Episode], kind: str
+    ) -> None:
+        """Score those that have not failed yet. A failure gets the worst reward in `whole`, which includes these.
+
+        `kind` is the word for these episodes in a warning.
+        """
+        self.score([episode for episode in episodes if not episode.failure], state)
+        score_failures_as_worst(whole)
+        for is_left_out in (False, True):
+            failed = [episode for episode in episodes if episode.failure and (episode.reward is None) == is_left_out]
+            self._warnings[kind, is_left_out] += bool(failed)
+            if failed and self._warnings[kind, is_left_out] <= WARNINGS:
+                fate = "are left out" if is_left_out else f"score {failed[0].reward:g}"
+                log.warning(
+                    "%d of %d %scompletions failed, and %s (see reward_failures): %s",
+                    *(len(failed), len(episodes), kind, fate, _commonest([each.failure for each in failed])),
+                )
+
+    def all_failed(self, failures: Sequence[str | None], kind: str) -> RunError:
+        """The error for a round in which every episode failed, for these reasons."""
+        if self._grpo.is_interactive:
+            return RunError(f"All {len(failures)} {kind}episodes failed: {_commonest(failures)}")
+        return RunError(f"{self._key} failed for all {len(failures)} {kind}completions: {_commonest(failures)}")
+
     def close(self) -> None:
         self._pool.close()
 
@@ -64,6 +98,7 @@ class Rewards:
         values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
         logged = {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
         episode.reward_parts = values | logged
+        episode.reward_notes = {f"{label}/{name}": t for label in verdicts for name, t in verdicts[label].notes.items()}
         if episode.environment_reward is not None:
             episode.reward_parts["environment"] = episode.environment_reward
         failures = [self._explained(label, each) for label, each in outcomes.items() if isinstance(each, CallFailure)]
@@ -81,23 +116,27 @@ class Rewards:
         return replace(failure, reason=f"{label} {failure.reason}" + (f". {advice}" if advice else ""))
 
 
+def _commonest(failures: Sequence[str | None]) -> str | None:
+    return Counter(failures).most_common(1)[0][0]
+
+
 def _labels(rewards: Sequence[Reward]) -> list[str]:
     """Return the functions' names, numbered where they repeat."""
     names = [reward.name.rpartition(":")[2] for reward in rewards]
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
-def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool) -> None:
+def _check(styles: Sequence[Style], columns: Collection[str], has_environment: bool, key: str) -> None:
     problems = [problem for style in styles for problem in (*style.problems(columns), *_pattern_problems(style.reward))]
     for style in styles:
         if style.reads_environments and "environments" in style.signature.required and not has_environment:
             problems.append(f"{style.reward.name} needs `environments`. Set grpo.environment to their class.")
     if problems:
-        raise InputError(*(f"grpo.reward: {problem}" for problem in problems))
+        raise InputError(*(f"{key}: {problem}" for problem in problems))
     for style in styles:
         for name in style.shadowed(columns):
             fix = "For what was sampled, add it to data.ignore_columns."
-            log.warning("grpo.reward: %s gets the data's column `%s`. %s", style.reward.name, name, fix)
+            log.warning("%s: %s gets the data's column `%s`. %s", key, style.reward.name, name, fix)
 
 
 def _pattern_problems(reward: Reward) -> Iterator[str]:
@@ -111,8 +150,8 @@ def _pattern_problems(reward: Reward) -> Iterator[str]:
 class RewardPool:
     """The processes in which rewards run. Each has imported them all, and takes one job at a time."""
 
-    def __init__(self, names: Sequence[str], size: int, log_file: Path | None) -> None:
-        self.size = size
+    def __init__(self, names: Sequence[str], size: int, log_file: Path | None, key: str) -> None:
+        self.size, self.key = size, key
         self._signatures: dict[str, Signature] = {}
         self._names, self._log_file = names, log_file
         self._workers: list[CodeWorker] = []
@@ -138,7 +177,7 @@ class RewardPool:
                 if self._workers:
                     continue  # The machine has no room for more processes, so this place is given up.
                 self._idle.put(None)
-                raise RunError(NO_ROOM.format(key="grpo.reward", error=error)) from error
+                raise RunError(NO_ROOM.format(key=self.key, error=error)) from error
             except BaseException:
                 self._idle.put(None)
                 raise
@@ -166,7 +205,7 @@ class RewardPool:
             except ProcessEnded as error:
                 signature = loading_failure(error)
             if isinstance(signature, str):
-                raise InputError(f"grpo.reward: {name} {signature}")
+                raise InputError(f"{self.key}: {name} {signature}")
             self._signatures[name] = signature
         return worker
 
@@ -177,9 +216,16 @@ class Caller:
     def __init__(self, style: Style, pool: RewardPool, grpo: GrpoConfig) -> None:
         self.style, self._pool, self._grpo = style, pool, grpo
         self._has_warned = False
+        # A job is the calls that one process runs together.
+        is_concurrent = style.signature.is_async and not style.is_batch
+        self._processes, self._job_size, self._most = pool.size, ASYNC_CALLS if is_concurrent else 1, math.inf
+        if style.reward.name == "judge":
+            self._most = most = style.reward.args.get("concurrency", JUDGE_CONCURRENCY)
+            self._processes = min(pool.size, most)
+            self._job_size = most // self._processes
 
     def outcomes(self, episodes: Sequence[Episode], state: TrainerState) -> list[Outcome]:
-        style, retries = self.style, Retries(self._grpo.retry_timeout)
+        style, retries = self.style, Retries(self._grpo.retry_timeout, self._most)
         rows = style.rows(episodes)
         if not style.is_batch:
             results = self._run_all(self._send, list(map(style.keywords, rows)), retries)
@@ -232,8 +278,8 @@ class Caller:
         """Every call has its first try before any has a second."""
         if not calls:
             return []
-        jobs = list(batched(calls, ASYNC_CALLS if self.style.signature.is_async and not self.style.is_batch else 1))
-        with ThreadPool(min(len(jobs), self._pool.size)) as threads:
+        jobs = list(batched(calls, self._job_size))
+        with ThreadPool(min(len(jobs), self._processes)) as threads:
             results = list(threads.imap(send, jobs))
         waiting = sum(any(map(is_unavailable, each)) for each in results)
         with ThreadPool(min(waiting + 1, WAITING_JOBS)) as threads:
@@ -262,7 +308,9 @@ class Caller:
         if not self._has_warned:
             self._has_warned = True
             name = self.style.reward.name
-            log.warning("grpo.reward: %s is called on parts of the batch, as on more it %s", name, failure.reason)
+            log.warning(
+                "%s: %s is called on parts of the batch, as on more it %s", self._pool.key, name, failure.reason
+            )
 
 
 def _counted(result: Result, part: Part) -> Result:

@@ -1,12 +1,9 @@
 """From prompts to scored groups, and what a run logs about them."""
 
-import logging
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import batched, chain, islice
-from statistics import fmean
 from typing import Any, Self
 
 from lorafit.data.datum import Datum
@@ -15,15 +12,13 @@ from lorafit.engine.adapter import Policy
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.rl.dialogue import DIVERGED, EpisodeRunner, derived_seed
-from lorafit.rl.episode import Episode, Group, score_failures_as_worst
+from lorafit.rl.episode import Episode, Group
+from lorafit.rl.grading import HELD_OUT, Grader, as_line, summarize
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards
 from lorafit.run import Run, Scores
 
-log = logging.getLogger(__name__)
-
-TRAINING, HELD_OUT = range(2)  # streams of seeds
-WARNINGS = 3  # of each kind; the metrics go on counting
+TRAINING = 0  # a stream of seeds
 PROBE_TOKENS = 16
 
 
@@ -37,7 +32,6 @@ class Rollouts:
     def __init__(self, run: Run) -> None:
         self._run, self._config, grpo = run, run.config, run.config.grpo
         self._groups_sampled = run.position  # It numbers the seeds, so a resumed run goes on with the same ones.
-        self._warnings: Counter[tuple[str, bool]] = Counter()
         phases = ["sync", "sample", *["reward"] * grpo.has_rewards, *["teacher"] * bool(run.config.distill.teacher)]
         self._seconds = {f"{phase}_s": 0.0 for phase in phases}
 
@@ -70,7 +64,7 @@ class Rollouts:
         return [*earlier, *groups]
 
     def sample_held_out(self, policy: Policy) -> list[Group]:
-        """Return one scored episode for each held-out prompt. The seeds never change, so a change is the policy's."""
+        """Return one scored episode for each held-out prompt, sampled as in training. The seeds never change."""
         self._require_finite(policy)
         with policy.serving() as sampler:
             groups = self._run_episodes(sampler, self._run.held_out, 1, HELD_OUT, 0)
@@ -78,9 +72,12 @@ class Rollouts:
         return groups
 
     def evaluate(self, policy: Policy) -> Scores:
-        """Return the policy's reward on each held-out prompt, for `run.record_evaluation`."""
-        groups = self.sample_held_out(policy)
-        return Scores({"reward": [episode.reward for episode in _episodes(groups)]}, metrics=self.summarize(groups))
+        """Return the policy's reward on each held-out prompt, as the `eval` section says: by default greedily."""
+        self._require_finite(policy)
+        if self._run.grade:
+            return self._run.grade(policy)
+        grader = Grader(self._config, self._rewards, self._run.folder.logs)
+        return grader.scores(policy, self._run.held_out, TrainerState(self._run.step, self._run.steps))
 
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
@@ -102,35 +99,16 @@ class Rollouts:
 
     def summarize(self, groups: Sequence[Group]) -> dict[str, float]:
         """Return the metrics of these groups: their mean reward, length, failures and so on."""
-        grpo, episodes = self._config.grpo, _episodes(groups)
-        scored = [episode for group in groups for episode in group.scored]
-        metrics: dict[str, float] = {}
-        if scored and grpo.has_rewards:
-            metrics["reward"] = fmean(episode.reward or 0.0 for episode in scored)
-            if len(parts := _means(episode.reward_parts for episode in scored)) > 1:
-                metrics |= {f"reward/{name}": value for name, value in parts.items()}
-        metrics["completion_length"] = fmean(episode.length for episode in episodes)
-        metrics["truncated_fraction"] = fmean(episode.truncated for episode in episodes)
-        if grpo.has_rewards or grpo.tools:
-            metrics["reward_failures"] = sum(episode.failure is not None for episode in episodes)
-        if metrics.get("reward_failures"):
-            metrics["left_out"] = len(episodes) - len(scored)
-        return metrics | (_means(map(_counts, episodes)) if grpo.is_interactive else {})
+        return summarize(self._config.grpo, _episodes(groups))
 
     def rows(self, groups: Sequence[Group], **columns: Sequence[Any]) -> list[dict[str, Any]]:
         """Return a line of `rollouts/` for each episode. Each of `columns` has a value for every episode, or None."""
         grpo, rows = self._config.grpo, []
         numbered = [(number, group, episode) for number, group in enumerate(groups) for episode in group.episodes]
         for (number, group, episode), *values in zip(numbered, *columns.values(), strict=True):
-            row: dict[str, Any] = {"group": number, "prompt": group.prompt, "completion": episode.text}
-            if grpo.has_rewards:
-                row |= {"reward": episode.reward, "rewards": episode.reward_parts}
-            if grpo.has_rewards or grpo.tools:
-                row["failure"] = episode.failure
-            row |= {name: value for name, value in zip(columns, values, strict=True) if value is not None}
             version = episode.turns[0].completion.version if episode.turns else None
-            row |= {"tokens": episode.length, "truncated": episode.truncated, "version": version}
-            rows.append(row | _counts(episode) | {"messages": episode.messages} if grpo.is_interactive else row)
+            added = {name: value for name, value in zip(columns, values, strict=True) if value is not None}
+            rows.append({"group": number} | as_line(episode, group.prompt, grpo) | added | {"version": version})
         return rows
 
     @contextmanager
@@ -173,41 +151,10 @@ class Rollouts:
     def _score(self, groups: Sequence[Group], earlier: Sequence[Group], kind: str) -> None:
         """`kind` is the word for these episodes in a message."""
         episodes, whole = _episodes(groups), _episodes([*earlier, *groups])
-        state = TrainerState(self._run.step, self._run.steps)
-        self._rewards.score([episode for episode in episodes if not episode.failure], state)
+        self._rewards.score_round(episodes, TrainerState(self._run.step, self._run.steps), whole, kind)
         if all(episode.failure for episode in whole):
-            if self._config.grpo.is_interactive:
-                raise RunError(f"All {len(whole)} {kind}episodes failed: {_commonest_failure(whole)}")
-            raise RunError(f"grpo.reward failed for all {len(whole)} {kind}completions: {_commonest_failure(whole)}")
-        score_failures_as_worst(whole)
-        for is_left_out in (False, True):
-            failed = [episode for episode in episodes if episode.failure and (episode.reward is None) == is_left_out]
-            self._warnings[kind, is_left_out] += bool(failed)
-            if failed and self._warnings[kind, is_left_out] <= WARNINGS:
-                fate = "are left out" if is_left_out else f"score {failed[0].reward:g}"
-                log.warning(
-                    "%d of %d %scompletions failed, and %s (see reward_failures): %s",
-                    *(len(failed), len(episodes), kind, fate, _commonest_failure(failed)),
-                )
+            raise self._rewards.all_failed([episode.failure for episode in whole], kind)
 
 
 def _episodes(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
-
-
-def _commonest_failure(episodes: Sequence[Episode]) -> str | None:
-    return Counter(episode.failure for episode in episodes).most_common(1)[0][0]
-
-
-def _counts(episode: Episode) -> dict[str, int]:
-    names = ("tool_calls", "tool_errors", "observations_cut")
-    return {"turns": len(episode.turns)} | {name: getattr(episode, name) for name in names}
-
-
-def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Return each name's mean over the rows that have it."""
-    values = defaultdict(list)
-    for row in rows:
-        for name, value in row.items():
-            values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}

@@ -16,12 +16,14 @@ from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
 from lorafit.config.engine import EngineSettings, ModelConfig
-from lorafit.config.schema import Config
+from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
+from lorafit.runs.folder import RunFolder
 from lorafit.runs.serve import serve_command, why_only_merged
 
 HERE, LOCAL_BASE = "path/to/this/folder", "path/to/the/base"
+HUB_CACHE = re.compile(r"models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/\w+$")
 ONE_READER = {
     "peft": "The experts' adapters are in PEFT's layout, which vLLM does not read for this model. "
     "`lorafit export-adapter --for vllm` writes vLLM's.",
@@ -109,7 +111,7 @@ def _settings(
         "Variant": ", ".join(["rsLoRA"] * spec.rslora + ["DoRA"] * spec.dora),
         "Dropout": spec.dropout,
         "Targets": ", ".join(targets),
-        "Continued from": config.lora.from_adapter and "another adapter",
+        "Continued from": ", which continued ".join(_lineage(config.lora.from_adapter)),
         "Steps": manifest and manifest.step,
         "Changed on resume": manifest and ". ".join(manifest.changes),
     }
@@ -117,12 +119,28 @@ def _settings(
         found["Data"] = _rows(recipe, "train", manifest)
         found["Rewards"] = ", ".join(public_name(reward.name) for reward in recipe.grpo.reward)
         sections = recipe.as_recipe()
-        for section in (section for section in SETTINGS if section in sections):
+        found["Held-out reward"] = ", ".join(public_name(reward.name) for reward in recipe.eval.reward)
+        for section in (each for each in SETTINGS if recipe.task in TASKS_OF_SECTION.get(each, [recipe.task])):
             found |= {f"`{section}.{key}`": sections[section][key] for key in SETTINGS[section]}
         if teacher := recipe.distill.teacher:
             found["Teacher"] = public_name(teacher)
             found["Rewards"] = found["`grpo.loss`"] = None  # neither was trained on
     return {name: value for name, value in found.items() if value}
+
+
+def _lineage(start: str | None) -> list[str]:
+    """Name the adapter that this one continued, the one before that, and so on, as far as their runs are on disk."""
+    names: dict[str, str] = {}
+    while start and start not in names:
+        run = RunFolder(Path(start).parent)
+        is_a_runs = Path(start) == run.adapter and run.plan.is_file()
+        settings = run.settings() if is_a_runs else {}
+        if cached := HUB_CACHE.search(start):
+            names[start] = f"{cached['owner']}/{cached['name']}"
+        else:
+            names[start] = f"{run.path.name} ({str(settings.get('task')).upper()})" if settings else Path(start).name
+        start = settings.get("lora", {}).get("from_adapter")
+    return list(names.values())
 
 
 def _rows(config: Config, key: Literal["train", "eval"], manifest: Manifest | None) -> str:

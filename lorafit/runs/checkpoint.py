@@ -31,7 +31,7 @@ from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 from lorafit.runs.formats import FORMAT_VERSION, upgrade_manifest
 from lorafit.runs.metrics import read_metrics
 from lorafit.runs.ownership import Ownership
-from lorafit.runs.score import METRIC_OF_TASK, Evaluation, Result, best_of
+from lorafit.runs.score import Evaluation, Result, best_of, ranking_metric
 
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
@@ -154,8 +154,8 @@ def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:
 
 def best_checkpoint(checkpoints: Path) -> Checkpoint | None:
     """Return the checkpoint with the best held-out score. Of equal ones it is the earliest."""
-    paths = saved_steps(checkpoints).values()
-    scores = {path: score for path in paths if (score := _cost(_manifest(path))) is not None}
+    manifests = {path: _manifest(path) for path in saved_steps(checkpoints).values()}
+    scores = _costs({path: each.evaluation for path, each in manifests.items() if each and each.evaluation})
     return _first_whole(sorted(scores, key=scores.__getitem__), checkpoints)
 
 
@@ -194,7 +194,7 @@ def finished(folder: RunFolder, model: ModelConfig) -> Finished:
     """Gather what a run tells the user once it has delivered its adapter."""
     latest = Checkpoint.open(max(saved_steps(folder.checkpoints).items())[1])
     result = Result.read(folder, latest.step) or Result(step=find_checkpoint(folder.path).step, last_step=latest.step)
-    best = best_of(read_metrics(folder.metrics), METRIC_OF_TASK[latest.config.task], folder)
+    best = best_of(read_metrics(folder.metrics), ranking_metric(latest.config), folder)
     spec, base = latest.spec, read_config(model.path, model.revision)
     rank = serving_rank(spec, ExportLayout.of(base, "vllm"))
     return Finished(folder.adapter, result, best, rank, spec.dora, one_file_serves_both(spec, base))
@@ -223,7 +223,7 @@ class History:
     def __init__(self, checkpoints: Path, owned: Ownership, keep: int, step: int) -> None:
         """Any checkpoint after `step`, where the run now stands, was found damaged. It is set aside, not removed."""
         self.checkpoints, self.owned, self.keep = checkpoints, owned, keep
-        self._costs: dict[int, float] = {}
+        self._evaluations: dict[int, Evaluation] = {}
         self._unscheduled: set[int] = set()
         for saved, path in saved_steps(checkpoints).items():
             if saved > step:
@@ -239,16 +239,17 @@ class History:
         self._note(manifest)
         saved = saved_steps(self.checkpoints)
         scheduled = [step for step in saved if step not in self._unscheduled]
-        best = min(self._costs, key=self._costs.__getitem__, default=None)
+        costs = _costs(self._evaluations)
+        best = min(costs, key=costs.__getitem__, default=None)
         kept = {manifest.step, best, *scheduled[-self.keep :]}
         for step, path in saved.items():
             if step not in kept and not self.owned.foreign(path):
                 self.owned.remove(path)
-                self._costs.pop(step, None)
+                self._evaluations.pop(step, None)
 
     def _note(self, manifest: Manifest) -> None:
-        if (cost := _cost(manifest)) is not None:
-            self._costs[manifest.step] = cost
+        if manifest.evaluation:
+            self._evaluations[manifest.step] = manifest.evaluation
         if not manifest.is_scheduled:
             self._unscheduled.add(manifest.step)
 
@@ -261,5 +262,7 @@ def _manifest(path: Path) -> Manifest | None:
         return None
 
 
-def _cost(manifest: Manifest | None) -> float | None:
-    return manifest.evaluation.cost if manifest and manifest.evaluation else None
+def _costs[K](evaluations: dict[K, Evaluation]) -> dict[K, float]:
+    """Give the latest last. Only its metric counts, as a resume may have added or removed `eval.reward`."""
+    metrics = [each.metric for each in evaluations.values()]
+    return {key: each.cost for key, each in evaluations.items() if each.metric == metrics[-1] and each.cost is not None}

@@ -111,7 +111,7 @@ def _merged(trained: Trained) -> Iterator[tuple[str, Tensor]]:
     model, stored = trained.model, dict(base_tensors(trained.base))
     is_nf4 = model.quantize == "nf4" or model.quantize_experts
     trained_on = _through_nf4(stored, model, trained.base) if is_nf4 else stored.items()
-    for name, tensor in merged_tensors(trained_on, trained.spec, require_finite(trained.tensors.items())):
+    for name, tensor in merged_tensors(trained_on, trained.spec, require_finite(trained.tensors())):
         if name.removesuffix(".weight") in trained.spec.sites:  # a finite update may still overflow its type
             [(name, tensor)] = require_finite([(name, tensor)])
         yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor

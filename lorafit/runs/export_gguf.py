@@ -34,7 +34,7 @@ def export_gguf(trained: Trained, output: Path) -> None:
         if adds_bos(tokenizer) or architecture == "gemma4":  # Gemma 4's GGUF always adds BOS
             bos = tokenizer.bos_token or ""
     with new_folder(output) as partial:
-        write_gguf(partial / ADAPTER_GGUF, trained.spec, require_finite(trained.tensors.items()), config_json)
+        write_gguf(partial / ADAPTER_GGUF, trained.spec, require_finite(trained.tensors()), config_json)
         (partial / "Modelfile").write_text(modelfile(template, stops, bos), encoding="utf-8")
         if template:
             (partial / TEMPLATE_FILE).write_text(template.source([]), encoding="utf-8")

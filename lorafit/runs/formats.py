@@ -53,13 +53,16 @@ WRITTEN = re.compile(
 
 def upgrade_config(stored: Plain) -> Plain:
     """A run's config.yaml, or a checkpoint's config, with today's keys."""
-    # Version 0.1's checkpoints also hold the other tasks' sections, with the defaults of that time.
     unused = {section for section, tasks in TASKS_OF_SECTION.items() if stored.get("task") not in tasks}
+    if "eval" in stored:  # Version 0.1 had no such section. Its checkpoints hold every task's, with their old defaults.
+        unused -= stored.keys()
     config = {name: deepcopy(value) for name, value in stored.items() if name not in unused}
     for key, value in ADDED_KEYS.items():
         section, name = key.split(".")
         if section not in unused:
             config.setdefault(section, {}).setdefault(name, value)
+    if config.get("task") == "grpo":  # its held-out answers were sampled as its rollouts were
+        config["eval"].setdefault("temperature", config.get("rollout", {}).get("temperature", 1.0))
     for key in REMOVED_KEYS:
         section, name = key.split(".")
         config.get(section, {}).pop(name, None)

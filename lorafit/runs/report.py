@@ -27,6 +27,7 @@ LEFT, RIGHT, TOP, BOTTOM = 54, 386, 10, 196  # the edges of the plot
 MAX_POINTS = 300
 
 RESULTS = [name for score in METRICS for name in (score.in_training, score.name)]
+OF_THE_TASK = ("loss", "accuracy", "margin", "grad_norm")
 COSTS = ("tokens_per_s", "peak_memory_gib")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a6bbe", "#888888")
 
@@ -36,6 +37,7 @@ class RunRecord:
     """What a run folder says about its run, which may still be going."""
 
     name: str
+    task: str | None
     curves: dict[str, Curve]
     config: dict[str, str]  # dotted keys, and values as JSON
     best: list[dict[str, Any]]
@@ -71,12 +73,14 @@ def read_run(path: Path, name: str) -> RunRecord:
                 curves[metric].append((line["step"], value))
     settings = shareable(folder.settings())
     config = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
-    score = METRIC_OF_TASK.get(str(settings.get("task")), REWARD if "reward" in curves else LOSS)
+    task = settings.get("task")
+    own = METRIC_OF_TASK.get(str(task), REWARD if "reward" in curves else LOSS)
+    is_graded = settings.get("eval.reward") or (task != "distill" and REWARD.name in curves)
     result = Result.read(folder, lines[-1]["step"]) if lines else None
     if result and result.metric and result.start is not None:
         curves[result.metric].insert(0, (0, result.start))
-    extremes = _extremes(folder.rollouts, score)
-    return RunRecord(name, dict(curves), config, *extremes, best_of(lines, score, folder), result)
+    best = best_of(lines, REWARD if is_graded else own, folder)
+    return RunRecord(name, task, dict(curves), config, *_extremes(folder.rollouts, own), best, result)
 
 
 def _extremes(folder: Path, score: Metric) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -130,6 +134,16 @@ def make_chart(metric: str, curves: dict[int, Curve]) -> Chart:
     return Chart(metric, lines, x.labelled(), y.labelled(), stride)
 
 
+def _charts(metric: str, runs: Sequence[RunRecord]) -> Iterator[Chart]:
+    """Each task's loss means something else, so tasks never share its axis."""
+    by_task: dict[str | None, dict[int, Curve]] = defaultdict(dict)
+    for index, run in enumerate(runs):
+        if metric in run.curves:
+            by_task[run.task if metric.removeprefix("eval_") in OF_THE_TASK else None][index] = run.curves[metric]
+    for task, curves in by_task.items():
+        yield make_chart(f"{metric} ({task})" if task and len(by_task) > 1 else metric, curves)
+
+
 def _averaged(curve: Curve, stride: int) -> Curve:
     return [(fmean(step for step, _ in part), fmean(value for _, value in part)) for part in batched(curve, stride)]
 
@@ -161,16 +175,9 @@ class _Axis:
 def report_page(paths: Sequence[Path]) -> str:
     runs = [read_run(path, name) for path, name in _names(paths).items()]
     metrics = list(dict.fromkeys(metric for run in runs for metric in run.curves))
-    charts = [
-        make_chart(metric, {index: run.curves[metric] for index, run in enumerate(runs) if metric in run.curves})
-        for metric in dict.fromkeys([*RESULTS, *metrics])
-        if metric in metrics
-    ]
+    charts = [chart for metric in dict.fromkeys([*RESULTS, *metrics]) for chart in _charts(metric, runs)]
     keys = list(dict.fromkeys(key for run in runs for key in run.config))
-    loader = jinja2.PackageLoader("lorafit.runs", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": _number, "duration": _duration, "spoken": _spoken}
-    return environment.get_template("report.html.jinja").render(
+    return page_template("report.html.jinja").render(
         runs=runs,
         headline=[metric for metric in (*RESULTS, *COSTS) if metric in metrics],
         charts=charts,
@@ -180,6 +187,13 @@ def report_page(paths: Sequence[Path]) -> str:
         keys=keys,
         differing_keys=[key for key in keys if len({run.config.get(key) for run in runs}) > 1],
     )
+
+
+def page_template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("lorafit.runs", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"number": _number, "duration": _duration, "spoken": _spoken}
+    return environment.get_template(name)
 
 
 def _names(paths: Sequence[Path]) -> dict[Path, str]:

@@ -52,7 +52,7 @@ class Inputs:
         model = model_fingerprint(model_folder(config.model.path, config.model.revision))
         weights = {"model.path": model}
         start = config.lora.from_adapter
-        if config.has_reference and start and (reference := adapter_fingerprint(Path(start))):
+        if start and (reference := adapter_fingerprint(Path(start))):
             weights[REFERENCE] = reference
         return cls(
             fingerprints=weights | {key: rows.fingerprint for key, rows in sets.items()},
@@ -125,9 +125,15 @@ def require_base_of(checkpoint: Checkpoint, name: str, folder: Path) -> None:
 
 def reference_problems(checkpoint: Checkpoint) -> Iterator[str]:
     """DPO's and KTO's losses depend on the adapter that the run started from, which no checkpoint holds."""
-    expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
-    if expected and start and not is_same_adapter(checkpoint.manifest.format_version, expected, Path(start)):
+    if checkpoint.config.has_reference and has_lost_its_start(checkpoint):
+        start = checkpoint.config.lora.from_adapter
         yield f"{REFERENCE}: {start} no longer holds the adapter that is the run's reference; put that back"
+
+
+def has_lost_its_start(checkpoint: Checkpoint) -> bool:
+    """Whether the folder of `lora.from_adapter` is known not to hold the adapter that the run started from."""
+    expected, start = checkpoint.manifest.fingerprints.get(REFERENCE), checkpoint.config.lora.from_adapter
+    return bool(expected and start and not is_same_adapter(checkpoint.manifest.format_version, expected, Path(start)))
 
 
 def _data_differences(saved: Manifest, now: Inputs, changes: dict[str, str]) -> Iterator[tuple[str, bool]]:

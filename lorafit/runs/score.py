@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from lorafit.config.schema import Config
 from lorafit.errors import InputError
 from lorafit.runs.folder import RunFolder
 
@@ -32,6 +33,12 @@ class Metric:
 LOSS, ACCURACY, REWARD = Metric("eval_loss"), Metric("eval_accuracy", -1), Metric("eval_reward", -1)
 METRIC_OF_TASK = {"grpo": REWARD, "distill": Metric("eval_teacher_kl"), "sft": LOSS, "dpo": LOSS, "kto": LOSS}
 METRICS = list(dict.fromkeys([*METRIC_OF_TASK.values(), ACCURACY]))
+NOISE = 0.05  # the chance with which luck alone may pass for a difference
+
+
+def ranking_metric(config: Config) -> Metric:
+    """The held-out score that chooses a run's best checkpoint and ends it early."""
+    return REWARD if config.grades_answers else METRIC_OF_TASK[config.task]
 
 
 @dataclass(frozen=True)
@@ -57,9 +64,16 @@ class Scores:
 
         In this form two policies can be paired row by row, even if their replies differ in length.
         """
+        if name not in self.weights:
+            return [None if value is None else float(value) for value in self.values[name]]
         rows, mean = self._weighted(name), self.mean(name)
         scale = fmean([weight for value, weight in rows if value is not None] or [1])
         return [None if value is None else mean + (float(value) - mean * weight) / scale for value, weight in rows]
+
+    def __or__(self, other: "Scores") -> "Scores":
+        return Scores(
+            {**self.values, **other.values}, {**self.weights, **other.weights}, {**self.metrics, **other.metrics}
+        )
 
     def logged(self) -> dict[str, float]:
         means = {name: self.mean(name) for name in self.values}
@@ -73,6 +87,7 @@ class Scores:
 class Figure(BaseModel):
     mean: float
     standard_error: float | None  # None with a single row
+    p_value: float | None = None
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Self:
@@ -81,40 +96,21 @@ class Figure(BaseModel):
         squares = math.fsum((value - mean) ** 2 for value in values)
         return cls(mean=mean, standard_error=math.sqrt(squares / (count - 1) / count) if count > 1 else None)
 
+    @classmethod
+    def of_changes(cls, changes: Sequence[float]) -> Self:
+        """If rows only flip between right and wrong, add McNemar's exact test: few flips give too small an error."""
+        figure, moved = cls.of(changes), [change for change in changes if change]
+        if len({round(abs(change), 9) for change in moved}) == 1:
+            count, fewer = len(moved), min(sum(each > 0 for each in moved), sum(each < 0 for each in moved))
+            logs = (math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1) for k in range(fewer + 1))
+            figure.p_value = min(2 * math.fsum(math.exp(each - count * math.log(2)) for each in logs), 1.0)
+        return figure
+
     @property
     def is_beyond_noise(self) -> bool:
-        """Whether the mean is more than two standard errors from zero."""
-        return self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
-
-
-class Comparison(BaseModel):
-    """The base model and an adapter on the same held-out rows."""
-
-    metric: str
-    examples: int
-    base: Figure
-    adapter: Figure
-    difference: Figure  # it is paired, so it is surer than the other two suggest
-    more: list["Comparison"] = []  # by other metrics
-
-
-def compare(base: Scores, adapter: Scores) -> Comparison | None:
-    """Compare the rows that both could score. It is None if there are no such rows."""
-    first = next(iter(adapter.values))
-    rows = [n for n, pair in enumerate(zip(base.values[first], adapter.values[first], strict=True)) if None not in pair]
-
-    def kept(scores: Scores, name: str) -> list[Any]:
-        values = {name: [scores.values[name][n] for n in rows]}
-        weights = {name: [scores.weights[name][n] for n in rows]} if name in scores.weights else {}
-        return Scores(values, weights).by_row(name)
-
-    comparisons = []
-    for name in adapter.values if rows else ():
-        before, after = kept(base, name), kept(adapter, name)
-        change = Figure.of([new - old for old, new in zip(before, after, strict=True)])
-        old, new = Figure.of(before), Figure.of(after)
-        comparisons.append(Comparison(metric=name, examples=len(rows), base=old, adapter=new, difference=change))
-    return comparisons[0].model_copy(update={"more": comparisons[1:]}) if rows else None
+        """Whether the mean is more than two standard errors from zero, and the exact test agrees if there is one."""
+        is_far = self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
+        return is_far and (self.p_value is None or self.p_value < NOISE)
 
 
 class Evaluation(BaseModel):
@@ -147,7 +143,7 @@ class Evaluation(BaseModel):
         is_paired = self.metric == other.metric and len(self.rows) == len(other.rows)
         pairs = zip(self.rows, other.rows, strict=True) if is_paired else ()
         gains = [self._ranking.sign * (old - new) for new, old in pairs if new is not None and old is not None]
-        return Figure.of(gains) if gains else None
+        return Figure.of_changes(gains) if gains else None
 
 
 class Result(BaseModel):
@@ -159,14 +155,18 @@ class Result(BaseModel):
     start: float | None = None
     score: float | None = None
     gain: Figure | None = None
+    right: tuple[int, int, int] | None = None  # where a reward is 0 or 1: the rows right at the start, now, and in all
 
     @classmethod
     def of(cls, step: int, last_step: int, start: Evaluation | None, evaluation: Evaluation | None) -> Self:
         if evaluation is None:
             return cls(step=step, last_step=last_step)
-        before, gain = (start.value, evaluation.gain_over(start)) if start else (None, None)
-        metric, score = evaluation.metric, evaluation.value
-        return cls(step=step, last_step=last_step, metric=metric, start=before, score=score, gain=gain)
+        result = cls(step=step, last_step=last_step, metric=evaluation.metric, score=evaluation.value)
+        if start and start.metric == evaluation.metric:  # a resume may have added or removed eval.reward
+            result.start, result.gain = start.value, evaluation.gain_over(start)
+            if result.gain and result.metric == REWARD.name and {*start.rows, *evaluation.rows} <= {0, 1}:
+                result.right = start.rows.count(1), evaluation.rows.count(1), len(evaluation.rows)
+        return result
 
     @classmethod
     def read(cls, folder: RunFolder, last_step: int) -> Self | None:
@@ -185,11 +185,19 @@ class Result(BaseModel):
         if self.gain is None or self.start is None or self.score is None:
             return None
         change = f"{self.metric} went from {self.start:.4f} at the start to {self.score:.4f} at step {self.step}"
-        if self.gain.mean <= 0:
-            return f"{change}: the run ended no better than it began."
-        if self.gain.is_beyond_noise:
-            return f"{change}: better, beyond noise."
-        return f"{change}: that is within noise, so the run may have ended no better than it began."
+        if self.gain.is_beyond_noise and self.gain.mean < 0:
+            words = "worse, beyond noise. The run ended no better than it began"
+        elif self.gain.mean <= 0:
+            words = "the run ended no better than it began"
+        elif self.gain.is_beyond_noise:
+            words = "better, beyond noise"
+        else:
+            words = "that is within noise, so the run may have ended no better than it began"
+        if self.right is None:
+            return f"{change}: {words}."
+        before, after, rows = self.right
+        accuracy = f"{before} of {rows} ({before / rows:.0%}) before, {after} of {rows} ({after / rows:.0%}) after"
+        return f"{change}: {words}. Held-out accuracy: {accuracy}."
 
 
 @dataclass(frozen=True)

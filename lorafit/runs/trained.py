@@ -36,8 +36,14 @@ class Trained:
     model: ModelConfig
     renderer: Renderer
     spec: AdapterSpec
-    tensors: dict[str, Tensor]
+    folder: Path | None  # it has the tensors; with None, the checkpoint has them
     checkpoint: Checkpoint | None  # it identifies the base by its weights
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        if self.folder:
+            return read_adapter(self.folder, self.spec)
+        assert self.checkpoint is not None
+        return self.checkpoint.adapter()
 
     @property
     def prompting(self) -> Prompting:
@@ -94,7 +100,7 @@ def adapter_folder(path: Path, best: bool) -> Path | None:
 def from_checkpoint(checkpoint: Checkpoint, model: ModelConfig) -> Trained:
     read_config(model.path, model.revision)  # this says why a base is missing; the tokenizer's error would not
     renderer = Renderer.of(stored_prompting(checkpoint), model, load_tokenizer(model))
-    return Trained(model, renderer, checkpoint.spec, dict(checkpoint.adapter()), checkpoint)
+    return Trained(model, renderer, checkpoint.spec, None, checkpoint)
 
 
 @contextmanager
@@ -126,7 +132,7 @@ def _from_folder(folder: Path, overrides: Sequence[str]) -> Trained:
         raise InputError(*(each.replace("cannot be continued", "cannot be used") for each in problems)) from None
     own = model.model_copy(update={"path": str(folder), "revision": None})
     renderer = Renderer.of(stored, model, load_tokenizer(own) or load_tokenizer(model))
-    return Trained(model, renderer, spec, dict(read_adapter(folder, spec)), checkpoint)
+    return Trained(model, renderer, spec, folder, checkpoint)
 
 
 def _base_folder(model: ModelConfig, checkpoint: Checkpoint | None) -> Path:

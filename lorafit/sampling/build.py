@@ -23,15 +23,15 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_sampler(plan: Plan, world: World, stop_ids: list[int]) -> Iterator[LocalSampler]:
+def open_sampler(plan: Plan, world: World) -> Iterator[LocalSampler]:
     """Open it before the Trainer, since vLLM sizes its cache by the memory that is free. It starts asleep."""
     folder = model_folder(plan.settings.model.path, plan.settings.model.revision)
     with ExitStack() as stack:
         if plan.sampler == "vllm":
-            yield _place_vllm(plan, world, folder, stop_ids, stack)
+            yield _place_vllm(plan, world, folder, stack)
         else:
             log.info("Sampling with transformers.")
-            yield stack.enter_context(closing(TransformersSampler(plan, world, folder, stop_ids)))
+            yield stack.enter_context(closing(TransformersSampler(plan, world, folder)))
 
 
 class Follower:
@@ -54,7 +54,7 @@ class Follower:
         """It holds nothing."""
 
 
-def _place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stack: ExitStack) -> LocalSampler:
+def _place_vllm(plan: Plan, world: World, model: Path, stack: ExitStack) -> LocalSampler:
     """vLLM runs on the trainer's GPUs, on GPUs of its own, or outside the job. `stack` closes what is opened."""
     rollout = plan.settings.rollout
     if not rollout.colocate:
@@ -62,6 +62,6 @@ def _place_vllm(plan: Plan, world: World, model: Path, stop_ids: list[int], stac
             return Follower()
         world = replace(world, size=1)
     servers, sync = join_servers(plan, world, stack) if rollout.servers else start_servers(plan, world, model, stack)
-    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout, stop_ids)))
+    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout)))
     sampler.sleep()
     return sampler

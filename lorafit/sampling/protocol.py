@@ -22,6 +22,7 @@ class Request:
     stop: Sequence[str] = ()  # strings that end a completion, besides the model's stop tokens
     top_p: float = 1.0  # keeps the fewest likeliest tokens whose probabilities add up to this
     top_k: int = 0  # keeps this many of the likeliest tokens; 0 keeps all
+    stop_ids: Sequence[int] | None = None  # tokens that end a completion; by default those of the policy being served
 
     @property
     def drops_tokens(self) -> bool:

@@ -48,7 +48,6 @@ class _Row:
 class Decoder:
     model: Any
     tokenizer: Any
-    stop_ids: set[int]
 
     def decode(self, requests: Sequence[Request], version: str) -> list[list[Completion]]:
         *_, groups = self._steps(requests)
@@ -106,7 +105,8 @@ class Decoder:
         for row, [token], [logprob] in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            row.stopped = token in self.stop_ids or any(self._ends_with(row, s) for s in requests[row.request].stop)
+            request = requests[row.request]
+            row.stopped = token in (request.stop_ids or ()) or any(self._ends_with(row, text) for text in request.stop)
 
     def _ends_with(self, row: _Row, stop: str) -> bool:
         """Searches the last tokens only. Each is at least a byte, and one more keeps a leading space in the text."""
@@ -142,13 +142,13 @@ def _gumbel(rows: list[_Row], requests: Sequence[Request], generators: list[torc
 
 
 class TransformersSampler:
-    def __init__(self, plan: Plan, world: World, folder: Path, stop_ids: list[int]) -> None:
+    def __init__(self, plan: Plan, world: World, folder: Path) -> None:
         self.world = world
         self.needs: Extent = "modules" if plan.merge_lora else "adapter"
         self.base_needs: Extent | None = "modules" if plan.quantizes_base else None
         self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.settings.model.trust_remote_code)
         self.model = self._base.module
-        self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model), set(stop_ids))
+        self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model))
         self.engines, self.version = 1, ""
         self._waiting: SimpleQueue[list[Waiting]] = SimpleQueue()
         self._thread = ThreadPoolExecutor(1)

@@ -196,7 +196,7 @@ def test_experts_trained_in_nf4_are_merged_as_it_rounds_them(world, tmp_path, fa
 
 
 def synced(world, trainer, base, extent):
-    sampler = TransformersSampler(trainer.base.plan, world, base, [2])
+    sampler = TransformersSampler(trainer.base.plan, world, base)
     sampler.needs, source = extent, WeightSource(trainer.base.plan, world)
     for version in "12":  # the second must not be added to the first
         sampler.sync(trainer.spec, source.parts(trainer.base, trainer.adapter, extent), version)

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from lorafit.api.evaluate import evaluation_plan
+from lorafit.api.eval_setup import open_evaluation
+from lorafit.api.evaluate import EvalRequest
 from lorafit.api.rows import RowReader
 from lorafit.config.load import load_config
 from lorafit.data.chat.conversation import Conversation
@@ -117,7 +118,8 @@ def test_an_export_is_prompted_as_it_was_trained(project, tmp_path, flags):
 def test_chat_and_eval_prompt_a_run_as_it_was_trained(project, tmp_path):
     checkpoint, copied = find_checkpoint(project.run), shutil.copytree(project.run / "adapter", tmp_path / "copied")
     renderers = [open_trained(source).renderer for source in (project.run, project.run / "adapter", copied)]
-    renderers.append(Renderer.new(evaluation_plan(checkpoint, tmp_path, [], None, 1).config))
+    with open_evaluation(EvalRequest([str(project.run)])) as evaluation:
+        renderers.append(evaluation.task_rows[evaluation.source].renderer)
     assert [served(renderer) for renderer in renderers] == [SERVED] * 4
     assert {renderer.prompting == checkpoint.manifest.prompting for renderer in renderers} == {True}
     assert "quick" not in served(open_trained(copied, ["model.chat_template_kwargs.enable_thinking=true"]).renderer)
@@ -218,7 +220,8 @@ def test_only_the_user_turns_on_remote_code(project, tmp_path):
     assert "trust" not in (tmp_path / "run/adapter/README.md").read_text()
     for words in ([], ["model.trust_remote_code=true"]):
         models = [open_trained(source, words).model for source in (path, tmp_path / "run/adapter")]
-        models.append(evaluation_plan(find_checkpoint(path), tmp_path, words, None, 1).config.model)
+        with open_evaluation(EvalRequest([str(path)], words)) as evaluation:
+            models += [plan.settings.model for plan in evaluation.plans.values()]
         assert [model.trust_remote_code for model in models] == [bool(words)] * 3
     export(path, "--output", tmp_path / "trusting", "--trust-remote-code")
     assert "trust_remote_code=True" in (tmp_path / "trusting/README.md").read_text()
@@ -255,9 +258,9 @@ class Touch:
 
 def test_a_pickled_adapter_is_read_as_tensors_alone(project, tmp_path):
     adapter = shutil.copytree(project.run / "adapter", tmp_path / "adapter")
-    expected = open_trained(adapter).tensors
+    expected = dict(open_trained(adapter).tensors())
     torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
     (adapter / "adapter_model.safetensors").unlink()
-    torch.testing.assert_close(open_trained(adapter).tensors, expected, rtol=0, atol=0)
+    torch.testing.assert_close(dict(open_trained(adapter).tensors()), expected, rtol=0, atol=0)
     torch.save({"a": Touch(tmp_path / "ran")}, adapter / "adapter_model.bin")
     assert "more than tensors" in invoke("chat", adapter, "--prompt", "Q").output and not (tmp_path / "ran").exists()

@@ -15,7 +15,7 @@ from datasets import Dataset
 import lorafit
 from lorafit.api.objects import store_rows
 from tests import grpo, preloaded
-from tests.commands import Launched, curve, make_project, read_metrics, train_here
+from tests.commands import Launched, curve, make_project, read_metrics, train_here, wait_until_gone
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # It has no __main__ guard, and leaves a forked child behind.
@@ -116,7 +116,7 @@ def test_each_example_is_short_and_learns(name, tiny, tmp_path, monkeypatch, cap
     monkeypatch.setattr(sys, "argv", [name, f"{tmp_path}/model", f"{tmp_path}/adapter"])
     before = preloaded.children()
     runpy.run_path(EXAMPLES / name)
-    assert preloaded.children() <= before
+    wait_until_gone(preloaded.children() - before)
     output = capsys.readouterr().out
     figures = [float(figure) for figure in re.findall(r"step \d+: \w+ ([\d.]+)", output)]
     first, last = sum(figures[:3]), sum(figures[-3:])

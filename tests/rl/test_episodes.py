@@ -23,8 +23,9 @@ from lorafit.errors import InputError, RunError
 from lorafit.rl.dialogue import EpisodeRunner
 from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
-from lorafit.rl.reward_function import Signature
+from lorafit.rl.reward_function import Signature, TrainerState
 from lorafit.rl.reward_styles import Style
+from lorafit.rl.rewards import Rewards
 from lorafit.rl.sandbox import GRACE, CodeWorker, TimedOut, load
 from lorafit.sampling.protocol import Completion
 from tests.data.test_real_templates import ADDED, FOLDER, SPECIAL
@@ -593,3 +594,28 @@ def test_an_environment_that_fails_ends_its_episode(play):
 def test_what_cannot_work_is_refused_with_the_data(play, settings, message):
     with pytest.raises(InputError, match=message):
         play([], **settings)
+
+
+@pytest.mark.parametrize("template", MODELS)
+def test_the_json_reward_reads_each_familys_call_where_the_row_has_one(play, template):
+    tool = {
+        "name": "add",
+        "description": "Adds.",
+        "parameters": {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}},
+    }
+    calls = {"Sum?": {"a": 2, "b": 3}, "Other?": {"a": 2, "b": 4}}
+    rows = [
+        {
+            "tools": [tool],
+            "messages": [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "tool_calls": [{"name": "add", "arguments": wanted}]},
+            ],
+        }
+        for prompt, wanted in calls.items()
+    ]
+    episodes, *_ = play(dict.fromkeys(calls, [MODELS[template][1]]), template, tools=False, rows=rows, reward="json")
+    with closing(Rewards(GrpoConfig(reward="json"), ["answer"])) as rewards:
+        rewards.score(episodes, TrainerState(1, 1))
+    assert [episode.reward for episode in episodes] == [1, 0]
+    assert episodes[1].reward_parts == {"json": 0, "json/name": 1, "json/arguments.a": 1, "json/arguments.b": 0}

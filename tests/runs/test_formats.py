@@ -56,7 +56,7 @@ def test_a_run_goes_on_with_the_settings_and_the_split_that_it_began_with(task, 
 
 
 def test_eval_scores_the_rows_that_the_run_held_out(world):
-    comparison = evaluate_on(world, find_checkpoint(Path("sweep/seed-1")), Path.cwd())
+    comparison = evaluate_on(world, "sweep/seed-1")
     assert comparison.adapter.mean == pytest.approx(RECORDED["sweep"]["seed-1"][-1]["eval_loss"], rel=1e-6)
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import lorafit
-from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.report import report_page
 from tests.commands import curve, invoke, read_metrics, train_here
 from tests.engines import evaluate_on
@@ -104,10 +103,9 @@ def test_a_run_stopped_within_a_rollout_resumes_exactly(world, recipe, settings,
     assert curve(train_here(world, recipe, tmp_path, *settings, resume=True)) == pytest.approx(curve(unbroken))
 
 
-def test_eval_compares_the_means_over_tokens(world, recipe, teacher, unbroken, tmp_path):
-    checkpoint = find_checkpoint(unbroken)
+def test_eval_compares_the_means_over_tokens(world, recipe, teacher, unbroken):
     with taught_episodes() as calls:
-        result = evaluate_on(world, checkpoint, tmp_path, "grpo.reward=gsm8k")
+        result = evaluate_on(world, unbroken, "grpo.reward=gsm8k")
     students = base_model(recipe.parent / "model"), with_adapter(recipe, unbroken / "adapter")
     for figure, student, episodes in zip((result.base, result.adapter), students, calls, strict=True):
         expected = logprobs_of(student, episodes, 1) - logprobs_of(teacher, episodes, 1)

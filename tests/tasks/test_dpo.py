@@ -18,7 +18,6 @@ from lorafit.data.datum import Datum
 from lorafit.data.preferences import load_pairs
 from lorafit.engine.adapter import Policy
 from lorafit.errors import InputError
-from lorafit.runs.checkpoint import find_checkpoint
 from tests.commands import adapter_of, curve, invoke, make_project, read_metrics
 from tests.engines import evaluate_on, open_engine, plan_for, train_on
 from tests.reference import TOLERANCE, base_model, random_adapter
@@ -209,9 +208,8 @@ def test_a_run_resumed_in_a_later_epoch_equals_the_unbroken_one(world, recipe, t
     np.testing.assert_equal(adapter_of(resumed), adapter_of(unbroken))
 
 
-def test_eval_compares_with_the_policy_that_the_run_started_from(world, continued, tmp_path):
-    checkpoint, last = find_checkpoint(continued), read_metrics(continued)[-1]
-    comparison = evaluate_on(world, checkpoint, tmp_path)
+def test_eval_compares_with_the_policy_that_the_run_started_from(world, continued):
+    comparison, last = evaluate_on(world, continued), read_metrics(continued)[-1]
     rows = {row.metric: row for row in (comparison, *comparison.more)}
     assert {name: rows[name].adapter.mean for name in FIGURES} == pytest.approx(
         {name: last[f"eval_{name}"] for name in FIGURES}, abs=1e-5

@@ -12,7 +12,6 @@ from lorafit.adapters.peft import write_adapter
 from lorafit.api.rows import RowReader
 from lorafit.config.load import load_config
 from lorafit.errors import InputError
-from lorafit.runs.checkpoint import find_checkpoint
 from tests.commands import curve, invoke, make_project, read_metrics
 from tests.engines import evaluate_on, plan_for, train_on
 from tests.reference import base_model, random_adapter
@@ -111,9 +110,8 @@ def test_a_run_resumes_to_the_same_result_on_two_ranks_with_small_micro_batches(
     assert curve(tmp_path) == pytest.approx(curve(unbroken), abs=1e-4)
 
 
-def test_eval_compares_with_the_policy_that_the_run_started_from(world, unbroken, tmp_path):
-    checkpoint = find_checkpoint(unbroken / "checkpoints/step-000006")
-    result = evaluate_on(world, checkpoint, tmp_path)
+def test_eval_compares_with_the_policy_that_the_run_started_from(world, unbroken):
+    result = evaluate_on(world, unbroken / "checkpoints/step-000006")
     assert result.base.mean == pytest.approx(0.5 * (4 * 1 + 2 * 3) / 6)  # every sigmoid is a half
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_loss"], abs=1e-5)
     assert "`kto.undesirable_weight`" in (unbroken / "adapter/README.md").read_text()

@@ -4,11 +4,10 @@ from itertools import count
 
 import pytest
 
-from lorafit.api.evaluate import evaluate
 from lorafit.errors import RunError
 from lorafit.runs.report import report_page
 from tests.commands import read_metrics, train_here
-from tests.engines import open_engine, planned, train_on
+from tests.engines import evaluate_on, train_on
 from tests.grpo import KL_LIMIT, check_multi_turn, make_project, multi_turn, read_rollouts
 from tests.tokenizer import TEMPLATE
 
@@ -101,10 +100,8 @@ def test_a_run_stopped_with_episodes_waiting_resumes_on_other_ranks(
     assert figures(tmp_path) == pytest.approx(figures(unbroken), rel=1e-3, abs=1e-5)
 
 
-def test_eval_runs_episodes(world, recipe, settings, unbroken, tmp_path):
-    config, plan = planned(recipe, tmp_path, *settings, f"lora.from_adapter={unbroken}/adapter")
-    with open_engine(world, plan) as engine:
-        result = evaluate(engine, config, config.lora)
+def test_eval_runs_episodes(world, unbroken):
+    result = evaluate_on(world, unbroken)
     assert result.adapter.mean == pytest.approx(read_metrics(unbroken)[-1]["eval_reward"])
 
 

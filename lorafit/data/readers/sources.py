@@ -77,10 +77,13 @@ class Table:
                 yield from read_json_rows(file)
 
 
+def open_sources(data: DataConfig, key: Key) -> list[Table]:
+    return [_open_table(source, key, data) for source in data.sources(key)]
+
+
 def open_tables(data: DataConfig) -> dict[Key, list[Table]]:
     """Opens every source, and adds notes about rows that may be on the wrong side of the split."""
-    train = [_open_table(source, "train", data) for source in data.sources("train")]
-    held_out = [_open_table(source, "eval", data) for source in data.sources("eval")]
+    train, held_out = open_sources(data, "train"), open_sources(data, "eval")
     for table in train:
         # One file, given alone, is what the user means whatever its name.
         if len(train) > 1 or table.files != [Path(table.source.path)]:

@@ -26,7 +26,6 @@ class VllmSampler:
     weights: Sync
     world: World
     rollout: RolloutConfig
-    stop_ids: list[int]
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(IN_FLIGHT))
     has_loaded_base: bool = False
 
@@ -90,7 +89,7 @@ class VllmSampler:
             "stop": request.stop,
             "skip_special_tokens": False,  # in the text that is searched for stop strings
             "spaces_between_special_tokens": False,
-            "stop_token_ids": self.stop_ids,
+            "stop_token_ids": request.stop_ids,
             "logprobs": 0,
             "return_token_ids": True,
         }
