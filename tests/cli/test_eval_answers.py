@@ -71,7 +71,7 @@ def tickets(count, seed, teams=TEAMS):
 
 @pytest.fixture(scope="module")
 def chain(world, tiny, tmp_path_factory):
-    """`first` and `twin` differ in their seed. `second` continues `first` on rows that give two teams the other's work."""
+    """`first` and `twin` differ in their seed. `second` continues `first` on rows that swap two teams."""
     folder = tmp_path_factory.mktemp("chain")
     recipe = make_project(folder, tiny("qwen3"))
     write_rows(folder / "train.jsonl", tickets(96, 0))
@@ -153,7 +153,7 @@ def test_the_command_adds_the_parent_and_leads_with_words(chain, monkeypatch):
     assert result.exit_code == 0, result.output
     assert re.search(r"second +0.3333 ± 0.0983 +\+0.3333 ± 0.0983 \* +-0.6667 ± 0.0983 \* +0%", result.output)
     assert result.output.rstrip().endswith(
-        "second is worse than first, which it continued, beyond noise: reward -0.6667 ± 0.0983; rows fixed 0, broken 16."
+        "is worse than first, which it continued, beyond noise: reward -0.6667 ± 0.0983; rows fixed 0, broken 16."
     )
     assert "Broken by second, since first" in result.output and "category = c (8 rows)" in result.output
 

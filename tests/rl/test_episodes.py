@@ -614,7 +614,9 @@ def test_the_json_reward_reads_each_familys_call_where_the_row_has_one(play, tem
         }
         for prompt, wanted in calls.items()
     ]
-    episodes, *_ = play(dict.fromkeys(calls, [MODELS[template][1]]), template, tools=False, rows=rows, reward="json")
+    episodes, *_ = play(
+        {prompt: [MODELS[template][1]] for prompt in calls}, template, tools=False, rows=rows, reward="json"
+    )
     with closing(Rewards(GrpoConfig(reward="json"), ["answer"])) as rewards:
         rewards.score(episodes, TrainerState(1, 1))
     assert [episode.reward for episode in episodes] == [1, 0]
