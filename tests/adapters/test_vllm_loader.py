@@ -17,7 +17,6 @@ from lorafit.models.files import read_config
 from tests.adapters.test_peft import FAMILIES, FORMS
 from tests.published import PUBLISHED, save_published
 from tests.reference import random_adapter
-from tests.sampling.conftest import vllm  # noqa: F401
 
 
 def trained_updates(spec, tensors):
@@ -34,7 +33,7 @@ def trained_updates(spec, tensors):
 
 
 @pytest.mark.vllm
-def test_every_family_in_every_form(tiny, tmp_path, vllm):  # noqa: F811
+def test_every_family_in_every_form(tiny, tmp_path, vllm):
     cases, expected = {}, {}
     for family in (*FAMILIES, *PUBLISHED):
         base = save_published(tmp_path / family, family) if family in PUBLISHED else tiny(family)

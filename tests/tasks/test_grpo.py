@@ -346,7 +346,7 @@ def test_the_trial_finds_one_stale_engine_among_eight(world, recipe, tmp_path, m
 
             stale.model.to(world.device)
             yield SimpleNamespace(
-                engines=8, needs=sound.needs, base_needs=None, sync=sync, submit=submit, rest=lambda: None
+                engines=8, needs=sound.needs, base_needs=None, sync=sync, submit=submit, sleep=lambda: None
             )
 
     monkeypatch.setattr(build, "open_sampler", eight_engines)
