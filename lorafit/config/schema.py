@@ -154,7 +154,7 @@ class Config(Section):
             has_reference=self.has_reference or has_kl,
             extra_forward_passes=extra_passes,
             samples=self.has_sampler,
-            samples_rarely=not self.samples,
+            samples_rarely=self.has_sampler and not self.samples,
             group_size=group_size,
             is_multi_turn=self.grpo.is_interactive,
         )

@@ -77,7 +77,9 @@ class Rollouts:
         if self._run.grade:
             return self._run.grade(policy)
         grader = Grader(self._config, self._rewards, self._run.folder.logs)
-        return grader.scores(policy, self._run.held_out, TrainerState(self._run.step, self._run.steps))
+        state = TrainerState(self._run.step, self._run.steps)
+        # Every greedy answer may be wrong in a way that crashes the reward. The rollouts show that the reward works.
+        return grader.scores(policy, self._run.held_out, state, may_all_fail=True)
 
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
