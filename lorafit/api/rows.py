@@ -55,6 +55,12 @@ class Rows:
     choices: list[Choice]
     prompts: Dataset[Prompt] | None = None  # the held-out rows, for `eval.reward`
 
+    @property
+    def notes(self) -> list[str]:
+        """The warnings about rows that were cut, dropped or left out."""
+        sets = (self.splits.train, self.splits.eval, self.prompts)
+        return list(dict.fromkeys(note for each in sets if each for note in each.notes))
+
     def settled(self, config: Config) -> Config:
         """Fill in every choice, so that a stored copy of the config means the same in every release."""
         revision = self.splits.renderer.model.revision

@@ -256,7 +256,7 @@ def _script_of(method: Method) -> str:
 
 def _tell_about_rows(trial: Trial) -> None:
     config, rows, held_out = trial.config, trial.rows.splits.train, trial.rows.splits.eval
-    for note in dict.fromkeys(note for each in (rows, held_out, trial.rows.prompts) if each for note in each.notes):
+    for note in trial.rows.notes:
         log.warning("%s", note)
     if held_out and config.eval.rows and config.eval.rows < len(held_out):
         log.info("Scoring the same %d of %d held-out rows each time (eval.rows).", config.eval.rows, len(held_out))

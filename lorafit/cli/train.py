@@ -14,7 +14,7 @@ from lorafit.api.planning import recipe_assumptions
 from lorafit.api.sweep import Method, Ranking, Sweep
 from lorafit.api.train import Options, TrainingRequest, prepare
 from lorafit.cli.arguments import Data, GpuMemory, GpuName, Model, gather_data, one_recipe
-from lorafit.cli.console import console, printable, show_table
+from lorafit.cli.console import console, printable, show_table, show_warning
 from lorafit.cli.plan_table import show_choices, show_plan
 from lorafit.config.grid import Axis, as_text
 from lorafit.config.schema import Config
@@ -80,6 +80,8 @@ def train_and_show(request: TrainingRequest, method: Method | None) -> Sweep:
         steps = config.steps_for(len(first.splits.train))
         show_plan(plan, first.workload(config, plan), steps, recipe_assumptions(config, plan))
         show_choices(first.choices)
+        for note in dict.fromkeys(note for trial in sweep.trials for note in trial.rows.notes):
+            show_warning(note)
         if ranking:
             show_points(ranking, [trial.config.steps_for(len(trial.rows.splits.train)) for trial in sweep.trials])
         return sweep
@@ -194,7 +196,7 @@ def closing_message(config: Config, finished: Finished) -> str:
 def _about_the_scores(finished: Finished) -> list[str]:
     result, best = finished.result, finished.best
     lines = [result.verdict] if result.verdict else []
-    if not best:
+    if not best or (best.step != result.step and best.value == result.score):  # an earlier tie is no better
         return lines
     named = f"The best checkpoint is {best.checkpoint}, with {best.metric} {best.value:.4f}."
     if best.step == result.step:

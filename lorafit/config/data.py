@@ -55,7 +55,7 @@ class DataConfig(Section):
     """Whether quotes in CSV and TSV files wrap a cell (`standard`) or are text (`none`). `auto` reads CSV as standard,
     and tries both on TSV."""
     csv_verbatim: bool = False
-    """Keep the spaces around a one-line cell, and Windows line ends inside a cell."""
+    """Keep the spaces around a one-line cell and Windows line ends inside a cell, and read `#N/A` as text."""
     max_length: int = Field(2048, ge=2, json_schema_extra=FOLLOWS_DATA)
     """Most tokens in one example. `auto` grows from 2048 to hold the rows, up to the model's context."""
     truncate: bool | Literal["auto"] = "auto"

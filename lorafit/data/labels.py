@@ -61,7 +61,8 @@ def rated_bad(row: Columns, strict: bool) -> str | None:
             if word != _word(row.peek("completion")):
                 raise BadRow(
                     f"{name} is {as_text(row.values[name], name):.50}, which may rate the reply or may be a class. "
-                    f"To leave out the replies that are rated 0, set data.columns.rating={name}; "
+                    f"To leave out the replies that are rated 0, set data.columns.rating={name} (if these are stars, "
+                    "remove the low ones from the file); "
                     f"to train on every row, data.ignore_columns=[{name}]. {USE_KTO}"
                 )
             row.used.add(name)  # It only repeats the reply.

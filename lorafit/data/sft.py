@@ -225,7 +225,10 @@ def _whole_numbers(value: Any, column: str, length: int | None = None) -> list[i
 
 
 def _turns_to_train(messages: list[Message], first: int) -> list[int]:
-    opening = next((index for index, message in enumerate(messages) if not is_reply(message)), len(messages))
+    roles = [message["role"] for message in messages]
+    opening = next((index for index, role in enumerate(roles) if role != "assistant"), len(roles))
+    if "user" in roles and "assistant" in roles[roles.index("user") :]:  # A greeting may follow the system message.
+        opening = roles.index("user")
     replies = [index for index in range(max(first, opening), len(messages)) if is_reply(messages[index])]
     if not replies:
         raise BadRow("no assistant message follows a prompt, so there is nothing to train on")

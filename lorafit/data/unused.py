@@ -12,6 +12,7 @@ from uuid import UUID
 
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_empty, is_media, spells_messages
 from lorafit.data.labels import USE_KTO, rating_column
+from lorafit.data.readers.listing import SPLIT_OF
 from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, leaves, words_in
 
 # By the last word of a column's name, as in `question_id` and `created_at`.
@@ -24,7 +25,12 @@ BOOKKEEPING = {
 PROSE_SPACES = 5
 WITHOUT_EFFECT = {"parallel_tool_calls", "__index_level_0__"}
 CHOICES = {"choices", "options", "answer_choices", "endings"}
-ONE_OPTION = re.compile(r"(choice|option|ending)[ _]?[a-e\d]|op[a-e]|[a-d]")
+ONE_OPTION = re.compile(r"(choice|option|ending)[ _]?[a-e\d]|(op|answer[ _]?)[a-e]|[a-d]")
+POSITION = re.compile(r"\d{1,2}|[A-Ea-e]")
+SPLIT_COLUMNS = {"set", "subset", "partition", "data_split", "dataset_split"}
+TURN_COLUMN = re.compile(r"turn([ _]?(id|no|number|index|idx))?")
+CONVERSATION_COLUMN = re.compile(r"(conversation|conv|dialog|dialogue|chat|session|thread)[ _]?id")
+STARS, LOW_STARS = {"rating", "user_rating", "stars", "star_rating"}, {"1", "2", "1.0", "2.0", "1.5", "2.5"}
 PASSAGES = {"context", "contexts", "passage", "passages", "paragraph", "article", "document", "documents"}
 # By the first or the last word of a column's name. Beside `text`, these are what a model should answer.
 ANSWERS = {"label", "labels", "class", "target", "sentiment", "intent", "summary", "translation"}
@@ -55,6 +61,8 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
 
     With `strict`, raises BadRow where the reply would answer something that the model cannot see.
     """
+    if strict:
+        _refuse_answer_by_position(row)
     if row.used.issuperset(row.values):
         return []
     read = {name.partition(".")[0] for name in row.used} | row.used
@@ -64,6 +72,8 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
         without = f"to train without it, data.ignore_columns=[{name:.50}]"
         if is_media(name, value):
             raise BadRow(f"the row has {name:.50}, and lorafit trains on text; {without}")
+        if problem := _changed_meaning(name, value, row):
+            raise BadRow(f"{name:.50} is {value!s:.20}, {problem}; {without}")
         if _belongs_in_prompt(name, row):
             if not _is_shown(value, row):
                 fix = f"set data.columns.input={name:.50}" if _has_text_prompt(row) else "write it there"
@@ -71,6 +81,40 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
                 raise BadRow(f"the model would not see {name:.50}. To add it to the prompt, {fix}; {without}")
             del unused[name]
     return [name for name, value in unused.items() if _may_matter(name, value, row)]
+
+
+def _changed_meaning(name: str, value: Any, row: Columns) -> str | None:
+    """Says why a row with this unused column may not be one to train on as it is."""
+    if not isinstance(value, str | int | float):
+        return None
+    word = str(value).strip().lower()
+    if name in SPLIT_COLUMNS and "split" not in row.values and SPLIT_OF.get(word, "train") != "train":
+        return "so the row may be a held-out one. Rename the column to split, and such rows are kept out of training"
+    if row.goes_to_rewards:
+        return None
+    is_later_turn = TURN_COLUMN.fullmatch(name) and word.isdecimal() and int(word) > 1
+    if (
+        is_later_turn
+        and _has_text_prompt(row)
+        and not row.name("history")
+        and any(map(CONVERSATION_COLUMN.fullmatch, row.values))
+    ):
+        return "and the model would not see the turns before it. Give each conversation one row, with messages"
+    if name in STARS and word in LOW_STARS and not row.name("rejected") and word != str(row.peek("completion")):
+        return "which may mark a bad reply. Remove such rows, or turn the stars into up and down for `lorafit kto`"
+    return None
+
+
+def _refuse_answer_by_position(row: Columns) -> None:
+    """A list of options goes into the prompt without letters or numbers, so no reply can point to one by those."""
+    name, reply = fold(row.mapped.get("input", "")), str(row.peek("completion")).strip()
+    if name in CHOICES and isinstance(options := row.values.get(name), list) and POSITION.fullmatch(reply):
+        marks = re.compile(r"\W*([A-Ea-e]|\d{1,2})([.):\]] |$)")
+        if not any(map(marks.match, texts := _strings(options))) and reply not in texts:
+            raise BadRow(
+                f"the answer {reply} points to one of {name} by its place, and the prompt would not number them. "
+                "Give the option's text as the answer, or start each option with its letter or number"
+            )
 
 
 def _names_answer(name: str) -> bool:

@@ -268,7 +268,8 @@ def _memory_problems(plan: Plan) -> Iterator[str]:
         elif phase.sampler_shortfall:
             yield (
                 f"Memory: vLLM's share of a GPU (rollout.vllm_args.gpu_memory_utilization) is "
-                f"{phase.sampler_shortfall:.1f} GiB short of its weights and the KV cache of one whole sequence."
+                f"{max(phase.sampler_shortfall, 0.1):.1f} GiB short of its weights and the KV cache of one whole "
+                f"sequence. While it samples, a GPU holds {phase.parts()}."
             )
     if (host := host_phase(plan)) and not host.fits():
         yield (

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.engine import ParallelConfig, RecomputeConfig
 from lorafit.plan.gpus import NODE_GPUS, find_gpus, launch_flags
 from lorafit.plan.layout import AXES, Layout, by_nearness, layout_overrides, stated_layout, workable_layouts
@@ -32,7 +33,8 @@ from lorafit.plan.teacher import placed_teacher
 CLEARLY_FASTER = 1.2  # a smaller gain is within the model's error
 MOST_RANKS = 128  # no suggestion asks for more
 LENGTH_STEP = 256  # a suggested data.max_length is a multiple of this
-SECTIONS = ("model", "data", "recompute", "train", "rollout")
+MOST_HALVINGS = 3  # of an adapter's rank, in a remedy
+SECTIONS = ("model", "lora", "data", "recompute", "train", "rollout")
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,8 @@ def nearest_fits(plan: Plan, limit: float | None = None) -> list[str]:
             found.append(_first_fit([free.changed(model={"quantize": "nf4"})], limit))
         if plan.settings.backend == "megatron" and plan.sizes and plan.sizes.experts and not plan.expert_form:
             found.append(_first_fit([free.changed(model={"quantize_experts": True})] * _can_quantize(plan), limit))
+        if not any(each and each.layout.ranks == plan.layout.ranks for each in found):
+            found.append(_first_fit(_smaller_models(free), limit))
     return [_suggestion(plan, each) for each in (*found, _shortened(plan, limit)) if each]
 
 
@@ -196,6 +200,20 @@ def _unstated(plan: Plan) -> Plan:
     if plan.settings.train.micro_batch_tokens != "auto" and plan.micro_batch_tokens > plan.settings.largest_unit:
         return free.changed(train={"micro_batch_tokens": "auto"})
     return free
+
+
+def _smaller_models(plan: Plan) -> Iterator[Plan]:
+    """The plan with ever lower ranks for its adapter, first on the base as it is and then on a quantised one."""
+    lora, shape = plan.settings.lora, plan.shape
+    if shape is None or lora.from_adapter:
+        return
+    key, rank = ("expert_rank", lora.expert_rank or lora.rank) if shape.experts else ("rank", lora.rank)
+    can_round_experts = shape.experts and plan.settings.backend == "megatron" and not plan.expert_form
+    quantized = plan.changed(model={"quantize": "nf4"} | ({"quantize_experts": True} if can_round_experts else {}))
+    for base in (plan, quantized) if _can_quantize(plan) else (plan,):
+        for halvings in range(min(rank.bit_length(), MOST_HALVINGS + 1)):
+            smaller = base.changed(lora={key: rank >> halvings}) if halvings else base
+            yield replace(smaller, spec=adapter_spec(smaller.settings.lora, shape.projections()))
 
 
 def _can_quantize(plan: Plan) -> bool:

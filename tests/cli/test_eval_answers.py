@@ -377,3 +377,9 @@ def test_an_adapter_on_the_hub_is_found_by_its_id(chain, tmp_path, monkeypatch):
     )
     with pytest.raises(InputError, match="team/other does not exist as a folder, and the hub"):
         load_config(None, ["lora.from_adapter=team/other", f"data.train={chain.rows}"])
+
+
+def test_a_dry_run_says_which_rows_are_dropped_and_which_limit_it_chose(chain, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [*tickets(4, 0), {"prompt": "1" * 99, "completion": "A"}])
+    result = invoke("sft", chain.recipe, "--data", rows, *chain.graded[:-1], "--dry-run", "--output", tmp_path / "run")
+    assert "1 of 5 rows: dropped" in result.output and re.search(r"eval.max_new_tokens\W+512", result.output)

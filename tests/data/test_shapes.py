@@ -322,3 +322,38 @@ def test_public_files_load_whole(load, file):
     train = load(None, train=str(file), max_length=100_000).train
     assert len(train) == len(rows) and train.notes == []
     assert all(0 < example.target_count < len(example) - 10 for example in train)
+
+
+@pytest.mark.parametrize(
+    ("columns", "harmless", "message"),
+    [
+        ({"Answer A": "yes", "Answer B": "no"}, {"answer_1": "yes"}, "would not see answer a"),
+        ({"Stars": 2}, {"Stars": 4}, "stars is 2, which may mark a bad reply"),
+        ({"Conversation ID": 7, "Turn": 2}, {"Conversation ID": 7, "Turn": 1}, "would not see the turns before it"),
+        ({"Set": "Test"}, {"Set": "train"}, "Rename the column to split"),
+    ],
+)
+def test_a_column_that_changes_what_a_row_teaches_is_refused(load, columns, harmless, message):
+    with pytest.raises(InputError, match=message):
+        load([GOOD | columns])
+    assert len(load([GOOD | harmless]).train) == len(load([GOOD | columns], ignore_columns=list(columns)).train) == 1
+
+
+def test_an_answer_by_place_needs_options_that_are_numbered(load):
+    row, mapped = {"question": "Q", "answer": 1}, {"columns": {"input": "choices"}}
+    with pytest.raises(InputError, match="points to one of choices by its place"):
+        load([row | {"choices": ["Car", "Apple"]}], **mapped)
+    assert len(load([row | {"choices": ["0. Car", "1. Apple"]}, row | {"choices": ["1", "4"]}], **mapped).train) == 2
+
+
+def test_a_spreadsheets_error_is_no_reply(load):
+    with pytest.raises(InputError, match=r"line 3: completion is the spreadsheet error #N/A"):
+        load("prompt,completion,note\nQ,A,#REF!\nR,#N/A,\n", name="rows.csv")
+    assert len(load("prompt,completion\nR,#N/A\n", name="rows.csv", csv_verbatim=True).train) == 1
+
+
+def test_a_greeting_after_the_system_message_is_context(shown):
+    said = {"system": "S", "assistant": "Welcome", "user": "Q"}
+    messages = [{"role": role, "content": text} for role, text in [*said.items(), ("assistant", "A")]]
+    [text] = shown([{"messages": messages}])
+    assert "Welcome" in text.partition("«")[0] and text.count("«") == 1

@@ -192,3 +192,10 @@ def test_stated_settings_are_not_changed_by_a_restart_but_advised_on():
     assert leaner_plan(plan) is None
     (suggestion,) = suggestions(memory_advice(plan))
     assert suggestion.startswith("recompute.granularity=")
+
+
+def test_a_smaller_adapter_is_suggested_where_nothing_else_fits_the_same_card():
+    words = ["Qwen3-30B-A3B", "model.quantize=nf4", "--gpu", "RTX4090"]
+    remedy = next(each for each in suggestions(validate(*words).output) if "lora." in each)
+    assert remedy == "model.quantize_experts=true lora.expert_rank=4"
+    assert validate(*words, *remedy.split()).exit_code == 0

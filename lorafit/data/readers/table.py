@@ -22,6 +22,7 @@ from lorafit.errors import InputError
 HEADER_WITHIN = 20  # records
 AS_TEXT = "data.csv_quoting=none keeps quotes as text"
 AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
+FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
 TRIMMED = "spaces around a cell are removed; data.csv_verbatim=true keeps them"
 CARRIAGE_RETURN = re.compile(r"\r\n?")
 WRAPPED_CELLS = [re.compile(r'["\t\r\n]'), re.compile(r'["\t\r\n,]')]  # in TSV, by Python's csv and by Excel
@@ -239,12 +240,16 @@ def rows_under(
     names = _column_names(header, mapping)
     structured = names_for([*TEXT_OR_MESSAGES, "messages"], mapping)
     for record in _row_records(header, quoted, notes):
-        pairs, warnings = [], {}
+        pairs, warnings = list[tuple[str, Any]](), {}
         for name, written in zip(names, record.cells, strict=False):
             cell = written if data.csv_verbatim else _with_line_feeds(written, record)
             # Spaces around one line of text are stray; in several lines they may be indentation.
             if not data.csv_verbatim and "\n" not in cell and cell != (trimmed := cell.strip()):
                 cell, warnings[fold(name)] = trimmed, TRIMMED
+            if cell in FORMULA_ERRORS and not (data.csv_verbatim or data.allow_unused_columns):
+                fix = "if that is meant as text, set data.csv_verbatim=true"
+                pairs.append((name, Unreadable(f"{name} is the spreadsheet error {cell}; {fix}")))
+                continue
             is_list = spells_messages(cell) and fold(name) in structured
             pairs.append((name, _parse_messages(cell, name) if is_list else cell))
         for column, remark in (record.remarks or {}).items():
