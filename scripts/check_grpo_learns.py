@@ -26,6 +26,7 @@ RECIPE = shipped()["grpo-quickstart"]
 UNTRAINED = [
     "optimizer.lr=1e-30",
     "train.steps=1",
+    "eval.temperature=1",
     "data.eval_fraction=null",
     f"data.eval={RECIPE.parent}/data/sums.jsonl",
 ]

@@ -108,6 +108,11 @@ class Dataset[T](Sequence[T]):
         kept = permutation(len(self), seed=0, epoch=2**32 - 2) < (count or len(self))
         return Dataset(self.stores, self.records[kept], self._decode, self.notes)
 
+    def distinct(self) -> "Dataset[T]":
+        """Returns the first of each set of examples whose rows are copies of one another."""
+        firsts = np.unique(_identities(self.stores)[self.records], return_index=True)[1]
+        return Dataset(self.stores, self.records[np.sort(firsts)], self._decode, self.notes)
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]

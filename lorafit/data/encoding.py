@@ -115,7 +115,10 @@ def _sound(blocks: Iterable[Block]) -> Iterator[Block]:
         count, first = block.events.get(EMPTY, (0, ""))
         rows, empty, first_empty = rows + block.row_count, empty + count, first_empty or first
         if len(problems) > MAX_PROBLEMS:
-            raise InputError(*_first_of_each(problems), "and more; data.skip_bad_rows=true leaves bad rows out")
+            advice = (
+                "data.skip_bad_rows=true leaves bad rows out" if len(problems) < rows else "no row so far can be used"
+            )
+            raise InputError(*_first_of_each(problems), f"and more; {advice}")
         yield block
     if empty > FEW_EMPTY * rows:
         problems.append(

@@ -22,7 +22,7 @@ USE_KTO = "`lorafit kto` (task=kto) learns from replies that are labelled good o
 
 def read_label(row: Columns) -> bool:
     """Returns whether the reply is desirable. Raises BadRow if the row does not say."""
-    if (name := row.name("label", LABELS)) is None:
+    if (name := label_column(row)) is None:
         if all(map(row.name, SIDES)):
             raise BadRow(f"{USE_DPO}; KTO needs one reply and a label")
         raise BadRow(
@@ -33,6 +33,12 @@ def read_label(row: Columns) -> bool:
     if (verdict := VERDICTS.get(_word(value))) is None:
         raise BadRow(f"{name} is {'empty' if is_blank(value) else f'{value!r:.50}'}, and should be {EXPECTED}")
     return verdict
+
+
+def label_column(row: Columns) -> str | None:
+    """Without a `label`, a rating will do if it is in words. A 1 there could be one star."""
+    in_words = (name for name in RATINGS if _word(row.values.get(name)) in GOOD | BAD)
+    return row.name("label", LABELS) or next(in_words, None)
 
 
 def rating_column(row: Columns) -> str | None:
@@ -61,7 +67,7 @@ def rated_bad(row: Columns, strict: bool) -> str | None:
             if word != _word(row.peek("completion")):
                 raise BadRow(
                     f"{name} is {as_text(row.values[name], name):.50}, which may rate the reply or may be a class. "
-                    f"To leave out the replies that are rated 0, set data.columns.rating={name} (if these are stars, "
+                    f"To leave out the bad replies, set data.columns.rating={name} (if these are stars, "
                     "remove the low ones from the file); "
                     f"to train on every row, data.ignore_columns=[{name}]. {USE_KTO}"
                 )

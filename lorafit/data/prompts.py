@@ -18,13 +18,14 @@ from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools, UnfitTemplate
 from lorafit.data.columns import NAMES, Columns
 from lorafit.data.dataset import Dataset, Splits, load_held_out, load_splits
-from lorafit.data.labels import LABELS, rated_bad, read_label
+from lorafit.data.labels import label_column, rated_bad, read_label
 from lorafit.data.preferences import read_sides
 from lorafit.data.row import BadRow, fold, with_nulls
 from lorafit.data.store import Encoded, TokenRecord
 from lorafit.errors import InputError
 
 REFERENCES = ("answer", "ground_truth", "reward_model.ground_truth", *NAMES["completion"])
+NO_REFERENCE = "not answered, as the reward needs a reference and a bad reply is none"
 REWARD_ARGUMENTS = ("prompt", "completion")
 
 
@@ -46,12 +47,15 @@ def load_prompts(config: Config, renderer: Renderer, tools: Tools | None = None)
 
 
 def load_held_out_prompts(
-    config: Config, renderer: Renderer, tools: Tools | None = None, like: Dataset[Any] | None = None
+    config: Config, renderer: Renderer, tools: Tools | None, like: Dataset[Any] | None, needs_reference: bool
 ) -> Dataset[Prompt]:
     """Reads the rows of `data.eval`, or those of the task's own held-out set `like`, whatever shape they have."""
     encoder = _HeldOutEncoder.of(config, renderer, config.data.max_length - 1, tools)
-    encoder = replace(encoder, has_labels=config.task == "kto")
-    return load_held_out(config.data, encoder, ["eval", encoder.has_labels, *encoder.identity()], encoder.decode, like)
+    encoder = replace(encoder, has_labels=config.task == "kto", needs_reference=needs_reference)
+    settings = ["eval", encoder.has_labels, needs_reference, *encoder.identity()]
+    prompts = load_held_out(config.data, encoder, settings, encoder.decode, like)
+    # Several pairs or labels often share a prompt. Counting its one answer several times would shrink the errors.
+    return prompts.distinct() if config.has_reference else prompts
 
 
 def served_by(prompt: Prompt, renderer: Renderer, data: DataConfig) -> Prompt:
@@ -147,6 +151,7 @@ class _HeldOutEncoder(_PromptEncoder):
     LIMIT = "data.max_length - 1"
 
     has_labels: bool = False
+    needs_reference: bool = True  # otherwise a bad reply's prompt is answered too
 
     def __call__(self, row: Columns) -> Encoded:
         if row.name("rejected"):
@@ -154,17 +159,27 @@ class _HeldOutEncoder(_PromptEncoder):
             rest = {name: value for name, value in row.pass_on().items() if fold(name) not in row.used}
             return super().__call__(Columns(rest | chosen, {}))
         encoded = super().__call__(row)
-        if self.has_labels and row.name("label", LABELS):
+        if self.has_labels and label_column(row):
             is_bad = not read_label(row)
         else:
             has_reply = row.name("completion", ["completion"]) or row.name("messages")
             is_bad = bool(has_reply and rated_bad(row, strict=not self.data.allow_unused_columns))
-        return Encoded(events=["not answered, as a bad reply is no reference"]) if is_bad else encoded
+        if not is_bad:
+            return encoded
+        if self.needs_reference:
+            return Encoded(events=[NO_REFERENCE])
+        return replace(encoded, records=list(map(_without_reference, encoded.records)))
 
     def _reference_tokens(self, columns: dict[str, Any], replies: list[Message]) -> int:
         reasoning = [reply.get("reasoning_content") for reply in replies] + list(map(columns.get, NAMES["reasoning"]))
         parts = [*reasoning, columns.get("tool_calls"), columns.get("answer")]
         return len(self.renderer.text("".join(str(part) for part in parts if part) or " ")[0])
+
+
+def _without_reference(record: TokenRecord) -> TokenRecord:
+    text, columns = json.loads(record.extra)
+    kept = {name: value for name, value in columns.items() if name not in ("answer", "tool_calls")}
+    return record._replace(extra=json.dumps([text, kept]).encode())
 
 
 def _split_off_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:

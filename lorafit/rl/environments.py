@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.rl.failures import CallFailure, Retries
 from lorafit.rl.hosted import Interface, Output, create, invoke, preload
 from lorafit.rl.replies import ReplyParser
+from lorafit.rl.rewards import reads_reference
 from lorafit.rl.sandbox import IMPORT_SECONDS, NO_ROOM, CodeWorker, NeverBegan, ProcessEnded, TimedOut, loading_failure
 
 SPARE_DESCRIPTORS = 32  # Episodes leave this many free for the rest of the run.
@@ -221,7 +223,10 @@ def load_rollout_prompts(config: Config, renderer: Renderer) -> Splits[Prompt]:
 def load_eval_prompts(config: Config, renderer: Renderer, like: Dataset[Any] | None) -> Dataset[Prompt]:
     """Likewise load the prompts of `load_held_out_prompts`."""
     interface = _interface(config, renderer)
-    prompts = load_held_out_prompts(config, renderer, interface.tools if interface else None, like)
+    load = partial(load_held_out_prompts, config, renderer, interface.tools if interface else None, like)
+    prompts = load(needs_reference=False)
+    if any("answer" not in prompt.columns for prompt in prompts) and reads_reference(config.for_answers().grpo):
+        prompts = load(needs_reference=True)
     _check_columns(config, interface, prompts)
     return prompts
 

@@ -2,10 +2,11 @@
 
 import logging
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import batched, chain, groupby
@@ -27,6 +28,7 @@ type Result = Outcome | list[Outcome]  # A batch function gives a list.
 type Part = tuple[int, ...]  # the places of some episodes
 
 WARNINGS = 3  # of each kind; the metrics go on counting
+REFERENCE_NAMES = {"answer", "ground_truth", "ground_truths"}
 ASYNC_CALLS = 32  # A process has this many async calls in flight.
 WAITING_JOBS = 256  # Each job holds a thread while it waits to be tried again.
 BRIEFLY = 0.05  # A batch whose service fails for this share of grpo.retry_timeout is then called in parts.
@@ -114,6 +116,15 @@ class Rewards:
     def _explained(self, label: str, failure: CallFailure) -> CallFailure:
         advice = self._callers[label].style.advice(failure.reason)
         return replace(failure, reason=f"{label} {failure.reason}" + (f". {advice}" if advice else ""))
+
+
+def reads_reference(grpo: GrpoConfig) -> bool:
+    """Whether a reward may need each row's `answer`. To know that of the user's own, a worker imports them."""
+    if own := [reward.name for reward in grpo.reward if not reward.is_built_in]:
+        with closing(RewardPool(own, 1, Path(os.devnull), "eval.reward")) as pool:
+            if any(each.takes_any or each.named & REFERENCE_NAMES for each in pool.signatures().values()):
+                return True
+    return any(reward.is_built_in and reward.name not in ("regex", "judge") for reward in grpo.reward)
 
 
 def _commonest(failures: Sequence[str | None]) -> str | None:

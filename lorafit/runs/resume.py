@@ -93,8 +93,8 @@ def check_resume(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None
         problems.append(f"model.path: the model's weights or config.json are not those of the checkpoint{causes}")
     problems += reference_problems(checkpoint)
     if (script := checkpoint.manifest.script) and not inputs.script:
-        problems.append(f"--resume: the run was trained by a method of your own; resume it with {script}")
-    elif script != inputs.script:
+        raise InputError(f"--resume: the run was trained by a method of your own; resume it with {script}")
+    if script != inputs.script:
         warnings.append(f"The run began with {script or f'lorafit {config.task}'}, and goes on with {inputs.script}.")
     for text, is_refused in _data_differences(checkpoint.manifest, inputs, changes):
         (problems if is_refused else warnings).append(text)

@@ -78,6 +78,7 @@ def evaluate(run: Run, policy: Policy) -> Scores:
     reference = held_out_reference(run)
     logprobs = reference if policy is run.reference else pair_logprobs(run, policy, run.held_out)
     figures = pair_figures(run, run.held_out, logprobs, reference)
+    figures["accuracy"] += (figures["margin"] == 0) / 2  # Otherwise the start would seem to get every pair wrong.
     figures["chosen_likelier"] = (logprobs[:, 0] > logprobs[:, 1]).float()
     return Scores({name: values.tolist() for name, values in figures.items()})
 

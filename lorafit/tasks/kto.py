@@ -52,7 +52,8 @@ def row_figures(run: Run, rows: Sequence[Rated], log_ratios: Tensor, kl: float) 
     kto, desirable = run.config.kto, torch.tensor([row.desirable for row in rows])
     margin = kto.beta * torch.where(desirable, log_ratios - kl, kl - log_ratios)
     weights = torch.where(desirable, kto.desirable_weight, kto.undesirable_weight)
-    return {"loss": weights * (1 - torch.sigmoid(margin)), "accuracy": (margin > 0).float(), "margin": margin}
+    accuracy = (margin.sign() + 1) / 2  # A tie counts as a half, or the start would seem to get every row wrong.
+    return {"loss": weights * (1 - torch.sigmoid(margin)), "accuracy": accuracy, "margin": margin}
 
 
 def label_means(run: Run, rows: Sequence[Rated], logprobs: Tensor, log_ratios: Tensor) -> dict[str, float]:

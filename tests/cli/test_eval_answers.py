@@ -383,3 +383,14 @@ def test_a_dry_run_says_which_rows_are_dropped_and_which_limit_it_chose(chain, t
     rows = write_rows(tmp_path / "rows.jsonl", [*tickets(4, 0), {"prompt": "1" * 99, "completion": "A"}])
     result = invoke("sft", chain.recipe, "--data", rows, *chain.graded[:-1], "--dry-run", "--output", tmp_path / "run")
     assert "1 of 5 rows: dropped" in result.output and re.search(r"eval.max_new_tokens\W+512", result.output)
+
+
+@pytest.mark.parametrize(("reward", "expected"), [("parses", [None, "B"]), ("noted", ["A", "B"])])
+def test_a_disliked_prompt_is_answered_once_unless_the_reward_needs_its_reference(chain, reward, expected, tmp_path):
+    said = [("1", "X", "down"), ("1", "A", "up"), ("2", "B", "up"), ("2", "Y", "down")]
+    file = write_rows(
+        tmp_path / "log.jsonl", [dict(zip(("prompt", "completion", "Thumbs"), row, strict=True)) for row in said]
+    )
+    words = [f"data.train={file}", f"data.eval={file}", f"eval.reward={chain.folder}/rewards.py:{reward}"]
+    read = prepare(TrainingRequest("kto", chain.recipe, words, {"output_dir": str(tmp_path / "run")})).trials[0].rows
+    assert [each.columns.get("answer") for each in read.prompts] == expected

@@ -103,7 +103,7 @@ def test_another_column_may_hold_the_label(rated):
     [
         (ROW, "KTO needs a label.*the row has prompt, completion"),
         (ROW | {"label": None}, r"KTO needs a label.*label \(null\)"),
-        (ROW | {"Feedback": "up"}, "data.columns.label=feedback"),
+        (ROW | {"Feedback": 1}, "data.columns.label=feedback"),
         (ROW | {"label": ""}, "label is empty"),
         (ROW | {"label": 0.5}, "label is 0.5, and should be true or false"),
         (ROW | {"label": "maybe"}, "label is 'maybe'"),
