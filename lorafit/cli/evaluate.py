@@ -52,6 +52,8 @@ def evaluate(
     paths, rest = gather_data(data, [word for word in words if word not in folders], "eval")
     overrides = [word for word in rest if SETTING.match(word) and not (len(word) < 255 and Path(word).is_dir())]
     targets = [word for word in words if word in folders or (word in rest and word not in overrides)]
+    if files := [target for target in targets if Path(target).is_file()]:
+        raise InputError(f"{files[0]} is a file, and a target is a folder. Rows to score go after --data.")
     rewards = [parse_yaml(each, "--reward") if each.lstrip().startswith("{") else each for each in reward or ()]
     changes = CHANGES if answers is None else answers
     evaluate_and_show(
@@ -124,8 +126,8 @@ def _show(result: EvalResult, by: str | None) -> None:
         show_table(["", *given], ([wanted, *map(str, counts.values())] for wanted, counts in model.confusion.items()))
     for value, part in result.by.items():
         console.print(printable(f"\n{by} = {value} ({part.rows[part.metric]:,} rows)"))
-        show_table(*table(part))
-    console.print()
+        show_table(*table(part, with_parts=False))
+    console.print("\nAll rows" * bool(result.by))
     show_table(*table(result))
     steps = [f"{model.name} is step {model.step}" for model in result.models if model.step is not None]
     notes = [f"{result.rows[result.metric]:,} rows", "± one standard error", "* beyond noise", *steps]

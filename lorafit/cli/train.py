@@ -22,7 +22,7 @@ from lorafit.config.yaml_text import dump_yaml
 from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import RunError
 from lorafit.runs.events import Event, Finished, Started, Stepped, Stopped
-from lorafit.runs.score import METRIC_OF_TASK, METRICS
+from lorafit.runs.score import METRIC_OF_TASK, METRICS, REWARD
 from lorafit.runs.serve import serve_command, why_only_merged
 
 WORDS = "A YAML file, a shipped recipe's name or a run folder to --resume, then settings such as train.epochs=3."
@@ -196,6 +196,12 @@ def closing_message(config: Config, finished: Finished) -> str:
 def _about_the_scores(finished: Finished) -> list[str]:
     result, best = finished.result, finished.best
     lines = [result.verdict] if result.verdict else []
+    if result.verdict and result.metric != REWARD.name:
+        command = _typed(["lorafit", "eval", str(finished.adapter.parent), "--reward", "f1"])
+        lines += [
+            "A loss does not show whether the answers got better. To score those, by this or another reward:",
+            command,
+        ]
     if not best or (best.step != result.step and best.value == result.score):  # an earlier tie is no better
         return lines
     named = f"The best checkpoint is {best.checkpoint}, with {best.metric} {best.value:.4f}."

@@ -46,6 +46,8 @@ def choose_length(config: Config, longest_row: int, context: int) -> Choice:
     if length > context:
         return Choice("data.max_length", context, "the model's context")
     longest = f"prompt ({longest_row:,} tokens) and its reply" if replies else f"row ({longest_row:,} tokens)"
+    if config.grades_answers and not config.samples:
+        longest = f"row, or held-out prompt with its answer ({longest_row:,} tokens)"
     return Choice("data.max_length", length, f"to hold the longest {longest}")
 
 

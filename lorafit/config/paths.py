@@ -90,8 +90,10 @@ def _fetched_adapter(repo: str) -> str:
         with disable_progress_bars():
             return snapshot_download(repo, allow_patterns=list(ADAPTER_FILES), ignore_patterns="*/*")
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ValueError(f"{repo} does not exist as a folder, and the hub did not supply it: {reason}") from None
+        folder = f"{repo} does not exist as a folder"
+        raise ValueError(
+            f"{folder}, and the hub has no such adapter or is out of reach ({type(error).__name__})"
+        ) from None
 
 
 def python_object(value: Any) -> Any:

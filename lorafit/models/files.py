@@ -28,8 +28,8 @@ def fetched_folder(path: str, revision: str | None = None) -> Path:
     """The folder with the model's config.json, and whatever else of the model has been downloaded."""
     if _is_folder(path):
         if not Path(path, "config.json").is_file():
-            adapter = Path(path, "adapter_config.json").exists()
-            hint = " It holds an adapter: name it in lora.from_adapter, and its base model here." if adapter else ""
+            adapter = any(Path(path, inner, "adapter_config.json").exists() for inner in (".", "adapter"))
+            hint = " It holds an adapter: name it in lora.from_adapter, and its base model or nothing here." * adapter
             raise InputError(f"model.path: {path} has no config.json.{hint}")
         return Path(path)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

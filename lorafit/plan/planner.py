@@ -161,7 +161,9 @@ def _with_teacher(plan: Plan) -> Plan:
         return plan
     if stated.kind == "adapter":
         spec = adapter_spec(LoraConfig(from_adapter=stated.path), plan.shape.projections()) if plan.shape else None
-        return replace(plan, teacher_spec=spec, warnings=tuple(_other_base(stated.path, settings.model.path)))
+        return replace(
+            plan, teacher_spec=spec, warnings=tuple(_other_base("distill.teacher", stated.path, settings.model.path))
+        )
     config_json, backend = read_config(stated.path, stated.revision), stated.backend
     if backend == "auto":
         is_megatrons = is_native(config_json) and not needs_fsdp2(config_json)
@@ -188,11 +190,11 @@ def _with_teacher(plan: Plan) -> Plan:
     return replace(plan, teacher=teacher, warnings=tuple(map(as_teachers, warnings)))
 
 
-def _other_base(adapter: str, base: str) -> Iterator[str]:
+def _other_base(key: str, adapter: str, base: str) -> Iterator[str]:
     """An adapter fits any model of its base's sizes, so compare the names. Folders move, so their paths are not."""
     named = str(read_json(Path(adapter, CONFIG_FILE)).get("base_model_name_or_path") or base)
     if Path(named).name != Path(base).name:
-        yield f"distill.teacher: this adapter was trained on {named}, and here it runs on {base}."
+        yield f"{key}: this adapter was trained on {named}, and here it runs on {base}."
 
 
 def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan:
@@ -308,6 +310,8 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
             else "There is no memory estimate, as config.json does not give this model's sizes under the usual names."
         )
     yield from card_warnings(plan)
+    if settings.lora.from_adapter:
+        yield from _other_base("lora.from_adapter", settings.lora.from_adapter, settings.model.path)
     if settings.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
     yield from recompute_warnings(settings.recompute, plan.sizes, settings.backend)

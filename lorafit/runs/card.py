@@ -20,6 +20,7 @@ from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.folder import RunFolder
+from lorafit.runs.score import Result
 from lorafit.runs.serve import serve_command, why_only_merged
 
 HERE, LOCAL_BASE = "path/to/this/folder", "path/to/the/base"
@@ -83,6 +84,7 @@ def model_card(
         settings=_settings(config, recipe, spec, manifest),
         held_out=recipe and _rows(recipe, "eval", manifest),
         scores=_scores(manifest) if manifest else {},
+        verdict=manifest and Result.of(manifest.step, manifest.step, manifest.start, manifest.evaluation).verdict,
     )
 
 

@@ -11,6 +11,7 @@ from lorafit.runs.score import Figure, Scores
 type Rows = dict[int, float]  # a score by the row's number
 
 LOWER_IS_BETTER = ("loss", "teacher_kl")
+MUCH_CUT = 0.1
 
 
 class Difference(BaseModel):
@@ -142,11 +143,13 @@ def as_text(figure: Figure | None, signed: bool = False) -> str:
     return mean if figure.standard_error is None else f"{mean} ± {figure.standard_error:.4f}"
 
 
-def table(result: EvalResult) -> tuple[list[str], list[list[str]]]:
+def table(result: EvalResult, with_parts: bool = True) -> tuple[list[str], list[list[str]]]:
     """Return the heading and the cells of the table that the terminal and the page both show."""
     heading = ["score", "model", "mean", "vs base", "vs the model before", "cut"]
     lines = []
-    for name in sorted(result.rows, key=lambda name: name != result.metric):
+    for name in sorted(
+        (each for each in result.rows if with_parts or "/" not in each), key=lambda name: name != result.metric
+    ):
         for number, model in enumerate(result.models):
             changes = [model.differences.get(other or "") for other in (model.base, model.previous)]
             figures = [change.scores.get(name) if change else None for change in changes]
@@ -170,8 +173,18 @@ def verdicts(result: EvalResult) -> list[str]:
                 words = f"{model.name} is within noise of {named}"
             else:
                 words = f"{model.name} is {change.verdict} than {named}, beyond noise"
+            figure = change.scores.get(result.metric)
             rows = "" if change.fixed is None else f"; rows fixed {change.fixed:,}, broken {change.broken:,}"
-            sentences.append(
-                f"{words}: {result.metric} {as_text(change.scores.get(result.metric), signed=True)}{rows}."
-            )
+            if figure and figure.p_value and figure.is_far and not figure.is_beyond_noise:
+                rows += f", which is too few to be sure (p = {figure.p_value:.2f})"
+            sentences.append(f"{words}: {result.metric} {as_text(figure, signed=True)}{rows}.")
+    cut = [
+        f"{each.truncated_fraction:.0%} of {each.name}'s"
+        for each in result.models
+        if (each.truncated_fraction or 0) > MUCH_CUT
+    ]
+    if cut:
+        sentences.insert(
+            0, f"Answers were cut off at eval.max_new_tokens, which may lower their scores: {', '.join(cut)}."
+        )
     return sentences

@@ -78,7 +78,9 @@ def read_run(path: Path, name: str) -> RunRecord:
     is_graded = settings.get("eval.reward") or (task != "distill" and REWARD.name in curves)
     result = Result.read(folder, lines[-1]["step"]) if lines else None
     if result and result.metric and result.start is not None:
-        curves[result.metric].insert(0, (0, result.start))
+        for metric, value in (result.start_metrics | {result.metric: result.start}).items():
+            if metric in curves:
+                curves[metric].insert(0, (0, value))
     best = best_of(lines, REWARD if is_graded else own, folder)
     return RunRecord(name, task, dict(curves), config, *_extremes(folder.rollouts, own), best, result)
 

@@ -107,10 +107,13 @@ class Figure(BaseModel):
         return figure
 
     @property
+    def is_far(self) -> bool:
+        """Whether the mean is more than two standard errors from zero."""
+        return self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
+
+    @property
     def is_beyond_noise(self) -> bool:
-        """Whether the mean is more than two standard errors from zero, and the exact test agrees if there is one."""
-        is_far = self.standard_error is not None and abs(self.mean) > 2 * self.standard_error
-        return is_far and (self.p_value is None or self.p_value < NOISE)
+        return self.is_far and (self.p_value is None or self.p_value < NOISE)
 
 
 class Evaluation(BaseModel):
@@ -155,6 +158,7 @@ class Result(BaseModel):
     start: float | None = None
     score: float | None = None
     gain: Figure | None = None
+    start_metrics: dict[str, float] = {}  # every held-out score before step 1
     right: tuple[int, int, int] | None = None  # where a reward is 0 or 1: the rows right at the start, now, and in all
 
     @classmethod
@@ -163,7 +167,7 @@ class Result(BaseModel):
             return cls(step=step, last_step=last_step)
         result = cls(step=step, last_step=last_step, metric=evaluation.metric, score=evaluation.value)
         if start and start.metric == evaluation.metric:  # a resume may have added or removed eval.reward
-            result.start, result.gain = start.value, evaluation.gain_over(start)
+            result.start, result.gain, result.start_metrics = start.value, evaluation.gain_over(start), start.metrics
             if result.gain and result.metric == REWARD.name and {*start.rows, *evaluation.rows} <= {0, 1}:
                 result.right = start.rows.count(1), evaluation.rows.count(1), len(evaluation.rows)
         return result
