@@ -197,11 +197,8 @@ def _about_the_scores(finished: Finished) -> list[str]:
     result, best = finished.result, finished.best
     lines = [result.verdict] if result.verdict else []
     if result.verdict and result.metric != REWARD.name:
-        command = _typed(["lorafit", "eval", str(finished.adapter.parent), "--reward", "f1"])
-        lines += [
-            "A loss does not show whether the answers got better. To score those, by this or another reward:",
-            command,
-        ]
+        lines.append("A loss does not show whether the answers got better. To score those, by this or another reward:")
+        lines.append(_typed(["lorafit", "eval", str(finished.adapter.parent), "--reward", "f1"]))
     if not best or (best.step != result.step and best.value == result.score):  # an earlier tie is no better
         return lines
     named = f"The best checkpoint is {best.checkpoint}, with {best.metric} {best.value:.4f}."

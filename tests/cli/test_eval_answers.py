@@ -147,6 +147,14 @@ def test_a_stage_that_learnt_wrong_answers_is_worse_and_another_seed_is_not_diff
     assert scored.record["metric"] == "reward" and len(scored.record["models"]) == 6
 
 
+@pytest.mark.skipif(grpo.VLLM_DTYPE != "float32", reason="rounding changes greedy answers")
+def test_vllm_gives_the_same_answers(world, chain, scored, vllm, tmp_path):
+    words = [SHORT, f"rollout.executable={vllm}"]
+    scored_on(world, *scored.targets, overrides=words, data=chain.rows, rewards=["exact_match"], output=tmp_path)
+    ours = read_rows(tmp_path / "answers.jsonl")
+    assert [line["completion"] for line in ours] == [line["completion"] for line in scored.lines]
+
+
 def test_the_command_adds_the_parent_and_leads_with_words(chain, monkeypatch):
     monkeypatch.chdir(chain.folder)
     result = invoke("eval", "second", "--data", "eval.jsonl", "--reward", "exact_match", SHORT, "--by", "category")
