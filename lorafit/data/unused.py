@@ -26,7 +26,6 @@ PROSE_SPACES = 5
 WITHOUT_EFFECT = {"parallel_tool_calls", "__index_level_0__"}
 CHOICES = {"choices", "options", "answer_choices", "endings"}
 ONE_OPTION = re.compile(r"(choice|option|ending)[ _]?[a-e\d]|(op|answer[ _]?)[a-e]|[a-d]")
-POSITION = re.compile(r"\d{1,2}|[A-Ea-e]")
 SPLIT_COLUMNS = {"set", "subset", "partition", "data_split", "dataset_split"}
 TURN_COLUMN = re.compile(r"turn([ _]?(id|no|number|index|idx))?")
 CONVERSATION_COLUMN = re.compile(r"(conversation|conv|dialog|dialogue|chat|session|thread)[ _]?id")
@@ -61,8 +60,6 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
 
     With `strict`, raises BadRow where the reply would answer something that the model cannot see.
     """
-    if strict:
-        _refuse_answer_by_position(row)
     if row.used.issuperset(row.values):
         return []
     read = {name.partition(".")[0] for name in row.used} | row.used
@@ -103,18 +100,6 @@ def _changed_meaning(name: str, value: Any, row: Columns) -> str | None:
     if name in STARS and word in LOW_STARS and not row.name("rejected") and word != str(row.peek("completion")):
         return "which may mark a bad reply. Remove such rows, or turn the stars into up and down for `lorafit kto`"
     return None
-
-
-def _refuse_answer_by_position(row: Columns) -> None:
-    """A list of options goes into the prompt without letters or numbers, so no reply can point to one by those."""
-    name, reply = fold(row.mapped.get("input", "")), str(row.peek("completion")).strip()
-    if name in CHOICES and isinstance(options := row.values.get(name), list) and POSITION.fullmatch(reply):
-        marks = re.compile(r"\W*([A-Ea-e]|\d{1,2})([.):\]] |$)")
-        if not any(map(marks.match, texts := _strings(options))) and reply not in texts:
-            raise BadRow(
-                f"the answer {reply} points to one of {name} by its place, and the prompt would not number them. "
-                "Give the option's text as the answer, or start each option with its letter or number"
-            )
 
 
 def _names_answer(name: str) -> bool:

@@ -339,13 +339,6 @@ def test_a_column_that_changes_what_a_row_teaches_is_refused(load, columns, harm
     assert len(load([GOOD | harmless]).train) == len(load([GOOD | columns], ignore_columns=list(columns)).train) == 1
 
 
-def test_an_answer_by_place_needs_options_that_are_numbered(load):
-    row, mapped = {"question": "Q", "answer": 1}, {"columns": {"input": "choices"}}
-    with pytest.raises(InputError, match="points to one of choices by its place"):
-        load([row | {"choices": ["Car", "Apple"]}], **mapped)
-    assert len(load([row | {"choices": ["0. Car", "1. Apple"]}, row | {"choices": ["1", "4"]}], **mapped).train) == 2
-
-
 def test_a_spreadsheets_error_is_no_reply(load):
     with pytest.raises(InputError, match=r"line 3: completion is the spreadsheet error #N/A"):
         load("prompt,completion,note\nQ,A,#REF!\nR,#N/A,\n", name="rows.csv")
