@@ -12,6 +12,8 @@ optimizer:
 train:
   steps: 12
   batch_size: 2
+eval:
+  temperature: 1  # the base's greedy calls are right already, and its sampled ones seldom are
 grpo:
   group_size: 6
   tools: [data/shop.py:price, data/shop.py:stock]

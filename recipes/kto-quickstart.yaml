@@ -1,4 +1,4 @@
-# A first KTO run on a CPU: SmolLM2-135M-Instruct learns the right team for a support message from thumbs up and down.
+# A first KTO run on a CPU: from thumbs up and down, SmolLM2-135M-Instruct learns to stop apologising.
 task: kto
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -6,9 +6,8 @@ data:
   train: data/thumbs-train.jsonl
   eval: data/thumbs-eval.jsonl
   max_length: 512
-optimizer:
-  lr: 5e-4  # above the default, which is for long runs
 train:
-  epochs: 4
-  batch_size: 8
   eval_every: 24
+eval:
+  reward: {name: regex, args: {pattern: '(?i)^(?!.*(sorry|apolog))'}}  # 1 if the answer has no apology
+  max_new_tokens: 24
