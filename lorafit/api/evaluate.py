@@ -135,6 +135,7 @@ class Evaluation:
                 previous=previous.get(model),
                 parent=model.parent and model.parent.name,
                 truncated_fraction=rewards[model.name].metrics["truncated_fraction"] if rewards else None,
+                reward_failures=int(rewards[model.name].metrics["reward_failures"]) if rewards else 0,
             )
             for model in self.models
         ]
@@ -149,7 +150,7 @@ class Evaluation:
         result, matrices = compare(models, [losses, rewards] if losses else [rewards]), self.answers.confusion()
         for model in result.models:
             model.confusion = matrices.get(model.name)
-        uncut = [model.model_copy(update={"truncated_fraction": None}) for model in models]
+        uncut = [model.model_copy(update={"truncated_fraction": None, "reward_failures": 0}) for model in models]
         result.by = {
             value: compare(uncut, [rewards], rows) for value, rows in self.groups.items() if common_rows(rewards, rows)
         }

@@ -33,6 +33,7 @@ class ModelResult(BaseModel):
     scores: dict[str, Figure] = {}
     differences: dict[str, Difference] = {}  # from each of those three, by name
     truncated_fraction: float | None = None  # the share of its answers that were cut off
+    reward_failures: int = 0  # the answers on which the reward failed
     confusion: dict[str, dict[str, int]] | None = None  # how often each reference got each answer
 
     @property
@@ -187,4 +188,6 @@ def verdicts(result: EvalResult) -> list[str]:
         sentences.insert(
             0, f"Answers were cut off at eval.max_new_tokens, which may lower their scores: {', '.join(cut)}."
         )
+    if failed := [f"{each.reward_failures:,} of {each.name}'s" for each in result.models if each.reward_failures]:
+        sentences.insert(0, f"The reward failed on some answers, which score 0 or are left out: {', '.join(failed)}.")
     return sentences

@@ -288,6 +288,7 @@ def test_an_environment_scores_after_sft(world, chain):
 def test_answers_that_crash_a_reward_score_nothing_and_a_reward_that_always_crashes_is_an_error(world, chain):
     result, _ = scored_on(world, chain.first, overrides=[SHORT], rewards=[f"{chain.folder}/rewards.py:parses"])
     assert [model.scores["reward"].mean for model in result.models] == [0, 1]
+    assert "score 0 or are left out: 24 of base's." in verdicts(result)[0]
     with pytest.raises(RunError, match="every row: broken raised NameError"):
         scored_on(world, chain.first, overrides=[SHORT], rewards=[f"{chain.folder}/rewards.py:broken"])
 
@@ -402,3 +403,27 @@ def test_a_disliked_prompt_is_answered_once_unless_the_reward_needs_its_referenc
     words = [f"data.train={file}", f"data.eval={file}", f"eval.reward={chain.folder}/rewards.py:{reward}"]
     read = prepare(TrainingRequest("kto", chain.recipe, words, {"output_dir": str(tmp_path / "run")})).trials[0].rows
     assert [each.columns.get("answer") for each in read.prompts] == expected
+
+
+def test_two_tensor_ranks_give_the_same_answers(two_ranks, chain, scored, tmp_path):
+    words = [SHORT, "parallel.tensor=2"]
+    scored_on(two_ranks, *scored.targets, overrides=words, data=chain.rows, rewards=["f1"], output=tmp_path)
+    ours = read_rows(tmp_path / "answers.jsonl")
+    assert [line["completion"] for line in ours] == [line["completion"] for line in scored.lines]
+
+
+@pytest.mark.parametrize("task", ["dpo", "grpo", "distill"])
+def test_every_task_is_ranked_by_eval_reward(world, chain, task, tmp_path):
+    words = [f"task={task}", *chain.graded, f"lora.from_adapter={chain.first}", "train.steps=1", "optimizer.lr=1e-9"]
+    if task == "dpo":
+        pairs = write_rows(tmp_path / "pairs.jsonl", [shaped(task, row, 0) for row in tickets(6, 5)])
+        words += [f"data.train={pairs}", f"data.eval={pairs}"]
+    else:
+        own = "grpo.reward={name: regex, args: {pattern: never}}"
+        words += ["rollout.max_new_tokens=4", "grpo.group_size=2", own]
+        words += [f"distill.teacher={chain.second}/adapter"] * (task == "distill")
+    run = train_here(world, chain.recipe, tmp_path / "run", *words)
+    result = json.loads((run / "result.json").read_text())
+    assert (result["metric"], result["start"], read_metrics(run)[-1]["eval_reward"]) == ("eval_reward", 1, 1)
+    scores = scored_on(world, run)[0][str(run)]
+    assert (scores.scores["reward"].mean, scores.nearest.verdict) == (1, "within noise")

@@ -97,3 +97,9 @@ def test_a_key_that_a_later_release_removes_does_not_damage_a_checkpoint(monkeyp
         _ = find_checkpoint(Path("sft")).config
     monkeypatch.setattr(formats, "REMOVED_KEYS", (*formats.REMOVED_KEYS, "train.gone"))
     assert flat_settings(find_checkpoint(Path("sft")).config.as_recipe())["train.batch_size"] == 32
+
+
+@pytest.mark.parametrize("task", ["dpo", "grpo"])
+def test_a_stopped_run_is_evaluated_by_its_own_metric(world, task):
+    comparison = evaluate_on(world, task, data={"dpo": "pairs.jsonl", "grpo": "sums.jsonl"}[task])
+    assert comparison.metric == {"dpo": "loss", "grpo": "reward"}[task] and comparison.examples > 0
