@@ -34,6 +34,7 @@ from lorafit.runs.resume import reference_problems
 log = logging.getLogger(__name__)
 
 ANSWER_KEYS = re.compile(r"^rollout\.(?=(temperature|max_new_tokens)=)")
+OTHER_TASKS_COLUMN = re.compile(r"data\.columns\.\w+: has no effect")
 MOST_GROUPS = 50  # values of the `by` column
 
 
@@ -135,9 +136,8 @@ def _source(targets: Sequence[Model], has_data: bool) -> Model:
 def _split(recipe: Config) -> Any:
     """What decides which rows a run holds out."""
     keys = {"train", "eval", "eval_fraction", "deduplicate_eval"}
-    return recipe.data.model_dump(include=keys), recipe.data.eval_fraction and (
-        "grpo" if recipe.samples else recipe.task
-    )
+    reader = "grpo" if recipe.samples else recipe.task  # Each task draws its fraction from the rows that it can use.
+    return recipe.data.model_dump(include=keys), recipe.data.eval_fraction and reader
 
 
 def _draft(request: EvalRequest, targets: Sequence[Model], source: Model, scratch: Path) -> Draft:
@@ -165,21 +165,17 @@ def _draft(request: EvalRequest, targets: Sequence[Model], source: Model, scratc
         stored["data"]["eval_fraction"] = None
         # A file has no splits, so it can stand in for training rows that may be gone.
         paths = request.data if isinstance(request.data, list) else [request.data]
-        if (
-            not recipe
-            or _names_reward(request)
-            or all(isinstance(each, str) and Path(each).is_file() for each in paths)
-        ):
+        are_files = all(isinstance(each, str) and Path(each).is_file() for each in paths)
+        if are_files or not recipe or _names_reward(request):
             flags["data.train"] = request.data
     overrides = [word for word in request.overrides if not word.startswith("model.")]
     if recipe and recipe.task == "grpo":  # The run's own names for these two do as well.
         overrides = [ANSWER_KEYS.sub("eval.", word) for word in overrides]
     draft = load_draft(None, overrides, flags | {"task": stored["task"]}, stored)
-    if _names_reward(request):  # Rows of any shape can be answered.
-        draft = replace(
-            draft, problems=tuple(each for each in draft.problems if "columns." not in each or "no effect" not in each)
-        )
-    return draft
+    if not _names_reward(request):
+        return draft
+    # Rows of any shape can be answered, so a column that the run's task has no use for is no problem.
+    return replace(draft, problems=tuple(each for each in draft.problems if not OTHER_TASKS_COLUMN.match(each)))
 
 
 def _states(request: EvalRequest, *keys: str) -> bool:

@@ -4,7 +4,7 @@ import importlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 from pathlib import Path
@@ -68,23 +68,23 @@ class Evaluation:
 
     def run(self, new_launcher: Callable[[Path], Launcher] = Launcher) -> EvalResult:
         """Load each base once, and score it and its adapters in turn."""
-        logs, losses, rewards = self.scratch / "logs", dict[str, Scores](), dict[str, Scores]()
-        with Grader.open(self.config, self.prompts, logs) if self.prompts else ExitStack() as grader:
+        losses: dict[str, Scores] = {}
+        rewards: dict[str, Scores] = {}
+        logs, task = self.scratch / "logs", importlib.import_module(f"lorafit.tasks.{self.config.task}")
+        with Grader.open(self.config, self.prompts, logs) if self.prompts else nullcontext() as grader:
             for base, plan in self.plans.items():
                 launcher = new_launcher(logs / "eval.log")
                 with launcher.signals.listening(), Engine(plan, launcher=launcher) as engine, ExitStack() as stack:
-                    runs: dict[int, Run] = {}
+                    runs: dict[int, Run] = {}  # Models that read the same tokens share one, and its reference's scores.
                     for model in (each for each in self.models if base in (each, each.base)):
                         log.info("Scoring %s.", model.name)
-                        if data := self.task_rows.get(model):
-                            if id(data) not in runs:  # Models that read the same tokens share the reference's scores.
-                                runs[id(data)] = stack.enter_context(self._run_on(engine, base, data))
-                            task = importlib.import_module(f"lorafit.tasks.{self.config.task}")
+                        if (data := self.task_rows.get(model)) and id(data) not in runs:
+                            runs[id(data)] = stack.enter_context(self._run_on(engine, base, data))
                         engine.renderer = model.trained.renderer
                         with _policy(engine, model) as policy:
                             if data:
                                 losses[model.name] = task.evaluate(runs[id(data)], policy)
-                            if isinstance(grader, Grader):
+                            if grader:
                                 rewards[model.name] = self._grade(grader, model, policy)
         return self._result(losses, rewards)
 
@@ -109,10 +109,9 @@ class Evaluation:
                 row = next(numbers)
                 for sample, episode in enumerate(group.episodes):
                     line = {"model": model.name, "row": row, "sample": sample, **as_line(episode, group.prompt, grpo)}
+                    line["reference"] = _reference(episode.columns)
                     with writing(path):
-                        print(
-                            json.dumps(line | {"reference": _reference(episode.columns)}, ensure_ascii=False), file=file
-                        )
+                        print(json.dumps(line, ensure_ascii=False), file=file)
 
             return grader.scores(policy, prompts, AT_THE_END, may_all_fail=True, keep=keep)
 
