@@ -16,7 +16,8 @@ from tests.tokenizer import save_tiny_tokenizer
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 QUICKSTART, OWN_DATA, TOUR = re.findall(r"```bash\n(.*?)```", README, flags=re.S)
-BRIEFLY = ["train.steps=1", "train.batch_size=2"]
+FEW_ANSWERS = ["eval.rows=2", "eval.max_new_tokens=4"]
+BRIEFLY = ["train.steps=1", "train.batch_size=2", *FEW_ANSWERS]
 OUR_NOTICES = ("warning: train.epochs has no effect", "(cut at")  # anything else on stderr is a library's noise
 
 
@@ -25,7 +26,7 @@ def run_lorafit_commands(block, *training):
     for line in block.splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "lorafit":
-            result = invoke(*words, *(training if words[0] in ("sft", "grpo") else ()))
+            result = invoke(*words, *{"sft": training, "grpo": training, "eval": FEW_ANSWERS}.get(words[0], ()))
             assert result.exit_code == 0, f"{line}\n{result.output}"
 
 
@@ -42,6 +43,7 @@ def test_the_quickstart_and_the_tour_run(tmp_path, monkeypatch):
     [shown] = re.findall(r"```text\n(.*?)```", README, flags=re.S)
     for start in (r"\$ lorafit chat .*", "Base:", "Adapter:"):
         assert re.search(f"(?m)^{start}$", shown)[0] in done.stdout
+    assert "Held-out accuracy: 0 of 2 (0%) before" in done.stdout
     run_lorafit_commands(TOUR, *BRIEFLY)
     assert Path("merged/config.json").is_file()
     assert "<svg" in Path("report.html").read_text()

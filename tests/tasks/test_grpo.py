@@ -214,7 +214,9 @@ def test_equal_rewards_give_no_gradient_and_a_warning(world, recipe, tmp_path, c
 
 def test_a_reward_that_raises_on_wrong_answers_does_not_look_like_success(world, recipe, tmp_path, caplog):
     settings = [with_reward(tmp_path, "1 / (sum(map(ord, completion)) % 2)"), f"data.eval={recipe.parent}/eval.jsonl"]
-    run = train_here(world, recipe, tmp_path / "run", *settings, "train.steps=1")
+    greedy = train_here(world, recipe, tmp_path / "greedy", *settings, "train.steps=1")
+    assert [(line["eval_reward"], line["eval_reward_failures"]) for line in read_metrics(greedy)] == [(0, 5)]
+    run = train_here(world, recipe, tmp_path / "run", *settings, "train.steps=1", "eval.temperature=0.7")
     [line], failed = read_metrics(run), [row for row in read_rollouts(run) if row["failure"]]
     assert {row["reward"] for row in failed} == {0} and min(row["advantage"] for row in failed) < 0
     assert (line["reward_failures"], line["left_out"]) == (len(failed), 0)

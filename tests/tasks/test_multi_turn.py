@@ -134,5 +134,5 @@ def test_an_episode_that_fails_scores_zero_unless_the_model_never_spoke(world, r
     assert sum(line["reward_failures"] for line in read_metrics(run)) == len(failed)
     assert {(row["turns"] > 0, row["reward"]) for row in failed} == {(False, None), (True, 0)}
     assert min(row["advantage"] for row in failed) < 0
-    with pytest.raises(RunError, match="All 12 episodes failed: step raised ZeroDivisionError"):
+    with pytest.raises(RunError, match="All 24 episodes failed: step raised ZeroDivisionError"):
         train_here(world, recipe, tmp_path / "all", *with_environment("Broken"))
