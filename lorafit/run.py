@@ -115,11 +115,6 @@ class Run:
         """True at the start and after some steps, until `record_evaluation` is called."""
         return bool(self.held_out) and (self._pending is not None or (self.step == 0 and self._start is None))
 
-    @property
-    def start_metrics(self) -> Mapping[str, float]:
-        """The held-out metrics before step 1. It is empty until they are recorded."""
-        return self._start.metrics if self._start else {}
-
     def take_rows(self, count: int | None = None) -> list[Any]:
         """The next rows in the run's shuffled order; by default `train.batch_size` of them."""
         return [self.rows[index] for index in self.take_indices(count)]

@@ -51,7 +51,8 @@ class Grader:
     ) -> Scores:
         """Return each prompt's reward and its parts. Each group of answers goes to `keep`, and is then dropped.
 
-        With `may_all_fail`, a policy whose every answer crashes the reward scores 0, as an untrained one may.
+        A policy whose every answer crashes the reward scores 0, if the reward still scores an earlier answer.
+        `may_all_fail` spares it that check, as for an untrained model.
         """
         rows: list[dict[str, float]] = []
         failures: list[str | None] = []
@@ -64,7 +65,7 @@ class Grader:
                 yield from group.episodes
 
         metrics = summarize(self.config.for_answers().grpo, episodes())
-        if not any(rows) or (all(failures) and not may_all_fail):
+        if not any(rows) or (all(failures) and not (may_all_fail or self.rewards.still_work(state))):
             raise self.rewards.all_failed(failures, "held-out ")
         counts = Counter(name for row in rows for name in row)
         parts = [name for name, _ in counts.most_common() if name.startswith("reward/")]

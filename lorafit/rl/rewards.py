@@ -47,6 +47,7 @@ class Rewards:
         `key` is the setting that names them, for messages.
         """
         self._grpo, self._key = grpo, key
+        self._passed: Episode | None = None  # a recent one on which no reward failed
         self._warnings: Counter[tuple[str, bool]] = Counter()
         self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file, key)
         try:
@@ -75,6 +76,7 @@ class Rewards:
         `kind` is the word for these episodes in a warning.
         """
         self.score([episode for episode in episodes if not episode.failure], state)
+        self._passed = next((episode for episode in episodes if not episode.failure), self._passed)
         score_failures_as_worst(whole)
         for is_left_out in (False, True):
             failed = [episode for episode in episodes if episode.failure and (episode.reward is None) == is_left_out]
@@ -85,6 +87,13 @@ class Rewards:
                     "%d of %d %scompletions failed, and %s (see reward_failures): %s",
                     *(len(failed), len(episodes), kind, fate, _commonest([each.failure for each in failed])),
                 )
+
+    def still_work(self, state: TrainerState) -> bool:
+        """Score again an episode that passed before. This tells a broken reward from answers that it cannot read."""
+        if self._passed is None:
+            return False
+        self.score([again := replace(self._passed)], state)
+        return again.failure is None
 
     def all_failed(self, failures: Sequence[str | None], kind: str) -> RunError:
         """The error for a round in which every episode failed, for these reasons."""

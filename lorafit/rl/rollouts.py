@@ -78,10 +78,7 @@ class Rollouts:
             return self._run.grade(policy)
         grader = Grader(self._config, self._rewards, self._run.folder.logs)
         state = TrainerState(self._run.step, self._run.steps)
-        # An untrained model's greedy answers may all crash the reward. If some did not, then the reward has broken.
-        answers = len(self._run.held_out) * self._config.eval.samples
-        may_all_fail = self._run.start_metrics.get("eval_reward_failures", answers) == answers
-        return grader.scores(policy, self._run.held_out, state, may_all_fail)
+        return grader.scores(policy, self._run.held_out, state, may_all_fail=not self._run.step)
 
     @contextmanager
     def serving(self, policy: Policy) -> Iterator[Sampler]:
