@@ -22,6 +22,7 @@ from lorafit.rl.rewards import Rewards
 from lorafit.runs.score import Scores
 
 HELD_OUT = 1  # a stream of seeds
+KIND = "held-out "  # the word for these episodes in a message
 EPISODES_AT_ONCE = 1024  # Only so many answers are in memory.
 MOST_PARTS = 40  # A reward's parts may differ from row to row, as JSON's fields do. The commonest are kept.
 PROBES, PROBE_DISTANCE = 4, 0.3  # Rounding moves a log-prob by a few hundredths, and other weights by far more.
@@ -65,8 +66,8 @@ class Grader:
                 yield from group.episodes
 
         metrics = summarize(self.config.for_answers().grpo, episodes())
-        if not any(rows) or (all(failures) and not (may_all_fail or self.rewards.still_work(state))):
-            raise self.rewards.all_failed(failures, "held-out ")
+        if not any(rows) or (all(failures) and not (may_all_fail or self.rewards.still_work(state, KIND))):
+            raise self.rewards.all_failed(failures, KIND)
         counts = Counter(name for row in rows for name in row)
         parts = [name for name, _ in counts.most_common() if name.startswith("reward/")]
         dropped = set(parts if len(parts) == 1 else parts[MOST_PARTS:])  # A single part only repeats the reward.
@@ -85,7 +86,7 @@ class Grader:
         with closing(runner), policy.serving() as sampler:
             for chunk in chain([first], chunks):
                 episodes = runner.run(sampler, chunk, list(islice(seeds, len(chunk))), size)
-                self.rewards.score_round(episodes, state, episodes, "held-out ")
+                self.rewards.score_round(episodes, state, episodes, KIND)
                 probes = probes or [episode for episode in episodes if episode.turns][:PROBES]
                 for prompt, answers in zip(chunk, batched(episodes, size), strict=True):
                     yield Group(prompt.text, list(answers))

@@ -47,7 +47,7 @@ class Rewards:
         `key` is the setting that names them, for messages.
         """
         self._grpo, self._key = grpo, key
-        self._passed: Episode | None = None  # a recent one on which no reward failed
+        self._passed: dict[str, Episode] = {}  # for each kind, a recent one on which no reward failed
         self._warnings: Counter[tuple[str, bool]] = Counter()
         self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file, key)
         try:
@@ -76,7 +76,8 @@ class Rewards:
         `kind` is the word for these episodes in a warning.
         """
         self.score([episode for episode in episodes if not episode.failure], state)
-        self._passed = next((episode for episode in episodes if not episode.failure), self._passed)
+        if passed := next((episode for episode in episodes if not episode.failure), None):
+            self._passed[kind] = passed
         score_failures_as_worst(whole)
         for is_left_out in (False, True):
             failed = [episode for episode in episodes if episode.failure and (episode.reward is None) == is_left_out]
@@ -88,11 +89,11 @@ class Rewards:
                     *(len(failed), len(episodes), kind, fate, _commonest([each.failure for each in failed])),
                 )
 
-    def still_work(self, state: TrainerState) -> bool:
+    def still_work(self, state: TrainerState, kind: str) -> bool:
         """Score again an episode that passed before. This tells a broken reward from answers that it cannot read."""
-        if self._passed is None:
+        if not self._passed:
             return False
-        self.score([again := replace(self._passed)], state)
+        self.score([again := replace(self._passed.get(kind) or next(iter(self._passed.values())))], state)
         return again.failure is None
 
     def all_failed(self, failures: Sequence[str | None], kind: str) -> RunError:
