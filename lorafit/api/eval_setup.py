@@ -190,11 +190,12 @@ def _task_rows(config: Config, models: Sequence[Model], source: Model, rows: Spl
     """Read the rows again for each model that is prompted in another way."""
     assert rows.eval is not None
     read, found = [(source.trained.renderer.identity(), rows)], {}
+    expected = len(rows.eval), rows.eval.source_rows()
     for model in models:
-        renderer = model.trained.renderer
-        if (own := next((each for identity, each in read if identity == renderer.identity()), None)) is None:
-            read.append((renderer.identity(), own := load_rows(config, renderer)))
-        if not own.eval or (len(own.eval), own.eval.source_rows()) != (len(rows.eval), rows.eval.source_rows()):
+        identity = model.trained.renderer.identity()  # It holds the whole tokenizer, so it is made once.
+        if (own := next((each for known, each in read if known == identity), None)) is None:
+            read.append((identity, own := load_rows(config, model.trained.renderer)))
+        if not own.eval or (len(own.eval), own.eval.source_rows()) != expected:
             raise InputError(
                 f"--reward: {model.name} and {source.name} make different examples of these rows, so their losses "
                 "cannot be paired. Compare their answers by a reward."

@@ -47,9 +47,8 @@ class Model:
         checkpoint, folder = self.trained.checkpoint, self.trained.folder
         if checkpoint:
             return None if checkpoint.config.data.train == NO_DATA else checkpoint.config
-        run = RunFolder(folder.absolute().parent) if folder else None
-        is_a_runs = run and folder and folder.absolute() == run.adapter and run.plan.is_file()
-        return Config.model_validate(run.settings()) if run and is_a_runs and run.config.is_file() else None
+        run = RunFolder.that_wrote(folder.absolute()) if folder else None
+        return Config.model_validate(run.settings()) if run and run.config.is_file() else None
 
     @cached_property
     def base_key(self) -> tuple[object, ...]:
@@ -121,11 +120,7 @@ def _parent(target: Model, overrides: Sequence[str]) -> Model | None:
     if not (folder / CONFIG_FILE).is_file() or (checkpoint and has_lost_its_start(checkpoint)):
         log.warning("%s continued an adapter that is no longer in %s, so the two are not compared.", target.name, start)
         return None
-    shown = (
-        folder.parent
-        if folder == RunFolder(folder.parent).adapter and RunFolder(folder.parent).plan.is_file()
-        else folder
-    )
+    shown = run.path if (run := RunFolder.that_wrote(folder)) else folder
     name = str(shown.relative_to(Path.cwd()) if shown.is_relative_to(Path.cwd()) and shown != Path.cwd() else shown)
     # It is scored on the base that the target continued it on.
     own = target.trained.model.model_dump(include={"path", "revision", "quantize", "quantize_experts"})

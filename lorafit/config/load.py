@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorafit.config.explain import Place, dotted, explain, known_keys
-from lorafit.config.paths import Written, adapter_path, written_under
+from lorafit.config.paths import ADAPTER_CONFIG, Written, adapter_path, written_under
 from lorafit.config.schema import TASKS_OF_SECTION, Config
 from lorafit.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from lorafit.errors import InputError
@@ -92,7 +92,7 @@ def _unstated_base(tree: dict[str, Any]) -> str | None:
     """The base that the adapter of `lora.from_adapter` names. Validation reports whatever keeps it from being read."""
     with suppress(AttributeError, LookupError, OSError, TypeError, ValueError):
         if not (tree.get("model") or {}).get("path"):
-            config = Path(adapter_path(tree["lora"]["from_adapter"]), "adapter_config.json")
+            config = Path(adapter_path(tree["lora"]["from_adapter"]), ADAPTER_CONFIG)
             return json.loads(config.read_bytes())["base_model_name_or_path"]
     return None
 

@@ -17,7 +17,8 @@ WORKBOOK = re.compile(r"(?is).*\.xlsx")
 DOCUMENT = re.compile(r"(?is).*\.(txt|md)(\.(gz|bz2|xz|zst))?")
 # A folder or a glob stands for the first kind that it has: beside rows, a README is no data, and a workbook is a copy.
 DATA_KINDS = (ROWS_FILE, WORKBOOK, DOCUMENT)
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "*.json", "*.jinja", "*.model", "merges.txt")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.*", "*.json", "*.jinja", "*.model", "merges.txt")
 
 
 class Written(str):
@@ -77,7 +78,7 @@ def adapter_path(value: Any) -> Any:
     if "/" in value and HUB_ID.fullmatch(value) and not is_local:
         return _fetched_adapter(str(value))
     folder = Path(existing(value))
-    is_run = not (folder / ADAPTER_FILES[0]).is_file() and (folder / "adapter" / ADAPTER_FILES[0]).is_file()
+    is_run = not (folder / ADAPTER_CONFIG).is_file() and (folder / "adapter" / ADAPTER_CONFIG).is_file()
     return str(folder / "adapter" if is_run else folder)
 
 

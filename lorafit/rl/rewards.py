@@ -46,7 +46,7 @@ class Rewards:
 
         `key` is the setting that names them, for messages.
         """
-        self._grpo, self._key = grpo, key
+        self._grpo = grpo
         self._passed: dict[str, Episode] = {}  # for each kind, a recent one on which no reward failed
         self._warnings: Counter[tuple[str, bool]] = Counter()
         self._pool = RewardPool([reward.name for reward in grpo.reward], grpo.reward_workers, log_file, key)
@@ -100,7 +100,8 @@ class Rewards:
         """The error for a round in which every episode failed, for these reasons."""
         if self._grpo.is_interactive:
             return RunError(f"All {len(failures)} {kind}episodes failed: {_commonest(failures)}")
-        return RunError(f"{self._key} failed for all {len(failures)} {kind}completions: {_commonest(failures)}")
+        key = self._pool.key
+        return RunError(f"{key} failed for all {len(failures)} {kind}completions: {_commonest(failures)}")
 
     def close(self) -> None:
         self._pool.close()

@@ -13,7 +13,7 @@ from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.rl.dialogue import DIVERGED, EpisodeRunner, derived_seed
 from lorafit.rl.episode import Episode, Group
-from lorafit.rl.grading import HELD_OUT, Grader, as_line, summarize
+from lorafit.rl.grading import HELD_OUT, KIND, Grader, as_line, summarize
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards
 from lorafit.run import Run, Scores
@@ -68,7 +68,7 @@ class Rollouts:
         self._require_finite(policy)
         with policy.serving() as sampler:
             groups = self._run_episodes(sampler, self._run.held_out, 1, HELD_OUT, 0)
-            self._score(groups, (), "held-out ")
+            self._score(groups, (), KIND)
         return groups
 
     def evaluate(self, policy: Policy) -> Scores:

@@ -134,13 +134,14 @@ def _lineage(start: str | None) -> list[str]:
     """Name the adapter that this one continued, the one before that, and so on, as far as their runs are on disk."""
     names: dict[str, str] = {}
     while start and start not in names:
-        run = RunFolder(Path(start).parent)
-        is_a_runs = Path(start) == run.adapter and run.plan.is_file()
-        settings = run.settings() if is_a_runs else {}
+        run = RunFolder.that_wrote(Path(start))
+        settings = run.settings() if run else {}
         if cached := HUB_CACHE.search(start):
             names[start] = f"{cached['owner']}/{cached['name']}"
+        elif run and settings:
+            names[start] = f"{run.path.name} ({str(settings.get('task')).upper()})"
         else:
-            names[start] = f"{run.path.name} ({str(settings.get('task')).upper()})" if settings else Path(start).name
+            names[start] = Path(start).name
         start = settings.get("lora", {}).get("from_adapter")
     return list(names.values())
 

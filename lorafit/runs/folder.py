@@ -45,6 +45,12 @@ class RunFolder:
         self.warnings = self.logs / "warnings.log"
         self.lock = self.path / ".lock"
 
+    @classmethod
+    def that_wrote(cls, adapter: Path) -> "RunFolder | None":
+        """The run whose `adapter/` this folder is, if it is still in one."""
+        run = cls(adapter.parent)
+        return run if adapter == run.adapter and run.plan.is_file() else None
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
 
