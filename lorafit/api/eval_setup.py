@@ -18,7 +18,7 @@ from lorafit.api.targets import Model, find_models
 from lorafit.config.defaults import USUAL_ANSWER, choose_answer_length
 from lorafit.config.engine import LoraConfig, StepSettings
 from lorafit.config.load import Draft, load_draft
-from lorafit.config.schema import Config
+from lorafit.config.schema import NOTHING_TO_LEARN, Config
 from lorafit.config.tasks import EPISODE_KEYS
 from lorafit.data.columns import Columns
 from lorafit.data.dataset import Dataset, Splits
@@ -172,10 +172,10 @@ def _draft(request: EvalRequest, targets: Sequence[Model], source: Model, scratc
     if recipe and recipe.task == "grpo":  # The run's own names for these two do as well.
         overrides = [ANSWER_KEYS.sub("eval.", word) for word in overrides]
     draft = load_draft(None, overrides, flags | {"task": stored["task"]}, stored)
-    if not _names_reward(request):
-        return draft
-    # Rows of any shape can be answered, so a column that the run's task has no use for is no problem.
-    return replace(draft, problems=tuple(each for each in draft.problems if not OTHER_TASKS_COLUMN.match(each)))
+    problems = [each for each in draft.problems if each != NOTHING_TO_LEARN]  # The students are trained already.
+    if _names_reward(request):  # Rows of any shape can be answered, whichever columns the run's task uses.
+        problems = [each for each in problems if not OTHER_TASKS_COLUMN.match(each)]
+    return replace(draft, problems=tuple(problems))
 
 
 def _states(request: EvalRequest, *keys: str) -> bool:
@@ -233,14 +233,7 @@ def _plan(draft: Draft, base: Model, models: Sequence[Model], nproc: int | None)
     """The estimate of memory is not checked, since it is of training, which needs more."""
     adapters = [model for model in models if model.base is base]
     rank = max(max(each.trained.spec.rank, each.trained.spec.expert_rank or 0) for each in adapters)
-    lora = LoraConfig(rank=rank)
-    if draft.config.engine_settings().teacher_is_base and (
-        start := next(filter(None, (each.parent for each in adapters)), None)
-    ):
-        lora = LoraConfig(
-            from_adapter=str(start.trained.folder)
-        )  # A base may teach only a student that began elsewhere.
-    config = draft.config.model_copy(update={"model": base.trained.model, "lora": lora})
+    config = draft.config.model_copy(update={"model": base.trained.model, "lora": LoraConfig(rank=rank)})
     draft, ranks = ranks_here(replace(draft, config=config), nproc, nodes=1)
     plan = checked_plan(draft, ranks, check_memory=False).plan
     check_vocabulary(plan)

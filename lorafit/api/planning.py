@@ -79,7 +79,7 @@ def _has_math_reward(config: Config) -> bool:
 
 
 def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
-    grpo, rollout, settings = config.grpo, config.rollout, config.engine_settings()
+    grpo, rollout = config.grpo, config.rollout
     if config.task == "grpo" and not grpo.has_rewards:
         yield f"grpo.reward: is required. Use {', '.join(BUILT_IN_REWARDS)} or file.py:function."
     if _has_math_reward(config) and not is_elsewhere and find_spec("math_verify") is None:
@@ -97,11 +97,6 @@ def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
         yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}."
     if rollout.overlap and grpo.steps_per_rollout > 1:
         yield "rollout.overlap: with grpo.steps_per_rollout above 1, samples would be over a step stale. Choose one."
-    if settings.teacher_is_base and not config.lora.from_adapter:
-        yield (
-            "distill.teacher: is the model that the student starts as, so there is nothing to learn. "
-            "Name another model, or an adapter's folder."
-        )
 
 
 def _missing_definition(name: str) -> Iterator[str]:

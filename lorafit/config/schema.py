@@ -36,6 +36,10 @@ TASKS_OF_SECTION = {
     "kto": ("kto",),
 }
 ENGINE_SECTIONS = ("model", "backend", "parallel", "recompute", "megatron", "rollout", "lora")  # it takes these whole
+NOTHING_TO_LEARN = (
+    "distill.teacher: is the model that the student starts as, so there is nothing to learn. "
+    "Name another model, or an adapter's folder."
+)
 PAIR_COLUMNS = {"chosen", "rejected"}
 REPLY_COLUMNS = {"completion", "answer", "output", "reasoning", "text", "input_ids", "labels"}
 
@@ -191,7 +195,8 @@ class Config(Section):
         for name, value in self:
             if isinstance(value, Section) and name not in ENGINE_SECTIONS:
                 yield from value.problems()
-        yield from self.engine_settings().problems()
+        engine = self.engine_settings()
+        yield from engine.problems()
         for name, task in self._other_sections().items():
             if (section := getattr(self, name)) != type(section)():
                 yield (
@@ -210,6 +215,8 @@ class Config(Section):
             yield "data.split_text: has an effect only on SFT; remove it"
         if self.task == "distill":
             yield from self.distill.problems_with(self.grpo, self.rollout, bool(self.eval.reward))
+        if engine.teacher_is_base and not self.lora.from_adapter:
+            yield NOTHING_TO_LEARN
         if self.task == "grpo" and self.grpo.group_size < 2:
             yield "grpo.group_size: a completion is judged against the others of its group, so use 2 or more"
         if self.task == "kto" and self.train.batch_size < 2:

@@ -427,3 +427,12 @@ def test_every_task_is_ranked_by_eval_reward(world, chain, task, tmp_path):
     assert (result["metric"], result["start"], read_metrics(run)[-1]["eval_reward"]) == ("eval_reward", 1, 1)
     scores = scored_on(world, run)[0][str(run)]
     assert (scores.scores["reward"].mean, scores.nearest.verdict) == (1, "within noise")
+
+
+def test_a_student_of_its_own_base_is_scored_beside_the_run_that_it_continued(world, chain, tmp_path):
+    words = ["task=distill", f"distill.teacher={chain.folder}/model", f"lora.from_adapter={chain.first}"]
+    words += [f"data.eval={chain.rows}", "train.steps=1", "rollout.max_new_tokens=4", "grpo.group_size=1"]
+    run = train_here(world, chain.recipe, tmp_path / "run", *words, "lora.rank=8")
+    result, _ = scored_on(world, run, chain.first, overrides=["eval={reward: null}"])
+    assert result[str(run)].parent == str(chain.first) and "reward" not in result.rows
+    assert result["base"].scores["teacher_kl"].mean == pytest.approx(0, abs=1e-4)
