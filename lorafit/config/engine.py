@@ -63,6 +63,10 @@ class ModelConfig(Section):
     """A Jinja file, or the template's text, to use in place of the model's own."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking: false`."""
+    image_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Settings for the image processor, such as `size`. They are exported with it."""
+    new_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Tokens to add to the tokenizer. Their rows in the embedding and the LM head are trained."""
     trust_remote_code: bool = False
     """Let transformers run code that comes with the model."""
 
@@ -84,6 +88,9 @@ class LoraConfig(Section):
     `layers.0-7.mlp`."""
     exclude_modules: str | list[str] = Field(default_factory=list)
     """Projections to leave out, named in the same way."""
+    train_tokens: Literal["untrained"] | list[str | NonNegativeInt] = Field(default_factory=list)
+    """Tokens, as text or ids, whose rows in the embedding and the LM head are trained too. `untrained` is all that the
+    data uses and the base never learnt, such as a base model's end of turn."""
     type: Literal["canonical", "fused"] = "canonical"
     """`fused` shares one A across q, k and v, and one across gate and up."""
     init: Literal["kaiming", "xavier"] = "kaiming"
