@@ -28,7 +28,7 @@ class AdapterState:
         dtype: torch.dtype,
         world: World,
     ) -> None:
-        self.spec, self.seed = spec, seed
+        self.spec, self.optimizer, self.seed = spec, optimizer, seed
         self.loras: dict[LoraLinear, Lora] = {}
         owners: dict[str, Lora] = {}
         for linear in (linear for linear in linears if stacked_rank(spec, linear.stacks[0])):
@@ -46,21 +46,32 @@ class AdapterState:
         if optimizer is not None:
             values = self.flat.values
             self._moments = {"exp_avg": torch.zeros_like(values), "exp_avg_sq": torch.zeros_like(values)}
-            self._optimizer = torch.optim.AdamW(
-                [values], betas=optimizer.betas, eps=optimizer.eps, weight_decay=optimizer.weight_decay, fused=True
-            )
+            self._optimizer = torch.optim.AdamW([values], fused=True)
 
     def update(self, lr: float, gradient_scale: float) -> None:
         """Take one AdamW step on the summed gradient."""
         values = self.flat.values
-        assert values.grad is not None
+        assert values.grad is not None and self.optimizer is not None
         if gradient_scale != 1:
             values.grad.mul_(gradient_scale)
         self._optimizer.state[values] = {"step": values.new_full((), self.steps), **self._moments}
-        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.param_groups[0].update(
+            {key: getattr(self.optimizer, key) for key in AdamSettings.model_fields}, lr=lr
+        )
         self._optimizer.step()
         self.steps += 1
         self.is_laid_out = False
+
+    def reset_optimizer(self) -> None:
+        self.steps = 0
+        for moment in self._moments.values():
+            moment.zero_()
+
+    def local_state(self) -> dict[str, Tensor]:
+        """This rank's buffers, with the gradient if one is pending."""
+        gradient = self.flat.gradients
+        pending = {"gradient": gradient} if self.passes and gradient is not None else {}
+        return {"values": self.flat.values, **self._moments, **pending}
 
     def discard_gradient(self) -> None:
         self.passes, self.computed_tokens, self.sums, self.batch = 0, 0, {}, ()

@@ -152,6 +152,14 @@ class FlatBuffer:
         assert self.gradients is not None
         return torch.stack([self.gradients[run.span].norm() for run in self._runs])
 
+    @property
+    def reached_factors(self) -> list[bool]:
+        return [id(factor.working) in self.reached for factor in self._factors()]
+
+    @reached_factors.setter
+    def reached_factors(self, flags: list[bool]) -> None:
+        self.reached = {id(factor.working) for factor, flag in zip(self._factors(), flags, strict=True) if flag}
+
     def unreached(self) -> list[str]:
         return [place.name for f in self._factors() if id(f.working) not in self.reached for place in f.places]
 

@@ -351,6 +351,8 @@ class Usage(Section):
     """Sequences in one optimizer step."""
     unit_examples: int = 1
     """Sequences that must share a micro-batch, such as the two of a preference pair."""
+    adapters: int = 1
+    """Adapters as large as `lora` that are in memory at once, each with its optimizer."""
     has_reference: bool = False
     """Whether the policy that training starts from is kept, frozen, to be scored."""
     extra_forward_passes: float = 0

@@ -28,6 +28,7 @@ from lorafit.engine.arguments import Batch, check_count, check_number
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
+from lorafit.engine.settings import with_optimizer
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
@@ -167,6 +168,7 @@ class Adapter(Policy):
         super().__init__(session, settings)
         self.spec, self.trainable = spec, trainable
         self._number: int | None = number
+        self.is_offloaded = False
         self._probe = Datum(np.arange(min(PROBE_TOKENS, session.vocabulary, settings.data.max_length)))
 
     @classmethod
@@ -186,6 +188,9 @@ class Adapter(Policy):
     def _handle(self) -> int:
         if self._number is None:
             raise InputError("The adapter is closed.")
+        if self.is_offloaded:
+            self._session.call("reload_adapter", self._number)
+            self.is_offloaded = False
         return self._number
 
     def forward_backward(
@@ -195,13 +200,14 @@ class Adapter(Policy):
         *,
         temperature: float = 1.0,
         entropy: bool = False,
+        keep_logprobs: bool = False,
         **options: Any,
     ) -> LossResult:
         """Add the gradient of a loss on `data` to that of the next `step`. It does not wait for the device.
 
         `loss` is the name of a loss, with its `options`; or a function from `logprobs(data)` to a scalar, or to
         `(scalar, {"name": number})`. A function runs in this process and costs one more forward pass.
-        `entropy` adds the targets' mean entropy to the metrics.
+        `entropy` adds the targets' mean entropy to the metrics. `keep_logprobs` gives the result `logprobs`.
         """
         self._require_trainable()
         batch, temperature = self._session.batch(data), check_number("temperature", temperature)
@@ -218,7 +224,8 @@ class Adapter(Policy):
             options = checked_options(function, batch, options)
         scoring = {"temperature": temperature, "entropy": bool(entropy)}
         self._probe = Datum(data[0].tokens[:PROBE_TOKENS])
-        return self._session.forward_backward(self._handle, batch, function, options, scoring)
+        counts = [datum.target_count for datum in data]
+        return self._session.forward_backward(self._handle, counts, batch, function, options, scoring, keep_logprobs)
 
     def step(self, lr: float, clip: float | None = 1.0) -> StepResult:
         """Update the adapter by AdamW, with the gradient added up since the last step and clipped to the norm `clip`.
@@ -234,6 +241,23 @@ class Adapter(Policy):
         """Drop the gradient that has been added up since the last step."""
         self._require_trainable()
         self._session.call("zero_grad", self._handle)
+
+    def set_optimizer(self, **optimizer: Any) -> None:
+        """Change AdamW's `betas`, `eps` or `weight_decay` for the steps to come."""
+        self._require_trainable()
+        self.settings = with_optimizer(self.settings, optimizer)
+        self._session.submit("set_optimizer", self._handle, self.settings.optimizer)
+
+    def reset_optimizer(self) -> None:
+        """Forget AdamW's moments and its count of steps, and keep the weights."""
+        self._require_trainable()
+        self._session.submit("reset_optimizer", self._handle)
+
+    def offload(self, folder: str | PathLike[str]) -> None:
+        """Free its memory until its next use. It waits in `folder`, which every node must have, with its gradient."""
+        if not self.is_offloaded:
+            self._session.call("offload_adapter", self._handle, Path(folder).expanduser().absolute())
+            self.is_offloaded = True
 
     def is_finite(self) -> bool:
         """Whether the model still gives finite log-probs, on the start of the last Datum that it was trained on."""

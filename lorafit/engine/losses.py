@@ -21,6 +21,7 @@ from lorafit.config.engine import DpoLoss, Smoothing
 from lorafit.data.datum import Floats
 from lorafit.engine.arguments import Batch
 from lorafit.errors import InputError
+from lorafit.world import World
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
@@ -208,6 +209,27 @@ def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], d
         return value, metrics
 
     return loss_fn
+
+
+class Recorder:
+    """A LossFn that also keeps the log-probs which it is given, if this rank `reports` them."""
+
+    def __init__(self, loss_fn: LossFn, reports: bool) -> None:
+        self._loss_fn, self._reports = loss_fn, reports
+        self._found: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, targets: Targets) -> LossAndMetrics:
+        if self._reports and len(targets.index):
+            self._found.append((targets.index, targets.logprobs.detach()))
+        return self._loss_fn(targets)
+
+    def logprobs(self, world: World) -> Floats:
+        """Those of all the batch's targets, in order. Every rank must call it, and it waits for the device."""
+        own = [(index.cpu().numpy(), values.cpu().numpy()) for index, values in self._found]
+        if not (found := [part for parts in world.share(own) for part in parts]):
+            return np.empty(0, np.float32)
+        index, values = map(np.concatenate, zip(*found, strict=True))
+        return values[index.argsort()]
 
 
 @cache

@@ -14,13 +14,14 @@ from lorafit.adapters.resolve import adapter_spec, build_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.build import build_trainer
+from lorafit.backends.offload import OffloadedAdapter
 from lorafit.backends.protocol import StepResult
 from lorafit.backends.trainer import Trainer
-from lorafit.config.engine import EngineSettings, LoraConfig, about_teacher
+from lorafit.config.engine import AdamSettings, EngineSettings, LoraConfig, about_teacher
 from lorafit.data.datum import Floats
 from lorafit.engine.arguments import Batch
 from lorafit.engine.launch.commands import Refused
-from lorafit.engine.losses import Loss, bind
+from lorafit.engine.losses import Loss, Recorder, bind
 from lorafit.engine.sampler import RelayServer
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
@@ -40,6 +41,7 @@ class Rank:
     def __init__(self, world: World) -> None:
         self.world = world
         self.adapters: dict[int, AdapterState] = {}
+        self._offloaded: dict[int, OffloadedAdapter] = {}
         self._losses: dict[int, dict[str, Tensor]] = {}  # this rank's share of each call's, still on the device
         self._relay: RelayServer | None = None
         self._resources, self._offloading = ExitStack(), ExitStack()
@@ -64,6 +66,7 @@ class Rank:
     def close(self) -> None:
         self._resources.close()
         self.adapters.clear()
+        self._offloaded.clear()
         self.teacher, self._relay, self._offloading = None, None, ExitStack()
 
     def add_adapter(self, handle: int, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterSpec:
@@ -79,7 +82,25 @@ class Rank:
         copy.copy_from(source, 1 - noise)
 
     def remove_adapter(self, handle: int) -> None:
+        if handle in self._offloaded:
+            self._offloaded.pop(handle).remove()
+        else:
+            del self.adapters[handle]
+
+    def offload_adapter(self, handle: int, folder: Path) -> None:
+        file = folder / f"adapter-{handle}-rank-{self.world.rank}.safetensors"
+        self._offloaded[handle] = self._agreed(lambda: OffloadedAdapter(self.adapters[handle], file))
         del self.adapters[handle]
+
+    def reload_adapter(self, handle: int) -> None:
+        self.adapters[handle] = self._agreed(lambda: self._offloaded[handle].read(self.trainer))
+        self._offloaded.pop(handle).remove()
+
+    def set_optimizer(self, handle: int, optimizer: AdamSettings) -> None:
+        self.adapters[handle].optimizer = optimizer
+
+    def reset_optimizer(self, handle: int) -> None:
+        self.adapters[handle].reset_optimizer()
 
     def probe_memory(self) -> None:
         """Run the largest micro-batches with the largest adapter, so that a lack of GPU memory shows at the start."""
@@ -90,10 +111,21 @@ class Rank:
                 self.teacher.probe_memory(None, longest)
 
     def forward_backward(
-        self, handle: int, call: int, batch: Batch, loss: Loss, options: dict[str, Any], scoring: dict[str, Any]
-    ) -> None:
+        self,
+        handle: int,
+        call: int,
+        batch: Batch,
+        loss: Loss,
+        options: dict[str, Any],
+        scoring: dict[str, Any],
+        keep_logprobs: bool,
+    ) -> Floats | None:
         loss_fn = bind(loss, batch.inputs, options, self.world.device)
-        self._losses[call] = self.trainer.forward_backward(self.adapters[handle], batch.data(), loss_fn, **scoring)
+        recorder = Recorder(loss_fn, self.trainer.rank.reports) if keep_logprobs else None
+        self._losses[call] = self.trainer.forward_backward(
+            self.adapters[handle], batch.data(), recorder or loss_fn, **scoring
+        )
+        return recorder.logprobs(self.world) if recorder else None
 
     def losses(self, calls: list[int]) -> dict[int, dict[str, float]]:
         """The loss and metrics of these calls of `forward_backward`."""

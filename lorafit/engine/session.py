@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
+
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.datum import Datum
+from lorafit.data.datum import Datum, Floats
 from lorafit.engine.arguments import Batch
 from lorafit.engine.launch.launcher import Cluster, Launcher
 from lorafit.engine.sampler import Relay, Sampler
@@ -23,8 +25,8 @@ from lorafit.plan.plan import Plan
 class LossResult:
     """What `forward_backward` computed. Reading it waits for the device."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session, self.call = session, next(session.numbers)
+    def __init__(self, session: "Session", call: int, done: Future[Floats | None], target_counts: list[int]) -> None:
+        self._session, self.call, self._done, self._target_counts = session, call, done, target_counts
         self._answer: Future[dict[int, dict[str, float]]] | None = None
 
     @property
@@ -34,6 +36,13 @@ class LossResult:
     @property
     def metrics(self) -> dict[str, float]:
         return {name: value for name, value in self._figures().items() if name != "loss"}
+
+    @property
+    def logprobs(self) -> list[torch.Tensor]:
+        """A tensor for each Datum, with the log-probs that the loss was computed from."""
+        if (values := self._done.result()) is None:
+            raise InputError("logprobs: call forward_backward with keep_logprobs=True to have them")
+        return list(torch.from_numpy(values).split(self._target_counts))
 
     def wait(self) -> None:
         """Return once the device has done the work."""
@@ -141,10 +150,10 @@ class Session:
     def call(self, method: str, *arguments: Any) -> Any:
         return self.submit(method, *arguments).result()
 
-    def forward_backward(self, handle: int, *arguments: Any) -> LossResult:
-        result = LossResult(self)
-        self.submit("forward_backward", handle, result.call, *arguments)
-        self._unread[result.call] = result
+    def forward_backward(self, handle: int, target_counts: list[int], *arguments: Any) -> LossResult:
+        call = next(self.numbers)
+        done = self.submit("forward_backward", handle, call, *arguments)
+        result = self._unread[call] = LossResult(self, call, done, target_counts)
         return result
 
     def ask_for_losses(self) -> None:

@@ -81,6 +81,11 @@ def adapter_settings(inherited: EngineSettings, lora: Any, optimizer: Any, seed:
     return inherited.model_copy(update={name: getattr(own, name) for name in keywords})
 
 
+def with_optimizer(settings: EngineSettings, optimizer: Mapping[str, Any]) -> EngineSettings:
+    """The settings, with these keys of `optimizer` replaced."""
+    return settings.model_copy(update={"optimizer": adapter_settings(settings, None, optimizer, None).optimizer})
+
+
 def survey_model(model: ModelConfig) -> Survey:
     """Only a model outside our families needs a survey, so only its plan imports torch."""
     from lorafit.backends import build

@@ -102,10 +102,10 @@ def host_copy_bytes(plan: Plan, shape: ModelShape, stage: int, ranks: int) -> fl
 
 
 def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
-    """The trained adapter, and the reference if that is a frozen adapter and not the base."""
+    """The trained adapters, and the reference if that is a frozen adapter and not the base."""
     holds_reference = plan.settings.usage.has_reference and plan.settings.lora.from_adapter
     frozen = one_adapter_bytes(plan, layers, trained=False) if holds_reference else 0
-    return one_adapter_bytes(plan, layers, trained=True) + frozen
+    return plan.settings.usage.adapters * one_adapter_bytes(plan, layers, trained=True) + frozen
 
 
 def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], trained: bool) -> float:

@@ -95,7 +95,7 @@ def forward_backward(run: Run, rollouts: Rollouts, episodes: list[Episode]) -> N
             )
         if not data:
             raise RunError(f"All of a step's episodes failed before their first turn: {episodes[0].failure}")
-        options = grpo.model_dump(include=LOSS_KEYS, exclude_none=True) | {"tis_cap": grpo.tis_cap}
+        options = {**grpo.model_dump(include=LOSS_KEYS, exclude_none=True), "tis_cap": grpo.tis_cap}
         loss = run.adapter.forward_backward(data, "policy", temperature=temperature, entropy=True, **options)
         loss.wait()  # The device's time then counts as training.
 
