@@ -67,7 +67,7 @@ def one_file_serves_both(spec: AdapterSpec, config_json: Mapping[str, Any]) -> b
 
 def decoder_name(name: str) -> str:
     """Return a module's or a tensor's name within the text decoder, whichever class held that."""
-    return renamed_block(re.sub(r"^(?:model\.|language_model\.)+", "", name))
+    return renamed_block(re.sub(r"^(?:model\.|language_model\.|text_model\.)+", "", name))
 
 
 def renamed_block(name: str) -> str:
@@ -188,7 +188,11 @@ def exported_projections(spec: AdapterSpec) -> list[Projection]:
 def _target_modules(spec: AdapterSpec, layout: ExportLayout) -> list[str] | str:
     """Use short names where they select exactly the exported modules, and full ones elsewhere."""
     projections = [each for each in exported_projections(spec) if layout.experts != "stacked" or not each.is_expert]
-    if layout.wrapper and projections and all("language_model." in each.module for each in projections):
+    if (
+        layout.wrapper
+        and projections
+        and all(re.search(r"(language|text)_model\.", each.module) for each in projections)
+    ):
         return _decoder_regex([each for each in projections if not each.is_expert] or projections)
     return list(dict.fromkeys(_target_name(projection, spec.everywhere) for projection in projections))
 
@@ -202,7 +206,8 @@ def _decoder_regex(projections: list[Projection]) -> str:
     for (stack, path), numbers in layers.items():
         paths[rf"{re.escape(stack)}\.({'|'.join(numbers)})"].append(re.escape(path))
     choices = "|".join(rf"{where}\.({'|'.join(names)})" for where, names in paths.items())
-    return rf".*language_model\.(model\.)?({choices})"
+    decoder = "text_model" if "text_model." in projections[0].module else "language_model"
+    return rf".*{decoder}\.(model\.)?({choices})"
 
 
 def _target_name(projection: Projection, everywhere: tuple[str, ...]) -> str:

@@ -44,7 +44,7 @@ UNSUPPORTED = (
 )
 # The other inits change the base weights whenever PEFT loads the adapter.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
-TOWERS = re.compile(r"(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\.")
+TOWERS = re.compile(r"(visual|(vision|audio)_(tower|model)|connector|multi_modal_projector|embed_(vision|audio))\.")
 
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # A target also stands for these names. They cover Mixtral's experts, stacked experts and Megatron's names.

@@ -16,8 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+
 from lorafit.config.data import Source
+from lorafit.data.images import holds_image
 from lorafit.errors import InputError
+from lorafit.models.image import Image
 from lorafit.runs.files import writing
 
 LIMIT_BYTES = 10 * 2**30
@@ -36,6 +40,8 @@ _sys.path += {folders!r}
 
 def store_rows(data: Any, key: str = "data.train") -> Any:
     """Return the `data` keyword, with a file's path in place of each list of rows or table."""
+    if hasattr(data, "iloc") and any(holds_image(value) for row in data.itertuples() for value in row):
+        return store_rows(data.to_dict("records"), key)  # Parquet has no type for a PIL image
     if hasattr(data, "to_parquet"):  # a Dataset or a DataFrame
         content = io.BytesIO()
         data.to_parquet(content)
@@ -68,7 +74,7 @@ def _json_lines(rows: Sequence[Any], key: str) -> bytes:
     for number, row in enumerate(rows, 1):
         try:
             lines.append(json.dumps(row, default=_as_json) + "\n")
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, InputError) as error:
             raise InputError(f"{key}: row {number} is not plain data: {error}") from None
     return "".join(lines).encode()
 
@@ -76,6 +82,10 @@ def _json_lines(rows: Sequence[Any], key: str) -> bytes:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Mapping):  # such as a tokenizer's output
         return dict(value)
+    if isinstance(value, PIL.Image.Image | Image | bytes):  # An image gets a file of its own, which the row names.
+        return str(_store(Image.of(value).content, ".image", evicts=False))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
@@ -97,7 +107,7 @@ def _function_name(function: Callable[..., Any], key: str) -> str:
     return f"{_store(LOADER.format(folders=folders, name=name, pickled=pickled.name).encode(), '.py')}:{name}"
 
 
-def _store(content: bytes, suffix: str) -> Path:
+def _store(content: bytes, suffix: str, evicts: bool = True) -> Path:
     from huggingface_hub import cached_assets_path
 
     with writing(Path("the cache for rows and functions (HF_ASSETS_CACHE)")):
@@ -109,7 +119,8 @@ def _store(content: bytes, suffix: str) -> Path:
             partial.write_bytes(content)
             partial.replace(path)
         path.touch()
-        _evict(folder)
+        if evicts:
+            _evict(folder)
     return path
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,27 @@ from lorafit.config.defaults import (
 from lorafit.config.engine import ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.renderer import Renderer
+from lorafit.data.columns import Columns
 from lorafit.data.dataset import Dataset, Splits
+from lorafit.data.images import ImageReader, UnfitModel
 from lorafit.data.preferences import count_labels, load_pairs, load_rated
 from lorafit.data.prompts import Prompt
+from lorafit.data.readers.sources import open_sources
+from lorafit.data.row import BadRow, fold
 from lorafit.data.sft import load_sft
 from lorafit.data.statistics import packing_summary
+from lorafit.data.unused import refuse_images
 from lorafit.errors import InputError
-from lorafit.models.files import context_length, model_folder, read_config, read_json, settings_folder
+from lorafit.models.families import read_vision, takes_no_images
+from lorafit.models.files import (
+    context_length,
+    fetched_folder,
+    has_weights,
+    model_folder,
+    read_config,
+    read_json,
+    settings_folder,
+)
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
 from lorafit.plan.speed import Workload
@@ -40,6 +55,7 @@ from lorafit.runs.folder import CHECKPOINT_NAME, RunFolder, numbered
 if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint
 
+EARLY_ROWS = 10_000
 MOST_LOST = 0.05  # the share of the rows that may be lost to a length that the user did not choose
 
 
@@ -64,10 +80,19 @@ class Rows:
     def settled(self, config: Config) -> Config:
         """Fill in every choice, so that a stored copy of the config means the same in every release."""
         revision = self.splits.renderer.model.revision
-        config = config.changed(data={"truncate": config.data.cuts_rows}, model={"revision": revision})
+        data = {"truncate": config.data.cuts_rows, "images": self.needs_tower(config)}
+        config = config.changed(data=data, model={"revision": revision})
         for choice in self.choices:
             config = choice.applied_to(config)
         return config
+
+    def needs_tower(self, config: Config) -> bool:
+        """Whether the rows have images, or else the run may meet some."""
+        if any(rows.has_images for rows in (self.splits.train, self.splits.eval) if rows):
+            return True
+        if config.data.states("images"):
+            return config.data.images
+        return config.grpo.is_interactive and not self.splits.renderer.image_refusal
 
     def workload(self, config: Config, plan: Plan) -> Workload:
         """Describe an average step on these rows, for the estimate of speed."""
@@ -180,9 +205,28 @@ def run_renderer(config: Config, resume: bool, download: bool) -> Renderer:
     if model.revision is None and model.path == peft.get("base_model_name_or_path"):
         model = _at_commit(model, peft.get("revision"))
     if download:
+        if not has_weights(fetched_folder(model.path, model.revision)):
+            _refuse_images_early(config, read_config(model.path, model.revision))
         model_folder(model.path, model.revision)
     renderer = Renderer.new(config.model_copy(update={"model": model}))
     return with_teacher_stops(renderer, config) if config.task == "distill" else renderer
+
+
+def _refuse_images_early(config: Config, config_json: dict[str, Any]) -> None:
+    """Look through the first rows for images that this model cannot take, before its weights are downloaded."""
+    if read_vision(config_json):
+        return
+    data, reader = config.data, ImageReader(refusal=takes_no_images(config_json))
+    ignored = set(map(fold, data.ignore_columns))
+    for table in (*open_sources(data, "train"), *open_sources(data, "eval")):
+        for row in islice(table.rows(data, []), EARLY_ROWS):
+            try:
+                columns = Columns(row.fields, data.columns_of(table.source), ignored, reader)
+                refuse_images(columns, strict=not data.allow_unused_columns)
+            except UnfitModel as error:
+                raise InputError(f"{row.where}: {error}") from None
+            except BadRow:  # reading the rows reports it
+                continue
 
 
 def _resumed(config: Config) -> "Checkpoint | None":

@@ -59,8 +59,9 @@ class DevicePack:
     @classmethod
     def send(cls, pack: Pack, device: torch.device, tiles: int = 1) -> "DevicePack":
         arrays = [getattr(pack, name) for name in ON_DEVICE]
-        joined = send(np.concatenate(arrays), device)  # one copy for them all
-        tensors = dict(zip(ON_DEVICE, joined.split([len(array) for array in arrays]), strict=True))
+        joined = send(np.concatenate(arrays, axis=None), device)  # one copy for them all
+        parts = zip(ON_DEVICE, joined.split([array.size for array in arrays]), arrays, strict=True)
+        tensors = {name: part.view(array.shape) for name, part, array in parts}
         return cls(**tensors, runs=torch.from_numpy(pack.runs), host=pack, tiles=tiles)
 
     def predicted_by(self, rows: slice) -> slice:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.backends.adapter import AdapterState, merged_shards
 from lorafit.backends.host_copy import Holders, HostCopy
+from lorafit.backends.image_encoder import Features, ImageEncoder
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.lora import DenseLoraLinear, LoraLinear
 from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
@@ -33,6 +34,7 @@ from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
 from lorafit.kernels.compile import compiled, compiler_settings
 from lorafit.kernels.logprobs import softmax_parts
+from lorafit.models.files import model_folder
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -69,6 +71,17 @@ class Trainer(ABC):
         self._active: Callable[[], AdapterState | None] = lambda: None
         self._host_copy: HostCopy | None = None
         self._spare_copies: list[Callable[[], object]] = []
+
+    @cached_property
+    def images(self) -> ImageEncoder:
+        model = self.plan.settings.model
+        return ImageEncoder.shared(model_folder(model.path, model.revision), self.dtype, self.world.device)
+
+    def image_features(self, pack: DevicePack, own: slice | None = None) -> Features | None:
+        """Fetch the features of the pack's images, or of those among its rows `own`. Call it as the pack's turn comes."""
+        if not pack.host.images:
+            return None
+        return self.images.features(pack.host.tokens, pack.host.images, own, self.world.rank)
 
     @abstractmethod
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:

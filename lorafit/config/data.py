@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from lorafit.config.paths import PathOrHubId
+from lorafit.config.paths import ExistingPath, PathOrHubId
 from lorafit.config.section import FOLLOWS_DATA, Section
 
 ColumnName = Literal[
     "messages", "prompt", "question", "instruction", "input", "completion", "answer", "output",
     "reasoning", "system", "tools", "chat_template_kwargs", "text", "input_ids", "labels", "chosen", "rejected",
-    "label", "rating",
+    "label", "rating", "image", "images",
 ]  # fmt: skip
 
 NO_DATA = "none"  # stands for `data.train` where a recipe is needed and there are no rows
@@ -56,6 +56,13 @@ class DataConfig(Section):
     and tries both on TSV."""
     csv_verbatim: bool = False
     """Keep the spaces around a one-line cell and Windows line ends inside a cell, and read `#N/A` as text."""
+    image_folder: ExistingPath | None = None
+    """Where the relative paths of images start. By default that is the folder of the file that names them."""
+    image_urls: bool = False
+    """Fetch the images that rows name by an http or https URL."""
+    images: bool = Field(False, json_schema_extra=FOLLOWS_DATA)
+    """Plan memory for the vision tower, and start vLLM with it. `auto` does so if the rows have images, or if tools or
+    an environment could show the model some."""
     max_length: int = Field(2048, ge=2, json_schema_extra=FOLLOWS_DATA)
     """Most tokens in one example. `auto` grows from 2048 to hold the rows, up to the model's context."""
     truncate: bool | Literal["auto"] = "auto"

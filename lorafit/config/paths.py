@@ -112,6 +112,7 @@ def _names_something(path: str) -> bool:
 
 
 NewPath = Annotated[str, BeforeValidator(absolute)]
+ExistingPath = Annotated[str, BeforeValidator(existing)]
 AdapterPath = Annotated[str, BeforeValidator(adapter_path)]
 PythonObject = Annotated[str, BeforeValidator(python_object)]
 PathOrHubId = Annotated[str, BeforeValidator(existing_or_hub_id)]

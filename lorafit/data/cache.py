@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lorafit.data.encoding import EncodingJob
-from lorafit.data.store import Store
+from lorafit.data.store import Store, has_changed_images
 from lorafit.errors import InputError
 
 LIMIT_VARIABLE = "LORAFIT_TOKEN_CACHE_GIB"
@@ -26,13 +26,13 @@ def cached_store(job: EncodingJob) -> Store:
     """Returns the job's tokens. If several processes ask at once, one builds the entry while the others wait."""
     from huggingface_hub import cached_assets_path
 
-    limit = _limit_bytes()
+    limit = limit_bytes(LIMIT_VARIABLE)
     try:
         entry = cached_assets_path("lorafit", "tokens", f"{job.key()}-{os.getuid()}")
         entry.chmod(0o700)  # it holds the rows, so users who share a cache each have entries of their own
         with FileLock(entry / "lock"):
             damaged = (entry / "whole").exists() and not _is_sound(entry / "whole")
-            if built := damaged or not (entry / "whole").exists():
+            if built := damaged or not (entry / "whole").exists() or has_changed_images(entry / "whole"):
                 _build(job, entry)
             store = Store(entry / "whole", job.table.fingerprint)
             _mark_in_use(entry, store)
@@ -46,14 +46,14 @@ def cached_store(job: EncodingJob) -> Store:
     return store
 
 
-def _limit_bytes() -> float:
-    text = os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_GIB
+def limit_bytes(variable: str) -> float:
+    text = os.environ.get(variable) or DEFAULT_LIMIT_GIB
     try:
         limit = float(text)
     except ValueError:
         limit = math.nan
     if not limit >= 0:
-        raise InputError(f"{LIMIT_VARIABLE}: should be a number of GiB, such as {DEFAULT_LIMIT_GIB}, not {text!r}")
+        raise InputError(f"{variable}: should be a number of GiB, such as {DEFAULT_LIMIT_GIB}, not {text!r}")
     return limit * 2**30
 
 

@@ -6,17 +6,20 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from lorafit.data.images import ImageReader, holds_image
 from lorafit.data.row import (
     JSON,
     MAX_CHARACTERS,
     TOO_LARGE,
     BadRow,
     Unreadable,
+    as_structure,
     as_text,
     check_depth,
     fold,
     is_blank,
     kind_of,
+    leaves,
     measure,
     with_nulls,
     words_in,
@@ -38,12 +41,15 @@ NAMES = {
     "history": ("history",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "text": ("text",),
+    "images": ("images", "image", "img", "image_path", "image_paths", "image_file", "image_url", "image_urls"),
 }
 SIDES = ("chosen", "rejected")
 LEADING = ("input_ids", "messages", "prompt", "text", "chosen")  # each gives a row a shape
 TEXT_OR_MESSAGES = ("prompt", "completion", *SIDES)
+CAPTIONS = ("text", "caption")  # Beside an image and no prompt, these are the reply.
 SYNONYMS = {
     "question": "prompt", "instruction": "prompt", "answer": "completion", "output": "completion", "rating": "label",
+    "image": "images",
 }  # fmt: skip
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: MY_COLUMN, completion: MY_OTHER}'"
 MEDIA = {"image", "images", "img", "audio", "audios", "video", "videos"}
@@ -69,7 +75,7 @@ def is_empty(value: Any) -> bool:
 
 def is_media(name: str, value: Any) -> bool:
     """Returns whether a column or a key holds pictures or sound, or says where they are."""
-    return _names_media(name) and not is_empty(value) and not isinstance(value, int | float)
+    return holds_image(value) or (_names_media(name) and not is_empty(value) and not isinstance(value, int | float))
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +90,9 @@ class Columns:
     A value is checked when it is first fetched, and its column then counts as used.
     """
 
-    def __init__(self, fields: Any, mapping: Mapping[str, str], ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, fields: Any, mapping: Mapping[str, str], ignored: Collection[str] = (), reader: ImageReader | None = None
+    ) -> None:
         if not isinstance(fields, dict):
             raise BadRow(f"a row should be an object with named columns, not {kind_of(fields)}")
         check_depth(fields)
@@ -92,6 +100,7 @@ class Columns:
         self.values = _by_folded_key(self.fields)
         self.mapped = {SYNONYMS.get(ours, ours): theirs for ours, theirs in mapping.items()}
         self.used: set[str] = set()  # folded names
+        self.reader = reader or ImageReader(refusal="only text is read here")
         self.goes_to_rewards = False
         self._taken = [fold(name) for name in self.mapped.values()]
         self._size = 0
@@ -152,13 +161,34 @@ class Columns:
             texts += [as_text(passage, name) for passage in passages if not is_blank(passage)]
         return texts
 
+    def images(self, column: str | None = None) -> list[Any] | None:
+        """Returns the row's images, not read yet. It is None without a column for them, or a model that takes them."""
+        if self.reader.refusal:
+            return None
+        if (column := column or self._image_column()) is None:
+            return [] if any(fold(key) in NAMES["images"] for key in self.fields) else None
+        if is_empty(value := self.at(column)):
+            return []
+        if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a table's cell
+            value = as_structure(value, list, column)
+        return list(value) if isinstance(value, list | tuple) else [value]
+
+    def is_image_alone(self) -> bool:
+        """Returns whether the row's whole prompt is an image, as in a set of captions."""
+        if self.reader.refusal or "text" in self.mapped or any(map(self.name, ("input_ids", "messages", "prompt"))):
+            return False
+        return "images" in self.mapped or self._image_column() in ("image", "images")
+
     def pass_on(self) -> dict[str, Any]:
-        """Returns the row's columns as written, for rewards to use."""
+        """Returns the row's columns as written, for rewards to use. The content of a file stays out."""
         self.goes_to_rewards = True
-        return {key: with_nulls(value) for key, value in self.fields.items() if not isinstance(value, Unreadable)}
+        readable = {key: value for key, value in self.fields.items() if not isinstance(value, Unreadable)}
+        return {key: with_nulls(value) for key, value in readable.items() if not any(map(_is_file, leaves(value)))}
 
     def shape(self, shapes: Sequence[str]) -> str:
         """Returns the first of these leading columns that the row has. One that the user has mapped comes first."""
+        if self.is_image_alone():
+            return "prompt"
         found = [shape for shape in shapes if shape in self.mapped] or [shape for shape in shapes if self.name(shape)]
         if not found:
             expected = ", ".join(shapes)
@@ -168,6 +198,10 @@ class Columns:
     def listed(self) -> str:
         names = [name[:50] + " (null)" * (value is None) for name, value in list(self.fields.items())[:20]]
         return ", ".join(names) or "no columns"
+
+    def _image_column(self) -> str | None:
+        names = (name for name in NAMES["images"] if name in self.values and name not in self._taken)
+        return self.mapped.get("images") or next((name for name in names if is_media(name, self.values[name])), None)
 
     def _parse_messages(self, part: str) -> None:
         """Many exports store a list of messages as JSON text. Text that does not parse stays text."""
@@ -193,6 +227,10 @@ def _by_folded_key(fields: dict[str, Any]) -> dict[str, Any]:
             value = Unreadable(f"two names for {name:.50} differ only in case or spaces; rename one")
         values[name] = value
     return values
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, bytes) or holds_image(value)
 
 
 def _is_passages(value: Any) -> bool:

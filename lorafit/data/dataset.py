@@ -83,6 +83,10 @@ class Dataset[T](Sequence[T]):
     def longest(self) -> int:
         return int(self.lengths.max())
 
+    @property
+    def has_images(self) -> bool:
+        return any(store.image_count for store in self.stores)
+
     def source_rows(self) -> list[frozenset[int]]:
         """For each source, the places in it of the rows that these examples came from."""
         is_taken = np.zeros(sum(map(len, self.stores)), dtype=bool)
@@ -136,7 +140,7 @@ def load_splits[T](
     takes_documents: bool = False,
 ) -> Splits[T]:
     jobs = {
-        key: [EncodingJob(table, data, encoder, settings) for table in tables]
+        key: [EncodingJob(table, data, encoder, settings, renderer.image_refusal) for table in tables]
         for key, tables in open_tables(data).items()
     }
     for key in () if takes_documents else jobs:
@@ -171,6 +175,7 @@ def load_splits[T](
 def load_held_out[T](
     data: DataConfig,
     encoder: Encoder,
+    renderer: Renderer,
     settings: list[Any],
     decode: Callable[[TokenRecord], T],
     like: Dataset[Any] | None,
@@ -182,9 +187,8 @@ def load_held_out[T](
     tables = open_sources(data, "eval" if data.eval else "train")
     places: Sequence[frozenset[int] | None] = like.source_rows() if like else [None] * len(tables)
     pairs = zip(tables, places, strict=True)
-    stores, picks, notes = _load(
-        "eval", [EncodingJob(t, data, encoder, settings, only) for t, only in pairs if only != set()]
-    )
+    jobs = [EncodingJob(t, data, encoder, settings, renderer.image_refusal, only) for t, only in pairs if only != set()]
+    stores, picks, notes = _load("eval", jobs)
     return Dataset(stores, np.concatenate(picks), decode, notes)
 
 

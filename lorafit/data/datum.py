@@ -1,11 +1,12 @@
 """A sequence of tokens to train on or to score."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lorafit.data.tokens import ImageSpan, checked_spans, images_in
 from lorafit.errors import InputError
 
 type Floats = NDArray[np.float32]
@@ -19,6 +20,9 @@ class Datum:
 
     `inputs` has what the loss needs beside the weights: under each name, a number for each target or one for them all.
     Data of one call that have the same `group` stay in one micro-batch, so a loss sees them together.
+
+    `images` are those of a rendered Datum whose tokens these are. Tokens that come from a prompt bring their own. By
+    default an image's tokens have weight 0.
     """
 
     def __init__(
@@ -27,9 +31,14 @@ class Datum:
         weights: ArrayLike | None = None,
         inputs: Mapping[str, ArrayLike] | None = None,
         group: int | None = None,
+        *,
+        images: Sequence[ImageSpan] | None = None,
     ) -> None:
         self.tokens = token_ids(tokens, "tokens")
         self.weights = np.ones(len(self), np.float32) if weights is None else _floats(weights, "weights")
+        self.images = checked_spans(images_in(tokens) if images is None else images, len(self), "images")
+        for span in self.images if weights is None else ():
+            self.weights[span.start : span.stop] = 0
         if self.weights.shape != self.tokens.shape:
             raise InputError(f"weights: give a list with one for each of the {len(self)} tokens")
         self.is_target = self.weights != 0

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,6 +19,7 @@ from typing import Any
 from lorafit.config.data import DataConfig
 from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import Columns
+from lorafit.data.images import ImageReader, UnfitModel
 from lorafit.data.readers.listing import split_of
 from lorafit.data.readers.sources import Table
 from lorafit.data.row import BadRow, EmptyReply, Row, fold
@@ -30,9 +32,10 @@ type Encoder = Callable[[Columns], Encoded]  # It raises BadRow for a row that c
 type Work = Callable[[list[Row]], Block]
 
 CODE = Path(__file__).parent
-READING_KEYS = {"ignore_columns", "allow_unused_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows"}
+READING_KEYS = {"ignore_columns", "allow_unused_columns", "csv_quoting", "csv_verbatim", "skip_bad_rows", "image_urls"}
 CHUNK_ROWS = 256
 CHUNK_CHARACTERS = 1 << 20
+IMAGE_KEYS, IMAGE_CHARACTERS = {"image", "images"}, 1 << 15  # Checking an image takes as long as tokenising so many.
 CHUNKS_BEFORE_FORKING = 4  # A small file is done before a pool would start.
 MAX_WORKERS = 16
 MAX_PROBLEMS = 10
@@ -48,12 +51,13 @@ class EncodingJob:
     data: DataConfig
     encoder: Encoder
     settings: list[Any]  # whatever else the encoder's result depends on
+    image_refusal: str | None  # why the model takes no images
     only: frozenset[int] | None = None  # the places of the rows to take, if not all
 
     def key(self) -> str:
         """Hashes all that decides the result. That includes our own code, so that a bug fix takes effect."""
         code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(CODE.rglob("*.py"))]
-        table = [self.table.name, self.table.files, self.table.fingerprint]
+        table = [self.table.name, self.table.files, self.table.fingerprint, self.table.image_folders(self.data)]
         reading = [self.data.columns_of(self.table.source), self.data.model_dump(include=READING_KEYS)]
         parts = [code, table, reading, self.settings, self.only and sorted(self.only)]
         return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
@@ -69,12 +73,13 @@ class EncodingJob:
         block = Block()
         mapping = {} if self.table.is_documents else self.data.columns_of(self.table.source)
         ignored = set(map(fold, self.data.ignore_columns))
+        readers = {folder: self._image_reader(folder, block) for folder in {row.folder for row in rows}}
         for row in rows:
             if ignored and isinstance(row.fields, dict):
                 block.ignored |= dict.fromkeys(ignored.intersection(map(fold, row.fields)), (1, row.where))
             try:
-                self._add(block, row, Columns(row.fields, mapping, ignored))
-            except UnfitTemplate as error:
+                self._add(block, row, Columns(row.fields, mapping, ignored, readers[row.folder]))
+            except (UnfitTemplate, UnfitModel) as error:
                 raise InputError(f"{row.where}: {error}") from None
             except EmptyReply as error:
                 block.add(f"{row.where}: {error}", Encoded(events=[EMPTY]))
@@ -82,6 +87,16 @@ class EncodingJob:
                 block.add(f"{row.where}: {error}", Encoded(events=["skipped by data.skip_bad_rows"]))
                 block.problems.append(f"{row.where}: {error}")
         return block
+
+    def _image_reader(self, folder: Path, block: Block) -> ImageReader:
+        """A stranger's data set on the hub may not name the user's own pictures."""
+        within: tuple[Path, ...] = ()
+        if self.table.is_from_hub:
+            from datasets.config import HF_DATASETS_CACHE
+            from huggingface_hub.constants import HF_HUB_CACHE
+
+            within = tuple(map(Path, filter(None, (HF_HUB_CACHE, HF_DATASETS_CACHE, self.data.image_folder))))
+        return ImageReader(folder, self.data.image_urls, within, self.image_refusal, block.stamps)
 
     def _add(self, block: Block, row: Row, columns: Columns) -> None:
         encoded = self.encoder(columns)
@@ -98,7 +113,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         chunk.append(row)
-        size += row.size
+        size += row.size + IMAGE_CHARACTERS * (isinstance(row.fields, dict) and not IMAGE_KEYS.isdisjoint(row.fields))
         if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -160,6 +175,8 @@ def _start_worker(work: Work, lifeline: Connection) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # the image processor uses it, and the parent's threads are not forked
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     end_with_parent(lifeline, spares_sessions=True)  # it starts no other process

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.data.datum import Datum
+from lorafit.data.tokens import ImageSpan, grid_positions
 from lorafit.errors import InputError
 
 type Indices = NDArray[np.int64]
@@ -38,9 +39,23 @@ class Tree:
     size: int  # the tokens left to compute
 
 
+def _compared_tokens(batch: Sequence[Datum]) -> list[Indices]:
+    """Returns each example's tokens, with a number for the image in place of those of each image.
+
+    All images have the same ids. In this way two never share a prefix, and no prefix ends inside one.
+    """
+    numbers: dict[tuple[tuple[str, str], bytes], int] = {}
+    compared = [example.tokens.copy() if example.images else example.tokens for example in batch]
+    for example, tokens in zip(batch, compared, strict=True):
+        for span in example.images:
+            own = tokens[span.start : span.stop]
+            own[:] = numbers.setdefault((span.key, own.tobytes()), -1 - len(numbers))
+    return compared
+
+
 class Prefixes:
     def __init__(self, batch: Sequence[Datum], share: bool) -> None:
-        self._tokens = [example.tokens for example in batch]
+        self._tokens = _compared_tokens(batch)
         self.order = list(range(len(batch)))
         self._shortest: int | None = None
         if share:
@@ -79,7 +94,7 @@ class Pack:
     """
 
     tokens: Indices
-    positions: Indices  # from 0 in each example
+    positions: Indices  # from 0 in each example; [3, tokens] if an image has M-RoPE's rows and columns
     runs: Indices  # two numbers for each: its length, and the row of the token that it continues, or -1
     # These have an entry for each token that is a target of any example, in the order of their predictors.
     predictors: Indices  # the row that predicts it
@@ -88,6 +103,7 @@ class Pack:
     sources: Indices  # its place in `predictors` and `labels`
     sequence: Indices  # its example's index in the batch
     index: Indices  # its place among all the batch's targets
+    images: tuple[ImageSpan, ...] = ()  # each starts at a row of the pack
 
 
 def plan_packs(
@@ -141,6 +157,7 @@ def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -
 
     bounds = np.array([0, *starts[order][lengths[order] > 0][1:], size])
     runs = np.stack([np.diff(bounds), parents[bounds[:-1]]], axis=1).flatten()
+    images, positions = _place_images(batch, tree, starts, positions)
     rows = np.concatenate(targets)
     distinct = np.flatnonzero(np.bincount(rows, minlength=size))
     distinct = distinct[np.argsort(parents[distinct], kind="stable")]
@@ -155,7 +172,24 @@ def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -
         sources=places[rows],
         sequence=np.concatenate(sequence),
         index=np.concatenate(index),
+        images=images,
     )
+
+
+def _place_images(
+    batch: Sequence[Datum], tree: Tree, starts: Indices, positions: Indices
+) -> tuple[tuple[ImageSpan, ...], Indices]:
+    """Returns the pack's images, each from the example that holds it, and the positions that they lead to."""
+    images: list[ImageSpan] = []
+    for member, shared, start in zip(tree.members, tree.shared, starts.tolist(), strict=True):
+        example = batch[member]
+        images += [span.moved(start - shared) for span in example.images if span.start >= shared]
+        if any(span.grid for span in example.images):
+            positions = positions if positions.ndim == 2 else np.tile(positions, (3, 1))
+            positions[:, start : start + len(example) - shared] = grid_positions(len(example), example.images)[
+                :, shared:
+            ]
+    return tuple(images), positions
 
 
 class _Part(NamedTuple):

@@ -15,13 +15,16 @@ from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns, spells_messages
 from lorafit.data.dataset import Dataset, Splits, load_splits
 from lorafit.data.datum import Datum
+from lorafit.data.images import UnfitModel
 from lorafit.data.labels import USE_KTO, rating_column, read_label
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold, is_blank
 from lorafit.data.sft import SftEncoder, as_datum
 from lorafit.data.store import Encoded, TokenRecord
+from lorafit.data.tokens import Tokens, clear_of_images
 from lorafit.data.unused import unused_columns
 
 SAME = "dropped, as chosen and rejected are the same"
+REJECTED_IMAGES = "rejected_images"  # ms-swift's
 HOW_TO_MAP = "Name your columns with data.columns, such as data.columns='{prompt: ASKED, chosen: GOOD, rejected: BAD}'"
 
 
@@ -40,9 +43,11 @@ class Rated:
     def with_reply_of(self, other: "Rated", max_length: int) -> Datum:
         """Returns this row's prompt followed by the other row's reply, cut at `max_length`, for KTO's KL term."""
         prompt, reply = slice(self.prompt_length), slice(other.prompt_length, None)
-        tokens = np.concatenate([self.datum.tokens[prompt], other.datum.tokens[reply]])
+        own, others = (Tokens(each.tokens, each.images) for each in (self.datum, other.datum))
+        tokens = own[prompt] + others[reply]
         weights = np.concatenate([self.datum.weights[prompt], other.datum.weights[reply]])
-        return Datum(tokens[:max_length], weights[:max_length])
+        end = clear_of_images(max_length, tokens.images)
+        return Datum(tokens[:end], weights[:end])
 
 
 def load_rated(config: Config, renderer: Renderer) -> Splits[Rated]:
@@ -89,7 +94,8 @@ def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Dat
     examples: list[Datum] = []
     for number, row in enumerate(rows):
         if isinstance(row, Pair):
-            examples += [Datum(side.tokens, side.weights, group=number if packing else None) for side in row.sides]
+            group = number if packing else None
+            examples += [Datum(side.tokens, side.weights, group=group, images=side.images) for side in row.sides]
         else:
             examples.append(row.datum if isinstance(row, Rated) else row)
     return examples
@@ -97,7 +103,8 @@ def as_examples(rows: Iterable[Datum | Pair | Rated], packing: bool) -> list[Dat
 
 def _decode_pair(record: TokenRecord) -> Pair:
     halves = slice(int(record.extra)), slice(int(record.extra), None)
-    return Pair(*(Datum(record.tokens[half], record.is_target[half]) for half in halves))
+    tokens = Tokens(record.tokens, record.images) if record.images else record.tokens
+    return Pair(*(Datum(tokens[half], record.is_target[half]) for half in halves))
 
 
 @dataclass(frozen=True)
@@ -108,8 +115,8 @@ class _PairEncoder:
 
     def __call__(self, row: Columns) -> Encoded:
         try:
-            return self._encode(read_sides(row))
-        except UnfitTemplate:
+            return self._encode(row, read_sides(row))
+        except (UnfitTemplate, UnfitModel):
             raise
         except BadRow:
             # Published transcripts have a few with an empty reply, or with a speaker's name inside a turn.
@@ -117,12 +124,12 @@ class _PairEncoder:
                 raise
             return Encoded(events=["dropped, as the two transcripts do not give two replies to one prompt"])
 
-    def _encode(self, sides: list[dict[str, Any]]) -> Encoded:
+    def _encode(self, row: Columns, sides: list[dict[str, Any]]) -> Encoded:
         result = Encoded()
         for name, side in zip(SIDES, sides, strict=True):
             try:
-                encoded = self.sft.judged(Columns(side, {}))
-            except UnfitTemplate:
+                encoded = self.sft.judged(Columns(side, {}, reader=row.reader))
+            except (UnfitTemplate, UnfitModel):
                 raise
             except BadRow as error:
                 raise type(error)(f"with the {name} reply, {error}") from None
@@ -133,14 +140,15 @@ class _PairEncoder:
         if len(result.records) < 2:
             return replace(result, records=[], events=[event for event in result.events if "dropped" in event])
         chosen, rejected = result.records
-        if np.array_equal(chosen.tokens, rejected.tokens):
+        if np.array_equal(chosen.tokens, rejected.tokens) and chosen.images == rejected.images:
             within = f" within data.max_length={self.sft.data.max_length}" if result.lost_targets else ""
             return replace(result, records=[], events=[SAME + within])
         tokens = np.concatenate([chosen.tokens, rejected.tokens])
         is_target = np.concatenate([chosen.is_target, rejected.is_target])
         if "text" in sides[0]:
             is_target &= _past_common_start(chosen, rejected)
-        return replace(result, records=[TokenRecord(tokens, is_target, b"%d" % len(chosen.tokens))])
+        images = (*chosen.images, *(span.moved(len(chosen.tokens)) for span in rejected.images))
+        return replace(result, records=[TokenRecord(tokens, is_target, b"%d" % len(chosen.tokens), images=images)])
 
 
 def _past_common_start(chosen: TokenRecord, rejected: TokenRecord) -> np.ndarray:
@@ -153,6 +161,9 @@ def _past_common_start(chosen: TokenRecord, rejected: TokenRecord) -> np.ndarray
 def read_sides(row: Columns) -> list[dict[str, Any]]:
     """Returns the chosen and the rejected side. Each has a `prompt` and a `completion`, or else a `text`."""
     columns = [_chosen_column(row) or "", row.name("rejected") or ""]
+    has_other_images = bool(row.values.get(REJECTED_IMAGES))
+    if has_other_images and not columns[1]:  # The same reply is worse for the other images.
+        columns[1] = columns[0]
     if not all(columns):
         advice = USE_KTO if rating_column(row) else HOW_TO_MAP
         raise BadRow(f"a pair needs the columns chosen and rejected, but the row has {row.listed()}. {advice}")
@@ -167,7 +178,11 @@ def read_sides(row: Columns) -> list[dict[str, Any]]:
     conversation, replies = _prompt_and_replies(row, shape, sides)
     shared = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
     prompt = conversation.written or conversation.messages
-    return [{"prompt": prompt, "completion": reply, **shared} for reply in replies]
+    images = [row.images(), row.images(REJECTED_IMAGES if has_other_images else None)]
+    return [
+        {"prompt": prompt, "completion": reply, **shared} | ({} if own is None else {"images": own})
+        for reply, own in zip(replies, images, strict=True)
+    ]
 
 
 def are_transcripts(row: Columns) -> bool:
@@ -183,7 +198,8 @@ def _chosen_column(row: Columns) -> str | None:
 
 def _prompt_shape(row: Columns) -> str | None:
     shapes = ("prompt", "messages") if "prompt" in row.values else ("messages", "prompt")
-    return row.shape(shapes) if any(map(row.name, shapes)) else None
+    is_text = isinstance(row.peek("chosen"), str)  # otherwise each side may hold the prompt
+    return row.shape(shapes) if any(map(row.name, shapes)) or (row.is_image_alone() and is_text) else None
 
 
 def _side_value(row: Columns, column: str, shape: str | None) -> str | list[Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -24,6 +25,7 @@ class Row(NamedTuple):
     fields: Any
     size: int  # about as many characters as it has
     warnings: Mapping[str, str] | None = None  # by folded column; each is given only if its column is used
+    folder: Path = Path()  # where the relative paths of its images start
 
 
 class BadRow(Exception):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from lorafit.config.data import NO_DATA, DataConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation, add_reasoning, filled_text, read_conversation, with_reply
+from lorafit.data.chat.images import with_images
 from lorafit.data.chat.messages import Message, is_reply
 from lorafit.data.chat.omissions import accepted_omissions, unread_settings
 from lorafit.data.chat.renderer import Renderer
@@ -21,15 +23,18 @@ from lorafit.data.chat.template import UnfitTemplate
 from lorafit.data.columns import SIDES, Columns
 from lorafit.data.dataset import Splits, load_splits
 from lorafit.data.datum import Datum
+from lorafit.data.images import ImageReader, UnfitModel
 from lorafit.data.labels import USE_DPO, USE_KTO, rated_bad
 from lorafit.data.readers.documents import Passage, split_tokens
 from lorafit.data.row import BadRow, EmptyReply, as_structure, fold
 from lorafit.data.store import Encoded, TokenRecord
+from lorafit.data.tokens import clear_of_images
 from lorafit.data.unused import refuse_labelled_text, unused_columns
 from lorafit.errors import InputError
 
 ENCODING_KEYS = {"max_length", "split_turns", "split_text", "special_tokens_as_text", "allow_omissions"}
 RENDER_KEYS = ENCODING_KEYS - {"max_length", "split_text"} | {"columns", "ignore_columns", "allow_unused_columns"}
+RENDER_KEYS |= {"image_folder", "image_urls"}
 NO_LOSS = -100
 NO_TARGET = "dropped, with no token to train on"
 TARGET_MASKS = ("completion_mask", "assistant_masks")  # TRL's
@@ -53,7 +58,10 @@ def render_row(renderer: Renderer, row: Mapping[str, Any], max_length: int, **se
         raise InputError(*(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())) from None
     try:
         fields = dict(row) if isinstance(row, Mapping) else row
-        columns = Columns(fields, data.columns_of(data.sources("train")[0]), set(map(fold, data.ignore_columns)))
+        reader = ImageReader(Path(data.image_folder or ""), data.image_urls, refusal=renderer.image_refusal)
+        columns = Columns(
+            fields, data.columns_of(data.sources("train")[0]), set(map(fold, data.ignore_columns)), reader
+        )
         encoded = SftEncoder(renderer, data).encode(columns)
         unused_columns(columns, strict=not data.allow_unused_columns)
     except BadRow as error:
@@ -64,7 +72,7 @@ def render_row(renderer: Renderer, row: Mapping[str, Any], max_length: int, **se
 
 
 def as_datum(record: TokenRecord) -> Datum:
-    return Datum(record.tokens, record.is_target)
+    return Datum(record.tokens, record.is_target, images=record.images)
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ class SftEncoder:
         try:
             result = self.encode(row)
         except BadRow as error:
-            if is_pair and not isinstance(error, UnfitTemplate):
+            if is_pair and not isinstance(error, UnfitTemplate | UnfitModel):
                 raise BadRow(f"{USE_DPO}. For SFT, {error}") from None
             raise
         if is_pair and "completion" not in row.mapped:
@@ -109,10 +117,10 @@ class SftEncoder:
             whole = self._from_text(row, result, may_split=not is_judged)
         else:
             whole = list(self._from_chat(row, shape, result, is_judged))
-        for tokens, is_target, *_ in whole:
+        for tokens, is_target, *_, images in whole:
             result.lengths.append(len(tokens))
             is_target[:1] = False
-            end, limit = self._kept(is_target), f"data.max_length={self.data.max_length}"
+            end, limit = clear_of_images(self._kept(is_target), images), f"data.max_length={self.data.max_length}"
             result.lost_targets += int(np.count_nonzero(is_target[end:]))
             if not is_target.any():
                 result.events.append(NO_TARGET)
@@ -120,7 +128,9 @@ class SftEncoder:
                 why = NO_TARGET if self.data.cuts_rows else "dropped, with no whole reply"
                 result.events.append(f"{why} within {limit}")
             else:
-                result.records.append(TokenRecord(tokens[:end], is_target[:end]))
+                kept = tuple(span for span in images if span.stop <= end)
+                result.records.append(TokenRecord(tokens[:end], is_target[:end], images=kept))
+                result.events += self.renderer.image_notes(kept)
                 if self.data.cuts_rows and end < len(tokens):
                     hint = "; data.split_text=true keeps all of a text" if shape == "text" else ""
                     result.events.append(f"cut at {limit}{hint}")
@@ -177,7 +187,7 @@ class SftEncoder:
         result.events += unread_settings(template, conversation)
         for example in self.renderer.examples(conversation, trained, data.special_tokens_as_text, data.split_turns):
             result.events += accepted_omissions(example.omitted, data.allow_omissions, template)
-            yield TokenRecord(example.tokens, example.is_target)
+            yield TokenRecord(example.tokens, example.is_target, images=example.images)
             done += example.turns
             # No later turn has room either. Counting their own words, and not rendering them, keeps the cost linear.
             if not example.is_target[: data.max_length].any() and _only_grows(messages, trained[done - 1]):
@@ -193,6 +203,7 @@ def _read_chat(row: Columns, shape: str, events: list[str], is_judged: bool) -> 
     """Returns the conversation through its last trained turn, and the indices of the trained turns."""
     conversation = read_conversation(row, shape)
     messages, first = with_reply(row, conversation) if shape == "prompt" else (conversation.messages, 0)
+    messages = with_images(row, messages)
     if is_judged and not first:  # A label is about what follows the prompt, or else about the last reply alone.
         last = max((index for index, message in enumerate(messages) if is_reply(message)), default=0)
         first = len(conversation.messages) if shape == "prompt" else last

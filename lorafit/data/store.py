@@ -12,8 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lorafit.data.images import Stamp, stamp_of
+from lorafit.data.tokens import ImageSpan
+from lorafit.models.image import Image
+
 type Counts = dict[str, tuple[int, str]]  # how many rows, and where the first is
 
+STAMPS = "stamps.json"
 TARGET_BIT = np.uint32(1 << 31)
 FINGERPRINTED = ("tokens", "extras", "index")  # Checkpoints keep a hash of these files, so their layout may not change.
 
@@ -32,6 +37,7 @@ class TokenRecord(NamedTuple):
     extra: bytes = b""
     restated: bytes = b""  # It repeats the tokens in another form, so no fingerprint holds it.
     identity: bytes = b""  # whatever else tells this row from one with the same tokens
+    images: tuple[ImageSpan, ...] = ()
 
 
 @dataclass
@@ -54,6 +60,7 @@ class Tally:
     lost_targets: int = 0
     lost_rows: float = 0  # A row that is cut short counts by the share of its targets that it loses.
     split_pieces: int = 0  # the records that came from splitting a text
+    image_count: int = 0
     events: Counts = field(default_factory=dict)
     unused: Counts = field(default_factory=dict)  # by column
     ignored: Counts = field(default_factory=dict)  # by column of data.ignore_columns
@@ -80,6 +87,10 @@ class Block(Tally):
     marks: bytearray = field(default_factory=bytearray)  # a SplitMark for each row
     kept: array = field(default_factory=lambda: array("q"))  # for each row that was read, how many rows it became
     problems: list[str] = field(default_factory=list)
+    spans: bytearray = field(default_factory=bytearray)  # a line for each record, which is empty without images
+    digests: bytearray = field(default_factory=bytearray)  # of the records' images
+    contents: dict[str, bytes] = field(default_factory=dict)  # by digest, of the images that have no file of their own
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # by path, of the image files that the rows name
 
     def add(self, where: str, encoded: Encoded, mark: SplitMark = SplitMark.NONE) -> None:
         self.row_count += 1
@@ -94,7 +105,8 @@ class Block(Tally):
             self.marks.append(mark)
         self.split_pieces += len(encoded.records) * encoded.is_split
         self.lengths.extend(encoded.lengths)
-        for number, (tokens, is_target, extra, restated, _) in enumerate(encoded.records):
+        for number, (tokens, is_target, extra, restated, _, images) in enumerate(encoded.records):
+            self._add_images(images)
             self.tokens += (tokens.astype(np.uint32) | is_target * TARGET_BIT).tobytes()
             self.extras += extra
             self.restated += restated and restated + b"\n"
@@ -102,11 +114,24 @@ class Block(Tally):
         _count(self.events, dict.fromkeys(encoded.events, (1, where)))
         _count(self.unused, dict.fromkeys(encoded.unused, (1, where)))
 
+    def _add_images(self, spans: tuple[ImageSpan, ...]) -> None:
+        described = []
+        for span in spans:
+            image, path = span.image, None if isinstance(span.image.source, bytes) else str(span.image.source)
+            self.contents |= {} if path else {image.digest: image.content}
+            self.digests += image.digest.encode()
+            described.append(
+                [image.digest, image.width, image.height, path, span.start, span.length, span.settings, span.grid]
+            )
+        self.image_count += len(spans)
+        self.spans += json.dumps(described).encode() + b"\n" if spans else b"\n"
+
 
 def _identity(records: list[TokenRecord]) -> bytes:
     """Hashes what the model sees, so an id or a date in another column does not make a copy differ."""
     tokens = np.concatenate([record.tokens for record in records]).astype(np.uint32)
-    return hashlib.blake2b(tokens.tobytes() + records[0].identity, digest_size=8).digest()
+    images = "".join(span.image.digest for record in records for span in record.images).encode()
+    return hashlib.blake2b(tokens.tobytes() + records[0].identity + images, digest_size=8).digest()
 
 
 def _count(total: Counts, more: Counts) -> None:
@@ -118,16 +143,41 @@ def _count(total: Counts, more: Counts) -> None:
 def write_store(folder: Path, blocks: Iterable[Block], notes: list[str]) -> None:
     """Writes the blocks end to end. `notes` is written last, since reading the rows adds to it."""
     total, digests = Tally(), {name: hashlib.sha256() for name in FINGERPRINTED}
+    images, stamps = hashlib.sha256(), dict[str, Stamp]()
     for block in blocks:
         total.include(block)
-        for name in (*FINGERPRINTED, "lengths", "restated", "identities", "marks", "kept"):
+        for name in (*FINGERPRINTED, "lengths", "restated", "identities", "marks", "kept", "spans"):
             with (folder / name).open("ab") as file:
                 file.write(getattr(block, name))
         for name, digest in digests.items():
             digest.update(getattr(block, name))
-    fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
+        for name, content in block.contents.items():
+            (folder / name).write_bytes(content)
+        images.update(block.digests)
+        stamps |= block.stamps
+    parts = [*digests.values(), *[images] * bool(total.image_count)]
+    fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in parts)).hexdigest()
     summary = {"tally": asdict(total), "notes": notes, "fingerprint": fingerprint}
+    (folder / STAMPS).write_text(json.dumps(stamps))
     (folder / "summary.json").write_text(json.dumps(summary))
+
+
+def has_changed_images(folder: Path) -> bool:
+    """Returns whether an image file that the stored rows name has changed, gone or appeared."""
+    return any(stamp_of(path) != stamp for path, stamp in json.loads((folder / STAMPS).read_bytes()).items())
+
+
+class _Lines:
+    """A file with a line for each record, or an empty one."""
+
+    def __init__(self, path: Path) -> None:
+        self._text = _mapped(path, np.uint8)
+        self._ends = np.flatnonzero(self._text == ord("\n"))
+
+    def __getitem__(self, index: int) -> bytes:
+        if len(self._ends) == len(self._text):
+            return b""
+        return self._text[self._ends[index - 1] + 1 if index else 0 : self._ends[index]].tobytes()
 
 
 class Store(Tally):
@@ -145,8 +195,7 @@ class Store(Tally):
         self._kept = _mapped(folder / "kept", np.int64)
         self._tokens = _mapped(folder / "tokens", np.uint32)
         self.extras = _mapped(folder / "extras", np.uint8)
-        self._restated = _mapped(folder / "restated", np.uint8)
-        self._line_ends = np.flatnonzero(self._restated == ord("\n"))
+        self._folder, self._restated, self._spans = folder, _Lines(folder / "restated"), _Lines(folder / "spans")
         self._index = _mapped(folder / "index", np.int64).reshape(-1, 3)
         self.lengths = self._index[:, 0]
         self._ends = self._index[:, :2].cumsum(axis=0)
@@ -158,12 +207,15 @@ class Store(Tally):
         (token_end, extra_end), (token_count, extra_size, _) = self._ends[index], self._index[index]
         tokens = np.asarray(self._tokens[token_end - token_count : token_end])
         extra = self.extras[extra_end - extra_size : extra_end].tobytes()
-        return TokenRecord((tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT, extra, self._line(index))
+        ids, is_target = (tokens & ~TARGET_BIT).astype(np.int64), tokens >= TARGET_BIT
+        return TokenRecord(ids, is_target, extra, self._restated[index], images=self._images(index))
 
-    def _line(self, index: int) -> bytes:
-        if not len(self._line_ends):
-            return b""
-        return self._restated[self._line_ends[index - 1] + 1 if index else 0 : self._line_ends[index]].tobytes()
+    def _images(self, index: int) -> tuple[ImageSpan, ...]:
+        spans = []
+        for digest, width, height, path, start, length, settings, grid in json.loads(self._spans[index] or "[]"):
+            image = Image(digest, width, height, Path(path) if path else self._folder / digest)
+            spans.append(ImageSpan(image, start, length, settings, grid and tuple(grid)))
+        return tuple(spans)
 
     def row_numbers(self) -> NDArray[np.integer]:
         """Returns the number of the kept row that each record came from. A piece of a text counts as a row."""

@@ -10,7 +10,10 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from lorafit.data.chat.images import with_images
+from lorafit.data.chat.messages import read_messages
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_empty, is_media, spells_messages
+from lorafit.data.images import UnfitModel
 from lorafit.data.labels import USE_KTO, rating_column
 from lorafit.data.readers.listing import SPLIT_OF
 from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, leaves, words_in
@@ -23,6 +26,9 @@ BOOKKEEPING = {
     *("meta", "metadata", "info"),
 }
 PROSE_SPACES = 5
+WITHOUT = "to train without it, data.ignore_columns=[{:.50}]"
+SOUNDS = {"audio", "audios", "video", "videos"}
+ORIGINS = {"image_path", "image_file", "image_url", "image_name", "image_filename"}
 WITHOUT_EFFECT = {"parallel_tool_calls", "__index_level_0__"}
 CHOICES = {"choices", "options", "answer_choices", "endings"}
 ONE_OPTION = re.compile(r"(choice|option|ending)[ _]?[a-e\d]|(op|answer[ _]?)[a-e]|[a-d]")
@@ -65,10 +71,14 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
     read = {name.partition(".")[0] for name in row.used} | row.used
     unused = {name: value for name, value in row.values.items() if name not in read and not is_empty(value)}
     is_chat = not row.used.isdisjoint(fold(row.name(part) or "") for part in ("prompt", "messages", "chosen"))
+    if read.intersection(NAMES["images"]):  # Where the image came from is only a note beside it.
+        unused = {name: value for name, value in unused.items() if not (name in ORIGINS and isinstance(value, str))}
+    for name, value in unused.items() if strict else ():
+        is_mapped = name == fold(row.mapped.get("images", ""))
+        if is_mapped or ((is_chat or name in ("image", "images")) and is_media(name, value)):
+            raise _unseen_media(name, row)
     for name, value in list(unused.items()) if is_chat and strict else ():
-        without = f"to train without it, data.ignore_columns=[{name:.50}]"
-        if is_media(name, value):
-            raise BadRow(f"the row has {name:.50}, and lorafit trains on text; {without}")
+        without = WITHOUT.format(name)
         if problem := _changed_meaning(name, value, row):
             raise BadRow(f"{name:.50} is {value!s:.20}, {problem}; {without}")
         if _belongs_in_prompt(name, row):
@@ -78,6 +88,25 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
                 raise BadRow(f"the model would not see {name:.50}. To add it to the prompt, {fix}; {without}")
             del unused[name]
     return [name for name, value in unused.items() if _may_matter(name, value, row)]
+
+
+def refuse_images(row: Columns, strict: bool) -> None:
+    """Raises UnfitModel if a row, which has not been encoded, has an image for a model that takes none."""
+    for name in ("image", "images", fold(row.mapped.get("images", ""))) if strict else ():
+        if not is_empty(row.values.get(name)) and not isinstance(row.values[name], int | float):
+            raise _unseen_media(name, row)
+    for part in ("messages", *TEXT_OR_MESSAGES):
+        if isinstance(messages := row.peek(part), list):
+            with_images(row, read_messages(messages, part))
+
+
+def _unseen_media(name: str, row: Columns) -> BadRow:
+    without = WITHOUT.format(name)
+    if SOUNDS.intersection(words_in(name)):
+        return BadRow(f"the row has {name:.50}, and lorafit trains on text and images; {without}")
+    if row.reader.refusal:
+        return UnfitModel(f"the row has {name:.50}, and {row.reader.refusal}; or {without}")
+    return BadRow(f"the model would not see {name:.50}. To show it, set data.columns.images={name:.50}; {without}")
 
 
 def _changed_meaning(name: str, value: Any, row: Columns) -> str | None:

@@ -24,6 +24,7 @@ from lorafit.data.chat.template import Tools
 from lorafit.data.datum import Datum, token_ids
 from lorafit.data.prompts import render_prompt
 from lorafit.data.sft import render_row
+from lorafit.data.tokens import Tokens, images_in
 from lorafit.engine.arguments import Batch, check_count, check_number
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
@@ -68,7 +69,7 @@ class Policy:
         """As `Engine.render`, with this policy's chat template."""
         return render_row(self.renderer, row, self.settings.data.max_length, **settings)
 
-    def prompt(self, messages: Sequence[Message], tools: Tools | None = None) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Tools | None = None) -> Tokens:
         """As `Engine.prompt`, with this policy's chat template."""
         return render_prompt(self.renderer, messages, tools)
 
@@ -107,7 +108,7 @@ class Policy:
             entropy = [check_count("seed", seed, 0)]
         requests = []
         for number, prompt in enumerate(prompts):
-            tokens = token_ids(prompt, f"prompts[{number}]").tolist()
+            tokens = Tokens(token_ids(prompt, f"prompts[{number}]"), images_in(prompt))
             what_fits = max(min(rollout.max_new_tokens, room - len(tokens)), 1)
             request = Request(
                 tokens,

@@ -5,7 +5,7 @@ This runs in the caller's process. On the ranks, a wrong argument would end the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorafit.data.datum import Datum, Floats, check_vocabulary
+from lorafit.data.tokens import ImageSpan
 from lorafit.errors import InputError
+from lorafit.models.families.vision import Vision
+
+LOST_IMAGE = bytes([True] * 32)  # No one types so many image tokens in a row, and those that are sampled are targets.
 
 
 def check_number(name: str, value: Any, or_zero: bool = False) -> float:
@@ -37,6 +41,7 @@ class Batch:
     lengths: list[int]
     groups: list[int | None]
     inputs: dict[str, Floats]  # an entry for each target; the weights are among them
+    images: list[tuple[ImageSpan, ...]]  # each Datum's
 
     @classmethod
     def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int) -> "Batch":
@@ -54,13 +59,37 @@ class Batch:
         is_target = np.concatenate([datum.is_target for datum in data])
         inputs = {name: np.concatenate([datum.inputs[name] for datum in data]) for name in data[0].inputs}
         inputs["weights"] = np.concatenate([datum.weights for datum in data])[is_target]
-        return cls(tokens.astype(np.int32), is_target, list(map(len, data)), [datum.group for datum in data], inputs)
+        groups = [datum.group for datum in data]
+        return cls(tokens.astype(np.int32), is_target, list(map(len, data)), groups, inputs, _loaded_images(data))
 
     def data(self) -> list[Datum]:
         """The Datums with weight 1 on each target. Their own weights stay in `inputs`, for the loss."""
         ends = np.cumsum(self.lengths).tolist()
         places = [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
         return [
-            Datum(self.tokens[at], self.is_target[at], group=group)
-            for at, group in zip(places, self.groups, strict=True)
+            Datum(self.tokens[at], self.is_target[at], group=group, images=images)
+            for at, group, images in zip(places, self.groups, self.images, strict=True)
         ]
+
+
+def _loaded_images(data: Sequence[Datum]) -> list[tuple[ImageSpan, ...]]:
+    """Reads each distinct image once, so that it is also sent once."""
+    loaded = {image: image.loaded() for image in {span.image for datum in data for span in datum.images}}
+    return [tuple(replace(span, image=loaded[span.image]) for span in datum.images) for datum in data]
+
+
+def check_images(data: Sequence[Datum], vision: Vision | None) -> None:
+    """Refuses images that this model cannot take, and a Datum that has lost the images whose tokens it holds."""
+    for number, datum in enumerate(data):
+        if vision is None:
+            if datum.images:
+                raise InputError(f"data[{number}]: has images, and lorafit cannot show this model any")
+            continue
+        is_image_token = datum.tokens == vision.token_id
+        if not all(is_image_token[span.start : span.stop].any() for span in datum.images):
+            raise InputError(f"data[{number}]: an image's span has none of this model's image tokens; render it again")
+        if not datum.images and LOST_IMAGE in (is_image_token & ~datum.is_target).tobytes():
+            raise InputError(
+                f"data[{number}]: has an image's tokens, and not the image. Give Datum `images=` from the Datum or "
+                "the prompt that the tokens came from."
+            )

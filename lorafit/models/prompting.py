@@ -32,6 +32,7 @@ class Prompting(BaseModel):
     untrained: list[str] = []  # added tokens that the base cannot learn to write, so they are trained as text
     replaced: dict[str, str] = {}  # untrained ends of turn, each with the token that stands in for it
     plain_text: bool = False  # every token was trained on, as in documents
+    image_kwargs: dict[str, Any] = {}  # the image processor's, with the default bound on the pixels
     quantize: Literal["nf4", "fp8"] | None = None
     quantize_experts: bool = False
     revision: str | None = None  # the base's commit on the hub

@@ -1,17 +1,39 @@
 """Where in the checkpoint each of the model's tensors comes from. transformers renames some and stacks others."""
 
+import threading
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from functools import partial
 from operator import getitem
+from typing import Any
 
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from lorafit.errors import InputError
+from lorafit.models.families import VISION
 from lorafit.models.weights import Sliceable, Weights, by_expert
+
+
+def parameters_on_meta() -> AbstractContextManager[object]:
+    """A model that this thread builds here has no weights. Its buffers are real, as no checkpoint holds RoPE's."""
+    builder = threading.get_ident()
+
+    def on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        is_left = parameter.is_meta or threading.get_ident() != builder
+        return parameter if is_left else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
+
+
+def model_class(config: Any) -> Any:
+    """Return the auto class that builds this model with its head. Qwen3-VL has no class for text alone."""
+    sees_only = config.model_type in VISION and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if sees_only else AutoModelForCausalLM
 
 
 class Sources:

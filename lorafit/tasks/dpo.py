@@ -33,9 +33,11 @@ def train(run: Run) -> None:
         data = as_data(run, pairs)
         if LOSS_ON_THE_RANKS and run.engine.packing:  # only with packing can a micro-batch hold both sides
             sft_weights = [dpo.sft_weight / sum(pair.chosen.target_count for pair in pairs), 0] * len(pairs)
+            totals = zip(reference.flatten().tolist(), sft_weights, strict=True)
+            inputs = [{"reference_sum": total, "sft_weights": sft} for total, sft in totals]
             data = [
-                Datum(side.tokens, side.weights / len(pairs), {"reference_sum": total, "sft_weights": sft}, side.group)
-                for side, total, sft in zip(data, reference.flatten().tolist(), sft_weights, strict=True)
+                Datum(side.tokens, side.weights / len(pairs), own, side.group, images=side.images)
+                for side, own in zip(data, inputs, strict=True)
             ]
             run.adapter.forward_backward(
                 data, "dpo", beta=dpo.beta, variant=dpo.loss, label_smoothing=dpo.label_smoothing
@@ -91,7 +93,7 @@ def held_out_reference(run: Run) -> Tensor:
 def as_data(run: Run, pairs: Sequence[Pair]) -> list[Datum]:
     """The two sides of a pair share a group, which keeps them in one micro-batch where their prompt is run once."""
     return [
-        Datum(side.tokens, side.is_target, group=number if run.engine.packing else None)
+        Datum(side.tokens, side.is_target, group=number if run.engine.packing else None, images=side.images)
         for number, pair in enumerate(pairs)
         for side in pair.sides
     ]

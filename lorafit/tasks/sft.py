@@ -16,7 +16,7 @@ def train(run: Run) -> None:
         examples = run.take_rows()
         # The loss is a weighted sum, so these weights make it the mean over all the step's target tokens.
         targets = sum(example.target_count for example in examples)
-        data = [Datum(example.tokens, example.is_target / targets) for example in examples]
+        data = [Datum(example.tokens, example.is_target / targets, images=example.images) for example in examples]
         run.adapter.forward_backward(data, "cross_entropy")
         run.take_step(tokens=sum(map(len, data)))
 

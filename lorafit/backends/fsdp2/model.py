@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from lorafit.adapters.peft_config import EXPERT_NAMES
@@ -17,8 +16,9 @@ from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear,
 from lorafit.backends.trainer import describe
 from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
+from lorafit.models.families import VISION
 from lorafit.models.files import has_weights
-from lorafit.models.sources import Sources
+from lorafit.models.sources import Sources, model_class, parameters_on_meta
 from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
 from lorafit.models.weights import STACKS, Weights, base_tensors
 from lorafit.plan.planner import Survey
@@ -35,16 +35,16 @@ type Ours = dict[ShardedLinear | ShardedExperts, list[Projection]]
 def empty_model(
     folder: Path | str, dtype: torch.dtype, trust_remote_code: bool, revision: str | None = None
 ) -> PreTrainedModel:
-    """Build the model with parameters on the meta device. Buffers are real, as no checkpoint holds RoPE's."""
+    """Build the model with parameters on the meta device."""
     try:
         config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise InputError(f"model.path: transformers cannot read it (see model.trust_remote_code): {error}") from error
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code and config.model_type not in VISION:
         raise InputError(f"model.path: transformers has no causal language model of type {config.model_type}.")
-    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    with parameters_on_meta():
+        model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     _drop_other_modalities(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ()):
@@ -78,12 +78,8 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-
 def _drop_other_modalities(model: PreTrainedModel) -> None:
-    """Vision and audio towers sit beside the text decoder, and text never enters them."""
+    """Vision and audio towers sit beside the text decoder. Images go through the ImageEncoder's own."""
     decoder = model.get_decoder()
     if model.config.get_text_config() is model.config or decoder in (model, model.base_model):
         return

@@ -11,6 +11,7 @@ from lorafit.backends.fsdp2.layers import copy_to_tp_region
 from lorafit.backends.protocol import DevicePack
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention, sink_attention
+from lorafit.kernels.block_attention import with_blocks
 from lorafit.kernels.logprobs import Logprobs, Softmax, token_logprobs
 
 ATTENTION = "lorafit"
@@ -36,9 +37,12 @@ class LogprobModel(nn.Module):
         elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # sdpa would skip the cap
 
-    def forward(self, pack: DevicePack, temperature: float, entropy: bool, softmax: Softmax) -> Logprobs:
+    def forward(
+        self, pack: DevicePack, inputs: dict[str, Any], temperature: float, entropy: bool, softmax: Softmax
+    ) -> Logprobs:
+        """`inputs` are further keywords for the model, which images need."""
         layout = {"position_ids": pack.positions[None], "runs": pack.runs} if self.packed else {}
-        logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout).logits
+        logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout | inputs).logits
         if not self._hidden:
             raise InputError(f"model.path: {self.model.config.model_type} makes its logits without calling its head.")
         if self._probe is None:
@@ -92,7 +96,10 @@ def packed_attention(
     scale = settings.get("scaling") or q.shape[-1] ** -0.5
     if (sinks := settings.get("s_aux")) is not None:
         return sink_attention(q, k, v, settings["runs"], sinks.float(), scale, window)[None], None
-    return attention(q, k, v, settings["runs"], scale, window)[None], None
+    out = attention(q, k, v, settings["runs"], scale, window)
+    if settings.get("blocks_in") == "all" or (settings.get("blocks_in") == "sliding" and window):
+        out = with_blocks(out, q, k, v, settings["blocks"], scale, window)
+    return out[None], None
 
 
 def _scale_and_cap(logits: Tensor, family: str) -> tuple[float, float | None]:

@@ -23,10 +23,13 @@ from lorafit.backends.fsdp2.layers import Meshes, ShardedExperts, ShardedLinear,
 from lorafit.backends.fsdp2.model import decoder_layers, empty_model, replace_layers, why_not_packed
 from lorafit.backends.fsdp2.scorer import LogprobModel
 from lorafit.backends.host_copy import Holders
+from lorafit.backends.image_inputs import features_in, token_types
 from lorafit.backends.lora import LoraLinear
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.config.engine import RecomputeConfig
+from lorafit.data.tokens import feature_runs
+from lorafit.kernels.block_attention import find_blocks
 from lorafit.kernels.compile import compiled
 from lorafit.models.files import model_folder
 from lorafit.models.sources import Sources
@@ -66,11 +69,27 @@ class FSDP2Trainer(Trainer):
 
     def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
         for pack in packs:
-            with self.recompute.forward_context():
-                logprobs, entropies = self.scorer(pack, temperature, entropy, self.softmax)
+            with self._showing_images(pack) as inputs, self.recompute.forward_context():
+                logprobs, entropies = self.scorer(pack, inputs, temperature, entropy, self.softmax)
             loss = finish(pack, logprobs, entropies)
             if torch.is_grad_enabled():
                 loss.backward()
+
+    @contextmanager
+    def _showing_images(self, pack: DevicePack) -> Iterator[dict[str, Any]]:
+        """In this context the model sees the pack's images. It yields further keywords for the forward pass."""
+        if (features := self.image_features(pack)) is None:
+            yield {}
+            return
+        vision, host = self.images.vision, pack.host
+        inputs: dict[str, Any] = {"position_ids": pack.positions[:, None]} if vision.has_grid else {}
+        if not self.packing:
+            inputs |= token_types(vision, pack.tokens[None], features)
+        elif vision.bidirectional:
+            rows = [rows for span in host.images for rows in feature_runs(host.tokens, span, vision.token_id)]
+            inputs |= {"blocks": find_blocks(host.runs, rows, self.world.device), "blocks_in": vision.bidirectional}
+        with features_in(self.scorer.model, features):
+            yield inputs
 
     @contextmanager
     def readable(self, linears: Sequence[LoraLinear]) -> Iterator[None]:

@@ -28,6 +28,8 @@ from lorafit.kernels.pointwise import rotate
 from lorafit.models.families import spec as specs
 from lorafit.models.families.spec import Latent
 
+MROPE_SECTION = (11, 11, 10)  # Qwen3.5's, if its config.json has none
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -37,6 +39,7 @@ class Rope:
     amplitude: float
     softmax_scale: float
     dtype: torch.dtype
+    axes: Tensor  # under M-RoPE, which of a token's three positions each frequency takes
 
     @classmethod
     def of(cls, build: BuildContext) -> "Rope":
@@ -54,10 +57,15 @@ class Rope:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
             if latent and settings["factor"] > 1:  # DeepSeek's YaRN also sharpens the softmax
                 scale *= (1 + 0.1 * (settings.get("mscale_all_dim") or 0) * math.log(settings["factor"])) ** 2
-        return cls(frequencies.to(build.device), amplitude, scale, build.dtype)
+        axes = torch.zeros(len(frequencies), dtype=torch.int64)
+        for axis, count in enumerate(settings.get("mrope_section", MROPE_SECTION)[1:], 1):
+            axes[axis : 3 * count : 3] = axis
+        return cls(frequencies.to(build.device), amplitude, scale, build.dtype, axes.to(build.device))
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None].float() * self.frequencies
+        """`positions` is [tokens], or M-RoPE's [3, tokens]."""
+        by_frequency = positions[:, None] if positions.ndim == 1 else positions.T.index_select(1, self.axes)
+        angles = by_frequency.float() * self.frequencies
         return (angles.cos() * self.amplitude).to(self.dtype), (angles.sin() * self.amplitude).to(self.dtype)
 
 

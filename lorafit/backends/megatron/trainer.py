@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lorafit.backends.activations import HostOffload
 from lorafit.backends.graphs import GraphError, Graphs, Layers
 from lorafit.backends.host_copy import Holders
+from lorafit.backends.image_inputs import with_features
 from lorafit.backends.lora import LoraLinear
 from lorafit.backends.megatron.attention import PackParams, Rope
 from lorafit.backends.megatron.collectives import enter_tensor_region
@@ -137,6 +138,8 @@ class MegatronTrainer(Trainer):
         plan, adapter = self.graph_plan, self.active
         if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens or adapter.spec.dropout:
             return layers(pack)
+        if pack.host.images:  # a recording has no place for features
+            return layers(pack)
         self._graphs = self._graphs or Graphs(plan.pool_bytes, self.world.device)
         try:
             return self._graphs.run(layers, pack, adapter)
@@ -149,9 +152,13 @@ class MegatronTrainer(Trainer):
     def _hidden(self, pack: DevicePack, frozen: list[nn.Module]) -> Tensor:
         """Compute this stage's output for this rank's tokens, [tokens, 1, hidden]."""
         mine = share(len(pack.tokens), self.build.groups.cp)
-        params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[mine]), pack.runs))
+        params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[..., mine]), pack.runs))
         tokens, decoder = pack.tokens[None, mine], self.model.decoder
-        hidden = self.model.embedding(tokens, None) if self.model.pre_process else decoder.input_tensor
+        hidden = (
+            self._with_images(self.model.embedding(tokens, None), pack)
+            if self.model.pre_process
+            else decoder.input_tensor
+        )
         if frozen:
             hidden = _Frozen.apply(hidden, frozen, {"packed_seq_params": params})
         decoder.set_input_tensor(hidden)  # where a later pipeline stage looks for its input
@@ -164,9 +171,9 @@ class MegatronTrainer(Trainer):
         """Compute what `_hidden` does, but without the last norm, which is tiled with the head."""
         mine, tiles = share(len(pack.tokens), self.build.groups.cp), cut_into_tiles(pack, self.build)
         add_gradients = self.active.flat.add_gradients if self.active else lambda: None
-        tiled = TiledPack(tiles, *self.rope.tables(pack.positions[mine]), pack.runs, add_gradients)
+        tiled = TiledPack(tiles, *self.rope.tables(pack.positions[..., mine]), pack.runs, add_gradients)
         if self.model.pre_process:
-            hidden = tiled_embedding(self.model.embedding, pack.tokens[mine], tiles)
+            hidden = self._with_images(tiled_embedding(self.model.embedding, pack.tokens[mine], tiles), pack)
         else:
             hidden = self.model.decoder.input_tensor
             self.model.decoder.set_input_tensor(None)
@@ -176,6 +183,13 @@ class MegatronTrainer(Trainer):
             for layer in self._tiled:
                 hidden, _ = layer(hidden, pack=tiled)
         return hidden
+
+    def _with_images(self, embedded: Tensor, pack: DevicePack) -> Tensor:
+        """Put the features of the pack's images into this rank's run of the embedded tokens."""
+        groups = self.build.groups
+        first = share(len(pack.tokens), groups.cp).start + self.plan.layout.sequence * groups.tp.rank() * len(embedded)
+        features = self.image_features(pack, slice(first, first + len(embedded)))
+        return embedded if features is None else with_features(embedded, features)
 
     def _offload_saved(self) -> AbstractContextManager[None]:
         if self.offload is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lorafit.data.chat.messages import ROLE_OF, Message, is_reply, read_messages, read_tools, with_reasoning
-from lorafit.data.columns import HOW_TO_MAP, NAMES, Columns
+from lorafit.data.columns import CAPTIONS, HOW_TO_MAP, NAMES, Columns
 from lorafit.data.row import BadRow, EmptyReply, as_structure, as_text, fold, is_blank
 
 USUAL_REPLY = {"prompt": "completion", "instruction": "output", "input": "output", "question": "answer"}
@@ -48,10 +48,10 @@ def read_conversation(row: Columns, shape: str) -> Conversation:
         if not (messages := read_messages(value, column)):
             raise BadRow(f"{column} is empty")
         return with_settings(row, messages)
-    text = _user_text(row, column)
+    text = "" if is_blank(value) and row.images() else _user_text(row, column)
     messages = read_formatted_prompt(text) or [{"role": "user", "content": text}]
     conversation = with_settings(row, [*_history(row), *messages])
-    is_whole_prompt = conversation.messages == messages and not conversation.tools
+    is_whole_prompt = conversation.messages == messages and not conversation.tools and not row.images()
     return replace(conversation, written=text) if is_whole_prompt else conversation
 
 
@@ -131,13 +131,15 @@ def _reply_column(row: Columns) -> str:
     if "completion" in row.mapped:
         return row.mapped["completion"]
     prompt = row.name("prompt") or ""
-    found = [name for name in NAMES["completion"] if row.name("completion", [name])]
+    names = [*NAMES["completion"], *CAPTIONS * row.is_image_alone()]
+    found = [name for name in names if row.name("completion", [name])]
     if USUAL_REPLY.get(fold(prompt)) in found:
         return USUAL_REPLY[fold(prompt)]
     if len(found) > 1:
         raise BadRow(f"{' or '.join(found)} could be the reply; say which with data.columns.completion={found[0]}")
     if not found and row.at("extra_info.answer") is None:  # where verl's rows keep it
-        raise BadRow(f"{prompt} has no reply, such as completion or answer; the row has {row.listed()}. {HOW_TO_MAP}")
+        asked = prompt or "the image"
+        raise BadRow(f"{asked} has no reply, such as completion or answer; the row has {row.listed()}. {HOW_TO_MAP}")
     return found[0] if found else "extra_info.answer"
 
 

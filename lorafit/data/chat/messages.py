@@ -5,7 +5,9 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
+from lorafit.data.chat.images import MARK
 from lorafit.data.columns import folded_keys, is_media
+from lorafit.data.images import SOURCE_KEYS
 from lorafit.data.row import BadRow, WrittenNumber, as_structure, as_text, fold, is_blank
 
 type Message = dict[str, Any]  # role, content, maybe others of STANDARD_KEYS, and any that we do not know
@@ -23,7 +25,10 @@ TRAIN_FLAGS = dict.fromkeys(
     ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable", "learn"), True
 ) | {"masked": False}
 FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-STANDARD_KEYS = {"role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "thinking", "weight"}
+STANDARD_KEYS = {
+    "role", "content", "images", "name", "tool_call_id", "tool_calls", "reasoning_content", "thinking", "weight",
+}  # fmt: skip
+IMAGE_PARTS = ("image", "image_url", "input_image")
 READ_KEYS = {*STANDARD_KEYS, *REASONING, *TRAIN_FLAGS, "from", "value", "function_call"}
 
 
@@ -74,8 +79,13 @@ def _read_message(fields: dict[str, Any]) -> Message:
         raise BadRow(f"only the assistant makes tool calls, not the {role}")
     if role == "tool" and isinstance(content, dict):
         content = _as_json(content)
-    text, reasoning = _read_content("" if content is None and calls else content)
+    text, reasoning, images = _read_content("" if content is None and calls else content)
     message: Message = {"role": role, "content": text}
+    if not is_blank(beside := fields.get("images")):  # as Ollama has them
+        images += beside if isinstance(beside, list) else [beside]
+    if images and role == "assistant":
+        raise BadRow("it has an image, and the assistant writes only text")
+    message |= {"images": images} if images else {}
     message |= {key: as_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
     if calls:
         message["tool_calls"] = _read_calls(calls)
@@ -86,25 +96,31 @@ def _read_message(fields: dict[str, Any]) -> Message:
         message["weight"] = int(_is_trained(flags))
     elif any(_flag(value) == TRAIN_FLAGS[key] for key, value in flags.items()):
         message["weight"] = 1  # Only replies are trained on, so this gives a warning.
-    if media := next((key for key, value in fields.items() if is_media(key, value)), None):
-        raise BadRow(f"it has {media:.50}, and lorafit trains on text")
+    if media := next((key for key, value in fields.items() if key not in READ_KEYS and is_media(key, value)), None):
+        raise BadRow(f"it has {media:.50}; lorafit trains on text, and on images in parts or in `images`")
     # A template may read keys of its own, as transformers would pass them.
     return message | {key: value for key, value in fields.items() if key not in READ_KEYS and not is_blank(value)}
 
 
-def _read_content(content: Any) -> tuple[str, str]:
-    """Returns the text and the reasoning of a string or a list of parts."""
-    text, reasoning = "", ""
+def _read_content(content: Any) -> tuple[str, str, list[Any]]:
+    """Returns the text, the reasoning and the images of a string or a list of parts. An image is not read yet.
+
+    An image is None where its part only keeps a place for one of the row's column.
+    """
+    texts, reasoning, images = [""], "", []
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
-            text += as_text(part, "its content")
-        elif (kind := part.get("type", "text")) in ("text", "input_text", "output_text"):
-            text += as_text(part.get("text"), "the text of each part")
+            texts[-1] += as_text(part, "its content")
+        elif (kind := part.get("type") or ("image" if part.get("image") else "text")) in IMAGE_PARTS:
+            images.append(next((part[key] for key in SOURCE_KEYS if not is_blank(part.get(key))), None))
+            texts.append("")
+        elif kind in ("text", "input_text", "output_text"):
+            texts[-1] += as_text(part.get("text"), "the text of each part")
         elif kind in REASONING:
             reasoning += as_text(part.get(kind, part.get("text")), "the text of each part")
         else:
-            raise BadRow(f"it has a part of type {reprlib.repr(kind)}; lorafit trains on text")
-    return text, reasoning
+            raise BadRow(f"it has a part of type {reprlib.repr(kind)}; lorafit trains on text and images")
+    return MARK.join(text.replace(MARK, "") for text in texts) if images else texts[0], reasoning, images
 
 
 def _as_json(value: Any) -> str:

@@ -12,6 +12,7 @@ from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import HELLO, ChatTemplate
 from lorafit.models.files import fetched_folder, has_weights, pinned_revision, read_config
+from lorafit.models.image_processor import image_settings
 from lorafit.models.prompting import PROMPTING_FILE, Prompting
 from lorafit.models.tokenizer import PLAIN_TEMPLATE, Tokenizer, adds_bos, generation_stop_ids, stated_template
 
@@ -45,6 +46,7 @@ def completed(stored: Prompting, model: ModelConfig, tokenizer: Tokenizer | None
     prompting = stored.but(quantize=model.quantize, quantize_experts=model.quantize_experts, revision=revision)
     if tokenizer is None:
         return prompting.but(stop_ids=stored.stop_ids or generation_stop_ids(model))
+    prompting = prompting.but(image_kwargs=image_settings(model, stored.image_kwargs))
     if stated := stated_template(model):
         prompting = prompting.but(chat_template=stated, stop_ids=[], replaced={})
     template = prompting.chat_template or tokenizer.chat_template or BOS * adds_bos(tokenizer) + PLAIN_TEMPLATE

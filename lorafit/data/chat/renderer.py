@@ -15,13 +15,18 @@ from numpy.typing import NDArray
 from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.data.chat.conversation import Conversation
+from lorafit.data.chat.images import MARK, images_of
 from lorafit.data.chat.messages import Message, map_strings
 from lorafit.data.chat.prompting import completed, new_prompting
 from lorafit.data.chat.template import HELLO, ChatTemplate, any_of
 from lorafit.data.chat.turns import Rendered, ServedTurn, render_turns, served_prompt
 from lorafit.data.row import BadRow
+from lorafit.data.tokens import ImageSpan, Tokens
 from lorafit.errors import InputError
+from lorafit.models.families import read_vision, takes_no_images
 from lorafit.models.files import read_config
+from lorafit.models.image import Image
+from lorafit.models.image_processor import Expansion, ImageProcessor, published_settings
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 
@@ -73,6 +78,24 @@ class ChatTokens(NamedTuple):
     is_target: NDArray[np.bool_]
     turns: int  # how many replies it trains on
     omitted: list[str]  # what the template leaves out of the conversation
+    images: tuple[ImageSpan, ...] = ()
+
+    def as_tokens(self) -> Tokens:
+        return Tokens(self.tokens, self.images)
+
+
+class _Place(NamedTuple):
+    """An image in a text."""
+
+    image: Image
+    expansion: Expansion
+    mark: int  # where its mark stood
+    start: int  # where its expansion starts, once all the marks are expanded
+
+
+def _moved(at: int, places: Sequence[_Place]) -> int:
+    """Returns where a character lies once the marks before it are expanded."""
+    return at + sum(len(place.expansion.text) - 1 for place in places if place.mark < at)
 
 
 class Renderer:
@@ -82,6 +105,7 @@ class Renderer:
         config = read_config(model.path, model.revision)
         self.vocab_size: int | None = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
         self.model, self.tokenizer, self.prompting = model, tokenizer, prompting
+        self.vision = read_vision(config)
 
     @classmethod
     def new(cls, config: Config | EngineSettings) -> "Renderer":
@@ -98,7 +122,7 @@ class Renderer:
         """Returns what the model is served before it writes the conversation's next message."""
         prompt = self._as_formatted(conversation)
         turn = ServedTurn(prompt) if prompt else served_prompt(self.template, self._escaped(conversation, as_text))
-        return self._encode_chat(Rendered.of(turn), as_text)
+        return self._encode_chat(Rendered.of(turn), as_text, images_of(conversation.messages))
 
     def examples(
         self, conversation: Conversation, turns: Sequence[int], as_text: AsText = "auto", apart: bool = False
@@ -114,7 +138,45 @@ class Renderer:
             texts = iter([Rendered.of(ServedTurn(prompt, reply["content"].removeprefix(begun) + end))])
         else:
             texts = render_turns(self.template, escaped, turns, apart)
-        return (self._encode_chat(rendered, as_text) for rendered in texts)
+        images = images_of(messages)
+        return (self._encode_chat(rendered, as_text, images) for rendered in texts)
+
+    def encode(self, text: str, images: Sequence[Image] = (), after: str = "") -> Tokens:
+        """Tokenises the end of what `template.render` gave for escaped messages that hold these images.
+
+        `after` is the token before it, since a tokenizer may add or strip a space at the start of a text.
+        """
+        images = images[len(images) - text.count(MARK) :] if images else ()
+        text, places = self._expanded(after + text, images)
+        tokens, offsets = self._arrays(self.escaper.encode(text))
+        return Tokens(tokens, self._spans(places, offsets))[int(np.count_nonzero(offsets[:, 0] < len(after))) :]
+
+    def image_tokens(self, image: Image) -> Tokens:
+        """Returns the tokens of one image's span. Any that the chat template writes around an image are not in it."""
+        if self.image_refusal:
+            raise InputError(f"model.path: {self.image_refusal}")
+        try:
+            tokens = self.encode(MARK, [image])
+        except BadRow as error:
+            raise InputError(str(error)) from None
+        return tokens[tokens.images[0].start : tokens.images[0].stop]
+
+    @cached_property
+    def image_refusal(self) -> str | None:
+        """Why this model cannot be shown an image, if it cannot."""
+        if self.vision is None:
+            return takes_no_images(read_config(self.model.path, self.model.revision))
+        if self.tokenizer is None or published_settings(self.model) is None:
+            return f"{self.model.path} lacks its tokenizer or its preprocessor_config.json; copy them there"
+        return None
+
+    def image_notes(self, spans: Sequence[ImageSpan]) -> list[str]:
+        """Says so if the default bound on the pixels, which the user did not choose, has shrunk one of these images."""
+        if not (spans and self.vision and self.vision.pixels_per_token) or self.model.image_kwargs:
+            return []
+        most = self.prompting.image_kwargs["size"]["longest_edge"]
+        note = f"an image is scaled down to {most:,} pixels; model.image_kwargs.max_pixels sets another bound"
+        return [note] * any(span.image.width * span.image.height > most for span in spans)
 
     def text(self, text: str, as_text: AsText = False) -> tuple[Ids, Ids]:
         """Returns the ids from BOS on, and each token's start and end in the text. An added token has no length."""
@@ -149,7 +211,8 @@ class Renderer:
             return [self.vocab_size]
         unrelated = {"date", "stop", "plain_text", "quantize", "quantize_experts", "revision"}
         prompting = self.prompting.model_dump(exclude=unrelated)
-        return [self.vocab_size, self._backend.to_str(), self.tokenizer.special_tokens_map, prompting]
+        images = [published_settings(self.model), self.model.image_kwargs]
+        return [self.vocab_size, self._backend.to_str(), self.tokenizer.special_tokens_map, prompting, images]
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -158,7 +221,8 @@ class Renderer:
                 f"model.path: {self.model.path} has no tokenizer (tokenizer.json), so only rows of input_ids and "
                 "labels can be used, not text or messages. Copy the tokenizer's files into the model's folder."
             )
-        return ChatTemplate(self.tokenizer, self.prompting)
+        placeholder = self.tokenizer.convert_ids_to_tokens(self.vision.placeholder_id) if self.vision else None
+        return ChatTemplate(self.tokenizer, self.prompting, placeholder)
 
     @cached_property
     def escaper(self) -> SpecialTokenEscaper:
@@ -178,6 +242,10 @@ class Renderer:
         """Escapes every message, so that no mention of a token can pass for the end of a turn."""
         escape = partial(self.escape, as_text=as_text)
         messages, tools = map_strings([conversation.messages, conversation.tools], escape)
+        if self.template.placeholder in self.template.special_tokens and images_of(messages):
+            # vLLM finds an image's place by its placeholder, so one that is typed stays text.
+            hide = partial(self.escaper.hide, tokens=any_of([self.template.placeholder]))
+            messages, tools = map_strings([messages, tools], hide)
         return replace(conversation, messages=messages, tools=tools)
 
     def _ended_once(self, reply: Message) -> Message:
@@ -202,16 +270,52 @@ class Renderer:
             return None
         return bos + text if self.template.sample(HELLO).startswith(bos) and not text.startswith(bos) else text
 
-    def _encode_chat(self, rendered: Rendered, as_text: AsText) -> ChatTokens:
+    def _encode_chat(self, rendered: Rendered, as_text: AsText, images: Sequence[Image]) -> ChatTokens:
+        """The text may end before the conversation does, and then holds only the first of the images."""
         text = rendered.text if as_text else self.escaper.reveal(rendered.text)
         if self.prompting.untrained:
             text = self._with_targets_spelt_out(text, rendered)
-        tokens, offsets = self._encode_as_served(text, [start for start, _ in rendered.spans])
+        text, places = self._expanded(text, images)
+        replies = [(_moved(start, places), _moved(end, places)) for start, end in rendered.spans]
+        tokens, offsets = self._encode_as_served(text, [start for start, _ in replies])
         is_target = np.zeros(len(tokens), dtype=bool)
         starts, ends = np.ascontiguousarray(offsets.T)
-        for start, end in rendered.spans:
+        for start, end in replies:
             is_target[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
-        return ChatTokens(tokens, is_target, len(rendered.spans), list(dict.fromkeys(rendered.omitted)))
+        omitted = list(dict.fromkeys(rendered.omitted))
+        return ChatTokens(tokens, is_target, len(replies), omitted, self._spans(places, offsets))
+
+    def _expanded(self, text: str, images: Sequence[Image]) -> tuple[str, list[_Place]]:
+        """Puts what the processor writes for each image in the place of its mark."""
+        if not images:
+            return text, []
+        first, *rest = text.split(MARK, len(images))
+        pieces, places, mark, start = [first], [], len(first), len(first)
+        for image, following in zip(images, rest, strict=False):
+            try:
+                expansion = self._processor.expansion(image.width, image.height)
+            except ValueError as error:
+                raise BadRow(f"the processor refuses an image of {image.width}x{image.height}: {error}") from None
+            places.append(_Place(image, expansion, mark, start))
+            pieces += [expansion.text, following]
+            mark, start = mark + 1 + len(following), start + len(expansion.text) + len(following)
+        return "".join(pieces), places
+
+    def _spans(self, places: Sequence[_Place], offsets: Ids) -> tuple[ImageSpan, ...]:
+        """An image's margin stays outside its span, since the line breaks in it may join a neighbour's in one token."""
+        if not (places and self.vision):
+            return ()
+        settings, margin = json.dumps(self.prompting.image_kwargs, sort_keys=True), len(self.vision.margin)
+        starts, spans = np.ascontiguousarray(offsets[:, 0]), []
+        for image, (text, grid), _, start in places:
+            first, stop = starts.searchsorted([start + margin, start + len(text) - margin]).tolist()
+            spans.append(ImageSpan(image, first, stop - first, settings, grid))
+        return tuple(spans)
+
+    @cached_property
+    def _processor(self) -> ImageProcessor:
+        assert self.vision is not None
+        return ImageProcessor(self.model, self.vision, self.prompting.image_kwargs)
 
     def _with_targets_spelt_out(self, text: str, rendered: Rendered) -> str:
         places = [0, *chain.from_iterable(rendered.spans), len(text)]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from lorafit.data.chat.messages import Message
+from lorafit.data.chat.images import MARK, as_parts, images_of
+from lorafit.data.chat.messages import Message, map_strings
 from lorafit.data.row import BadRow
 from lorafit.errors import InputError
 from lorafit.models.prompting import Prompting
@@ -36,6 +37,7 @@ OUR_ARGUMENTS = {
     "continue_final_message", "return_assistant_tokens_mask",
 }  # fmt: skip
 HELLO, SYSTEM = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
+TYPED = "\U0010fffc"  # stands in for a placeholder that a message spells, while the template's own are found
 IN_ASCII_JSON = re.compile(r"\\udbc0\\udc[0-9a-f]{2}")
 
 
@@ -132,8 +134,9 @@ class UnfitTemplate(BadRow):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
-        self.tokenizer, self.variables = tokenizer, prompting.chat_template_kwargs
+    def __init__(self, tokenizer: Tokenizer, prompting: Prompting, placeholder: str | None = None) -> None:
+        """`placeholder` is the token that the template writes for an image."""
+        self.tokenizer, self.variables, self.placeholder = tokenizer, prompting.chat_template_kwargs, placeholder
         if taken := OUR_ARGUMENTS & self.variables.keys():
             raise InputError(f"model.chat_template_kwargs: lorafit sets {', '.join(sorted(taken))} itself; remove it")
         self._sources = prompting.chat_template or ""
@@ -151,7 +154,12 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Tools, as_prompt: bool = False, variables: Variables | None = None
     ) -> str:
-        """With `as_prompt`, the text ends where the assistant begins to write. `variables` override the model's."""
+        """With `as_prompt`, the text ends where the assistant begins to write. `variables` override the model's.
+
+        The text has a MARK for each image, which `Renderer.encode` expands.
+        """
+        if count := len(images_of(messages)):
+            return self._render_with_images(messages, tools, as_prompt, variables, count)
         if variables and (taken := OUR_ARGUMENTS & variables.keys()):
             raise BadRow(f"chat_template_kwargs: lorafit sets {', '.join(sorted(taken))} itself; remove it")
         settings = {**self.variables, **(variables or {}), "add_generation_prompt": as_prompt}
@@ -209,6 +217,18 @@ class ChatTemplate:
         after = self.sample(QUESTION, as_prompt=True).partition(NEXT)[2]
         return after.removesuffix(self.thought_tags.lead_of(after)).strip()
 
+    def _render_with_images(
+        self, messages: Sequence[Message], tools: Tools, as_prompt: bool, variables: Variables | None, count: int
+    ) -> str:
+        if (placeholder := self.placeholder) is None:
+            raise BadRow("the conversation has an image, and the model takes none")
+        parts = [as_parts(message) for message in messages]
+        parts, tools = map_strings([parts, tools], lambda text: text.replace(placeholder, TYPED))
+        text = self.render(parts, tools, as_prompt, variables).replace(MARK, "")
+        if (written := text.count(placeholder)) != count:
+            raise UnfitTemplate(f"writes {placeholder} {written} times for {count} images")
+        return text.replace(placeholder, MARK).replace(TYPED, placeholder)
+
     def _apply(self, messages: Sequence[Message], tools: Tools, settings: Variables) -> str:
         source = self.source(tools)
         try:
@@ -236,6 +256,8 @@ class ChatTemplate:
 
 
 def _with_parts(message: Message) -> Message:
+    if isinstance(message["content"], list):
+        return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

@@ -14,7 +14,6 @@ from lorafit.errors import InputError
 type Convert = Callable[[Any], Any]
 
 BATCH_ROWS = 64
-MEDIA = Unreadable("it has images, sound or video; lorafit trains on text")
 
 
 def read_parquet_rows(path: Path) -> Iterator[Row]:
@@ -60,8 +59,6 @@ def _value_converter(kind: Any) -> Convert | None:
         return lambda value: float(str(np.float32(value)))
     if pyarrow.types.is_struct(kind):
         converters = {field.name: _converter(field.type) for field in kind}
-        if converters.keys() == {"bytes", "path"} and pyarrow.types.is_binary(kind.field("bytes").type):
-            return lambda _: MEDIA  # `datasets` stores them like this
         # Arrow gives every object the keys of all the others, so a tool call would gain other calls' arguments.
         return lambda value: Struct({key: converters[key](item) for key, item in value.items()})
     if pyarrow.types.is_map(kind):

@@ -13,6 +13,7 @@ from lorafit.config.paths import DATA_KINDS, DOCUMENT, ROWS_FILE
 from lorafit.data.readers.text import format_of
 from lorafit.data.row import words_in
 from lorafit.errors import InputError
+from lorafit.models.image import SUFFIXES
 
 FORMATS = ".jsonl, .json, .csv, .tsv, .txt or .md (any of them with .gz, .bz2, .xz or .zst), .parquet or .xlsx"
 # What Spark, Delta Lake, `datasets` and macOS leave beside the rows.
@@ -106,7 +107,7 @@ def _data_names(folder: Path, notes: list[str]) -> list[Path]:
     found = [(parent / name).relative_to(folder) for parent, _, files in folder.walk(on_error=_fail) for name in files]
     shown = {name for name in found if not (_is_lock(name) or any(part.startswith(".") for part in name.parts))}
     names = _of_first_kind(sorted(n for n in shown if n.name not in SIDE_FILES and SIDE_FOLDERS.isdisjoint(n.parts)))
-    passed = sorted(set(found) - set(names))
+    passed = sorted(name for name in set(found) - set(names) if name.suffix.lower() not in SUFFIXES)
     if left := [n for n in passed if ROWS_FILE.fullmatch(n.name) or (n in shown and not MARKER.fullmatch(n.name))]:
         notes.append(f"these in {folder} are hidden or are not {_kind_name(names)}, so were not read: {listed(left)}")
     return names

@@ -15,10 +15,13 @@ from lorafit.data.readers.documents import read_document
 from lorafit.data.readers.listing import HELD_OUT, SPLIT_WORDS, is_held_out, is_readme, listed, split_of
 from lorafit.data.readers.table import read_table_rows
 from lorafit.data.readers.text import format_of, read_json_rows
-from lorafit.data.row import Row, fold
+from lorafit.data.row import Row, fold, leaves
 from lorafit.errors import InputError
+from lorafit.models.image import SUFFIXES
 
 type Key = Literal["train", "eval"]
+
+PYTHON_OBJECTS = ("lorafit", "python", "objects")  # the folder of the cache that holds rows which were given in Python
 
 
 @dataclass(frozen=True)
@@ -52,29 +55,55 @@ class Table:
                 raise InputError(f"{path}: cannot be read: {error.strerror}") from None
         return digest.hexdigest()
 
+    @property
+    def is_from_hub(self) -> bool:
+        return self.dataset is not None and not Path(self.source.path).is_dir()
+
+    def image_folders(self, data: DataConfig) -> list[Path]:
+        """Returns the folder that the relative paths of images start from: one for a data set, or each file's."""
+        if self.dataset is not None:
+            return [Path(data.image_folder or self.source.path)]
+        own = (Path.cwd() if file.parent.parts[-3:] == PYTHON_OBJECTS else file.parent for file in self.files)
+        return [Path(data.image_folder or folder) for folder in own]
+
     def rows(self, data: DataConfig, notes: list[str]) -> Iterator[Row]:
         """Warnings about a whole file are added to `notes` as it is read."""
+        folders = self.image_folders(data)
         if self.dataset is not None:
             from lorafit.data.readers.arrow import read_dataset_rows
 
-            yield from read_dataset_rows(self.name, self.dataset)
+            yield from (row._replace(folder=folders[0]) for row in read_dataset_rows(self.name, self.dataset))
             return
+        for file, folder in zip(self.files, folders, strict=True):
+            rows = self._file_rows(file, data, notes)
+            for row in map(_with_image_column, rows) if file.name.lower().startswith("metadata.") else rows:
+                yield row._replace(folder=folder)
+
+    def _file_rows(self, file: Path, data: DataConfig, notes: list[str]) -> Iterator[Row]:
         mapping = data.columns_of(self.source)
-        for file in self.files:
-            if self.is_documents:
-                yield from read_document(file, mapping)
-            elif format_of(file) == ".xlsx":
-                from lorafit.data.readers.workbook import read_workbook_rows
+        if self.is_documents:
+            return read_document(file, mapping)
+        if format_of(file) == ".xlsx":
+            from lorafit.data.readers.workbook import read_workbook_rows
 
-                yield from read_workbook_rows(file, self.sheets, mapping, data, notes)
-            elif format_of(file) == ".parquet":
-                from lorafit.data.readers.arrow import read_parquet_rows
+            return read_workbook_rows(file, self.sheets, mapping, data, notes)
+        if format_of(file) == ".parquet":
+            from lorafit.data.readers.arrow import read_parquet_rows
 
-                yield from read_parquet_rows(file)
-            elif format_of(file) in (".csv", ".tsv"):
-                yield from read_table_rows(file, mapping, data, notes)
-            else:
-                yield from read_json_rows(file)
+            return read_parquet_rows(file)
+        if format_of(file) in (".csv", ".tsv"):
+            return read_table_rows(file, mapping, data, notes)
+        return read_json_rows(file)
+
+
+def _with_image_column(row: Row) -> Row:
+    """An image folder's metadata names each row's images in `file_name` or `file_names`."""
+    if not isinstance(row.fields, dict) or not row.fields.keys().isdisjoint(("image", "images")):
+        return row
+    for key in row.fields.keys() & {"file_name", "file_names", "image_file_name", "images_file_names"}:
+        if any(Path(str(name)).suffix.lower() in SUFFIXES for name in leaves(row.fields[key])):
+            return row._replace(fields={"images" if name == key else name: each for name, each in row.fields.items()})
+    return row
 
 
 def open_sources(data: DataConfig, key: Key) -> list[Table]:

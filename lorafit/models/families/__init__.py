@@ -8,14 +8,17 @@ from pydantic import ValidationError
 from lorafit.errors import InputError
 from lorafit.models.families.decoder import DecoderConfig
 from lorafit.models.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
-from lorafit.models.families.gemma import Gemma3, Gemma4
+from lorafit.models.families.gemma import Gemma3, Gemma4, gemma3_vision, gemma4_vision
 from lorafit.models.families.gpt_oss import GptOss
 from lorafit.models.families.llama import Llama
 from lorafit.models.families.mistral import Mistral, Mixtral
 from lorafit.models.families.qwen2 import Qwen2
 from lorafit.models.families.qwen3 import Qwen3, Qwen3Moe
 from lorafit.models.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from lorafit.models.families.qwen3_vl import Qwen3VL, qwen3_5_vision, qwen3_vl_vision
+from lorafit.models.families.smolvlm import SmolVlm, smolvlm_vision
 from lorafit.models.families.spec import ModelShape
+from lorafit.models.families.vision import Vision
 
 # These load through Megatron-Bridge. Each model_type has its module under megatron.bridge.models.
 BRIDGE_MODULES = {
@@ -47,11 +50,25 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "gemma4_text": Gemma4,
 }
 # Vision-language models: the family of the decoder that `text_config` describes, and the prefix of its names.
-WRAPPERS = {
-    "qwen3_5": ("qwen3_5_text", "model.language_model"),
-    "qwen3_5_moe": ("qwen3_5_moe_text", "model.language_model"),
-    "gemma3": ("gemma3_text", "language_model.model"),
-    "gemma4": ("gemma4_text", "model.language_model"),
+WRAPPERS: dict[str, tuple[type[DecoderConfig], str]] = {
+    "qwen3_5": (Qwen35, "model.language_model"),
+    "qwen3_5_moe": (Qwen35Moe, "model.language_model"),
+    "qwen3_vl": (Qwen3VL, "model.language_model"),
+    "gemma3": (Gemma3, "language_model.model"),
+    "gemma4": (Gemma4, "model.language_model"),
+    "idefics3": (SmolVlm, "model.text_model"),
+    "smolvlm": (SmolVlm, "model.text_model"),
+}
+# The families that train on images, and how each takes them.
+VISION = {
+    "qwen3_5": qwen3_5_vision,
+    "qwen3_5_moe": qwen3_5_vision,
+    "qwen3_vl": qwen3_vl_vision,
+    "qwen3_vl_moe": qwen3_vl_vision,
+    "gemma3": gemma3_vision,
+    "gemma4": gemma4_vision,
+    "idefics3": smolvlm_vision,
+    "smolvlm": smolvlm_vision,
 }
 # Of the fields that Megatron may refuse, transformers computes these. It ignores or refuses the others.
 FSDP2_HONOURS = {"hidden_act", "rope_type", "layer_types", "attention_bias", "topk_group", "norm_topk_prob"}
@@ -84,6 +101,19 @@ def read_shape(config_json: dict[str, Any], backend: str = "megatron") -> ModelS
     return replace(fields.shape(), prefix=prefix, block_fp8=block_fp8)
 
 
+def read_vision(config_json: dict[str, Any]) -> Vision | None:
+    """Read how a model takes images. It is None for one that lorafit trains on text alone."""
+    read = VISION.get(str(config_json.get("model_type")))
+    return read(config_json) if read and config_json.get("vision_config") else None
+
+
+def takes_no_images(config_json: dict[str, Any]) -> str:
+    return (
+        f"lorafit cannot train a model of type {config_json.get('model_type')} on images; "
+        "take Qwen3.5, Qwen3-VL, Gemma 3 or 4, or SmolVLM, with its vision tower"
+    )
+
+
 def needs_fsdp2(config_json: dict[str, Any]) -> dict[str, Any]:
     """Return the fields, with their values, that fsdp2 honours and that keep this model from Megatron."""
     unhonoured = _read_fields(config_json)[0].unhonoured() if is_native(config_json) else {}
@@ -107,7 +137,7 @@ def _read_fields(config_json: dict[str, Any]) -> tuple[DecoderConfig, str]:
 
 
 def _family(model_type: str) -> type[DecoderConfig] | None:
-    return FAMILIES.get(WRAPPERS[model_type][0] if model_type in WRAPPERS else model_type)
+    return WRAPPERS[model_type][0] if model_type in WRAPPERS else FAMILIES.get(model_type)
 
 
 def _refusal(name: str, value: Any) -> str:

@@ -7,6 +7,10 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from lorafit.models.families.decoder import DecoderConfig, LayerTypes
 from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape, Shapes, Stack
+from lorafit.models.families.vision import Tower, Vision, text_width, vision_fields
+
+TOWER_SIZES = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072}
+MOST_SOFT_TOKENS = 1120  # Gemma 4's largest `max_soft_tokens`
 
 
 @dataclass(frozen=True)
@@ -133,3 +137,39 @@ class Gemma4(Gemma3):
         if features := self.hidden_size_per_layer_input:
             return MlpWithEmbedding(width, vocab=self.vocab_size_per_layer_input, features=features)
         return Mlp(width)
+
+
+def gemma3_vision(config_json: dict[str, Any]) -> Vision:
+    fields = vision_fields(config_json, **TOWER_SIZES, image_size=224, patch_size=16)
+    patches, tokens = (fields["image_size"] // fields["patch_size"]) ** 2, config_json.get("mm_tokens_per_image", 256)
+    projector = fields["hidden_size"] * (text_width(config_json) + patches + 3 * fields["patch_size"] ** 2)
+    return Vision(
+        token_id=config_json.get("image_token_index", 262144),
+        placeholder_id=config_json.get("boi_token_index", 255999),
+        processor="Gemma3Processor",
+        modules=("vision_tower", "multi_modal_projector"),
+        inputs=("pixel_values",),
+        tower=Tower.of(fields, projector=projector, patches_per_token=patches // tokens, tokens=tokens),
+        bidirectional="all",
+        token_types="token_type_ids",
+        margin="\n\n",
+    )
+
+
+def gemma4_vision(config_json: dict[str, Any]) -> Vision:
+    sizes = TOWER_SIZES | {"num_hidden_layers": 16}
+    fields = vision_fields(config_json, **sizes, patch_size=16, pooling_kernel_size=3, position_embedding_size=10240)
+    inputs = 2 * fields["position_embedding_size"] + 3 * fields["patch_size"] ** 2
+    projector, merged = fields["hidden_size"] * (text_width(config_json) + inputs), fields["pooling_kernel_size"] ** 2
+    token = config_json.get("image_token_id", 258880)
+    is_bidirectional = (config_json.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
+    return Vision(
+        token_id=token,
+        placeholder_id=token,
+        processor="Gemma4Processor",
+        modules=("vision_tower", "embed_vision"),
+        inputs=("pixel_values", "image_position_ids"),
+        tower=Tower.of(fields, projector=projector, patches_per_token=merged, tokens=MOST_SOFT_TOKENS, gated=True),
+        bidirectional="sliding" if is_bidirectional else None,
+        token_types="mm_token_type_ids",
+    )
