@@ -78,7 +78,7 @@ class Trainer(ABC):
         return ImageEncoder.shared(model_folder(model.path, model.revision), self.dtype, self.world.device)
 
     def image_features(self, pack: DevicePack, own: slice | None = None) -> Features | None:
-        """Fetch the features of the pack's images, or of those among its rows `own`. Call it as the pack's turn comes."""
+        """Fetch the features of the pack's images, or of its rows `own`. Only packs under way hold theirs."""
         if not pack.host.images:
             return None
         return self.images.features(pack.host.tokens, pack.host.images, own, self.world.rank)

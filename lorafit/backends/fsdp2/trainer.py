@@ -82,7 +82,7 @@ class FSDP2Trainer(Trainer):
             yield {}
             return
         vision, host = self.images.vision, pack.host
-        inputs: dict[str, Any] = {"position_ids": pack.positions[:, None]} if vision.has_grid else {}
+        inputs: dict[str, Any] = {"position_ids": pack.positions.expand(3, -1)[:, None]} if vision.has_grid else {}
         if not self.packing:
             inputs |= token_types(vision, pack.tokens[None], features)
         elif vision.bidirectional:
