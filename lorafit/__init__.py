@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from lorafit.config.schema import Config
     from lorafit.data.datum import Datum
     from lorafit.data.preferences import Pair, Rated
+    from lorafit.data.tokens import ImageSpan, Tokens
     from lorafit.engine.adapter import Adapter, Policy
     from lorafit.engine.engine import Engine
     from lorafit.engine.sampler import Sampler
     from lorafit.functions import distill, dpo, evaluate, grpo, kto, sft
+    from lorafit.models.image import Image
     from lorafit.run import Run
     from lorafit.runs.comparison import EvalResult
     from lorafit.runs.score import Scores
@@ -24,9 +26,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "Adapter", "Completion", "Config", "Datum", "Engine", "EvalResult", "InputError", "Pair", "PointResult", "Policy",
-    "Rated", "Request", "Run", "RunError", "RunResult", "Sampler", "Scores", "StepResult", "SweepResult", "distill",
-    "dpo", "evaluate", "grpo", "kto", "main", "rl", "sft",
+    "Adapter", "Completion", "Config", "Datum", "Engine", "EvalResult", "Image", "ImageSpan", "InputError", "Pair",
+    "PointResult", "Policy", "Rated", "Request", "Run", "RunError", "RunResult", "Sampler", "Scores", "StepResult",
+    "SweepResult", "Tokens", "distill", "dpo", "evaluate", "grpo", "kto", "main", "rl", "sft",
 ]  # fmt: skip
 
 # Each is imported when it is first used, so that `import lorafit` imports no torch.
@@ -38,6 +40,8 @@ _MODULES = {
     "data.preferences": ("Pair", "Rated"),
     "engine.adapter": ("Adapter", "Policy"),
     "data.datum": ("Datum",),
+    "data.tokens": ("ImageSpan", "Tokens"),
+    "models.image": ("Image",),
     "engine.engine": ("Engine",),
     "engine.sampler": ("Sampler",),
     "functions": ("distill", "dpo", "evaluate", "grpo", "kto", "sft"),

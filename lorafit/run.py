@@ -101,9 +101,10 @@ class Run:
 
     @cached_property
     def reference(self) -> Policy:
-        """The policy that the run started from, frozen: the base, or the adapter of `lora.from_adapter`."""
-        start = self.config.lora.from_adapter
-        return self._own(self.engine.adapter(from_adapter=start, frozen=True) if start else self.engine.base)
+        """The policy that the run started from, frozen: the base, with any adapter that it continues and new tokens."""
+        if start := self.config.lora.from_adapter:
+            return self._own(self.engine.adapter(from_adapter=start, frozen=True))
+        return self._own(self.engine.adapter(rank=1, frozen=True) if self.config.model.new_tokens else self.engine.base)
 
     def continues(self) -> bool:
         """Whether there is a step to take, or an evaluation to record."""

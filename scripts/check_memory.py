@@ -55,7 +55,7 @@ def measure(plan: Plan, world: World) -> tuple[float, float] | None:
     assert plan.shape is not None and plan.spec is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
     adapter = trainer.add_adapter(plan.spec, plan.settings.optimizer)
-    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, plan.spec, seed=0))
+    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, plan.spec, 0, plan.settings.model))
     trainer.probe_memory(adapter, plan.settings.data.max_length)  # the compiler tunes on tensors of its own
     if world.device.type != "cuda":
         return None

@@ -1,11 +1,13 @@
 """The same training in transformers and PEFT, one unpacked example at a time, and the comparison with ours."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lorafit.adapters.peft import write_adapter
@@ -72,8 +74,22 @@ def base_model(folder):
 
 def peft_model(base, spec, tensors, scratch):
     """PEFT's own model, loaded from our export."""
-    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny", form=ExportLayout.of(base.config.to_dict()))
+    form, folder = ExportLayout.of(base.config.to_dict()), Path(base.name_or_path)
+    write_adapter(Path(scratch), spec, tensors.items(), base_model="tiny", form=form, base=folder)
     return PeftModel.from_pretrained(base, scratch, is_trainable=True, torch_device="cpu")
+
+
+def with_trainable_tokens(base, spec, tensors, scratch):
+    """The same, with the rows as PEFT's own `trainable_token_indices`, which our export need not use."""
+    layers = replace(spec, tables=())
+    write_adapter(Path(scratch), layers, [(name, tensors[name]) for name in layers.shapes()], base_model="tiny")
+    config, weights = PeftConfig.from_pretrained(scratch), load_file(f"{scratch}/adapter_model.safetensors")
+    config.trainable_token_indices = {site.table.leaf: list(site.tokens) for site in spec.tables}
+    for site in (site for site in spec.tables if not site.rows_owner):
+        rows = base.get_submodule(site.table.module).weight[list(site.tokens)] + tensors[site.rows_name]
+        weights[f"base_model.model.{site.table.module}.token_adapter.trainable_tokens_delta"] = rows.detach()
+    save_file(weights, f"{scratch}/adapter_model.safetensors")
+    return PeftModel.from_pretrained(base, scratch, config=config, is_trainable=True, torch_device="cpu")
 
 
 def reference_logprobs(model, batch, temperature=1.0):
@@ -85,8 +101,8 @@ def reference_logprobs(model, batch, temperature=1.0):
     return torch.cat(found)
 
 
-def reference_train(model, parameters, batches):
-    optimizer, figures = torch.optim.AdamW(parameters, lr=LR, eps=1e-5, weight_decay=0.1), []
+def reference_train(model, parameters, batches, weight_decay=0.1):
+    optimizer, figures = torch.optim.AdamW(parameters, lr=LR, eps=1e-5, weight_decay=weight_decay), []
     for batch in batches:
         loss = -reference_logprobs(model, batch).mean()
         loss.backward()
@@ -97,8 +113,10 @@ def reference_train(model, parameters, batches):
 
 
 def merged_model(base, spec, tensors):
-    """transformers' model on W + BA, for what PEFT cannot train: an adapter for each expert, and shared A's."""
-    weights = {name: weight.detach() for name, weight in base.named_parameters()}
+    """transformers' model on W + BA, for what PEFT cannot train: an adapter for each expert, shared A's, and
+    trained rows beside LoRA on the same table.
+    """
+    weights = {name: weight.detach() for name, weight in base.named_parameters(remove_duplicate=not spec.tables)}
     halves = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
     def call(**inputs):
@@ -112,17 +130,23 @@ def merged_model(base, spec, tensors):
             start = halves.get(name, 0) * len(update)
             stacked = merged[f"{block}.{'gate_up_proj' if name in halves else 'down_proj'}"]
             stacked[int(expert), start : start + len(update)] += update
-        return torch.func.functional_call(base, merged, kwargs=inputs)
+        for site in spec.tables:
+            name = f"{site.table.module}.weight"
+            merged[name] += site.scale * tensors[site.b_name] @ tensors[site.a_name] if site.rank else 0
+            merged[name][list(site.tokens)] += tensors[site.rows_name] if site.tokens else 0
+        return torch.func.functional_call(base, merged, kwargs=inputs, tie_weights=not spec.tables)
 
     return call
 
 
-def reference_figures(base, spec, start, batches, scratch):
-    if any(site.projection.is_expert or site.a_owner != module for module, site in spec.sites.items()):
+def reference_figures(base, spec, start, batches, scratch, weight_decay=0.1):
+    has_rows = any(site.tokens for site in spec.tables)
+    is_beyond_peft = any(site.projection.is_expert or site.a_owner != module for module, site in spec.sites.items())
+    if is_beyond_peft or (has_rows and any(site.rank for site in spec.tables)):
         parameters = [tensor.requires_grad_() for tensor in start.values()]
-        return reference_train(merged_model(base, spec, start), parameters, batches)
-    model = peft_model(base, spec, start, scratch)
-    return reference_train(model, [parameter for parameter in model.parameters() if parameter.requires_grad], batches)
+        return reference_train(merged_model(base, spec, start), parameters, batches, weight_decay)
+    model = (with_trainable_tokens if has_rows else peft_model)(base, spec, start, scratch)
+    return reference_train(model, [each for each in model.parameters() if each.requires_grad], batches, weight_decay)
 
 
 def check_training(world, folder, scratch, base=None, **sections):
@@ -138,7 +162,8 @@ def check_training(world, folder, scratch, base=None, **sections):
     load = base or (lambda: base_model(folder))
     key = (str(folder), repr(spec), base)
     if key not in _EXPECTED:  # layout, packing and recompute are not the reference's concern
-        _EXPECTED[key] = reference_figures(load(), spec, start, batches, f"{scratch}/start")
+        decay = trainer.config.optimizer.weight_decay
+        _EXPECTED[key] = reference_figures(load(), spec, start, batches, f"{scratch}/start", decay)
     assert figures == pytest.approx(_EXPECTED[key], rel=TOLERANCE)
     with torch.no_grad():
         exported = reference_logprobs(peft_model(load(), spec, trained, f"{scratch}/trained"), batches[0])

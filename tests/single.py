@@ -20,9 +20,9 @@ class Trainer:
 
     def __init__(self, plan: Plan, world: World, weights: Iterable[tuple[str, Sliceable]] | None = None) -> None:
         settings, self.base = plan.settings, build.build_trainer(plan, world, weights)
-        self.spec = adapter_spec(settings.lora, self.base.projections)
+        self.spec = adapter_spec(settings.lora, self.base.projections, self.base.tables, settings.model)
         self.adapter = self.base.add_adapter(self.spec, settings.optimizer, settings.train.seed)
-        self.load_adapter(starting_adapter(settings.lora, self.spec, settings.train.seed))
+        self.load_adapter(starting_adapter(settings.lora, self.spec, settings.train.seed, settings.model))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.base, name)

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from lorafit.adapters.peft import stacked_factors
-from lorafit.adapters.peft_config import decoder_name, expert_blocks, exported_projections, has_two_as
+from lorafit.adapters.peft_config import (
+    decoder_name,
+    expert_blocks,
+    exported_projections,
+    has_two_as,
+    why_not_plain_lora,
+)
+from lorafit.adapters.peft_tables import as_one_lora
 from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.errors import InputError
 
@@ -29,6 +36,7 @@ ARCHITECTURES = {
     "gemma4": "gemma4",
     "gpt_oss": "gpt-oss",
 }
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 MERGE_INSTEAD = "Export with --merge in place of --format, and give the result to llama.cpp's convert_hf_to_gguf.py."
 
 
@@ -39,6 +47,8 @@ def gguf_architecture(spec: AdapterSpec, config_json: Mapping[str, Any]) -> str:
         raise InputError(f"--format gguf: takes {', '.join(ARCHITECTURES)}, but the base is {family}. {MERGE_INSTEAD}")
     if spec.dora:
         raise InputError(f"--format gguf: llama.cpp does not load DoRA. {MERGE_INSTEAD}")
+    if reason := why_not_plain_lora(spec):
+        raise InputError(f"--format gguf: llama.cpp does not load {reason}. {MERGE_INSTEAD}")
     if not getattr(find_spec("gguf"), "origin", None):  # without an origin it is only a folder of that name
         raise InputError("--format gguf: the gguf package is not installed; run `pip install gguf`")
     return architecture
@@ -68,6 +78,48 @@ def write_gguf(
         b = b * (scale * b.shape[-1] / spec.alpha)
         writer.add_tensor(f"{name}.weight.lora_a", a.contiguous().numpy())
         writer.add_tensor(f"{name}.weight.lora_b", b.contiguous().numpy())
+    for site in (site for site in spec.tables if site.is_changed):
+        a, b = as_one_lora(site, ours)
+        a = a * (site.scale * len(a) / spec.alpha)
+        name, first, second = (HEAD, a, b) if site.table.is_head else (EMBEDDING, b, a.T)  # it looks a token up first
+        writer.add_tensor(f"{name}.lora_a", first.contiguous().numpy())
+        writer.add_tensor(f"{name}.lora_b", second.contiguous().numpy())
+    _finish(writer)
+
+
+def write_base_gguf(source: Path, file: Path, spec: AdapterSpec, new_tokens: Mapping[int, Any]) -> None:
+    """Copy a base's GGUF with what an adapter on its tables needs: a head of its own, and the new tokens' text.
+
+    `new_tokens` has the tokenizer's AddedToken for each id.
+    """
+    import gguf
+
+    try:
+        reader = gguf.GGUFReader(source)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--base-gguf: {source} cannot be read as a GGUF: {error}") from error
+    tensors, fields = {each.name: each for each in reader.tensors}, dict(reader.fields)
+    sizes = [[table.hidden, table.rows] for table in spec.table_shapes[:1]]
+    if EMBEDDING not in tensors or sizes not in ([], [tensors[EMBEDDING].shape.tolist()]):
+        raise InputError(f"--base-gguf: {source} is not of the adapter's base, whose embedding has another size.")
+    if "split.count" in fields and fields["split.count"].contents() > 1:
+        raise InputError(f"--base-gguf: {source} is one of several parts. Join them with `llama-gguf-split --merge`.")
+    writer = gguf.GGUFWriter(file, fields.pop(gguf.Keys.General.ARCHITECTURE).contents())
+    values = {name: field.contents() for name, field in fields.items() if not name.startswith("GGUF.")}
+    writer.data_alignment = values.get(gguf.Keys.General.ALIGNMENT, writer.data_alignment)
+    for number, token in new_tokens.items():
+        values[gguf.Keys.Tokenizer.LIST][number] = token.content
+        kind = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
+        values[gguf.Keys.Tokenizer.TOKEN_TYPE][number] = int(kind)
+    for name, value in values.items():
+        outer, *inner = fields[name].types
+        writer.add_key_value(name, value, outer, inner[-1] if inner else None)
+    for name, tensor in ({HEAD: tensors[EMBEDDING]} | tensors if spec.tables else tensors).items():
+        writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
+    _finish(writer)
+
+
+def _finish(writer: Any) -> None:
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

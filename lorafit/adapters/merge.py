@@ -13,9 +13,9 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from lorafit.adapters.spec import AdapterSpec, Site
+from lorafit.adapters.spec import AdapterSpec, Projection, Site, TableSite
 from lorafit.errors import InputError
-from lorafit.models.weights import Sliceable, Weights, expert_view, is_quantized, stack_name
+from lorafit.models.weights import Sliceable, Weights, expert_view, is_quantized, stack_name, with_own_tables
 
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of fp32's mantissa
 MULTIPLIER = -0x61C8864F  # odd, and near 2**32 / the golden ratio; products wrap around in int32
@@ -29,13 +29,15 @@ def merged_tensors(
     """Yield the merged model a tensor at a time. An adapted weight keeps its type, but a quantised one gives bf16."""
     tensors = dict(adapter)
     pending = {f"{module}.weight": site for module, site in spec.sites.items()}
-    root = next(iter(pending)).partition(".")[0]  # which a checkpoint saved without its head leaves out
+    root = next(iter(pending), "").partition(".")[0]  # which a checkpoint saved without its head leaves out
     stacks = defaultdict(list)
     for module in (module for module, site in spec.sites.items() if site.projection.is_expert):
         stacks[stack_name(module)].append(module)
-    for name, stored in base:
+    for name, stored in with_own_tables(base, spec.table_shapes, spec.unties):
         held_as = torch.bfloat16 if is_quantized(stored) else None
-        if site := pending.pop(name, None) or pending.pop(f"{root}.{name}", None):
+        if table := table_site(spec, name):
+            yield name, merge_table(table, stored[:].to(dtype=held_as), tensors)
+        elif site := pending.pop(name, None) or pending.pop(f"{root}.{name}", None):
             yield name, _merge_whole(stored[:].to(dtype=held_as), site, tensors, spec.dora)
         elif modules := stacks.get(name) or stacks.get(f"{root}.{name}"):
             stack = stored[:].to(dtype=held_as, copy=True)
@@ -47,6 +49,32 @@ def merged_tensors(
             yield name, stored[:]
     if pending:
         raise InputError(f"model.path: the base model has no {next(iter(pending))}, which the adapter changes.")
+
+
+def table_site(spec: AdapterSpec, name: str) -> TableSite | None:
+    """Find the site of the embedding or the head, if the checkpoint's tensor of this name is its matrix."""
+    return next((site for site in spec.tables if name.endswith(".weight") and site.table.holds(name)), None)
+
+
+@torch.no_grad()
+def merge_table(site: TableSite, weight: Tensor, adapter: Mapping[str, Sliceable]) -> Tensor:
+    """Return the base's `weight` as the adapter changes it, in the same type and on the same device."""
+    table = site.table
+    if weight.shape != (table.rows, table.hidden):
+        expected = (table.stored_rows, table.hidden)
+        raise InputError(f"model.path: {table.module} is {tuple(weight.shape)}, but the adapter's base had {expected}.")
+    weight = adapter[site.saved_name][:].to(weight) if site.is_saved else weight
+    tokens = list(site.tokens)
+    rows = weight[tokens].float()
+    if site.rank:
+        a, b = (adapter[name][:].to(rows) for name in (site.a_name, site.b_name))
+        as_linear = Site(Projection(table.module, table.hidden, table.rows), site.rank, site.scale, table.module)
+        merged, rows = merge_block(as_linear, weight, a, b), rows.addmm(b[tokens], a, alpha=site.scale)
+    else:
+        merged = weight.clone()
+    if tokens:
+        merged[tokens] = (rows + adapter[site.rows_name][:].to(rows)).to(weight.dtype)
+    return merged
 
 
 @torch.no_grad()

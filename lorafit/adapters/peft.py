@@ -7,7 +7,6 @@ the base weight.
 
 import json
 import math
-import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,29 +19,34 @@ from lorafit.adapters.peft_config import (
     CONFIG_FILE,
     FILLERS_KEY,
     KEY_PREFIX,
-    PICKLED_FILE,
+    TOKENS_KEY,
     WEIGHTS_FILE,
+    AdapterHeader,
     ExportLayout,
     decoder_name,
     expert_blocks,
     exported_projections,
     fillers,
+    folds_rows,
     has_two_as,
     peft_config,
     renamed_block,
     stacked_modules,
     stated_scale,
 )
+from lorafit.adapters.peft_tables import by_decoder_name, read_tables, table_tensors
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.errors import InputError, RunError
-from lorafit.models.files import read_json
-from lorafit.models.weights import Sliceable, Weights, own_rows, save_tensors, stored_tensors
+from lorafit.models.weights import Sliceable, Weights, own_rows, save_tensors
 
 
-def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Weights) -> dict[str, Tensor]:
-    """Return the adapter under PEFT's keys, in fp32. Each site that shares an A gets a copy of it."""
-    ours = {name: tensor[:].float().contiguous() for name, tensor in tensors}
-    shapes = spec.shapes()
+def peft_tensors(
+    spec: AdapterSpec, form: ExportLayout, tensors: Weights, base: Path | None = None
+) -> dict[str, Tensor]:
+    """Return the adapter under PEFT's keys, with what is trained in fp32. Each site that shares an A gets a copy."""
+    saved = spec.saved_shapes()
+    ours = {name: tensor[:] if name in saved else tensor[:].float().contiguous() for name, tensor in tensors}
+    shapes = spec.shapes() | saved
     if wrong := set(shapes.items()) ^ {(name, tuple(tensor.shape)) for name, tensor in ours.items()}:
         raise RunError(f"The adapter cannot be exported: {min(wrong)[0]} is missing, extra or of the wrong shape.")
     stacks, rank = form.experts == "stacked", spec.expert_rank or spec.rank
@@ -55,6 +59,7 @@ def peft_tensors(spec: AdapterSpec, form: ExportLayout, tensors: Weights) -> dic
     for filler in () if stacks else fillers(spec):
         exported[f"{filler.module}.lora_A.weight"] = torch.zeros(rank, filler.in_features)
         exported[f"{filler.module}.lora_B.weight"] = torch.zeros(filler.out_features, rank)
+    exported.update(table_tensors(spec, ours, base))
     return {KEY_PREFIX + form.name(name): tensor for name, tensor in exported.items()}
 
 
@@ -66,11 +71,14 @@ def write_adapter(
     base_model: str,
     revision: str | None = None,
     form: ExportLayout | None = None,
+    base: Path | None = None,
 ) -> None:
     """Write the two files that PEFT and vLLM load, if `form` is that of the base model's config."""
     form = form or ExportLayout.native(spec)
-    exported = peft_tensors(spec, form, tensors)
+    exported = peft_tensors(spec, form, tensors, base)
     metadata = {"format": "pt", FILLERS_KEY: " ".join(filler.module for filler in fillers(spec))}
+    if folds_rows(spec) and (folded := {decoder_name(s.table.module): s.tokens for s in spec.tables if s.tokens}):
+        metadata[TOKENS_KEY] = json.dumps(folded)
     folder.mkdir(parents=True, exist_ok=True)
     save_tensors(exported, folder / WEIGHTS_FILE, metadata)
     (folder / CONFIG_FILE).write_text(json.dumps(peft_config(spec, form, base_model, revision), indent=2) + "\n")
@@ -87,24 +95,13 @@ def require_finite(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str,
         yield name, tensor
 
 
-def adapter_tensors(folder: Path) -> Mapping[str, Sliceable]:
-    """Open an adapter's tensors under PEFT's keys. A pickled file is read as tensors alone, so it runs no code."""
-    if (folder / WEIGHTS_FILE).is_file() or not (file := folder / PICKLED_FILE).is_file():
-        return stored_tensors([folder / WEIGHTS_FILE])
-    try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
-        raise InputError(f"{file} is damaged, or holds more than tensors ({type(error).__name__})") from error
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise InputError(f"{file} should hold tensors by name, as PEFT saves them")
-    return {str(name): tensor.detach() for name, tensor in tensors.items()}
+def read_adapter(folder: Path, spec: AdapterSpec, base: Path | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors of a PEFT adapter in any layout, under the names of `spec`. Trained ones are fp32.
 
-
-def read_adapter(folder: Path, spec: AdapterSpec) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors of a PEFT adapter in any layout, in fp32 and under the names of `spec`."""
-    in_file = adapter_tensors(folder).items()
-    stored: dict[str, Sliceable] = {decoder_name(key.removeprefix(KEY_PREFIX)): tensor for key, tensor in in_file}
-    stored.update(unstack_experts(spec, stored, read_json(folder / CONFIG_FILE)))
+    `base` is the model's folder, which only an adapter with `spec.tables` needs.
+    """
+    header, stored = AdapterHeader.read(folder), by_decoder_name(folder)
+    stored.update(unstack_experts(spec, stored, header.config))
 
     def read(name: str) -> Tensor:
         return stored[decoder_name(name)][:].float()
@@ -120,6 +117,7 @@ def read_adapter(folder: Path, spec: AdapterSpec) -> Iterator[tuple[str, Tensor]
         yield site.b_name, read(site.b_name)
         if spec.dora:
             yield site.magnitude_name, read(site.magnitude_name)
+    yield from read_tables(header, stored, spec, base)
 
 
 def stack_experts(spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

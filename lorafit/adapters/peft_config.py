@@ -9,9 +9,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from lorafit.adapters.spec import AdapterSpec, Projection
+from safetensors import SafetensorError, safe_open
+
+from lorafit.adapters.spec import AdapterSpec, Projection, TableSite
+from lorafit.errors import InputError
+from lorafit.models.files import read_json
 
 type Reader = Literal["peft", "vllm"]
 
@@ -30,6 +35,12 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"  # which PEFT wrote before 0.7
 KEY_PREFIX = "base_model.model."
 FILLERS_KEY = "lorafit_fillers"  # in the weights' metadata
+TOKENS_KEY = "lorafit_tokens"  # there too: for each table, the tokens whose rows are the last ranks of its LoRA
+MOST_EXPORTED_RANK = 512  # vLLM's highest
+# vLLM has LoRA layers for the embedding and the LM head of these families, up to this many rows.
+VLLM_ADAPTS_TABLES = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
+VLLM_MOST_ROWS = 258_048
+TOWERS = re.compile(r"(visual|(vision|audio)_(tower|model)|connector|multi_modal_projector|embed_(vision|audio))\.")
 EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 EACH_EXPERT = r"experts\.\d+\.\w+"
 STACKED_GATE_UP = r"experts\.gate_up_proj"
@@ -59,6 +70,48 @@ class ExportLayout:
     def name(self, module: str) -> str:
         """A text-only model that was saved from a multimodal one keeps a prefix which its class does not have."""
         return module if self.wrapper else module.replace("model.language_model.", "model.", 1)
+
+
+@dataclass(frozen=True)
+class AdapterHeader:
+    """What a PEFT adapter's folder says of it, without its values."""
+
+    folder: Path
+    config: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]  # of the text decoder's tensors, by decoder name
+    metadata: dict[str, str]
+    adapts_tower: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "AdapterHeader":
+        is_pickled = (folder / PICKLED_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
+        for name in (CONFIG_FILE, PICKLED_FILE if is_pickled else WEIGHTS_FILE):
+            if not (folder / name).is_file():
+                raise InputError(f"lora.from_adapter: there is no {folder / name}.{_what_was_meant(folder, name)}")
+        in_file, metadata = _shapes_and_metadata(folder, is_pickled)
+        shapes = {decoder_name(key.removeprefix(KEY_PREFIX)): shape for key, shape in in_file.items()}
+        text = {name: shape for name, shape in shapes.items() if not TOWERS.match(name)}
+        return cls(folder, read_json(folder / CONFIG_FILE), text, metadata, len(text) < len(shapes))
+
+
+def _what_was_meant(folder: Path, name: str) -> str:
+    if (folder / "adapter" / name).is_file():
+        return f" Did you mean {folder / 'adapter'}?"
+    if any((folder / each).exists() for each in ("checkpoints", "checkpoint.json")):
+        return " Finish the run, or write this step's adapter with `lorafit export-adapter`."
+    return " Name one of the sweep's points." * (folder / "sweep.json").exists()
+
+
+def _shapes_and_metadata(folder: Path, is_pickled: bool) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+    if is_pickled:
+        from lorafit.adapters.peft_tables import adapter_tensors  # only torch reads such a file
+
+        return {key: tuple(tensor.shape) for key, tensor in adapter_tensors(folder).items()}, {}
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
+    except SafetensorError as error:
+        raise InputError(f"lora.from_adapter: {folder / WEIGHTS_FILE} is damaged: {error}") from error
 
 
 def one_file_serves_both(spec: AdapterSpec, config_json: Mapping[str, Any]) -> bool:
@@ -108,6 +161,7 @@ def peft_config(
     """Make the content of adapter_config.json."""
     # With a task, PEFT would load a multimodal model's decoder alone, whose modules have other names.
     mapping = layout.wrapper and {"base_model_class": layout.wrapper, "parent_library": "transformers"}
+    (ranks, alphas), experts = _own_patterns(spec), expert_patterns(spec, layout)
     return {
         "peft_type": "LORA",
         "task_type": None if mapping else "CAUSAL_LM",
@@ -119,7 +173,9 @@ def peft_config(
         "lora_dropout": 0.0 if spec.expert_rank else spec.dropout,  # PEFT refuses dropout on stacked experts
         "target_modules": _target_modules(spec, layout),
         "target_parameters": _target_parameters(spec, layout) or None,
-        **expert_patterns(spec, layout),
+        "rank_pattern": ranks | experts["rank_pattern"],
+        "alpha_pattern": alphas | experts["alpha_pattern"],
+        **_table_fields(spec),
         "use_rslora": spec.rslora,
         "use_dora": spec.dora,
         "bias": "none",
@@ -129,7 +185,85 @@ def peft_config(
 
 def serving_rank(spec: AdapterSpec, layout: ExportLayout | None = None) -> int:
     """Return what vLLM's `max_lora_rank` must reach: it counts every rank that the config mentions."""
-    return max([spec.rank, *expert_patterns(spec, layout or ExportLayout.native(spec))["rank_pattern"].values()])
+    experts = expert_patterns(spec, layout or ExportLayout.native(spec))["rank_pattern"]
+    return max([spec.rank, *experts.values(), *_own_patterns(spec)[0].values()])
+
+
+def why_only_merged(spec: AdapterSpec, config_json: Mapping[str, Any]) -> str | None:
+    """Return the reason, or None if vLLM loads the adapter as it is."""
+    family = str(config_json.get("model_type"))
+    if spec.dora:
+        return "vLLM does not load DoRA"
+    if reason := why_not_plain_lora(spec):
+        return f"vLLM does not load {reason}"
+    if spec.tables and family.removesuffix("_text") not in VLLM_ADAPTS_TABLES:
+        return f"vLLM takes no adapter on the embedding or the LM head of {family}"
+    if spec.tables and spec.tables[1].table.rows > VLLM_MOST_ROWS:
+        return f"vLLM takes no adapter on the embedding or the LM head with over {VLLM_MOST_ROWS:,} tokens"
+    if serving_rank(spec, ExportLayout.of(config_json, "vllm")) > MOST_EXPORTED_RANK:
+        return "vLLM does not load a rank this high"
+    return None
+
+
+def why_not_plain_lora(spec: AdapterSpec) -> str | None:
+    """Say what the adapter has that no LoRA on the base's own tables can stand for."""
+    if any(site.table.is_grown for site in spec.tables):
+        return "an adapter with more tokens than the base has rows"
+    if spec.saved_shapes():
+        return "an adapter with a whole embedding or LM head"
+    if any(len(site.tokens) > MOST_EXPORTED_RANK for site in spec.tables):
+        return f"an adapter with the rows of over {MOST_EXPORTED_RANK} tokens"
+    return None
+
+
+def folds_rows(spec: AdapterSpec) -> bool:
+    """Whether trained rows are exported as more ranks of a LoRA, and not as PEFT's `trainable_token_indices`.
+
+    Only PEFT reads those, and it refuses them on a table that has LoRA.
+    """
+    return any(site.rank for site in spec.tables) or not (spec.dora or why_not_plain_lora(spec))
+
+
+def whole_tables(spec: AdapterSpec) -> list[TableSite]:
+    """List the tables that an export holds whole. PEFT fills added rows at random, unless trained rows replace them."""
+
+    def is_needed(site: TableSite) -> bool:
+        replaced = () if folds_rows(spec) else site.tokens
+        return site.is_saved or not set(range(site.table.stored_rows, site.table.rows)).issubset(replaced)
+
+    needed = list(filter(is_needed, spec.tables))
+    return list(spec.tables) if needed and needed[0].table.is_tied else needed
+
+
+def _table_ranks(spec: AdapterSpec) -> dict[TableSite, int]:
+    """The rank of each table's exported LoRA, if it has one."""
+    ranks = {site: site.rank + len(site.tokens) * folds_rows(spec) for site in spec.tables}
+    return {site: rank for site, rank in ranks.items() if rank}
+
+
+def _table_fields(spec: AdapterSpec) -> dict[str, Any]:
+    adapted = _table_ranks(spec)
+    rows = {site.table.leaf: list(site.tokens) for site in spec.tables if site.tokens and site not in adapted}
+    saved = [site.table.leaf for site in whole_tables(spec) if site not in adapted and not site.tokens]
+    return {key: value for key, value in {"trainable_token_indices": rows, "modules_to_save": saved}.items() if value}
+
+
+def _own_patterns(spec: AdapterSpec) -> tuple[dict[str, int], dict[str, float]]:
+    """State the rank and the alpha of each module, outside the routed experts, that differs from the adapter's."""
+    dense = (site for site in spec.sites.values() if not site.projection.is_expert)
+    modules = {_from_layers(site.projection.module): (site.rank, site.scale) for site in dense}
+    modules |= {site.table.leaf: (rank, site.scale) for site, rank in _table_ranks(spec).items()}
+    ranks, alphas = {}, {}
+    for module, (rank, scale) in modules.items():
+        if rank != spec.rank:
+            ranks[re.escape(module)] = rank
+        if not math.isclose(scale, lora_scale(spec.alpha, rank, spec.rslora)):
+            alphas[re.escape(module)] = scale / lora_scale(1, rank, spec.rslora)
+    return ranks, alphas
+
+
+def lora_scale(alpha: float, rank: int, rslora: bool) -> float:
+    return alpha / (math.sqrt(rank) if rslora else rank)
 
 
 def has_two_as(spec: AdapterSpec) -> bool:
@@ -160,7 +294,7 @@ def stated_scale(config: dict[str, Any], module: str, rank: int) -> float:
     """The scale that PEFT gives a module of this rank."""
     patterns = (config.get("alpha_pattern") or {}).items()
     alpha = next((alpha for pattern, alpha in patterns if pattern_matches(pattern, module)), config["lora_alpha"])
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return lora_scale(alpha, rank, bool(config.get("use_rslora")))
 
 
 def pattern_matches(pattern: str, module: str) -> bool:
@@ -188,13 +322,12 @@ def exported_projections(spec: AdapterSpec) -> list[Projection]:
 def _target_modules(spec: AdapterSpec, layout: ExportLayout) -> list[str] | str:
     """Use short names where they select exactly the exported modules, and full ones elsewhere."""
     projections = [each for each in exported_projections(spec) if layout.experts != "stacked" or not each.is_expert]
-    if (
-        layout.wrapper
-        and projections
-        and all(re.search(r"(language|text)_model\.", each.module) for each in projections)
-    ):
-        return _decoder_regex([each for each in projections if not each.is_expert] or projections)
-    return list(dict.fromkeys(_target_name(projection, spec.everywhere) for projection in projections))
+    tables = [site.table.leaf for site in _table_ranks(spec)]
+    in_decoder = all(re.search(r"(language|text)_model\.", each.module) for each in projections)
+    if layout.wrapper and projections and in_decoder:
+        layers = _decoder_regex([each for each in projections if not each.is_expert] or projections)
+        return "|".join([layers, *(rf"(.*\.)?{leaf}" for leaf in tables)])
+    return [*dict.fromkeys(_target_name(projection, spec.everywhere) for projection in projections), *tables]
 
 
 def _decoder_regex(projections: list[Projection]) -> str:

@@ -5,33 +5,32 @@ Imports no torch.
 
 import difflib
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
 
 from lorafit.adapters.peft_config import (
-    CONFIG_FILE,
     FILLERS_KEY,
-    KEY_PREFIX,
-    PICKLED_FILE,
-    WEIGHTS_FILE,
+    AdapterHeader,
     ExportLayout,
     decoder_name,
     expert_blocks,
     expert_patterns,
+    lora_scale,
     pattern_matches,
     stacked_modules,
+    stated_scale,
 )
 from lorafit.adapters.spec import AdapterSpec, Projection, Site
-from lorafit.config.engine import LoraConfig
+from lorafit.adapters.tables import TABLE_NAMES, continued_table_sites, is_table_key, named_tables, new_table_sites
+from lorafit.config.engine import LoraConfig, ModelConfig
 from lorafit.errors import InputError
-from lorafit.models.files import read_json
+from lorafit.models.storage import Table
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +38,11 @@ type Shapes = dict[str, tuple[int, ...]]
 
 # With any of these set, PEFT computes something other than base + scale * B @ A, or trains more than A and B.
 UNSUPPORTED = (
-    *("modules_to_save", "trainable_token_indices", "lora_bias", "fan_in_fan_out", "layer_replication"),
-    *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
+    *("lora_bias", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
+    *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other inits change the base weights whenever PEFT loads the adapter.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "lora_ga")
-TOWERS = re.compile(r"(visual|(vision|audio)_(tower|model)|connector|multi_modal_projector|embed_(vision|audio))\.")
 
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 # A target also stands for these names. They cover Mixtral's experts, stacked experts and Megatron's names.
@@ -71,60 +69,52 @@ ALIASES = {
 # Siblings in one group read the same input, so the fused form gives them one A.
 FUSED_GROUP = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv")
 FUSED_GROUP |= dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up")
-ALWAYS_FROZEN = {"lm_head", "output_layer", "embed_tokens", "word_embeddings", "router", "gate", "shared_expert_gate"}
+ALWAYS_FROZEN = {"router", "gate", "shared_expert_gate"}
 
 
-def adapter_spec(lora: LoraConfig, projections: Iterable[Projection]) -> AdapterSpec:
-    """With `from_adapter`, rank, alpha, variant and targets are that adapter's, and stated ones must agree."""
+def adapter_spec(
+    lora: LoraConfig, projections: Iterable[Projection], tables: Sequence[Table] = (), model: ModelConfig | None = None
+) -> AdapterSpec:
+    """With `from_adapter`, rank, alpha, variant and targets are that adapter's, and stated ones must agree.
+
+    `tables` are the model's embedding and head, and `model` says which tokens they have.
+    """
+    projections = list(projections)
     if not lora.from_adapter:
-        return select_sites(lora, projections)
-    projections, folder = list(projections), Path(lora.from_adapter)
-    config, in_file, fillers = _read_files(folder)
-    _refuse(folder, _unsupported_settings(config))
-    stacked = _by_expert(folder, in_file, projections)
-    shapes = {name: shape for name, shape in (stacked or in_file).items() if name.rsplit(".", 2)[0] not in fillers}
+        spec = build_spec(lora, projections, select_modules(lora, projections, tables))
+        return replace(spec, tables=new_table_sites(lora, tables, model))
+    header = AdapterHeader.read(folder := Path(lora.from_adapter))
+    if header.adapts_tower:
+        log.warning("lora.from_adapter: %s also adapts a vision or audio tower; that part is left out.", folder)
+    _refuse(folder, _unsupported_settings(header.config, tables))
+    in_layers = {name: shape for name, shape in header.shapes.items() if not is_table_key(name, tables)}
+    fillers = set(map(decoder_name, header.metadata.get(FILLERS_KEY, "").split()))
+    stacked = _by_expert(folder, in_layers, projections)
+    shapes = {name: shape for name, shape in (stacked or in_layers).items() if name.rsplit(".", 2)[0] not in fillers}
     adapted = [each for each in projections if f"{decoder_name(each.module)}.lora_A.weight" in shapes]
     modules = {projection.module for projection in adapted}
-    settings = _settings(folder, config, shapes, adapted)
-    canonical = build_spec(LoraConfig(**settings), projections, modules, stacked=False)
-    _refuse(folder, _unsupported_patterns(config, canonical))
+    settings = _settings(folder, header.config, shapes, adapted)
+    canonical = _with_patterns(build_spec(LoraConfig(**settings), projections, modules, stacked=False), header.config)
+    _refuse(folder, _unsupported_patterns(header.config, canonical))
     _refuse(folder, _misfits(shapes, {decoder_name(name): shape for name, shape in canonical.shapes().items()}))
-    if problems := [*_changed_settings(lora, settings), *_changed_targets(lora, projections, modules)]:
+    _refuse(folder, ["it holds no tensors"] * (not header.shapes))
+    table_sites = continued_table_sites(header, lora, tables, model)
+    modules |= {site.table.module for site in table_sites if site.rank}
+    if problems := [*_changed_settings(lora, settings), *_changed_targets(lora, projections, tables, modules)]:
         raise InputError(*problems)
-    return build_spec(lora.model_copy(update=settings), projections, modules, stacked=stacked is not None)
+    spec = build_spec(lora.model_copy(update=settings), projections, modules, stacked=stacked is not None)
+    return replace(_with_patterns(spec, header.config), tables=table_sites)
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], Shapes, set[str]]:
-    """Return the config, and the text decoder's shapes and untrained modules, by their names in the decoder."""
-    is_pickled = (folder / PICKLED_FILE).is_file() and not (folder / WEIGHTS_FILE).is_file()
-    for name in (CONFIG_FILE, PICKLED_FILE if is_pickled else WEIGHTS_FILE):
-        if not (folder / name).is_file():
-            hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
-            if not hint and any((folder / each).exists() for each in ("checkpoints", "checkpoint.json")):
-                hint = " Finish the run, or write this step's adapter with `lorafit export-adapter`."
-            elif (folder / "sweep.json").exists():
-                hint = " Name one of the sweep's points."
-            raise InputError(f"lora.from_adapter: there is no {folder / name}.{hint}")
-    in_file, metadata = _header(folder, is_pickled)
-    shapes = {key.removeprefix(KEY_PREFIX): shape for key, shape in in_file.items()}
-    fillers = set(map(decoder_name, metadata.get(FILLERS_KEY, "").split()))
-    text = {decoder_name(name): shape for name, shape in shapes.items() if not TOWERS.match(decoder_name(name))}
-    if len(text) < len(shapes):
-        log.warning("lora.from_adapter: %s also adapts a vision or audio tower; that part is left out.", folder)
-    return read_json(folder / CONFIG_FILE), text, fillers
-
-
-def _header(folder: Path, is_pickled: bool) -> tuple[Shapes, dict[str, str]]:
-    """Read the shapes and the metadata of an adapter's weights."""
-    if is_pickled:
-        from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
-
-        return {key: tuple(tensor.shape) for key, tensor in adapter_tensors(folder).items()}, {}
-    try:
-        with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
-            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
-    except SafetensorError as error:
-        raise InputError(f"lora.from_adapter: {folder / WEIGHTS_FILE} is damaged: {error}") from error
+def _with_patterns(spec: AdapterSpec, config: dict[str, Any]) -> AdapterSpec:
+    """Give each site outside the routed experts the rank and the alpha that the config has for it."""
+    sites = dict(spec.sites)
+    for module, site in spec.sites.items():
+        if not site.projection.is_expert and (config.get("rank_pattern") or config.get("alpha_pattern")):
+            ranks = (config.get("rank_pattern") or {}).items()
+            rank = next((rank for pattern, rank in ranks if pattern_matches(pattern, module)), site.rank)
+            sites[module] = replace(site, rank=rank, scale=stated_scale(config, module, rank))
+    return replace(spec, sites=sites)
 
 
 def _by_expert(folder: Path, shapes: Shapes, projections: list[Projection]) -> Shapes | None:
@@ -150,7 +140,7 @@ def _refuse(folder: Path, reasons: Iterable[str]) -> None:
         raise InputError(*problems)
 
 
-def _unsupported_settings(config: dict[str, Any]) -> Iterator[str]:
+def _unsupported_settings(config: dict[str, Any], tables: Sequence[Table]) -> Iterator[str]:
     if config.get("peft_type") != "LORA":
         yield f"its peft_type is {config.get('peft_type')}, not LORA"
     if config.get("bias", "none") != "none":
@@ -158,6 +148,9 @@ def _unsupported_settings(config: dict[str, Any]) -> Iterator[str]:
     if config.get("init_lora_weights", True) not in PLAIN_INITS:
         yield f"its init_lora_weights, {config['init_lora_weights']}, changes the base weights"
     yield from (f"it sets {key}, which lorafit does not train" for key in UNSUPPORTED if config.get(key))
+    saved = [name.rpartition(".")[2] for name in config.get("modules_to_save") or ()]
+    if others := [name for name in saved if name not in named_tables(saved, tables)]:
+        yield f"its modules_to_save has {others[0]}, and only the embedding and the LM head can be whole"
 
 
 def _settings(folder: Path, config: dict[str, Any], shapes: Shapes, adapted: list[Projection]) -> dict[str, Any]:
@@ -180,14 +173,13 @@ def _unsupported_patterns(config: dict[str, Any], spec: AdapterSpec) -> Iterator
     for key, ours in expert_patterns(spec, ExportLayout()).items():
         # PEFT adds a pattern for stacked experts to the config of any such model; it matches none of our modules.
         foreign = {pattern for pattern, value in (config.get(key) or {}).items() if ours.get(pattern) != value}
-        if any(pattern_matches(pattern, module) for pattern in foreign for module in spec.sites):
-            yield f"it sets {key}, and only routed experts can differ from the other projections"
+        experts = (module for module, site in spec.sites.items() if site.projection.is_expert)
+        if any(pattern_matches(pattern, module) for module in experts for pattern in foreign):
+            yield f"its {key} names routed experts, which must all have one rank and the adapter's alpha"
 
 
 def _misfits(found: Shapes, expected: Shapes) -> Iterator[str]:
-    if not found:
-        yield "it holds no tensors"
-    elif extra := found.keys() - expected.keys():
+    if extra := found.keys() - expected.keys():
         yield f"it holds {min(extra)}, but no projection of this model takes it"
     elif name := next((name for name in expected if found.get(name) != expected[name]), None):
         yield f"its {name} is {found.get(name, 'missing')}, and this model needs {expected[name]}"
@@ -200,9 +192,11 @@ def _changed_settings(lora: LoraConfig, settings: dict[str, Any]) -> Iterator[st
             yield f"lora.{key}: it is {stated}, but {lora.from_adapter} has {theirs}. Remove it to use the adapter's."
 
 
-def _changed_targets(lora: LoraConfig, projections: list[Projection], adapted: set[str]) -> Iterator[str]:
+def _changed_targets(
+    lora: LoraConfig, projections: list[Projection], tables: Sequence[Table], adapted: set[str]
+) -> Iterator[str]:
     stated = "target_modules" in lora.model_fields_set or lora.exclude_modules
-    if stated and (differing := select_modules(lora, projections) ^ adapted):
+    if stated and (differing := select_modules(lora, projections, tables) ^ adapted):
         module = min(differing)
         yield (
             f"lora.target_modules: they differ from those of {lora.from_adapter}, which "
@@ -210,24 +204,19 @@ def _changed_targets(lora: LoraConfig, projections: list[Projection], adapted: s
         )
 
 
-def select_sites(lora: LoraConfig, projections: Iterable[Projection]) -> AdapterSpec:
-    """The adapter that `lora` describes on a model with these projections."""
-    projections = list(projections)
-    return build_spec(lora, projections, select_modules(lora, projections))
-
-
-def select_modules(lora: LoraConfig, projections: Sequence[Projection]) -> set[str]:
+def select_modules(lora: LoraConfig, projections: Sequence[Projection], tables: Sequence[Table] = ()) -> set[str]:
     """The modules that `target_modules` names and `exclude_modules` does not."""
     modules = [projection.module for projection in projections]
     patterns = lora.patterns
     chosen: dict[str, set[str]] = {key: set() for key in patterns}
     problems = []
     for key in patterns:
+        named = named_tables(patterns[key], tables)
         for pattern in patterns[key]:
-            matches = _matches(pattern, modules)
+            matches = [named[pattern].module] if pattern in named else _matches(pattern, modules)
             chosen[key].update(matches)
             # Excluding the head or the router asks for what is so already.
-            if not matches and not (key == "exclude_modules" and pattern in ALWAYS_FROZEN):
+            if not matches and not (key == "exclude_modules" and pattern in (*ALWAYS_FROZEN, *TABLE_NAMES)):
                 problems.append(f"lora.{key}: {pattern!r} matches no projection. {_advice(pattern, modules)}")
     if problems:
         raise InputError(*problems)
@@ -254,7 +243,7 @@ def build_spec(
             parent, _, leaf = module.rpartition(".")
             owner = owners.setdefault((parent, FUSED_GROUP.get(leaf, leaf)), module)
         rank = (lora.expert_rank or lora.rank) if projection.is_expert else lora.rank
-        sites[module] = Site(projection, rank, lora.alpha / (math.sqrt(rank) if lora.rslora else rank), owner)
+        sites[module] = Site(projection, rank, lora_scale(lora.alpha, rank, lora.rslora), owner)
     skipped = {projection.leaf for projection in projections if projection.module not in selected}
     everywhere = tuple(sorted({projection.leaf for projection in adapted} - skipped))
     return AdapterSpec(sites, lora.rank, lora.alpha, lora.dropout, lora.rslora, lora.dora, everywhere)
@@ -284,9 +273,10 @@ def _part_regex(part: str) -> str:
 def _advice(pattern: str, modules: list[str]) -> str:
     leaf = pattern.rpartition(".")[2]
     if leaf in ALWAYS_FROZEN:
-        return "The embedding, the head and the router always stay frozen."
+        return "The router always stays frozen."
     leaves = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
-    names = [*leaves, "all-linear", *(alias for alias, meant in ALIASES.items() if set(meant) & set(leaves))]
+    names = [*leaves, "all-linear", "lm_head", "embed_tokens"]
+    names += [*(alias for alias, meant in ALIASES.items() if set(meant) & set(leaves))]
     nearest = difflib.get_close_matches(leaf.lower(), names, n=1)
     guess = f"Did you mean {nearest[0]}? " if nearest and leaf not in names else ""
     return f"{guess}The model has {', '.join(leaves)}; the last in full is {modules[-1]}."

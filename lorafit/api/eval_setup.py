@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lorafit.adapters.peft_config import serving_rank
 from lorafit.api.evaluate import EvalRequest, Evaluation, as_text, without
 from lorafit.api.planning import checked_plan, ranks_here
 from lorafit.api.rows import load_rows
@@ -23,6 +24,7 @@ from lorafit.config.tasks import EPISODE_KEYS
 from lorafit.data.columns import Columns
 from lorafit.data.dataset import Dataset, Splits
 from lorafit.data.prompts import Prompt
+from lorafit.engine.settings import largest_adapter
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import context_length, read_config
 from lorafit.plan.plan import Plan
@@ -232,8 +234,13 @@ def _answer_limit(prompts: Dataset[Prompt], targets: Sequence[Model]) -> int:
 def _plan(draft: Draft, base: Model, models: Sequence[Model], nproc: int | None) -> Plan:
     """The estimate of memory is not checked, since it is of training, which needs more."""
     adapters = [model for model in models if model.base is base]
-    rank = max(max(each.trained.spec.rank, each.trained.spec.expert_rank or 0) for each in adapters)
-    config = draft.config.model_copy(update={"model": base.trained.model, "lora": LoraConfig(rank=rank)})
+    specs = [each.trained.spec for each in adapters]
+    tables = [site.table for spec in specs for site in spec.tables]
+    rank = max(serving_rank(spec) if spec.tables else spec.largest_rank for spec in specs)
+    model = base.trained.model.without_new_tokens()  # each adapter has its own, within the rows of the largest
+    model = model.model_copy(update={"vocab_size": max((each.rows for each in tables if each.is_grown), default=None)})
+    lora = LoraConfig(**largest_adapter(rank, adapts_vocabulary=bool(tables)))
+    config = draft.config.model_copy(update={"model": model, "lora": lora})
     draft, ranks = ranks_here(replace(draft, config=config), nproc, nodes=1)
     plan = checked_plan(draft, ranks, check_memory=False).plan
     check_vocabulary(plan)

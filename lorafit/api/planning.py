@@ -2,11 +2,13 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lorafit.adapters.tables import with_tokens_of
 from lorafit.config.defaults import choose_length, default_lr
 from lorafit.config.load import Draft
 from lorafit.config.schema import Config
@@ -37,7 +39,7 @@ def checked_plan(
     nodes: int = 1,
 ) -> PlannedRecipe:
     """Plan a draft, or raise its own problems together with those of its plan."""
-    draft = replace(draft, config=_with_assumed_length(draft.config))
+    draft = replace(draft, config=_with_adapters_tokens(_with_assumed_length(draft.config)))
     check_memory &= not draft.faulty_keys  # with defaults in place of those, the estimate would be of another run
     try:
         plan = plan_recipe(draft.config, ranks, gpu_memory, check_memory, gpu=gpu, nodes=nodes, surveyor=survey_model)
@@ -128,6 +130,12 @@ def _sampling_warnings(config: Config) -> Iterator[str]:
         yield "grpo.tis_cap: with it null, nothing corrects for the stale samples of rollout.overlap."
     if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high):
         yield "grpo.clip_low and clip_high have no effect with grpo.steps_per_rollout=1, where every ratio is 1."
+
+
+def _with_adapters_tokens(config: Config) -> Config:
+    with suppress(InputError):  # the plan reports it, with the other problems
+        return config.model_copy(update={"model": with_tokens_of(config.lora.from_adapter, config.model)})
+    return config
 
 
 def _with_assumed_length(config: Config) -> Config:

@@ -3,15 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.config.data import NO_DATA
+from lorafit.config.engine import NewToken
 from lorafit.config.grid import as_text
 from lorafit.config.paths import HUB_ID, Written, adapter_path
 from lorafit.config.schema import Config
+from lorafit.data.chat.renderer import Renderer
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.runs.checkpoint import saved_steps
@@ -142,4 +144,11 @@ def _prompted_like(adapters: Sequence[Model]) -> Trained:
     tokenizer = load_tokenizer(adapters[0].trained.model)
     own = str(tokenizer and tokenizer.chat_template)
     keeping = (each for each in adapters if str(each.trained.prompting.chat_template).endswith(own))
-    return next(keeping, adapters[0]).trained
+    trained = next(keeping, adapters[0]).trained
+    if not trained.model.new_tokens:
+        return trained
+    # The base reads the text of a new token as it always did, unless the template is written in that token.
+    template = str(trained.prompting.chat_template)
+    kept = [token for token in trained.model.new_tokens if NewToken.of(token).content in template]
+    model = trained.model if kept else trained.model.without_new_tokens()
+    return replace(trained, model=model, renderer=Renderer.of(trained.prompting, model, load_tokenizer(model)))

@@ -1,6 +1,7 @@
 """This rank's part of one adapter on a Trainer's base: its values, gradient and optimizer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from lorafit.adapters.spec import AdapterSpec, Site
 from lorafit.backends.flat import FlatBuffer
 from lorafit.backends.lora import Lora, LoraLinear, stacked_rank
 from lorafit.backends.protocol import NamedTensors
-from lorafit.backends.sharding import Shard, Split, is_first
+from lorafit.backends.sharding import ALL, Shard, Split, gather_whole, is_first
+from lorafit.backends.tables import TablePlaces, table_loras
 from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
 from lorafit.world import World
@@ -25,6 +27,7 @@ class AdapterState:
         optimizer: AdamSettings | None,
         seed: int,
         linears: Sequence[LoraLinear],
+        places: TablePlaces,
         dtype: torch.dtype,
         world: World,
     ) -> None:
@@ -35,7 +38,11 @@ class AdapterState:
             lora = self.loras[linear] = Lora(spec, linear.stacks, linear.split, linear.spare, dtype, world.device)
             if (owner := owners.setdefault(lora.factors[0].places[0].name, lora)) is not lora:
                 lora.share_a(owner)
-        factors = [factor for lora in self.loras.values() for factor in lora.factors]
+        self.embedding, self.head, factors = table_loras(spec, places, dtype, world.device)
+        factors += [factor for lora in self.loras.values() for factor in lora.factors]
+        tables = filter(None, (self.embedding, self.head))
+        self._saved = {each.site.saved_name: each.saved for each in tables if each.saved is not None}
+        self._sends_saved = is_first(filter(None, places.holders))
         self.flat = FlatBuffer(factors, spec, world, trainable=optimizer is not None)
         self.is_laid_out = False  # whether the working copies have these values
         self.steps = self.passes = 0  # optimizer steps taken, and forward_backward calls since the last
@@ -71,7 +78,7 @@ class AdapterState:
         """This rank's buffers, with the gradient if one is pending."""
         gradient = self.flat.gradients
         pending = {"gradient": gradient} if self.passes and gradient is not None else {}
-        return {"values": self.flat.values, **self._moments, **pending}
+        return {"values": self.flat.values, **self._moments, **pending, **self._saved}
 
     def discard_gradient(self) -> None:
         self.passes, self.computed_tokens, self.sums, self.batch = 0, 0, {}, ()
@@ -83,20 +90,42 @@ class AdapterState:
             self.flat.values.copy_(other.flat.values)
         else:
             self.flat.values.lerp_(other.flat.values, weight)
+        for name, matrix in self._saved.items():
+            matrix.copy_(other._saved[name])
         self.is_laid_out = False
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors on the CPU, layer by layer. All ranks must exhaust this; only rank 0 gets any."""
-        return self.flat.gather(self._buffers(moments=False))
+        return chain(self.flat.gather(self._buffers(moments=False)), self._gather_saved())
+
+    def table_tensors(self) -> dict[str, Tensor]:
+        """Those of `tensors` that are for the embedding and the head."""
+        names = dict.fromkeys(name for site in self.spec.tables for name in site.shapes())
+        return dict(chain(self.flat.gather(self._buffers(moments=False), names), self._gather_saved()))
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Yield what `tensors` does, each followed by Adam's `<name>.exp_avg` and `<name>.exp_avg_sq`."""
-        return self.flat.gather(self._buffers(moments=True))
+        return chain(self.flat.gather(self._buffers(moments=True)), self._gather_saved())
 
     def fill(self, tensors: NamedTensors, moments: bool) -> set[str]:
         """Load whole tensors, which every rank supplies, and return the names of those that are missing."""
         self.is_laid_out = False
-        return self.flat.scatter(tensors, self._buffers(moments))
+        missing = set(self.spec.saved_shapes())
+
+        def trained() -> NamedTensors:
+            for name, tensor in tensors:
+                if name not in missing:
+                    yield name, tensor
+                elif name in self._saved:
+                    self._saved[name].copy_(tensor[:])
+                missing.discard(name)
+
+        return self.flat.scatter(trained(), self._buffers(moments)) | missing
+
+    def _gather_saved(self) -> Iterator[tuple[str, Tensor]]:
+        for name, shape in self.spec.saved_shapes().items():
+            shards = [Shard(name, (ALL,), self._saved[name])] if self._sends_saved and name in self._saved else []
+            yield from gather_whole(shards, {name: shape}, self.flat.world, torch.device("cpu")).items()
 
     def _buffers(self, moments: bool) -> dict[str, Tensor]:
         return {"": self.flat.values} | {f".{name}": moment for name, moment in self._moments.items() if moments}

@@ -6,6 +6,7 @@ from lorafit.adapters.spec import Projection
 from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.trainer import Trainer
 from lorafit.config.engine import ModelConfig
+from lorafit.models.storage import Table
 from lorafit.models.weights import Mxfp4Tensor, Weights, base_tensors
 from lorafit.plan.plan import Plan
 from lorafit.plan.planner import Survey
@@ -34,18 +35,20 @@ def load_base(plan: Plan, world: World, weights: Weights | None) -> Trainer:
     return MegatronTrainer(plan, world, weights)
 
 
-def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
-    """List the projections of a model of any family, without reading a weight."""
+def model_projections(
+    folder: Path, trust_remote_code: bool, rows: int = 0
+) -> tuple[list[Projection], tuple[Table, ...]]:
+    """List the projections and tables of a model of any family, without reading a weight."""
     from lorafit.backends.fsdp2 import model
 
-    return model.model_projections(folder, trust_remote_code)
+    return model.model_projections(folder, trust_remote_code, rows)
 
 
 def nf4_projections(model: ModelConfig, folder: Path) -> list[Projection]:
     """List the projections that training keeps in NF4. MXFP4 experts stay as they are published."""
     dense = model.quantize == "nf4"
     experts = model.quantize_experts and not any(isinstance(each, Mxfp4Tensor) for _, each in base_tensors(folder))
-    projections = model_projections(folder, model.trust_remote_code) if dense or experts else []
+    projections = model_projections(folder, model.trust_remote_code)[0] if dense or experts else []
     return [each for each in projections if (experts if each.is_expert else dense)]
 
 

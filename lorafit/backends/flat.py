@@ -6,7 +6,7 @@ suits them, which is made once a step. Factors of one shape lie together, so tha
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import batched, groupby
 from types import EllipsisType
@@ -172,10 +172,10 @@ class FlatBuffer:
         run, number, place = self._places[name]
         return run.part_of(buffer)[number, *place.local_index]
 
-    def gather(self, buffers: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def gather(self, buffers: dict[str, Tensor], only: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors on rank 0's CPU, a layer at a time. Each buffer's key is a suffix of its names."""
         mine = {name: place for name, (run, _, place) in self._places.items() if is_first(run.factors[0].holders)}
-        for _, names in groupby(self.shapes, key=layer_of):
+        for _, names in groupby(self.shapes if only is None else only, key=layer_of):
             wanted = [(name, suffix) for name in names for suffix in buffers]
             shards = [
                 Shard(name + suffix, mine[name].global_index, self.local(buffers[suffix], name))

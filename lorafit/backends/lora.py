@@ -6,6 +6,7 @@ A layer is one projection, or several stacked (q, k and v; gate and up). The sta
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import ClassVar
 
 import torch
@@ -56,10 +57,11 @@ class Lora(nn.Module):
         super().__init__()
         first, spans = stacks[0], stack_rows(stacks[0], split)
         sites = {n: spec.sites[each.module] for n, each in enumerate(first) if each.module in spec.sites}
-        rank, total = next(iter(sites.values())).rank, stacked_rank(spec, first)
-        owners = list(dict.fromkeys(site.a_owner for site in sites.values()))
-        blocks = {n: owners.index(site.a_owner) for n, site in sites.items()}
-        ranks = {n: slice(block * rank, (block + 1) * rank) for n, block in blocks.items()}
+        by_owner = {site.a_owner: site.rank for site in sites.values()}
+        starts = dict(zip(by_owner, accumulate(by_owner.values(), initial=0), strict=False))
+        ranks = {n: slice(starts[site.a_owner], starts[site.a_owner] + site.rank) for n, site in sites.items()}
+        own = {n: slice(site.rank) for n, site in sites.items()}  # the columns of B, which is as wide as the widest
+        rank, total = max(by_owner.values()), sum(by_owner.values())
         self.columns, self.in_features = split.columns(first[0].in_features), first[0].in_features
         self.dropout, self.split = spec.dropout, split
         self.widens = total <= spare and "widened" in choice.usable("lora", device, dtype)
@@ -75,7 +77,7 @@ class Lora(nn.Module):
 
         rows, columns = spans[-1].stop, length(self.columns)
         a = factor((total, columns), (padded, columns), "columns", WorkingBlock((...,), (..., slice(total), ALL)))
-        diagonal = (WorkingBlock((..., spans[n], ALL), (..., spans[n], ranks[n]), sites[n].scale) for n in sites)
+        diagonal = (WorkingBlock((..., spans[n], own[n]), (..., spans[n], ranks[n]), sites[n].scale) for n in sites)
         b = factor((rows, rank), (rows, padded), "rows", *diagonal)
         magnitude = factor((rows,), (rows,), "rows", WorkingBlock((...,), (...,)))
         for expert, stack in enumerate(stacks):
@@ -83,7 +85,7 @@ class Lora(nn.Module):
             for n in sites:
                 site, global_index = spec.sites[stack[n].module], split.row_index(stack[n])
                 a.places.append(Place(site.a_name, (ALL, self.columns), (*at, ranks[n])))
-                b.places.append(Place(site.b_name, (global_index, ALL), (*at, spans[n])))
+                b.places.append(Place(site.b_name, (global_index, ALL), (*at, spans[n], own[n])))
                 magnitude.places.append(Place(site.magnitude_name, (global_index,), (spans[n],)))
         self.factors = [a, b, magnitude] if spec.dora else [a, b]
         self.lora_A, self.lora_B, self.magnitude = a.working, b.working, magnitude.working if spec.dora else None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lorafit.data.packing import Pack
 from lorafit.kernels.attention_schedule import send
+from lorafit.kernels.logprobs import TokenScores
 
 ON_DEVICE = ("tokens", "positions", "predictors", "labels", "sources", "sequence", "index")
 type NamedTensors = Iterable[tuple[str, Tensor]]
@@ -18,7 +19,7 @@ type NamedTensors = Iterable[tuple[str, Tensor]]
 class Targets:
     """The target tokens of some whole examples of the batch, on the trainer's device. There may be none."""
 
-    logprobs: Tensor  # fp32, differentiable
+    logprobs: Tensor  # fp32, differentiable; [targets], or [targets, K] where the Datums have K at each position
     entropy: Tensor | None  # not differentiable
     sequence: Tensor  # each token's example, as an index into the batch
     index: Tensor  # each token's place among all the batch's targets, in the order that `logprobs()` returns them
@@ -68,6 +69,6 @@ class DevicePack:
         """Find the part of `predictors` and `labels` whose predictors are among these rows."""
         return slice(*np.searchsorted(self.host.predictors, [rows.start, rows.stop]).tolist())
 
-    def for_each_target(self, logprobs: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Expand a value for each label to one for each target. Examples with a shared prefix share labels."""
-        return logprobs.index_select(0, self.sources), None if entropies is None else entropies[self.sources]
+    def for_each_target(self, scores: TokenScores) -> TokenScores:
+        """Expand the scores of each label to those of each target. Examples with a shared prefix share labels."""
+        return scores.each(lambda values: values.index_select(0, self.sources))

@@ -38,8 +38,8 @@ def is_first(holders: Iterable[ProcessGroup]) -> bool:
 
 
 def layer_of(name: str) -> int:
-    """Read the layer's number from a module's or a tensor's name."""
-    return int(re.findall(r"\.(\d+)\.", name)[0])
+    """Read the layer's number from a module's or a tensor's name. Outside the layers it is -1."""
+    return int(next(iter(re.findall(r"\.(\d+)\.", name)), -1))
 
 
 @dataclass(frozen=True)

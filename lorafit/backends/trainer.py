@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,19 +27,21 @@ from lorafit.backends.kernel_check import choose_kernels
 from lorafit.backends.lora import DenseLoraLinear, LoraLinear
 from lorafit.backends.protocol import DevicePack, LossFn, NamedTensors, StepResult, Targets
 from lorafit.backends.sharding import gather_whole, layer_of
+from lorafit.backends.tables import TablePlaces
 from lorafit.config.engine import AdamSettings
 from lorafit.data.datum import Datum
 from lorafit.data.packing import Indices, computed_tokens, make_pack, plan_packs, target_offsets
 from lorafit.errors import InputError, RunError
 from lorafit.kernels import choice
 from lorafit.kernels.compile import compiled, compiler_settings
-from lorafit.kernels.logprobs import softmax_parts
+from lorafit.kernels.logprobs import Scoring, TokenScores, softmax_parts
 from lorafit.models.files import model_folder
+from lorafit.models.storage import Table
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
-# A Finish takes a pack's log-probs and entropies, and returns the loss to run backward from.
-type Finish = Callable[[DevicePack, Tensor, Tensor | None], Tensor]
+# A Finish takes the scores of a pack's targets, and returns the loss to run backward from.
+type Finish = Callable[[DevicePack, TokenScores], Tensor]
 
 
 class RankInfo(NamedTuple):
@@ -48,6 +50,7 @@ class RankInfo(NamedTuple):
     data_rank: int
     reports: bool  # of the ranks that compute the same log-probs, one reports them
     dropout_stream: int  # the same on tensor ranks, and different on all others
+    tables: TablePlaces
 
 
 class Trainer(ABC):
@@ -60,10 +63,11 @@ class Trainer(ABC):
         model: nn.Module,
         linears: Sequence[LoraLinear],
         projections: Sequence[Projection],
+        tables: Sequence[Table],
         rank: RankInfo,
     ) -> None:
         self.plan, self.world, self.model, self.linears, self.rank = plan, world, model, linears, rank
-        self.projections = projections  # of the whole model: all that can take an adapter
+        self.projections, self.tables = projections, tables  # of the whole model: all that can take an adapter
         self.packing, self.dtype = plan.settings.data.packing, getattr(torch, plan.dtype)
         self.kernels: dict[str, str] = {}  # what the check before step 1 chose
         fuses = plan.compile and "compiled" in choice.usable("logprobs", world.device, self.dtype)
@@ -84,7 +88,7 @@ class Trainer(ABC):
         return self.images.features(pack.host.tokens, pack.host.images, own, self.world.rank)
 
     @abstractmethod
-    def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
+    def run_packs(self, packs: list[DevicePack], finish: Finish, scoring: Scoring) -> None:
         """Run each pack forward, call `finish` where log-probs come out and, if gradients are on, run backward."""
 
     @abstractmethod
@@ -111,11 +115,14 @@ class Trainer(ABC):
     def add_adapter(self, spec: AdapterSpec, optimizer: AdamSettings | None, seed: int = 0) -> AdapterState:
         """Add an adapter of zeros for `load_adapter` to fill. With no `optimizer` it is frozen. `seed` is dropout's."""
         known = set(self.projections)
-        if foreign := [module for module, site in spec.sites.items() if site.projection not in known]:
+        if spec.tables and (rows := spec.tables[0].table.rows) > self.tables[0].rows:
+            raise InputError(f"model.vocab_size: the adapter has {rows} tokens, and the model fewer. Set it to {rows}.")
+        foreign = [module for module, site in spec.sites.items() if site.projection not in known]
+        if foreign := foreign + [table.module for table in spec.table_shapes if table not in self.tables]:
             raise InputError(f"The adapter does not fit this model, at {describe(foreign)}.")
         if optimizer and self.kernels:  # Triton compiles other binaries for another LoRA rank
             self.kernels |= choose_kernels(self.plan, self.world, spec)
-        return AdapterState(spec, optimizer, seed, self.linears, self.dtype, self.world)
+        return AdapterState(spec, optimizer, seed, self.linears, self.rank.tables, self.dtype, self.world)
 
     def load_adapter(self, adapter: AdapterState, tensors: NamedTensors) -> None:
         """Load whole tensors, which every rank supplies. They may be safetensors slices."""
@@ -148,8 +155,10 @@ class Trainer(ABC):
         offsets = target_offsets(batch)
         sums: dict[str, Tensor] = {}
 
-        def finish(pack: DevicePack, logprobs: Tensor, entropies: Tensor | None) -> Tensor:
-            targets = Targets(logprobs, entropies, pack.sequence, pack.index, int(offsets[-1]), len(batch))
+        def finish(pack: DevicePack, scores: TokenScores) -> Tensor:
+            targets = Targets(
+                scores.logprobs, scores.entropies, pack.sequence, pack.index, int(offsets[-1]), len(batch)
+            )
             loss, metrics = loss_fn(targets)
             if self.rank.reports:
                 _add_up(sums, {name: value.detach().double() for name, value in {"loss": loss, **metrics}.items()})
@@ -162,7 +171,7 @@ class Trainer(ABC):
         packs, computed = self._packs(batch, offsets)
         adapter.computed_tokens += computed
         with self._running(adapter, training=True):
-            self.run_packs(packs, finish, temperature, entropy)
+            self.run_packs(packs, finish, Scoring(temperature, entropy))
         adapter.flat.add_gradients()
         _add_up(adapter.sums, sums)
         return sums
@@ -178,20 +187,23 @@ class Trainer(ABC):
 
     def logprobs(self, adapter: AdapterState | None, batch: Sequence[Datum], *, temperature: float = 1.0) -> Tensor:
         """Return the log-probs of all the batch's targets, on the CPU. With no adapter, they are the base's."""
-        offsets, found = target_offsets(batch), []
+        return self.scores(adapter, batch, Scoring(temperature)).logprobs
 
-        def finish(pack: DevicePack, logprobs: Tensor, _: Tensor | None) -> Tensor:
+    def scores(self, adapter: AdapterState | None, batch: Sequence[Datum], scoring: Scoring) -> TokenScores:
+        """As `logprobs`, or with `scoring.top` the likeliest tokens at each target's position."""
+        found = []
+
+        def finish(pack: DevicePack, scores: TokenScores) -> Tensor:
             if self.rank.reports:
-                found.append((pack.index, logprobs))
-            return logprobs.sum()
+                found.append([part for part in (pack.index, *scores) if part is not None])
+            return scores.logprobs.sum()
 
         with self._running(adapter, training=False):
-            self.run_packs(self._packs(batch, offsets)[0], finish, temperature, False)
-        result = np.empty(offsets[-1], np.float32)
-        for parts in self.world.share([(index.cpu().numpy(), values.cpu().numpy()) for index, values in found]):
-            for index, values in parts:
-                result[index] = values
-        return torch.from_numpy(result)
+            self.run_packs(self._packs(batch, target_offsets(batch))[0], finish, scoring)
+        by_rank = self.world.share([[part.cpu().numpy() for part in pack] for pack in found])
+        index, logprobs, *tokens = map(np.concatenate, zip(*chain.from_iterable(by_rank), strict=True))
+        order = index.argsort()
+        return TokenScores(torch.from_numpy(logprobs[order]), None, *(torch.from_numpy(each[order]) for each in tokens))
 
     def probe_memory(self, adapter: AdapterState | None, longest: int) -> None:
         """Run the largest micro-batches, so that a lack of memory shows at once. With no adapter, only forward."""
@@ -248,7 +260,7 @@ class Trainer(ABC):
         if self._host_copy and self._host_copy.is_released:
             raise RunError("The base is on the host while the sampler has the GPUs. Leave `serving()` first.")
         self._activate(adapter)
-        for lora in adapter.loras.values() if adapter and adapter.spec.dropout else ():
+        for lora in filter(None, [*adapter.loras.values(), adapter.head]) if adapter and adapter.spec.dropout else ():
             lora.training = training
         with torch.set_grad_enabled(training), compiler_settings():
             yield

@@ -58,8 +58,10 @@ def build(name: str, plan: Plan, world: World) -> Step:
 def lorafit(plan: Plan, world: World) -> Step:
     assert plan.shape is not None
     trainer = build_trainer(plan, world, random_weights(plan.shape, getattr(torch, plan.dtype), world.device))
-    adapter = trainer.add_adapter(adapter_spec(plan.settings.lora, trainer.projections), plan.settings.optimizer)
-    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, adapter.spec, seed=0))
+    adapter = trainer.add_adapter(
+        adapter_spec(plan.settings.lora, trainer.projections, trainer.tables), plan.settings.optimizer
+    )
+    trainer.load_adapter(adapter, starting_adapter(plan.settings.lora, adapter.spec, 0, plan.settings.model))
 
     def step(batch: Sequence[Datum]) -> object:
         trainer.forward_backward(adapter, batch, lambda targets: (-targets.logprobs.sum() / targets.batch_tokens, {}))

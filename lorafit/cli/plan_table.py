@@ -1,5 +1,6 @@
 """The plan, as `validate-config`, `--dry-run` and a starting run show it."""
 
+import json
 from collections.abc import Iterable, Iterator
 
 from rich import box
@@ -42,7 +43,13 @@ def show_plan(
 
 def show_choices(choices: Iterable[Choice]) -> None:
     """Show the settings that were chosen from the rows."""
-    _show_lines(("chosen", f"{each.key}={each.value:.10g}, {each.reason}") for each in dict.fromkeys(choices))
+    _show_lines(dict.fromkeys(("chosen", f"{each.key}={_shown(each.value)}, {each.reason}") for each in choices))
+
+
+def _shown(value: float | list[str | int]) -> str:
+    if not isinstance(value, list):
+        return f"{value:.10g}"
+    return json.dumps(value[:8], ensure_ascii=False) + f" and {len(value) - 8} more" * (len(value) > 8)
 
 
 def _show_lines(lines: Iterable[tuple[str, str]]) -> None:

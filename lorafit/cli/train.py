@@ -23,7 +23,7 @@ from lorafit.engine.launch.signals import Interrupted
 from lorafit.errors import RunError
 from lorafit.runs.events import Event, Finished, Started, Stepped, Stopped
 from lorafit.runs.score import METRIC_OF_TASK, METRICS, REWARD
-from lorafit.runs.serve import serve_command, why_only_merged
+from lorafit.runs.serve import serve_command
 
 WORDS = "A YAML file, a shipped recipe's name or a run folder to --resume, then settings such as train.epochs=3."
 DRY_RUN = "Read the data, show the plan and the run's length, and stop."
@@ -174,7 +174,7 @@ class Display:
 
 def closing_message(config: Config, finished: Finished) -> str:
     adapter, model = finished.adapter, config.model
-    if reason := why_only_merged(finished.dora, finished.rank):
+    if reason := finished.only_merged:
         merged = str(adapter.with_name("merged"))
         how = f"{reason}, so merge it and serve the result:"
         commands = [["lorafit", "export-adapter", str(adapter.parent), "--merge", "--output", merged]]
@@ -187,7 +187,7 @@ def closing_message(config: Config, finished: Finished) -> str:
             how = f"vLLM reads this model's experts in another layout than PEFT does. {how}"
             adapter = adapter.with_name("adapter-vllm")
             commands = [["lorafit", "export-adapter", str(adapter.parent), "--for", "vllm", "--output", str(adapter)]]
-        commands.append(serve_command(model, name, adapter, finished.rank, finished.adapter))
+        commands.append(serve_command(model, name, adapter, finished.rank, finished.adapter, finished.has_tables))
     talk = ["To talk to it:", _typed(["lorafit", "chat", str(finished.adapter.parent)])]
     lines = [f"The adapter is in {finished.adapter}", *_about_the_scores(finished), *talk, how, *map(_typed, commands)]
     return "\n".join(lines)

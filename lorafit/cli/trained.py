@@ -15,6 +15,7 @@ from lorafit.runs.sweep import runs_in
 A_RUN = "A run stands for the step that it delivered, or else for its last checkpoint."
 READER = "Whose layout of experts to write, where they differ. The default is peft."
 FORMAT = "peft for PEFT and vLLM; gguf for llama.cpp and Ollama."
+BASE_GGUF = "A GGUF of the base, to copy beside the adapter with any new tokens and a head of its own."
 TRUST = "Sets model.trust_remote_code, which a run's folder cannot."
 PAGE = "[default: report.html in the run's folder; for several runs, in this one]"
 SOURCE = f"{A_RUN} With --merge or --format gguf, an adapter's folder will do too."
@@ -28,6 +29,7 @@ def export_adapter(
     model: Annotated[str | None, typer.Option(help="Where the base model is now, if it has moved.")] = None,
     reader: Annotated[Literal["peft", "vllm"] | None, typer.Option("--for", help=READER)] = None,
     kind: Annotated[Literal["peft", "gguf"], typer.Option("--format", case_sensitive=False, help=FORMAT)] = "peft",
+    base_gguf: Annotated[Path | None, typer.Option(metavar="FILE", help=BASE_GGUF)] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help=TRUST)] = False,
 ) -> None:
     """Write a checkpoint's adapter for PEFT and vLLM or for llama.cpp, or merged into its base. Needs no GPU."""
@@ -42,10 +44,12 @@ def export_adapter(
         )
     if kind == "gguf" and reader:
         raise InputError("--for: a GGUF adapter has one layout. Remove it, or --format.")
+    if base_gguf and kind != "gguf":
+        raise InputError("--base-gguf: goes with --format gguf.")
     from lorafit.api.export import export  # imports torch
 
     form: Any = "merged" if merge else "gguf" if kind == "gguf" else reader or "peft"
-    console.print(printable("\n".join(export(source, output, form, best, model, trust_remote_code))))
+    console.print(printable("\n".join(export(source, output, form, best, model, trust_remote_code, base_gguf))))
 
 
 def report(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from lorafit.config.schema import Config
 from lorafit.errors import InputError
@@ -25,7 +26,7 @@ USUAL_ANSWER = 512  # tokens
 @dataclass(frozen=True)
 class Choice:
     key: str
-    value: float
+    value: Any
     reason: str
 
     def applied_to(self, config: Config) -> Config:

@@ -46,6 +46,25 @@ Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 SMALLEST_TILE = 4  # tokens. A smaller size could leave a tile of one token, which is compiled separately
 
 
+class NewToken(Section):
+    """A token to add, with the fields of tokenizer.json's `added_tokens`."""
+
+    content: str = Field(min_length=1)
+    special: bool = False
+    """Whether decoding may leave it out, as it does an end of turn."""
+    normalized: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+    @classmethod
+    def of(cls, entry: "str | NewToken") -> "NewToken":
+        return cls(content=entry) if isinstance(entry, str) else entry
+
+    def shortest(self) -> "str | NewToken":
+        return self.content if self.model_dump(exclude_defaults=True).keys() == {"content"} else self
+
+
 class ModelConfig(Section):
     path: PathOrHubId
     """The base model: a hub id or a folder. `validate-config` needs only its `config.json`."""
@@ -65,8 +84,12 @@ class ModelConfig(Section):
     """Variables for the template, such as `enable_thinking: false`."""
     image_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Settings for the image processor, such as `size`. They are exported with it."""
-    new_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    """Tokens to add to the tokenizer. Their rows in the embedding and the LM head are trained."""
+    new_tokens: list[Annotated[str, Field(min_length=1)] | NewToken] = Field(default_factory=list)
+    """Tokens to add, each as text or as `{content: TEXT, special: true}`. Their rows in the embedding and the LM head
+    are trained."""
+    vocab_size: PositiveInt | None = None
+    """The fewest rows of the embedding and the LM head. They grow by themselves for `new_tokens` and for the adapter
+    that a run continues."""
     trust_remote_code: bool = False
     """Let transformers run code that comes with the model."""
 
@@ -74,6 +97,14 @@ class ModelConfig(Section):
     @classmethod
     def _text_or_file(cls, value: Any) -> Any:
         return value if isinstance(value, str) and ("{{" in value or "{%" in value) else existing(value)
+
+    @field_validator("new_tokens", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def without_new_tokens(self) -> "ModelConfig":
+        return self.model_copy(update={"new_tokens": []})
 
 
 class LoraConfig(Section):
@@ -85,7 +116,7 @@ class LoraConfig(Section):
     """Dropout on the adapter's input."""
     target_modules: str | list[str] = Field("all-linear", min_length=1)
     """The projections that get an adapter: `all-linear`, or names such as `q_proj`, `linear_fc1`, `*_proj` and
-    `layers.0-7.mlp`."""
+    `layers.0-7.mlp`. `lm_head` and `embed_tokens` get one only if they are named."""
     exclude_modules: str | list[str] = Field(default_factory=list)
     """Projections to leave out, named in the same way."""
     train_tokens: Literal["untrained"] | list[str | NonNegativeInt] = Field(default_factory=list)
@@ -109,6 +140,14 @@ class LoraConfig(Section):
     @classmethod
     def _null_is_no_modules(cls, value: Any) -> Any:
         return [] if value is None else value
+
+    @field_validator("train_tokens", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        tokens = [value] if isinstance(value, str | int) and value != "untrained" else value
+        if isinstance(tokens, list) and any(isinstance(token, bool) for token in tokens):
+            raise ValueError("YAML reads yes, no, true and false as truth values; put the token in quotes")
+        return tokens
 
     @property
     def patterns(self) -> dict[str, list[str]]:

@@ -24,7 +24,8 @@ FIXED_KEYS = (
 # These go with each request to the sampler, so it can.
 REQUEST_KEYS = ("rollout.temperature", "rollout.max_new_tokens", "rollout.stop", "rollout.overlap")
 LIST_KEYS = (
-    "lora.target_modules", "lora.exclude_modules", "optimizer.betas", "grpo.reward", "grpo.tools", "rollout.stop",
+    "lora.target_modules", "lora.exclude_modules", "lora.train_tokens",
+    "optimizer.betas", "grpo.reward", "grpo.tools", "rollout.stop",
     "eval.reward", "data.train", "data.eval", "data.ignore_columns", "train.loggers",
 )  # fmt: skip
 PUNCTUATION = re.compile(r"""(?<![\w.])("(\\.|[^"\\])*"|'[^']*')|[][{},]""")  # quoted text is passed over

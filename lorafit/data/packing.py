@@ -98,7 +98,7 @@ class Pack:
     runs: Indices  # two numbers for each: its length, and the row of the token that it continues, or -1
     # These have an entry for each token that is a target of any example, in the order of their predictors.
     predictors: Indices  # the row that predicts it
-    labels: Indices
+    labels: Indices  # a token for each, or a row of them
     # These have an entry for each target of each example.
     sources: Indices  # its place in `predictors` and `labels`
     sequence: Indices  # its example's index in the batch
@@ -146,12 +146,14 @@ def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -
     parents = np.full(size, -1)
     path = nothing = np.zeros(0, np.int64)  # the rows of the latest example
     targets, sequence, index = [nothing], [nothing], [nothing]
+    labels = [batch[0].predicted[:0]]
     for member, shared, start, length in zip(tree.members, tree.shared, starts, lengths, strict=True):
         example, own = batch[member], np.arange(start, start + length)
         path = np.concatenate([path[:shared], own])
         tokens[own], positions[own] = example.tokens[shared:], np.arange(shared, len(example))
         parents[own] = np.concatenate([[-1], path])[shared:-1]
         targets.append(path[1:][example.is_target[1:].astype(bool)])
+        labels.append(example.predicted[example.is_target])
         sequence.append(np.full(len(targets[-1]), member))
         index.append(np.arange(offsets[member], offsets[member + 1]))
 
@@ -159,17 +161,17 @@ def make_pack(batch: Sequence[Datum], tree: Tree, offsets: Indices, size: int) -
     runs = np.stack([np.diff(bounds), parents[bounds[:-1]]], axis=1).flatten()
     images, positions = _place_images(batch, tree, starts, positions)
     rows = np.concatenate(targets)
-    distinct = np.flatnonzero(np.bincount(rows, minlength=size))
-    distinct = distinct[np.argsort(parents[distinct], kind="stable")]
-    places = np.empty(size, np.int64)
-    places[distinct] = np.arange(len(distinct))
+    # Examples that share a token share its log-prob too, unless each states targets of its own.
+    has_own = any(example.targets is not None for example in batch)
+    keys = parents[rows] * (size + len(rows)) + (np.arange(len(rows)) if has_own else rows)
+    _, firsts, sources = np.unique(keys, return_index=True, return_inverse=True)
     return Pack(
         tokens,
         positions,
         runs,
-        predictors=parents[distinct],
-        labels=tokens[distinct],
-        sources=places[rows],
+        predictors=parents[rows[firsts]],
+        labels=np.concatenate(labels)[firsts],
+        sources=sources,
         sequence=np.concatenate(sequence),
         index=np.concatenate(index),
         images=images,

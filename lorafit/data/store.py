@@ -20,6 +20,7 @@ type Counts = dict[str, tuple[int, str]]  # how many rows, and where the first i
 
 STAMPS = "stamps.json"
 TARGET_BIT = np.uint32(1 << 31)
+TOKENS_AT_ONCE = 1 << 22
 FINGERPRINTED = ("tokens", "extras", "index")  # Checkpoints keep a hash of these files, so their layout may not change.
 
 
@@ -216,6 +217,11 @@ class Store(Tally):
             image = Image(digest, width, height, Path(path) if path else self._folder / digest)
             spans.append(ImageSpan(image, start, length, settings, grid and tuple(grid)))
         return tuple(spans)
+
+    def distinct_tokens(self) -> set[int]:
+        starts = range(0, len(self._tokens), TOKENS_AT_ONCE)
+        parts = (np.unique(self._tokens[start : start + TOKENS_AT_ONCE] & ~TARGET_BIT) for start in starts)
+        return {token for part in parts for token in part.tolist()}
 
     def row_numbers(self) -> NDArray[np.integer]:
         """Returns the number of the kept row that each record came from. A piece of a text counts as a row."""

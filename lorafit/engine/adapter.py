@@ -1,6 +1,7 @@
 """Handles on an Engine's base."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -8,7 +9,7 @@ from dataclasses import replace
 from numbers import Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from lorafit.config.engine import EngineSettings
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.chat.template import Tools
-from lorafit.data.datum import Datum, token_ids
+from lorafit.data.datum import MOST_TARGETS, Datum, token_ids
 from lorafit.data.prompts import render_prompt
 from lorafit.data.sft import render_row
 from lorafit.data.tokens import Tokens, images_in
@@ -31,8 +32,10 @@ from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
 from lorafit.engine.settings import with_optimizer
 from lorafit.errors import InputError, RunError
+from lorafit.kernels.logprobs import Scoring
 from lorafit.models.prompting import Prompting
-from lorafit.models.tokenizer import Tokenizer
+from lorafit.models.tokenizer import Tokenizer, load_tokenizer
+from lorafit.plan.rollout import table_problem
 from lorafit.runs.checkpoint import Checkpoint, Manifest
 from lorafit.runs.files import replace_saved
 from lorafit.runs.fingerprint import model_fingerprint
@@ -47,7 +50,40 @@ log = logging.getLogger(__name__)
 type OwnLoss = Callable[[list[Tensor]], Tensor | tuple[Tensor, Mapping[str, float | Tensor]]]
 
 
-class Policy:
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens at each of a Datum's targets, best first. Each is [targets, k]."""
+
+    tokens: Tensor
+    logprobs: Tensor
+
+
+class Scorer(ABC):
+    """A model on the engine's ranks that gives log-probs. There is no dropout."""
+
+    _session: Session
+
+    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
+        """A tensor for each Datum, with the log-prob of each of its targets."""
+        [values] = self._scores(self._session.batch(data), Scoring(check_number("temperature", temperature)))
+        return list(values.split([datum.target_count for datum in data]))
+
+    def top_logprobs(self, data: Sequence[Datum], k: int = 20, *, temperature: float = 1.0) -> list[TopLogprobs]:
+        """For each Datum, the `k` likeliest tokens where each of its targets is predicted, and their log-probs."""
+        if check_count("k", k) > (most := min(MOST_TARGETS, self._session.vocabulary)):
+            raise InputError(f"k: {k} is above the limit of {most}")
+        scoring = Scoring(check_number("temperature", temperature), top=int(k))
+        scores = self._scores(self._session.batch(data), scoring)
+        logprobs, tokens = (part.split([datum.target_count for datum in data]) for part in scores)
+        return list(map(TopLogprobs, tokens, logprobs))
+
+    def _scores(self, batch: Batch, scoring: Scoring) -> list[Tensor]:
+        return list(map(torch.from_numpy, self._call(replace(batch, inputs={}), scoring)))
+
+    @abstractmethod
+    def _call(self, batch: Batch, scoring: Scoring) -> Any: ...
+
+
+class Policy(Scorer):
     """A model that can be scored and sampled. By itself it is the base, with no adapter."""
 
     def __init__(self, session: Session, settings: EngineSettings) -> None:
@@ -76,11 +112,6 @@ class Policy:
     @property
     def _handle(self) -> int | None:
         return None
-
-    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
-        """A tensor for each Datum, with the log-prob of each of its targets. There is no dropout."""
-        values = self._logprobs(self._session.batch(data), check_number("temperature", temperature))
-        return list(values.split([datum.target_count for datum in data]))
 
     def sample(
         self,
@@ -139,22 +170,18 @@ class Policy:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _logprobs(self, batch: Batch, temperature: float) -> Tensor:
-        values = self._session.call("logprobs", self._handle, replace(batch, inputs={}), temperature)
-        return torch.from_numpy(values)
+    def _call(self, batch: Batch, scoring: Scoring) -> Any:
+        return self._session.call("scores", self._handle, batch, scoring)
 
 
-class TeacherModel:
+class TeacherModel(Scorer):
     """A teacher that is a second model on the engine's ranks. It can only be scored."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
-        """As `Policy.logprobs`."""
-        batch = replace(self._session.batch(data), inputs={})
-        values = self._session.call("teacher_logprobs", batch, check_number("temperature", temperature))
-        return list(torch.from_numpy(values).split([datum.target_count for datum in data]))
+    def _call(self, batch: Batch, scoring: Scoring) -> Any:
+        return self._session.call("teacher_scores", batch, scoring)
 
 
 class Adapter(Policy):
@@ -215,7 +242,7 @@ class Adapter(Policy):
         if callable(loss):
             if options:
                 raise InputError(f"{min(options)}: options are for named losses; your own function can close over it")
-            value, metrics, gradient = _differentiated(loss, self._logprobs(batch, temperature), data)
+            value, metrics, gradient = _differentiated(loss, self._scores(batch, Scoring(temperature))[0], data)
             if entropy and "entropy" in metrics:
                 raise InputError("entropy: your function returns a metric of this name too; rename it")
             function, options = linearized, {"value": value, "metrics": metrics}
@@ -269,6 +296,8 @@ class Adapter(Policy):
         """Inside the block, the sampler has these weights as they are now, and a colocated one has the GPUs."""
         if self.spec.dora and self._session.plan.settings.rollout.merge_lora is False:
             raise InputError("rollout.merge_lora: the sampler takes DoRA only merged. Set it to true.")
+        if problem := table_problem(self._session.plan, self.spec):
+            raise InputError(problem)
         with super().serving() as sampler:
             yield sampler
 
@@ -287,9 +316,10 @@ class Adapter(Policy):
         model, shared = self.settings.model, self._session.renderer
         if (stored.quantize == "nf4" and model.quantize != "nf4") or stored.quantize_experts > model.quantize_experts:
             log.warning("The adapter was fitted to an NF4 base, and this engine's is not. See model.quantize.")
-        if model.chat_template or not (stored.chat_template or stored.chat_template_kwargs):
+        has_own_tokens = model.new_tokens != shared.model.new_tokens
+        if not has_own_tokens and (model.chat_template or not (stored.chat_template or stored.chat_template_kwargs)):
             return
-        self._renderer = Renderer.of(stored, model, copy(shared.tokenizer))
+        self._renderer = Renderer.of(stored, model, load_tokenizer(model) if has_own_tokens else copy(shared.tokenizer))
         if self._renderer.prompting.chat_template != shared.prompting.chat_template:
             log.warning("The adapter has another chat template than the engine. Prompt it with adapter.tokenizer.")
 

@@ -42,6 +42,7 @@ class Batch:
     groups: list[int | None]
     inputs: dict[str, Floats]  # an entry for each target; the weights are among them
     images: list[tuple[ImageSpan, ...]]  # each Datum's
+    targets: NDArray[np.int32] | None  # for each token, if any Datum has them
 
     @classmethod
     def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int) -> "Batch":
@@ -52,6 +53,10 @@ class Batch:
                 raise InputError(f"data[{number}]: has {size} tokens, and the engine's max_length is {max_length}")
             if different := datum.inputs.keys() ^ data[0].inputs.keys():
                 raise InputError(f"data[{number}]: give the input `{min(different)}` to every Datum, or to none")
+            if datum.predicted.shape[1:] != data[0].predicted.shape[1:]:
+                raise InputError(f"data[{number}]: give every Datum as many `targets` for each position")
+            if datum.targets is not None:
+                check_vocabulary(datum.targets[datum.is_target], vocabulary, f"data[{number}].targets")
         tokens = np.concatenate([datum.tokens for datum in data])
         if tokens.min() < 0 or tokens.max() >= vocabulary:
             for number, datum in enumerate(data):
@@ -59,16 +64,19 @@ class Batch:
         is_target = np.concatenate([datum.is_target for datum in data])
         inputs = {name: np.concatenate([datum.inputs[name] for datum in data]) for name in data[0].inputs}
         inputs["weights"] = np.concatenate([datum.weights for datum in data])[is_target]
-        groups = [datum.group for datum in data]
-        return cls(tokens.astype(np.int32), is_target, list(map(len, data)), groups, inputs, _loaded_images(data))
+        has_targets = any(datum.targets is not None for datum in data)
+        targets = np.concatenate([datum.predicted for datum in data]).astype(np.int32) if has_targets else None
+        lengths, groups = list(map(len, data)), [datum.group for datum in data]
+        return cls(tokens.astype(np.int32), is_target, lengths, groups, inputs, _loaded_images(data), targets)
 
     def data(self) -> list[Datum]:
         """The Datums with weight 1 on each target. Their own weights stay in `inputs`, for the loss."""
         ends = np.cumsum(self.lengths).tolist()
         places = [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
         return [
-            Datum(self.tokens[at], self.is_target[at], group=group, images=images)
+            Datum(self.tokens[at], self.is_target[at], group=group, targets=targets, images=images)
             for at, group, images in zip(places, self.groups, self.images, strict=True)
+            for targets in [None if self.targets is None else self.targets[at]]
         ]
 
 

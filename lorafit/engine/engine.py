@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.tables import with_tokens_of
 from lorafit.config.engine import LoraConfig, about_teacher
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.renderer import Renderer
@@ -21,7 +22,7 @@ from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.launch.commands import Failure
 from lorafit.engine.launch.launcher import Launcher
 from lorafit.engine.session import Session
-from lorafit.engine.settings import adapter_settings, engine_plan
+from lorafit.engine.settings import adapter_settings, engine_plan, largest_adapter
 from lorafit.errors import InputError, RunError
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ class Engine:
 
     `model` is a hub id, a folder, or the recipe's `model` section. `nproc` is the number of ranks, by default one for
     each GPU. `max_length` bounds the tokens of a Datum and `max_rank` an adapter's rank; memory is planned for both.
+    `adapts_vocabulary` plans for adapters on the embedding and the LM head too, which vLLM must know of.
     Other keywords are `teacher`, and sections of a recipe as dicts: `parallel`, `recompute`, `rollout` and so on.
 
     A caller that has planned already gives its Plan in place of all those. The base then loads when it is first
@@ -55,6 +57,7 @@ class Engine:
         nproc: int | None = None,
         max_length: int = MAX_LENGTH,
         max_rank: int = MAX_RANK,
+        adapts_vocabulary: bool = False,
         no_memory_check: bool = False,
         launcher: Launcher | None = None,
         **sections: Any,
@@ -62,13 +65,20 @@ class Engine:
         self._max_rank: int | None = None
         self._scratch: Path | None = None  # it holds the logs of an engine that has no run folder
         if isinstance(model, Plan):
-            if nproc or no_memory_check or sections or (max_length, max_rank) != (MAX_LENGTH, MAX_RANK):
+            if (
+                nproc
+                or adapts_vocabulary
+                or no_memory_check
+                or sections
+                or (max_length, max_rank) != (MAX_LENGTH, MAX_RANK)
+            ):
                 raise InputError("model: a Plan holds all of an engine's settings, so give no keyword but `launcher`")
             self._start(model, launcher)
             return
         self._max_rank, self._scratch = max_rank, Path(tempfile.mkdtemp(prefix="lorafit-engine-"))
         try:
-            plan = engine_plan(model, nproc, max_length, max_rank, not no_memory_check, self._scratch, sections)
+            largest = largest_adapter(max_rank, adapts_vocabulary)
+            plan = engine_plan(model, nproc, max_length, largest, not no_memory_check, self._scratch, sections)
             for reason in plan.reasons:
                 log.info("Chose %s", reason)
             for warning in plan.warnings:
@@ -159,9 +169,12 @@ class Engine:
         `weight_decay`. A `frozen` adapter has no optimizer, and can only be scored, sampled and exported.
         """
         settings = adapter_settings(self.plan.settings, lora, optimizer, seed)
+        if settings.lora.train_tokens == "untrained":
+            raise InputError("lora.train_tokens: `untrained` follows a run's rows, and an engine has none; name them")
         if not (folder := settings.lora.from_adapter):
             self._check_rank(settings.lora)
             return Adapter.new(self._session, settings, frozen)
+        settings = settings.model_copy(update={"model": with_tokens_of(folder, settings.model)})
         with ExitStack() as on_error:
             adapter = on_error.enter_context(Adapter.new(self._session, settings, frozen))
             self._check_rank(adapter.spec)
@@ -190,6 +203,7 @@ class Engine:
         lora = {"dropout": saved.lora.dropout if dropout is None else dropout}
         own = adapter_settings(inherited, lora, optimizer, saved.train.seed if seed is None else seed)
         settings = own.model_copy(update={"lora": saved.lora.model_copy(update={"dropout": own.lora.dropout})})
+        settings = settings.changed(model={"new_tokens": saved.model.new_tokens})
         adapter = Adapter.new(self._session, settings, frozen, checkpoint)
         adapter.prompt_as(stored_prompting(checkpoint))
         return adapter
@@ -220,7 +234,8 @@ class Engine:
         self._finalizer = weakref.finalize(self._session, _abandon, self._launcher, self._scratch)
 
     def _check_rank(self, adapter: LoraConfig | AdapterSpec) -> None:
-        if self._max_rank and (largest := max(adapter.rank, adapter.expert_rank or 0)) > self._max_rank:
+        own = adapter.largest_rank if isinstance(adapter, AdapterSpec) else max(adapter.rank, adapter.expert_rank or 0)
+        if self._max_rank and (largest := own) > self._max_rank:
             raise InputError(
                 f"lora.rank: {largest} is above the engine's max_rank, {self._max_rank}, for which its "
                 f"memory is planned. Lower it, or open the engine with max_rank={largest}."

@@ -177,6 +177,8 @@ def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dic
     """This runs in the caller's process. On the ranks, a wrong call would end the engine."""
     taken, required, types = _parameters(loss)
     name, inputs, checked = loss.__name__, batch.inputs, {}
+    if inputs["weights"].ndim > 1 and loss is not cross_entropy:
+        raise InputError(f"targets: the loss {name} takes one for each position; use cross_entropy, or a function")
     if unused := sorted({*inputs} - {*taken}):
         raise InputError(f"inputs.{unused[0]}: the loss {name} does not take it; it takes {', '.join(taken)}")
     if unknown := sorted(options.keys() - types.keys()):
@@ -219,7 +221,7 @@ class Recorder:
         self._found: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, targets: Targets) -> LossAndMetrics:
-        if self._reports and len(targets.index):
+        if self._reports:
             self._found.append((targets.index, targets.logprobs.detach()))
         return self._loss_fn(targets)
 

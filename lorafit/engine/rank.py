@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafit.adapters.init import random_adapter, starting_adapter
+from lorafit.adapters.init import on_more_rows, random_adapter, starting_adapter
 from lorafit.adapters.resolve import adapter_spec, build_spec
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.backends.adapter import AdapterState
@@ -24,6 +25,7 @@ from lorafit.engine.launch.commands import Refused
 from lorafit.engine.losses import Loss, Recorder, bind
 from lorafit.engine.sampler import RelayServer
 from lorafit.errors import InputError, RunError
+from lorafit.kernels.logprobs import Scoring
 from lorafit.models.prompting import Prompting
 from lorafit.plan.plan import Plan
 from lorafit.plan.teacher import placed_teacher
@@ -78,7 +80,7 @@ class Rank:
         source = self.adapters[original]
         self.adapters[handle] = copy = self.trainer.add_adapter(source.spec, None, 0)
         if noise:
-            self.trainer.load_adapter(copy, random_adapter(source.spec))
+            copy.fill(random_adapter(source.spec), moments=False)
         copy.copy_from(source, 1 - noise)
 
     def remove_adapter(self, handle: int) -> None:
@@ -151,15 +153,17 @@ class Rank:
     def zero_grad(self, handle: int) -> None:
         self.adapters[handle].discard_gradient()
 
-    def logprobs(self, handle: int | None, batch: Batch, temperature: float) -> Floats:
-        adapter = None if handle is None else self.adapters[handle]
-        return self.trainer.logprobs(adapter, batch.data(), temperature=temperature).numpy()
+    def scores(self, handle: int | None, batch: Batch, scoring: Scoring) -> list[NDArray[Any]]:
+        """The log-probs and, with `scoring.top`, their tokens."""
+        scores = self.trainer.scores(None if handle is None else self.adapters[handle], batch.data(), scoring)
+        return [part.numpy() for part in scores if part is not None]
 
-    def teacher_logprobs(self, batch: Batch, temperature: float) -> Floats:
+    def teacher_scores(self, batch: Batch, scoring: Scoring) -> list[NDArray[Any]]:
         assert self.teacher is not None
-        if sizes := self.teacher.plan.sizes:  # a padding row that only the student has is scored as the teacher's last
-            batch = replace(batch, tokens=batch.tokens.clip(max=sizes.vocab - 1))
-        return self.teacher.logprobs(None, batch.data(), temperature=temperature).numpy()
+        last = self.teacher.tables[1].rows - 1  # a row that only the student has is scored as the teacher's last
+        targets = None if batch.targets is None else batch.targets.clip(max=last)
+        batch = replace(batch, tokens=batch.tokens.clip(max=last), targets=targets)
+        return [part.numpy() for part in self.teacher.scores(None, batch.data(), scoring) if part is not None]
 
     def save(self, handle: int, path: Path, manifest: Manifest) -> None:
         if self.adapters[handle].passes:
@@ -203,14 +207,18 @@ class Rank:
         self._offloading.close()
 
     def _new_adapter(self, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterState:
-        lora, seed = settings.lora, settings.train.seed
-        # A saved adapter keeps its own modules, as the same targets may select more of them by now.
-        spec = replace(saved.spec, dropout=lora.dropout) if saved else adapter_spec(lora, self.trainer.projections)
-        adapter = self.trainer.add_adapter(spec, None if frozen else settings.optimizer, seed)
-        if saved and not frozen:
-            self.trainer.load_state(adapter, saved.state(), saved.step)
+        lora, seed, trainer = settings.lora, settings.train.seed, self.trainer
+        if saved:  # it keeps its own modules, as the same targets may select more of them by now
+            spec = replace(saved.spec.on_tables(trainer.tables), dropout=lora.dropout)
         else:
-            self.trainer.load_adapter(adapter, saved.adapter() if saved else starting_adapter(lora, spec, seed))
+            spec = adapter_spec(lora, trainer.projections, trainer.tables, settings.model)
+        adapter = trainer.add_adapter(spec, None if frozen else settings.optimizer, seed)
+        if saved and not frozen:
+            trainer.load_state(adapter, on_more_rows(saved.state(), spec), saved.step)
+        elif saved:
+            trainer.load_adapter(adapter, on_more_rows(saved.adapter(), spec))
+        else:
+            trainer.load_adapter(adapter, starting_adapter(lora, spec, seed, settings.model))
         return adapter
 
     def _zero_adapter(self) -> AdapterState:

@@ -19,6 +19,7 @@ from lorafit.engine.launch.launcher import Cluster, Launcher
 from lorafit.engine.sampler import Relay, Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import model_folder
+from lorafit.models.vocabulary import needed_rows
 from lorafit.plan.plan import Plan
 
 
@@ -103,7 +104,7 @@ class Session:
 
         trusted = self.plan.settings.model.trust_remote_code
         config = AutoConfig.from_pretrained(self.model_folder, trust_remote_code=trusted)
-        return config.get_text_config(decoder=True).vocab_size
+        return max(config.get_text_config(decoder=True).vocab_size, needed_rows(self.plan.settings.model))
 
     @cached_property
     def packing(self) -> bool:

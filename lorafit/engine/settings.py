@@ -31,17 +31,23 @@ KEYS_OF_SECTION = {
 AMPLE_BATCH, USUAL_GROUP = 1024, 8
 
 
+def largest_adapter(max_rank: int, adapts_vocabulary: bool) -> dict[str, Any]:
+    """The `lora` section that an engine is planned for."""
+    tables = ["embed_tokens", "lm_head"] if adapts_vocabulary else []
+    return {"rank": check_count("max_rank", max_rank), "target_modules": ["all-linear", *tables]}
+
+
 def engine_plan(
     model: Any,
     nproc: int | None,
     max_length: int,
-    max_rank: int,
+    lora: Mapping[str, Any],
     check_memory: bool,
     scratch: Path,
     sections: Mapping[str, Any],
 ) -> Plan:
     """Plan for the most that the engine may be asked to do. It samples if there is a `rollout` section."""
-    max_length, max_rank = check_count("max_length", max_length, least=2), check_count("max_rank", max_rank)
+    max_length = check_count("max_length", max_length, least=2)
     nproc = None if nproc is None else check_count("nproc", nproc)
     if problems := [*_misplaced(sections), *nproc_problems(nproc)]:
         raise InputError(*problems)
@@ -52,7 +58,7 @@ def engine_plan(
         **sections,
         "model": _named(model),
         "teacher": _named(sections.get("teacher")),
-        "lora": {"rank": max_rank},
+        "lora": lora,
         "data": _over({"max_length": max_length}, sections.get("data")),
         "rollout": _over({"max_new_tokens": max_new_tokens}, sections.get("rollout")),
         "output_dir": scratch,

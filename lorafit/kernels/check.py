@@ -18,7 +18,7 @@ from lorafit.kernels import choice, fp8, mxfp4
 from lorafit.kernels.attention import attention
 from lorafit.kernels.delta_rule import delta_rule, stepwise_delta_rule
 from lorafit.kernels.experts import grouped_linear
-from lorafit.kernels.logprobs import Softmax, softmax_parts, token_logprobs
+from lorafit.kernels.logprobs import Head, Scoring, Softmax, softmax_parts
 from lorafit.kernels.lora import Adapted, gated_mlp, lora_linear, spare_copy, widened, with_spare
 from lorafit.kernels.pointwise import swiglu
 
@@ -258,9 +258,8 @@ class Check:
         entropies: list[Tensor] = []
 
         def ours(hidden: Tensor) -> Tensor:
-            logprobs, entropy = token_logprobs(
-                hidden, head, labels, temperature=sizes.temperature, entropy=sizes.entropy, softmax=softmax
-            )
+            scoring = Scoring(sizes.temperature, sizes.entropy)
+            logprobs, entropy, _ = Head(head, softmax=softmax).score(hidden, labels, scoring)
             if entropy is not None:
                 entropies.append(entropy)
             return logprobs

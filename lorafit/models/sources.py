@@ -10,13 +10,34 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from lorafit.errors import InputError
 from lorafit.models.families import VISION
-from lorafit.models.weights import Sliceable, Weights, by_expert
+from lorafit.models.storage import Table
+from lorafit.models.weights import Sliceable, Weights, by_expert, with_grown_tables
+
+
+def grow_config(config: PreTrainedConfig, rows: int) -> int:
+    """Give the config's embedding and head at least this many rows, and return how many that adds."""
+    text = config.get_text_config(decoder=True)
+    if not rows or rows <= text.vocab_size:
+        return 0
+    if getattr(text, "hidden_size_per_layer_input", 0):
+        raise InputError(
+            f"model.new_tokens: {config.model_type} has an embedding for each layer, which cannot grow. "
+            "Name some of its unused tokens in lora.train_tokens."
+        )
+    added, text.vocab_size = rows - text.vocab_size, rows
+    return added
 
 
 def parameters_on_meta() -> AbstractContextManager[object]:
@@ -37,7 +58,8 @@ def model_class(config: Any) -> Any:
 
 
 class Sources:
-    def __init__(self, model: PreTrainedModel, stored: Weights) -> None:
+    def __init__(self, model: PreTrainedModel, stored: Weights, added_rows: int = 0) -> None:
+        """The model's embedding and head have `added_rows` more than the checkpoint's."""
         self.model, self.stored = model, dict(stored)
         self.by_expert = by_expert(self.stored, model.config.model_type)
         wanted = model.state_dict()
@@ -58,6 +80,8 @@ class Sources:
                 targets = self._converters[pattern].target_patterns
                 for target in targets:
                     self.converted[name.replace(targets[0], target)].append((key, pattern))
+        self.tables = self._tables(added_rows)
+        self.stored = dict(with_grown_tables(self.stored.items(), self.tables))
 
     def __contains__(self, name: str) -> bool:
         return name in self.renamed or name in self.converted
@@ -86,6 +110,15 @@ class Sources:
         if key and f"{name}.weight" == f"{self.model.base_model_prefix}.{key}":
             return name  # a checkpoint saved without the head lacks a prefix that PEFT needs
         return key.removesuffix(".weight") if key else None
+
+    def _tables(self, added_rows: int) -> tuple[Table, ...]:
+        names = {module: name for name, module in self.model.named_modules()}
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        (rows, hidden), is_tied = embedding.weight.shape, head.weight is embedding.weight
+        return tuple(
+            Table(self.module_name(names[each]) or names[each], rows, rows - added_rows, width, each is head, is_tied)
+            for each, width in ((embedding, hidden), (head, head.weight.shape[1]))
+        )
 
     def _convert(self, name: str) -> Tensor:
         parts = self.converted[name]

@@ -1,5 +1,6 @@
 """How a checkpoint stores its linear layers, as far as config.json tells. Imports no torch."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,31 @@ class Projection:
     @property
     def leaf(self) -> str:
         return self.module.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The embedding or the LM head. A model has both, in that order, even if they are tied."""
+
+    module: str
+    rows: int
+    stored_rows: int  # in the checkpoint; the rest were added for new tokens
+    hidden: int
+    is_head: bool
+    is_tied: bool
+
+    @property
+    def leaf(self) -> str:
+        return self.module.rpartition(".")[2]
+
+    @property
+    def is_grown(self) -> bool:
+        return self.rows > self.stored_rows
+
+    def holds(self, name: str) -> bool:
+        """Whether this is the checkpoint's name for its weight or its bias. Checkpoints differ in their prefixes."""
+        module = re.sub(r"^(?:model\.|language_model\.|text_model\.)+", "", name.rpartition(".")[0])
+        return f".{self.module}".endswith(f".{module}")
 
 
 def quantization_problem(config: dict[str, Any]) -> str | None:

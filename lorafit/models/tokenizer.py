@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import webencodings
+from tokenizers import AddedToken
 
-from lorafit.config.engine import ModelConfig
+from lorafit.config.engine import ModelConfig, NewToken
 from lorafit.errors import InputError
 from lorafit.models.files import read_config, read_json, settings_folder, without_library_bars
 
@@ -37,7 +38,16 @@ PLAIN_TEMPLATE = r"""
 
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
-    """Loads it as published. Returns None for a model folder without one, which can train only on `input_ids`."""
+    """Loads it with `model.new_tokens`. Returns None for a folder without one, which can train only on `input_ids`."""
+    tokenizer = _published_tokenizer(model)
+    if tokenizer is not None and model.new_tokens:
+        known = tokenizer.get_vocab()
+        new = (token for token in map(NewToken.of, model.new_tokens) if token.content not in known)
+        tokenizer.add_tokens([AddedToken(**token.model_dump()) for token in new])
+    return tokenizer
+
+
+def _published_tokenizer(model: ModelConfig) -> Tokenizer | None:
     folder = Path(model.path)
     if folder.is_dir() and not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
@@ -71,6 +81,10 @@ def copy_tokenizer(tokenizer: Tokenizer, model: ModelConfig, folder: Path, templ
     patterns += [] if (source / "tokenizer.json").is_file() else ["tekken.json"]
     for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
         shutil.copyfile(file, folder / file.name)
+    if model.new_tokens:
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        added = tokenizer.added_tokens_decoder.items()
+        settings["added_tokens_decoder"] = {number: token.__getstate__() for number, token in added}
     # transformers may have chosen the class by the model's name or config.json, and an adapter's folder has neither.
     used = type(tokenizer).__name__
     if str(settings.get("tokenizer_class")).removesuffix("Fast") != used.removesuffix("Fast"):

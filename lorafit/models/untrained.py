@@ -1,10 +1,11 @@
-"""Tokens that a base model never trained on. A LoRA adapter leaves the head frozen, so it cannot learn to write them.
+"""Tokens that a base model never trained on. An adapter that leaves the head frozen cannot learn to write them.
 
 Such a token's row of the head is still near zero, or has drifted together with the other unused rows. The model then
 cannot tell it from them, whatever the layers below compute.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import batched
 from pathlib import Path
 
 import torch
@@ -25,9 +26,13 @@ def untrained_ids(folder: Path, candidates: Collection[int]) -> set[int]:
     """Returns those of these token ids whose rows of the LM head are near zero, or repeat another row."""
     if (head := _head(folder)) is None:
         return set()
+    ids = sorted(token for token in set(candidates) if token < head.shape[0])
+    return {token for some in batched(ids, EDGE_ROWS) for token in _untrained_among(head, some)}
+
+
+def _untrained_among(head: StoredTensor, ids: Sequence[int]) -> set[int]:
     count = head.shape[0]
     edges = {*range(min(EDGE_ROWS, count)), *range(max(count - EDGE_ROWS, 0), count)}
-    ids = sorted(token for token in set(candidates) if token < count)
     rows = torch.cat([head[row : row + 1, :COLUMNS] for row in [*ids, *sorted(edges.difference(ids))]]).float()
     lengths = rows.norm(dim=1)
     directions = torch.nn.functional.normalize(rows, dim=1)

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, read only as far as they are sliced, so that a rank reads only its own part."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from lorafit.errors import InputError
 from lorafit.models.files import read_json, weight_files
-from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, quantization_problem
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, Table, quantization_problem
 
 SCALE_SUFFIX = "_scale_inv"
 MXFP4_BLOCKS, MXFP4_SCALES = "_blocks", "_scales"
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is the sign
+MEAN_OF_ROWS = 1024
 
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 STACK_OF = {leaf: stack for stack, leaves in STACKS.items() for leaf in leaves}
@@ -95,6 +96,56 @@ class Mxfp4Tensor:
         codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2).int()
         values = torch.cat([magnitudes, -magnitudes])[codes] * torch.exp2(self.scales[expert] - 127.0)[..., None]
         return values.flatten(1).bfloat16().T
+
+
+@dataclass(frozen=True)
+class GrownTensor:
+    """An embedding or an LM head with more rows. Each new one is the mean of the last, which are spare or rare tokens'.
+
+    A mean row's logit is the mean of theirs, so a model all but never writes a token that it was not trained to.
+    """
+
+    stored: Sliceable
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, *self.stored.shape[1:]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        rows, *rest = index if isinstance(index, tuple) else (index,)
+        (start, stop, _), held = rows.indices(self.rows), self.stored.shape[0]
+        if stop <= held:
+            return self.stored[start:stop, *rest]
+        last = self.stored[max(held - MEAN_OF_ROWS, 0) : held]
+        added = last.double().mean(dim=0).to(last.dtype).expand(stop - max(start, held), *last.shape[1:])
+        return torch.cat([self.stored[start:held] if start < held else last[:0], added])[:, *rest]
+
+
+def with_grown_tables(weights: Weights, tables: Sequence[Table]) -> Iterator[tuple[str, Sliceable]]:
+    for name, tensor in weights:
+        table = next((each for each in tables if each.is_grown and each.holds(name)), None)
+        yield name, GrownTensor(tensor, table.rows) if table and tensor.shape[0] == table.stored_rows else tensor
+
+
+def with_own_tables(weights: Weights, tables: Sequence[Table], unties: bool) -> Iterator[tuple[str, Sliceable]]:
+    """Grow the tables. With `unties`, a tied checkpoint's one matrix comes under the names of both."""
+    stored = dict(with_grown_tables(weights, tables))
+    matrices = [name for name in stored if name.endswith(".weight")] if unties else []
+    missing = [table for table in tables if unties and not any(map(table.holds, matrices))]
+    for name, tensor in stored.items():
+        yield name, tensor
+        if missing and name.endswith(".weight") and any(table.holds(name) for table in tables):
+            yield f"{missing[0].module}.weight", tensor
+
+
+def stored_table(folder: Path, table: Table, tables: Sequence[Table]) -> Sliceable:
+    """Open the base's matrix of this table, with all of its rows. A tied checkpoint holds it under either name."""
+    stored = {name: tensor for name, tensor in base_tensors(folder) if name.endswith(".weight")}
+    holders = tables if table.is_tied else [table]
+    if (name := next((name for each in holders for name in stored if each.holds(name)), None)) is None:
+        raise InputError(f"model.path: the checkpoint has no {table.module}.weight.")
+    return GrownTensor(stored[name], table.rows)
 
 
 def is_quantized(tensor: Sliceable) -> bool:

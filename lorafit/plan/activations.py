@@ -71,7 +71,8 @@ class Activations:
         waiting = self.layout.pipeline - 1 - stage
         if self.plan.recompute.tile_tokens:
             return self._peak_in_tiles(layers, waiting)
-        if stage == 0 and self.plan.recompute.granularity == "none":  # backward ends at the lowest adapter
+        ends_early = self.plan.recompute.granularity == "none" and not self.plan.trains_embedding
+        if stage == 0 and ends_early:  # backward ends at the lowest adapter
             layers = list(dropwhile(lambda layer: not any(product.rank for product in layer.products.values()), layers))
         ending = Cost(0, self.residual) if waiting else self._head()
         output = Cost(self.residual, self.residual)  # the schedule holds it until backward has ended
@@ -141,6 +142,9 @@ class Activations:
         whole = self.bytes_per_feature * self.shape.hidden
         held = self.norm_factor * self.residual + (2 + self.layout.sequence) * whole
         derivative = whole + self.tokens * self.shape.hidden * FP32
+        if self.plan.trains_head:  # no derivative is kept, and the factors' gradients are made in fp32
+            factors = sum(map(math.prod, self.plan.table_sites[1].shapes().values()))
+            return Cost(0, max(held + self.chunk() + 2 * FP32 * factors, self._norm().peak))
         return Cost(0, max(held + max(self.chunk(), derivative), self._norm().peak))
 
     def _segments(self, layers: Sequence[Layer]) -> Iterator[Cost]:

@@ -88,7 +88,7 @@ def training_phase(plan: Plan) -> Phase:
         chunk = activations.chunk() if stage == plan.layout.pipeline - 1 else 0
         rows = {
             "base_weights": sum(base_bytes(plan, shape, layers, stage)) / GIB,
-            "adapter_and_optimizer": adapter_bytes(plan, layers) / GIB,
+            "adapter_and_optimizer": adapter_bytes(plan, layers, stage) / GIB,
             "activations": (peak - chunk) / GIB,
             "logprob_chunk": chunk / GIB,
             "reserve": _reserve(plan, peak / GIB),
@@ -152,14 +152,15 @@ def _share(plan: Plan, taken: float | None) -> float:
 def _beside_vllm(plan: Plan, shape: ModelShape) -> dict[str, float]:
     """What a sampling GPU holds outside vLLM's share."""
     rows = _idle_trainer(plan, shape) if plan.settings.rollout.colocate else {"reserve": 0}
-    return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + SYNC_BUCKET * plan.merge_lora}
+    merging = 2 * shape.vocab * shape.hidden * plan.value_bytes / GIB if plan.table_sites else 0  # a table, and its sum
+    return rows | {"reserve": rows["reserve"] + VLLM_CONTEXT + (SYNC_BUCKET + merging) * plan.merge_lora}
 
 
 def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
     stages = [
         {
             "base_weights": 0 if plan.offload_base else base_bytes(plan, shape, layers, stage)[0] / GIB,
-            "adapter_and_optimizer": adapter_bytes(plan, layers) / GIB,
+            "adapter_and_optimizer": adapter_bytes(plan, layers, stage) / GIB,
             "reserve": _reserve(plan, 0),
         }
         for stage, layers in enumerate(stage_products(plan, shape))
@@ -179,8 +180,8 @@ class TeacherBytes(NamedTuple):
 def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
     if plan.teacher_spec:
         frozen = replace(plan, spec=plan.teacher_spec)
-        stages = stage_products(frozen, shape)
-        return TeacherBytes(adapter=max(one_adapter_bytes(frozen, layers, trained=False) for layers in stages))
+        stages = enumerate(stage_products(frozen, shape))
+        return TeacherBytes(adapter=max(one_adapter_bytes(frozen, layers, stage, False) for stage, layers in stages))
     if (teacher := placed_teacher(plan)) is None or teacher.sizes is None:
         return None
     # Scoring keeps nothing from one layer to the next, so a model of one layer bounds it.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.spec import AdapterSpec, TableSite
 from lorafit.config.engine import EngineSettings, RecomputeConfig
 from lorafit.kernels.choice import CPU, candidates
 from lorafit.models.families.spec import ModelShape
@@ -37,6 +37,7 @@ class Plan:
     lookalike_excess: float = 1  # the lookalike may overstate the model by this factor
     has_recurrent_layers: bool = False  # a lookalike does not show these
     spec: AdapterSpec | None = None  # the largest adapter; None without a shape
+    surveyed_spec: AdapterSpec | None = None  # the same for a model with no shape, if it could be built
     teacher: "Plan | None" = None  # a second model on the same ranks, which `placed_teacher` lays out
     teacher_spec: AdapterSpec | None = None  # a teacher that is an adapter on the same base
     reasons: tuple[str, ...] = ()  # what was chosen in place of the usual setting, and why
@@ -71,6 +72,28 @@ class Plan:
     def sizes(self) -> ModelShape | None:
         """The shape that checks and estimates go by."""
         return self.shape or self.lookalike
+
+    @property
+    def adapter(self) -> AdapterSpec | None:
+        """The largest adapter, by whichever way it is known."""
+        return self.spec or self.surveyed_spec
+
+    @property
+    def table_sites(self) -> tuple[TableSite, ...]:
+        """What the largest adapter does to the embedding and the head."""
+        return self.adapter.tables if self.adapter else ()
+
+    @property
+    def trains_embedding(self) -> bool:
+        return bool(self.table_sites and self.table_sites[0].shapes())
+
+    @property
+    def trains_head(self) -> bool:
+        return bool(self.table_sites and self.table_sites[1].shapes())
+
+    @property
+    def unties(self) -> bool:
+        return self.adapter is not None and self.adapter.unties
 
     @property
     def expert_form(self) -> Literal["mxfp4", "nf4"] | None:
@@ -122,6 +145,7 @@ class Plan:
             return False
         is_dense = shape is not None and shape.experts is None and shape.delta_net is None
         is_plain = self.recompute.granularity == "none" and not (settings.lora.dropout or settings.model.quantize)
+        is_plain &= not self.trains_embedding
         return is_dense and is_plain and layout.data == layout.ranks and not self.samples_beside
 
     @property

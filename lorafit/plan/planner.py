@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.resolve import adapter_spec
-from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.adapters.spec import AdapterSpec, Projection, Table
 from lorafit.config.engine import EngineSettings, LoraConfig, ModelConfig, about_teacher, as_teachers
 from lorafit.errors import InputError
 from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
+from lorafit.models.vocabulary import needed_rows
 from lorafit.plan.gpus import GIB, Gpu, find_gpus, stated_gpu
 from lorafit.plan.layout import Layout, beyond_fsdp2, fewest_ranks, layout_overrides, layout_problems, stated_layout
 from lorafit.plan.memory import estimate, host_memory, host_phase, sampling_phase
@@ -35,6 +36,7 @@ class Survey:
     """What is learnt of a model outside our families by building it with no weights. That needs torch."""
 
     projections: list[Projection]  # every projection that can take an adapter
+    tables: tuple[Table, ...]
     lookalike: dict[str, Any]  # the config.json of a Llama with as many weights
 
 
@@ -124,11 +126,13 @@ def _checked(plan: Plan, gpus: list[Gpu], surveyor: Surveyor | None) -> Plan:
         config_json = read_config(settings.model.path, settings.model.revision)
         plan = _with_model(plan, config_json, _loader(settings, config_json))
         if plan.shape:
-            plan = replace(plan, spec=adapter_spec(settings.lora, plan.shape.projections()))
+            spec = adapter_spec(settings.lora, plan.shape.projections(), plan.shape.tables(), settings.model)
+            plan = replace(plan, spec=spec)
         elif surveyor and _can_survey(plan, config_json):
             survey = surveyor(settings.model)
             plan = replace(plan, lookalike=rough_shape(survey.lookalike), lookalike_excess=SURVEYED_EXCESS)
-            adapter_spec(settings.lora, survey.projections)  # refuses targets that this model does not have
+            surveyed = adapter_spec(settings.lora, survey.projections, survey.tables, settings.model)
+            plan = replace(plan, surveyed_spec=surveyed)
     except InputError as error:
         problems += error.problems
     plan = replace(plan, sampler=sampler_backend(plan), has_recurrent_layers=has_recurrent_layers(config_json))
@@ -160,7 +164,8 @@ def _with_teacher(plan: Plan) -> Plan:
     if stated is None or stated.kind == "server" or settings.teacher_is_base:
         return plan
     if stated.kind == "adapter":
-        spec = adapter_spec(LoraConfig(from_adapter=stated.path), plan.shape.projections()) if plan.shape else None
+        lora, shape = LoraConfig(from_adapter=stated.path), plan.shape
+        spec = adapter_spec(lora, shape.projections(), shape.tables(), settings.model) if shape else None
         return replace(
             plan, teacher_spec=spec, warnings=tuple(_other_base("distill.teacher", stated.path, settings.model.path))
         )
@@ -200,13 +205,14 @@ def _other_base(key: str, adapter: str, base: str) -> Iterator[str]:
 def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan:
     if loader == "native" and not is_native(config_json):
         raise unknown_to_megatron(config_json)
+    rows = needed_rows(plan.settings.model)
     try:
-        return replace(plan, loader=loader, shape=read_shape(config_json, plan.settings.backend))
+        return replace(plan, loader=loader, shape=read_shape(config_json, plan.settings.backend).with_rows(rows))
     except InputError:
         if loader == "native":
             raise
         shape, excess = rough_shape(config_json), rough_excess(config_json)
-        return replace(plan, loader=loader, lookalike=shape, lookalike_excess=excess)
+        return replace(plan, loader=loader, lookalike=shape and shape.with_rows(rows), lookalike_excess=excess)
 
 
 def _can_survey(plan: Plan, config_json: dict[str, Any]) -> bool:

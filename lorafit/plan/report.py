@@ -213,7 +213,10 @@ def _smaller_models(plan: Plan) -> Iterator[Plan]:
     for base in (plan, quantized) if _can_quantize(plan) else (plan,):
         for halvings in range(min(rank.bit_length(), MOST_HALVINGS + 1)):
             smaller = base.changed(lora={key: rank >> halvings}) if halvings else base
-            yield replace(smaller, spec=adapter_spec(smaller.settings.lora, shape.projections()))
+            yield replace(
+                smaller,
+                spec=adapter_spec(smaller.settings.lora, shape.projections(), shape.tables(), smaller.settings.model),
+            )
 
 
 def _can_quantize(plan: Plan) -> bool:

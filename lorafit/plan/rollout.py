@@ -8,12 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafit.adapters.peft_config import CONFIG_FILE, EACH_EXPERT, ExportLayout, has_two_as, serving_rank
+from lorafit.adapters.peft_config import (
+    CONFIG_FILE,
+    EACH_EXPERT,
+    ExportLayout,
+    has_two_as,
+    serving_rank,
+    why_only_merged,
+)
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.engine import EngineSettings, RolloutConfig
 from lorafit.errors import InputError
 from lorafit.models.families.spec import Attention, Experts, Mlp, ModelShape
-from lorafit.models.files import context_length, read_json
+from lorafit.models.files import context_length, read_config, read_json
 from lorafit.plan.plan import Plan, SamplerBackend
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's max_lora_rank accepts
@@ -45,6 +52,7 @@ class ServedAdapter:
     rank: int  # the highest rank that adapter_config.json mentions
     expert_rank: int
     dora: bool
+    has_tables: bool = False  # whether it changes the embedding or the head
 
     @property
     def slot_rank(self) -> int:
@@ -54,7 +62,7 @@ class ServedAdapter:
     def slot_values(self, shape: ModelShape) -> int:
         """vLLM gives every projection a slot, adapted or not."""
         experts = shape.experts.count if shape.experts else 0
-        return sum(
+        return self.has_tables * 2 * (shape.vocab + shape.hidden) * self.slot_rank + sum(
             (stack.inputs + outputs) * (experts * self.expert_rank if stack.is_expert else self.slot_rank)
             for spec in shape.specs
             for stack in spec.stacks(shape.hidden).values()
@@ -68,7 +76,9 @@ def served_adapter(settings: EngineSettings, spec: AdapterSpec | None) -> Served
     if spec:
         # Stacked, a gate and an up with an A each are one adapter of twice the rank.
         is_doubled = ExportLayout.native(spec).experts == "stacked" and has_two_as(spec)
-        return ServedAdapter(serving_rank(spec), (spec.expert_rank or 1) * (1 + is_doubled), spec.dora)
+        return ServedAdapter(
+            serving_rank(spec), (spec.expert_rank or 1) * (1 + is_doubled), spec.dora, bool(spec.tables)
+        )
     rank, expert_rank, dora = lora.rank, lora.expert_rank, lora.dora
     if lora.from_adapter:
         file = Path(lora.from_adapter, CONFIG_FILE)
@@ -108,7 +118,7 @@ def merges_lora(plan: Plan, config_json: dict[str, Any]) -> bool:
         return rollout.merge_lora
     if plan.sampler == "vllm" and config_json.get("quantization_config"):
         return False
-    return not rollout.servers or plan.quantizes_base or any(_adapter_problems(plan))
+    return not rollout.servers or plan.quantizes_base or any(_adapter_problems(plan, config_json))
 
 
 def describe_sampler(plan: Plan) -> str:
@@ -157,7 +167,28 @@ def rollout_problems(plan: Plan, config_json: dict[str, Any], gpus: int | None) 
     yield from _request_problems(plan.settings.rollout)
     yield from _base_problems(plan, bool(config_json.get("quantization_config")))
     if not plan.merge_lora:
-        yield from _adapter_problems(plan)
+        yield from _adapter_problems(plan, config_json)
+    elif plan.settings.rollout.servers and reshapes_tables(plan):
+        yield (
+            "rollout.server_url: merged, this adapter unties or grows the model's embedding and head, which a running "
+            "server cannot follow. Remove it, so that lorafit starts vLLM."
+        )
+
+
+def reshapes_tables(plan: Plan) -> bool:
+    """Whether a sampler that is sent merged weights needs another embedding or head than the checkpoint describes."""
+    return plan.unties or any(site.table.is_grown for site in plan.table_sites)
+
+
+def table_problem(plan: Plan, spec: AdapterSpec) -> str | None:
+    """Say why the vLLM of this plan would serve this adapter without its part in the embedding or the head."""
+    if plan.sampler != "vllm" or not spec.tables:
+        return None
+    if not plan.table_sites or (plan.merge_lora and spec.unties and not plan.unties):
+        return "adapts_vocabulary: vLLM must be started for an adapter on the embedding or the head. Set it to True."
+    model = plan.settings.model
+    reason = None if plan.merge_lora else why_only_merged(spec, read_config(model.path, model.revision))
+    return reason and f"rollout.merge_lora: {reason}. Set it to true."
 
 
 def _mlp_widths(shape: ModelShape) -> list[int]:
@@ -258,7 +289,7 @@ def _base_problems(plan: Plan, is_quantized_checkpoint: bool) -> Iterator[str]:
         )
 
 
-def _adapter_problems(plan: Plan) -> Iterator[str]:
+def _adapter_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
     """Why vLLM could not take this adapter unmerged."""
     rollout = plan.settings.rollout
     if plan.gpu and not rollout.servers and rollout.vllm_args.get("dtype", plan.dtype) in ("float32", "float"):
@@ -270,6 +301,9 @@ def _adapter_problems(plan: Plan) -> Iterator[str]:
         return
     if adapter.dora:
         yield "lora.dora: vLLM does not load DoRA adapters. Set rollout.merge_lora=true."
+    elif plan.adapter and plan.table_sites and (reason := why_only_merged(plan.adapter, config_json)):
+        is_quantized = config_json.get("quantization_config")
+        yield f"rollout.merge_lora: {reason}. Set {'rollout.engine=transformers' if is_quantized else 'it to true'}."
     if adapter.rank > (most := VLLM_RANKS[-1]):
         yield f"lora.rank: {adapter.rank} is above vLLM's limit of {most}. Lower it, or set rollout.merge_lora=true."
 

@@ -25,6 +25,7 @@ def weight_bytes(plan: Plan, shape: ModelShape, tokens: float = math.inf) -> flo
     is_vllm, tensor = plan.sampler == "vllm", plan.rollout_tensor
     value_bytes = 1 if is_vllm and shape.block_fp8 else plan.value_bytes
     vocabulary, dense, routed = shape.parameter_counts
+    vocabulary *= 1 + (plan.unties and plan.merge_lora)
     total = (vocabulary * plan.value_bytes + dense * value_bytes) / tensor
     if not (experts := shape.experts):
         return total

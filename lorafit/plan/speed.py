@@ -172,7 +172,8 @@ class StepTime:
     def _head(self) -> float:
         targets = self.tokens * min(self.workload.target_share * self.workload.sharing, 1)
         logits = targets * self.shape.vocab / self.layout.tensor
-        return 4 * logits * self.shape.hidden / (self.flops * PRODUCT_SHARE) + self._passes(LOGIT_PASSES * logits)
+        flops, passes = (6, 3 * LOGIT_PASSES) if self.plan.trains_head else (4, LOGIT_PASSES)  # logits are made twice
+        return flops * logits * self.shape.hidden / (self.flops * PRODUCT_SHARE) + self._passes(passes * logits)
 
     def _routed_tokens(self) -> float:
         assert self.shape.experts is not None
@@ -201,7 +202,7 @@ class StepTime:
 
     def _update(self, layers: Sequence[Layer]) -> float:
         layout = self.layout
-        seconds = HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers) / self.bandwidth
+        seconds = HOST_STEP_SECONDS + OPTIMIZER_PASSES * adapter_bytes(self.plan, layers, stage=0) / self.bandwidth
         for is_expert, holders in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
             products = [p for layer in layers for p in layer.products.values() if bool(p.experts) == is_expert]
             replicas = layout.ranks // (layout.pipeline * holders)

@@ -14,6 +14,7 @@ from lorafit.plan.plan import Plan
 
 TRAINED_BYTES = 16  # an adapter's value, its gradient and Adam's two moments, in fp32
 FROZEN_BYTES = 4
+INDEX_BYTES = 8
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "fp8": 2}  # NF4 has a scale for 64 values; FP8 also keeps the transpose
 GATHERED_LAYERS = 3  # fsdp2: the layer in use, the next one, and the buffer that it arrives in
 EXPERT_BYTES = {"nf4": QUANTIZED_BYTES["nf4"], "mxfp4": 0.5 + 1 / 32}
@@ -101,16 +102,21 @@ def host_copy_bytes(plan: Plan, shape: ModelShape, stage: int, ranks: int) -> fl
     return ranks * own + routed_parts * routed + dense_parts * (held - own - routed)
 
 
-def adapter_bytes(plan: Plan, layers: Sequence[Layer]) -> float:
+def adapter_bytes(plan: Plan, layers: Sequence[Layer], stage: int) -> float:
     """The trained adapters, and the reference if that is a frozen adapter and not the base."""
-    holds_reference = plan.settings.usage.has_reference and plan.settings.lora.from_adapter
-    frozen = one_adapter_bytes(plan, layers, trained=False) if holds_reference else 0
-    return plan.settings.usage.adapters * one_adapter_bytes(plan, layers, trained=True) + frozen
+    settings = plan.settings
+    holds_reference = settings.usage.has_reference and (settings.lora.from_adapter or settings.model.new_tokens)
+    frozen = one_adapter_bytes(plan, layers, stage, trained=False) if holds_reference else 0
+    return settings.usage.adapters * one_adapter_bytes(plan, layers, stage, trained=True) + frozen
 
 
-def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], trained: bool) -> float:
-    """This includes the working copy that the kernels read, in the base's dtype."""
+def one_adapter_bytes(plan: Plan, layers: Sequence[Layer], stage: int, trained: bool) -> float:
+    """This includes the working copy that the kernels read, in the base's dtype, or for the tables in fp32."""
     parameter_bytes, total = TRAINED_BYTES if trained else FROZEN_BYTES, 0
+    sites = [s for s in plan.table_sites if s.is_changed and stage == (plan.layout.pipeline - 1) * s.table.is_head]
+    values = sum(map(math.prod, {name: shape for site in sites for name, shape in site.shapes().items()}.values()))
+    total += values * (parameter_bytes + FROZEN_BYTES)
+    total += sum(s.table.rows * (INDEX_BYTES + s.is_saved * s.table.hidden * plan.value_bytes) for s in sites)
     for layer, count in _runs(layers):
         products = layer.products.values()
         working = sum(p.copies * (p.rows + p.columns) * working_rank(plan, p) for p in products)
@@ -159,8 +165,8 @@ def _product(model: _Model, layout: Layout, layer: int, spec: Stack) -> Product:
     if model.spec is None:  # the targets are known only once the model is built, so count them all
         return Product(rows, columns, model.rank, model.rank * len(stack), experts)
     sites = [site for projection in stack if (site := model.spec.sites.get(projection.module))]
-    rank = sites[0].rank if sites else 0
-    return Product(rows, columns, rank, rank * len({site.a_owner for site in sites}), experts)
+    ranks = {site.a_owner: site.rank for site in sites}.values()
+    return Product(rows, columns, max(ranks, default=0), sum(ranks), experts)
 
 
 def _layer_bytes(plan: Plan, shape: ModelShape, layer: Layer) -> float:

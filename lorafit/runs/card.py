@@ -11,7 +11,14 @@ import jinja2
 import yaml
 
 from lorafit import __version__
-from lorafit.adapters.peft_config import ExportLayout, Reader, one_file_serves_both, serving_rank
+from lorafit.adapters.peft_config import (
+    ExportLayout,
+    Reader,
+    folds_rows,
+    one_file_serves_both,
+    serving_rank,
+    why_only_merged,
+)
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
@@ -21,7 +28,7 @@ from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.score import Result
-from lorafit.runs.serve import serve_command, why_only_merged
+from lorafit.runs.serve import serve_command
 
 HERE, LOCAL_BASE = "path/to/this/folder", "path/to/the/base"
 HUB_CACHE = re.compile(r"models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/\w+$")
@@ -58,7 +65,7 @@ def model_card(
     recipe = config if isinstance(config, Config) and config.data.train != NO_DATA else None  # a custom loop has none
     form = ExportLayout.of(config_json, reader)
     readers = ("peft", "vllm") if one_file_serves_both(spec, config_json) else (reader,)
-    only_merged = why_only_merged(spec.dora, rank := serving_rank(spec, form))
+    only_merged, rank = why_only_merged(spec, config_json), serving_rank(spec, form)
     shown = model if is_public else model.model_copy(update={"path": LOCAL_BASE})
     task = recipe.task if recipe and not (manifest and manifest.script) else None
     method = task and ("distillation" if task == "distill" else task.upper())
@@ -79,7 +86,8 @@ def model_card(
         auto="peft" in readers and ("AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM"),
         trust=", trust_remote_code=True" * model.trust_remote_code,
         only_merged=only_merged,
-        serve=serves and shlex.join(serve_command(shown, "adapter", Path(HERE), rank, folder)),
+        is_tied_lora=spec.unties or (folds_rows(spec) and any(s.table.is_tied and s.tokens for s in spec.tables)),
+        serve=serves and shlex.join(serve_command(shown, "adapter", Path(HERE), rank, folder, bool(spec.tables))),
         one_reader=len(readers) == 1 and ONE_READER[reader],
         settings=_settings(config, recipe, spec, manifest),
         held_out=recipe and _rows(recipe, "eval", manifest),
@@ -105,6 +113,7 @@ def _settings(
 ) -> dict[str, Any]:
     """Return the settings that have a value. A custom loop's settings are not in its config."""
     targets = dict.fromkeys(site.projection.leaf for site in spec.sites.values())
+    targets |= dict.fromkeys(site.table.leaf for site in spec.tables if site.rank)
     found: dict[str, Any] = {
         "Base revision": config.model.revision,
         "Rank": spec.rank,
@@ -113,6 +122,7 @@ def _settings(
         "Variant": ", ".join(["rsLoRA"] * spec.rslora + ["DoRA"] * spec.dora),
         "Dropout": spec.dropout,
         "Targets": ", ".join(targets),
+        "Tokens whose rows are trained": len({token for site in spec.tables for token in site.tokens}),
         "Continued from": ", which continued ".join(_lineage(config.lora.from_adapter)),
         "Steps": manifest and manifest.step,
         "Changed on resume": manifest and ". ".join(manifest.changes),

@@ -16,7 +16,7 @@ import safetensors.torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from lorafit.adapters.peft_config import ExportLayout, one_file_serves_both, serving_rank
+from lorafit.adapters.peft_config import ExportLayout, one_file_serves_both, serving_rank, why_only_merged
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.config.data import NO_DATA
 from lorafit.config.engine import ModelConfig
@@ -197,7 +197,8 @@ def finished(folder: RunFolder, model: ModelConfig) -> Finished:
     best = best_of(read_metrics(folder.metrics), ranking_metric(latest.config), folder)
     spec, base = latest.spec, read_config(model.path, model.revision)
     rank = serving_rank(spec, ExportLayout.of(base, "vllm"))
-    return Finished(folder.adapter, result, best, rank, spec.dora, one_file_serves_both(spec, base))
+    serving = rank, why_only_merged(spec, base), one_file_serves_both(spec, base), bool(spec.tables)
+    return Finished(folder.adapter, result, best, *serving)
 
 
 def _first_whole(paths: Iterable[Path], checkpoints: Path) -> Checkpoint | None:

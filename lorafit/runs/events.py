@@ -28,8 +28,9 @@ class Finished:
     result: Result
     best: Best | None  # None without a held-out score
     rank: int  # the rank that a server must allow
-    dora: bool
+    only_merged: str | None  # why vLLM cannot load it as it is
     for_vllm: bool  # false if its experts are in a layout that only PEFT reads
+    has_tables: bool = False  # whether it changes the embedding or the LM head
 
 
 type Event = Started | Stepped | Stopped | Finished

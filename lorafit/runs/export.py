@@ -11,16 +11,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lorafit.adapters.merge import merged_tensors
+from lorafit.adapters.merge import merged_tensors, table_site
 from lorafit.adapters.peft import read_adapter, require_finite, write_adapter
 from lorafit.adapters.peft_config import ExportLayout, Reader
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.tables import table_overrides
 from lorafit.backends.build import nf4_projections
 from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import Config
 from lorafit.errors import RunError
 from lorafit.kernels import nf4
-from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, read_config, read_json, weight_files
+from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import GENERATION_CONFIG, Tokenizer, copy_tokenizer, load_tokenizer
 from lorafit.models.weights import (
@@ -60,18 +61,22 @@ def export_adapter(
     config, tokenizer = config.model_copy(update={"model": model}), load_tokenizer(model)
     config_json = read_config(model.path, model.revision)
     form = ExportLayout.of(config_json, reader)
-    trained: dict[str, bytes] = {}
+    base = model_folder(model.path, model.revision) if spec.tables else None
+    rows = {site.rows_name for site in spec.tables}  # PEFT may hold their sum with the base's, which rounds them
+    trained: dict[str, bytes | Tensor] = {}
 
     def noting_each() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in require_finite(tensors):
-            trained[name] = _digest(tensor)
+            trained[name] = tensor if name in rows else _digest(tensor)
             yield name, tensor
 
     with new_folder(folder) as partial:
-        write_adapter(partial, spec, noting_each(), base_model=model.path, revision=model.revision, form=form)
-        exported = {name: _digest(tensor) for name, tensor in read_adapter(partial, spec)}
-        if different := trained.items() ^ exported.items():
-            raise RunError(f"The exported adapter differs from the trained one in {min(different)[0]}.")
+        write_adapter(
+            partial, spec, noting_each(), base_model=model.path, revision=model.revision, form=form, base=base
+        )
+        same = {name for name, tensor in read_adapter(partial, spec, base) if _is_same(trained.get(name), tensor)}
+        if different := trained.keys() - same:
+            raise RunError(f"The exported adapter differs from the trained one in {min(different)}.")
         prompting.write(partial)
         write_tokenizer(partial, model, tokenizer, prompting)
         card = model_card(partial, config, config_json, spec, prompting, reader, manifest)
@@ -94,7 +99,13 @@ def write_tokenizer(folder: Path, model: ModelConfig, tokenizer: Tokenizer | Non
 
 
 def _digest(tensor: Tensor) -> bytes:
-    return hashlib.sha256(tensor.contiguous().numpy().tobytes()).digest()
+    return hashlib.sha256(tensor.float().contiguous().numpy().tobytes()).digest()
+
+
+def _is_same(trained: bytes | Tensor | None, exported: Tensor) -> bool:
+    return (
+        exported.allclose(trained, rtol=0, atol=1e-5) if isinstance(trained, Tensor) else trained == _digest(exported)
+    )
 
 
 def export_merged(trained: Trained, output: Path) -> None:
@@ -102,7 +113,7 @@ def export_merged(trained: Trained, output: Path) -> None:
     base = trained.base
     with new_folder(output) as partial:
         _write_weights(partial, base, _merged(trained))
-        _write_settings(partial, base)
+        _write_settings(partial, base, trained.spec)
         write_tokenizer(partial, trained.model, trained.renderer.tokenizer, trained.prompting)
 
 
@@ -112,9 +123,10 @@ def _merged(trained: Trained) -> Iterator[tuple[str, Tensor]]:
     is_nf4 = model.quantize == "nf4" or model.quantize_experts
     trained_on = _through_nf4(stored, model, trained.base) if is_nf4 else stored.items()
     for name, tensor in merged_tensors(trained_on, trained.spec, require_finite(trained.tensors())):
-        if name.removesuffix(".weight") in trained.spec.sites:  # a finite update may still overflow its type
+        # A finite update may still overflow its type.
+        if name.removesuffix(".weight") in trained.spec.sites or table_site(trained.spec, name):
             [(name, tensor)] = require_finite([(name, tensor)])
-        yield name, tensor.bfloat16() if is_quantized(stored[name]) else tensor
+        yield name, tensor.bfloat16() if name in stored and is_quantized(stored[name]) else tensor
 
 
 def _through_nf4(stored: dict[str, Sliceable], model: ModelConfig, base: Path) -> Iterator[tuple[str, Sliceable]]:
@@ -140,7 +152,14 @@ def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor
     file_of = {name.removesuffix(MXFP4_BLOCKS): file.name for name, file in names}
     weight_map: dict[str, str] = {}
     size = 0
-    for file, items in groupby(tensors, key=lambda item: file_of[item[0]]):
+    latest = ""
+
+    def file_for(item: tuple[str, Tensor]) -> str:
+        nonlocal latest
+        latest = file_of.get(item[0], latest)  # a head that was untied goes with the embedding
+        return latest
+
+    for file, items in groupby(tensors, key=file_for):
         shard = dict(items)
         # The mark changes the file's header, so even format 1's fingerprint tells a merged model from its base.
         save_tensors(shard, folder / file, {"format": "pt", "merged_by": "lorafit"})
@@ -152,8 +171,10 @@ def _write_weights(folder: Path, base: Path, tensors: Iterable[tuple[str, Tensor
         (folder / WEIGHT_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write_settings(folder: Path, base: Path) -> None:
+def _write_settings(folder: Path, base: Path, spec: AdapterSpec) -> None:
     config = read_json(base / "config.json")
+    for key, value in table_overrides(spec, config).items():
+        config[key] = config[key] | value if isinstance(value, dict) else value
     config.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     for file in (file for pattern in COPIED for file in base.glob(pattern) if file.is_file()):

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from lorafit.adapters.gguf import gguf_architecture, write_gguf
+from lorafit.adapters.gguf import MERGE_INSTEAD, gguf_architecture, write_base_gguf, write_gguf
 from lorafit.adapters.peft import require_finite
+from lorafit.config.engine import NewToken
 from lorafit.data.chat.template import ChatTemplate
+from lorafit.errors import InputError
 from lorafit.models.files import read_config
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import TEMPLATE_FILE, adds_bos
+from lorafit.models.vocabulary import token_ids
 from lorafit.runs.files import new_folder
 from lorafit.runs.trained import Trained
 
@@ -22,11 +25,21 @@ BASE_GGUF, ADAPTER_GGUF, MERGED_GGUF = "base.gguf", "adapter.gguf", "merged.gguf
 SAMPLE = re.compile(r"Zq7\d")  # the content of a sample's message
 
 
-def export_gguf(trained: Trained, output: Path) -> None:
-    """`output` appears whole or not at all."""
+def export_gguf(trained: Trained, output: Path, base_gguf: Path | None = None) -> None:
+    """`output` appears whole or not at all. It gets a copy of `base_gguf` that suits the adapter."""
     model, prompting, tokenizer = trained.model, trained.prompting, trained.renderer.tokenizer
     config_json = read_config(model.path, model.revision)
     architecture = gguf_architecture(trained.spec, config_json)
+    new = sorted(set(token_ids(model, [NewToken.of(token).content for token in model.new_tokens])))
+    added = tokenizer.added_tokens_decoder if tokenizer else {}
+    new_tokens = {number: added[number] for number in new if number in added}
+    is_tied = any(table.is_tied for table in trained.spec.table_shapes)
+    if (new_tokens or is_tied) and not base_gguf:
+        lacks = "the new tokens' text" if new_tokens else "an LM head apart from the embedding"
+        raise InputError(
+            f"--base-gguf: the base's own GGUF lacks {lacks}, which llama.cpp needs for this adapter. Name that file, "
+            f"and a copy that has it is written too. Or: {MERGE_INSTEAD}"
+        )
     template, stops, bos = None, list(prompting.stop), ""
     if tokenizer is not None and not prompting.continues_text:
         template = trained.renderer.template
@@ -35,6 +48,8 @@ def export_gguf(trained: Trained, output: Path) -> None:
             bos = tokenizer.bos_token or ""
     with new_folder(output) as partial:
         write_gguf(partial / ADAPTER_GGUF, trained.spec, require_finite(trained.tensors()), config_json)
+        if base_gguf:
+            write_base_gguf(base_gguf, partial / BASE_GGUF, trained.spec, new_tokens)
         (partial / "Modelfile").write_text(modelfile(template, stops, bos), encoding="utf-8")
         if template:
             (partial / TEMPLATE_FILE).write_text(template.source([]), encoding="utf-8")

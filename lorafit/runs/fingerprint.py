@@ -31,7 +31,7 @@ def adapter_fingerprint(folder: Path) -> str | None:
 
 
 def _pickled_fingerprint(folder: Path) -> str:
-    from lorafit.adapters.peft import adapter_tensors  # only torch reads such a file
+    from lorafit.adapters.peft_tables import adapter_tensors  # only torch reads such a file
 
     digest = hashlib.sha256()
     for name, tensor in sorted(adapter_tensors(folder).items()):

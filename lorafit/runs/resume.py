@@ -21,7 +21,7 @@ from lorafit.runs.formats import is_same_adapter, is_same_model
 log = logging.getLogger(__name__)
 
 # A resume may not change FIXED keys or sections. FREE ones do not affect the result. Other changes give a warning.
-FIXED = ("task", "lora.", "model.quantize")
+FIXED = ("task", "lora.", "model.quantize", "model.new_tokens", "model.vocab_size")
 FREE = (
     "output_dir", "model.revision", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens",
     "data.packing", "rollout.tensor", "rollout.offload_base",

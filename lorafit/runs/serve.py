@@ -9,19 +9,16 @@ from lorafit.models.tokenizer import GENERATION_CONFIG, TEMPLATE_FILE
 from lorafit.plan.rollout import VLLM_RANKS
 
 
-def why_only_merged(dora: bool, rank: int) -> str | None:
-    """Return the reason, or None if vLLM loads the adapter as it is."""
-    if dora or rank > max(VLLM_RANKS):
-        return f"vLLM does not load {'DoRA' if dora else 'a rank this high'}"
-    return None
-
-
-def serve_command(model: ModelConfig, name: str, adapter: Path, rank: int, written: Path) -> list[str]:
+def serve_command(
+    model: ModelConfig, name: str, adapter: Path, rank: int, written: Path, has_tables: bool
+) -> list[str]:
     """`adapter` is where the folder will be when the command runs, and `written` is where its files are now."""
     prompting = Prompting.read(written)
     limit = min(allowed for allowed in VLLM_RANKS if allowed >= rank)
     serve = ["vllm", "serve", model.path, "--enable-lora", "--max-lora-rank", str(limit)]
     serve += ["--lora-modules", _lora_module(name, adapter)]
+    serve += ["--enable-lora-embedding-modules"] if has_tables else []  # or vLLM drops those weights
+    serve += ["--tokenizer", str(adapter)] if model.new_tokens else []
     serve += ["--revision", prompting.revision] if prompting.revision else []
     serve += ["--trust-remote-code"] if model.trust_remote_code else []
     serve += ["--generation-config", str(adapter)] if (written / GENERATION_CONFIG).exists() else []

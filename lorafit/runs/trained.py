@@ -14,6 +14,7 @@ from lorafit.adapters.peft import read_adapter
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec
+from lorafit.adapters.tables import with_tokens_of
 from lorafit.backends.build import model_projections
 from lorafit.config.data import NO_DATA
 from lorafit.config.engine import LoraConfig, ModelConfig
@@ -23,6 +24,7 @@ from lorafit.errors import InputError
 from lorafit.models.files import model_folder, read_config, read_json
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import load_tokenizer, saved_template, stated_template
+from lorafit.models.vocabulary import needed_rows
 from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint, find_checkpoint, saved_steps
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import require_base_of
@@ -41,7 +43,7 @@ class Trained:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         if self.folder:
-            return read_adapter(self.folder, self.spec)
+            return read_adapter(self.folder, self.spec, self.base if self.spec.tables else None)
         assert self.checkpoint is not None
         return self.checkpoint.adapter()
 
@@ -124,9 +126,11 @@ def _from_folder(folder: Path, overrides: Sequence[str]) -> Trained:
         settings = stored.model_dump(include={"revision", "quantize", "quantize_experts"})
         settings["path"] = peft.get("base_model_name_or_path")
     model = _with_overrides(settings, overrides)
-    projections = model_projections(_base_folder(model, checkpoint), model.trust_remote_code)
+    base = _base_folder(model, checkpoint)
     try:
-        spec = adapter_spec(LoraConfig(from_adapter=str(folder)), projections)
+        model = with_tokens_of(str(folder), model)
+        projections, tables = model_projections(base, model.trust_remote_code, needed_rows(model))
+        spec = adapter_spec(LoraConfig(from_adapter=str(folder)), projections, tables, model)
     except InputError as error:
         problems = (each.removeprefix("lora.from_adapter: ") for each in error.problems)
         raise InputError(*(each.replace("cannot be continued", "cannot be used") for each in problems)) from None

@@ -54,7 +54,7 @@ def test_peft_computes_the_update_of_every_form_and_we_read_it_back(tiny, tmp_pa
 
     continued = {"from_adapter": str(tmp_path), **FORMS[form]}
     assert spec_of(tiny(family), **continued) == spec
-    torch.testing.assert_close(dict(starting_adapter(LoraConfig(**continued), spec, 0)), tensors, rtol=0, atol=0)
+    torch.testing.assert_close(dict(starting_adapter(LoraConfig(**continued), spec, 0, None)), tensors, rtol=0, atol=0)
 
 
 def save_from_peft(folder, base, **settings):
@@ -117,7 +117,7 @@ def test_separate_as_cannot_be_continued_as_fused(tiny, tmp_path):
     save_from_peft(tmp_path, tiny("qwen3"), target_modules=["q_proj", "k_proj"])
     lora = {"from_adapter": str(tmp_path), "type": "fused"}
     with pytest.raises(InputError, match=r"lora\.type"):
-        list(starting_adapter(LoraConfig(**lora), spec_of(tiny("qwen3"), **lora), 0))
+        list(starting_adapter(LoraConfig(**lora), spec_of(tiny("qwen3"), **lora), 0, None))
 
 
 def test_a_run_folder_and_a_cut_file_are_explained(tiny, tmp_path):

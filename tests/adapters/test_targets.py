@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lorafit.adapters.init import initial_adapter
-from lorafit.adapters.resolve import select_sites
+from lorafit.adapters.resolve import adapter_spec
 from lorafit.config.engine import LoraConfig
 from lorafit.errors import InputError
 from lorafit.models.families.spec import Attention, Experts, LayerSpec, Mlp, ModelShape
@@ -19,7 +19,7 @@ MIXTRAL = replace(DENSE, specs=(replace(LAYER, feed_forward=Experts(2, 2, 32, Tr
 
 
 def spec_of(shape, **lora):
-    return select_sites(LoraConfig(**lora), shape.projections())
+    return adapter_spec(LoraConfig(**lora), shape.projections())
 
 
 def modules(shape, **lora):

@@ -37,7 +37,7 @@ def test_every_family_in_every_form(tiny, tmp_path, vllm):
     cases, expected = {}, {}
     for family in (*FAMILIES, *PUBLISHED):
         base = save_published(tmp_path / family, family) if family in PUBLISHED else tiny(family)
-        config, projections = read_config(str(base)), model_projections(base, trust_remote_code=False)
+        config, projections = read_config(str(base)), model_projections(base, trust_remote_code=False)[0]
         experts, form = next(iter(expert_blocks(projections).values()), []), ExportLayout.of(config, "vllm")
         for name, lora in FORMS.items() if experts else [("plain", {})]:
             spec, folder = adapter_spec(LoraConfig(rank=4, **lora), projections), tmp_path / f"{family}-{name}"

@@ -97,7 +97,9 @@ def test_meanwhile_an_adapter_can_read_the_base_but_not_run(world, tiny):
     spec = adapter_spec(LoraConfig(dora=True), trainer.projections)
     adapter = trainer.add_adapter(spec, None)
     with trainer.base_offloaded():
-        trainer.base.load_adapter(adapter, starting_adapter(LoraConfig(dora=True), spec, 0))  # which takes its norms
+        trainer.base.load_adapter(
+            adapter, starting_adapter(LoraConfig(dora=True), spec, 0, None)
+        )  # which takes its norms
         assert held_bytes(trainer) == 0
         with pytest.raises(RunError, match="The base is on the host"):
             trainer.logprobs(BATCHES[0])

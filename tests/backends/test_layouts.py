@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from lorafit.data.datum import Datum
 from tests.backends.test_adapters import merges_as_export_does
+from tests.backends.test_tables import BOTH, EVERYTHING, HEAD_ALONE, ROWS, TIED, TILES, UNTIED, check_top_k
 from tests.ranks import run_on_ranks
 from tests.reference import (
     TOLERANCE,
@@ -49,6 +50,18 @@ PARITY = {
         "moe_dp": ("qwen3_moe", {}),
         "moe_tp": ("mixtral", {"tensor": 2}),
         "moe_tp_deepseek": ("deepseek_v3", {"tensor": 2}),
+        "tables_dp": (UNTIED, {}, EVERYTHING),
+        "tables_tp": (TIED, NO_SP, EVERYTHING),
+        "tables_sp": (UNTIED, {"tensor": 2}, BOTH),
+        "tables_sp_tiles": (TIED, {"tensor": 2}, EVERYTHING | TILES),
+        "tables_pp": (TIED, {"pipeline": 2}, BOTH),
+        "tables_pp_shared_rows": (TIED, {"pipeline": 2}, ROWS),
+        "tables_pp_head_alone": (UNTIED, {"pipeline": 2}, HEAD_ALONE),
+        "tables_cp": (TIED, {"context": 2}, EVERYTHING),
+        "tables_ep": ("qwen3_moe", {"expert": 2}, BOTH),
+        "tables_fsdp2_dp": (TIED, {}, EVERYTHING | {"backend": "fsdp2"}),
+        "tables_fsdp2_dp_head_alone": (UNTIED, {}, HEAD_ALONE | {"backend": "fsdp2"}),
+        "tables_fsdp2_tp": (TIED, {"tensor": 2}, EVERYTHING | {"backend": "fsdp2"}),
     },
     4: {
         "tp_pp": ("qwen3", {"tensor": 2, "pipeline": 2}),
@@ -58,7 +71,15 @@ PARITY = {
         "cp4": ("llama3", {"context": 4}),
         "pp_ep": ("deepseek_v3", {"pipeline": 2, "expert": 2}),
         "cp_ep4": ("qwen3_moe", {"context": 2, "expert": 4}),
+        "tables_tp_pp": (TIED, {"tensor": 2, "pipeline": 2}, EVERYTHING),
     },
+}
+TOP_K = {
+    "top_tp": {"parallel": {"tensor": 2}, "k": 60} | BOTH,  # more than a rank has
+    "top_pp": {"parallel": {"pipeline": 2}},
+    "top_cp": {"parallel": {"context": 2}} | BOTH,
+    "top_dp": {"parallel": {}},
+    "top_fsdp2_tp": {"parallel": {"tensor": 2}, "backend": "fsdp2"},
 }
 BACKENDS = ("megatron", "fsdp2")
 MERGES = {
@@ -171,6 +192,7 @@ def two(tiny, tmp_path_factory):
         "saved_dp": (saved_bytes, on("qwen3", {})),
         "saved_cp": (saved_bytes, on("qwen3", {"context": 2})),
         "read_tp": (values_read, on("llama2", {"tensor": 2})),
+        **{name: (check_top_k, on(TIED, **more, scratch=scratch / name)) for name, more in TOP_K.items()},
         **{f"nf4_{name}": (nf4_logprobs, on("qwen3", {"tensor": 2}, backend=name)) for name in BACKENDS},
         **{
             name: (merges_as_export_does, on(family, parallel, **more))
@@ -214,6 +236,11 @@ def test_recompute_draws_the_same_dropout_under_tensor_parallelism(two):
 @pytest.mark.parametrize(("name", "lengths"), [("uneven", [4, 301]), ("idle", [2])])
 def test_uneven_ranks_and_idle_experts_give_the_one_rank_result(two, world, tiny, name, lengths):
     assert two[name][0] == pytest.approx(one_step(world, tiny("qwen3_moe"), {}, lengths), rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", TOP_K)
+def test_the_ranks_find_transformers_top_k_and_its_gradient(two, name):
+    assert two[name][0] == two[name][1]
 
 
 @pytest.mark.parametrize("name", MERGES)

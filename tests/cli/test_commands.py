@@ -135,10 +135,10 @@ def test_escape_codes_and_markup_in_a_message_stay_text(recipe):
 
 def test_the_closing_command_survives_a_shell_and_suits_the_adapter(recipe):
     config, adapter = load_config(recipe), Path("/my runs/$(first)/adapter")
-    finished = Finished(adapter, Result(step=1, last_step=1), None, rank=24, dora=False, for_vllm=True)
+    finished = Finished(adapter, Result(step=1, last_step=1), None, rank=24, only_merged=None, for_vllm=True)
     serve = shlex.split(closing_message(config, finished).splitlines()[-1])
     assert serve[-4:] == ["--max-lora-rank", "32", "--lora-modules", f"$(first)={adapter}"]
-    message = closing_message(config, replace(finished, dora=True))
+    message = closing_message(config, replace(finished, only_merged="vLLM does not load DoRA"))
     assert "--merge" in message
     assert ["lorafit", "chat", str(adapter.parent)] in map(shlex.split, message.splitlines())
 

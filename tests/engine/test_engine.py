@@ -32,7 +32,7 @@ PROMPTS = [[1, 20, 30], [1, *range(40, 60)]]
 
 
 def plan_of(folder, scratch, nproc=1, **sections):
-    return engine_plan({"path": folder, "dtype": "float32"}, nproc, 48, 8, True, scratch, sections | SECTIONS)
+    return engine_plan({"path": folder, "dtype": "float32"}, nproc, 48, {"rank": 8}, True, scratch, sections | SECTIONS)
 
 
 def weighted(seed):

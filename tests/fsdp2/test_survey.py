@@ -41,7 +41,8 @@ def test_a_family_that_names_its_sizes_otherwise_has_an_estimate(tmp_path, famil
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_edge"])
 def test_gemmas_specs_have_the_models_projections_and_weights(tmp_path, family):
     shape = plan(save_published(tmp_path, family)).shape
-    assert set(shape.projections()) == set(model_projections(tmp_path, trust_remote_code=False))
+    assert set(shape.projections()) == set(model_projections(tmp_path, trust_remote_code=False)[0])
+    assert shape.tables() == model_projections(tmp_path, trust_remote_code=False)[1]
     weights = published_model(tmp_path).get_decoder().num_parameters()
     assert sum(math.prod(size) for _, size in shape.weights()) == pytest.approx(weights, rel=0.02)
 

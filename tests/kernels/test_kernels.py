@@ -77,9 +77,7 @@ def test_logprobs_and_entropy(normal, temperature, scale, cap):
         return ((cap * (logits / cap).tanh() if cap else logits) / temperature).log_softmax(dim=1)
 
     def kernel(hidden):
-        return logprobs.token_logprobs(
-            hidden, head, labels, temperature=temperature, entropy=True, scale=scale, cap=cap
-        )
+        return logprobs.Head(head, scale=scale, cap=cap).score(hidden, labels, logprobs.Scoring(temperature, True))
 
     assert_same(lambda h: kernel(h)[0], lambda h: whole(h).gather(1, labels[:, None])[:, 0], hidden)
     entropy = torch.special.entr(whole(hidden.double()).exp()).sum(dim=1)
@@ -89,7 +87,7 @@ def test_logprobs_and_entropy(normal, temperature, scale, cap):
 def test_logprobs_hold_one_chunk_of_logits():
     hidden, head = torch.randn(2000, 8, requires_grad=True), torch.randn(500, 8)
     with LargestTensor() as largest:
-        logprobs.token_logprobs(hidden, head, torch.zeros(2000, dtype=torch.long))[0].sum().backward()
+        logprobs.Head(head).score(hidden, torch.zeros(2000, dtype=torch.long), logprobs.Scoring())[0].sum().backward()
     assert largest.size == logprobs.CHUNK_TOKENS["cpu"] * len(head)
 
 

@@ -74,7 +74,7 @@ def test_a_sweep_goes_on_and_its_new_points_are_trained_as_its_old_ones_were():
 
 
 def continue_saved(world, tmp_path):
-    plan = engine_plan({"path": "../format-1-grpo/model", "dtype": "float32"}, 1, 64, 4, True, tmp_path, {})
+    plan = engine_plan({"path": "../format-1-grpo/model", "dtype": "float32"}, 1, 64, {"rank": 4}, True, tmp_path, {})
     with open_engine(world, plan) as engine:
         adapter, figures = engine.load("saved"), []
         for _ in range(2):

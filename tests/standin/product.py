@@ -46,7 +46,8 @@ def build_step(case, device, folder, weights):
             check_kernels(plan, CUDA)
         device.step = Step()
     trainer = load_base(plan, AmongPeers(case.rank, case.ranks, CUDA, device.host_group), weights)
-    adapter = trainer.add_adapter(adapter_spec(config.lora, trainer.projections), config.optimizer)
+    spec = adapter_spec(config.lora, trainer.projections, trainer.tables, config.model)
+    adapter = trainer.add_adapter(spec, config.optimizer)
 
     run_packs = trainer.run_packs
 

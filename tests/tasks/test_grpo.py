@@ -86,7 +86,7 @@ def test_later_steps_of_a_rollout_are_clipped_against_the_policy_that_sampled(un
 def test_one_step_a_rollout_takes_no_extra_forward_pass(world, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(rl, "check_sync", lambda *_: None)
     monkeypatch.setattr("lorafit.Adapter.is_finite", lambda _: True)  # which only a save asks
-    monkeypatch.delattr(Trainer, "logprobs")
+    monkeypatch.delattr(Trainer, "scores")
     assert len(read_metrics(train_here(world, recipe, tmp_path))) == 4
 
 

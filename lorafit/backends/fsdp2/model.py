@@ -18,8 +18,9 @@ from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.models.families import VISION
 from lorafit.models.files import has_weights
-from lorafit.models.sources import Sources, model_class, parameters_on_meta
-from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES
+from lorafit.models.sources import Sources, grow_config, model_class, parameters_on_meta
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, Table
+from lorafit.models.vocabulary import needed_rows
 from lorafit.models.weights import STACKS, Weights, base_tensors
 from lorafit.plan.planner import Survey
 
@@ -33,9 +34,9 @@ type Ours = dict[ShardedLinear | ShardedExperts, list[Projection]]
 
 
 def empty_model(
-    folder: Path | str, dtype: torch.dtype, trust_remote_code: bool, revision: str | None = None
+    folder: Path | str, dtype: torch.dtype, trust_remote_code: bool, revision: str | None = None, rows: int = 0
 ) -> PreTrainedModel:
-    """Build the model with parameters on the meta device."""
+    """Build the model with parameters on the meta device. Its embedding and head have at least this many `rows`."""
     try:
         config = AutoConfig.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     except ValueError as error:
@@ -43,8 +44,10 @@ def empty_model(
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code and config.model_type not in VISION:
         raise InputError(f"model.path: transformers has no causal language model of type {config.model_type}.")
+    added_rows = grow_config(config, rows)
     with parameters_on_meta():
         model = model_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    model.added_rows = added_rows
     _drop_other_modalities(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ()):
@@ -121,11 +124,14 @@ def replace_layers(
     return ours
 
 
-def model_projections(folder: Path, trust_remote_code: bool) -> list[Projection]:
-    """List the model's projections without reading a weight."""
-    model = empty_model(folder, torch.float32, trust_remote_code)
-    ours = replace_layers(model, Sources(model, base_tensors(folder)), Meshes())
-    return [projection for projections in ours.values() for projection in projections]
+def model_projections(
+    folder: Path, trust_remote_code: bool, rows: int = 0
+) -> tuple[list[Projection], tuple[Table, ...]]:
+    """List the model's projections and tables without reading a weight."""
+    model = empty_model(folder, torch.float32, trust_remote_code, rows=rows)
+    sources = Sources(model, base_tensors(folder), model.added_rows)
+    ours = replace_layers(model, sources, Meshes())
+    return [projection for projections in ours.values() for projection in projections], sources.tables
 
 
 def _is_projection(model: PreTrainedModel, name: str, module: nn.Module) -> bool:
@@ -164,10 +170,12 @@ def _expert_stacks(name: str, module: nn.Module, sources: Sources) -> list[list[
 
 
 def survey(base: ModelConfig) -> Survey:
-    model = empty_model(base.path, torch.float32, base.trust_remote_code, base.revision)
-    lookalike, sources = _lookalike(model), Sources(model, _stored(model, Path(base.path)))
+    model = empty_model(base.path, torch.float32, base.trust_remote_code, base.revision, needed_rows(base))
+    lookalike, sources = _lookalike(model), Sources(model, _stored(model, Path(base.path)), model.added_rows)
     ours = replace_layers(model, sources, Meshes(), warns=False)
-    return Survey([projection for projections in ours.values() for projection in projections], lookalike)
+    return Survey(
+        [projection for projections in ours.values() for projection in projections], sources.tables, lookalike
+    )
 
 
 def _stored(model: PreTrainedModel, folder: Path) -> Weights:

@@ -1,5 +1,6 @@
 """A transformers model as a function from a pack to its targets' log-probs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -7,12 +8,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from lorafit.backends.adapter import AdapterState
 from lorafit.backends.fsdp2.layers import copy_to_tp_region
 from lorafit.backends.protocol import DevicePack
+from lorafit.backends.tables import TableLora, embedding_scale
 from lorafit.errors import InputError
 from lorafit.kernels.attention import attention, sink_attention
 from lorafit.kernels.block_attention import with_blocks
-from lorafit.kernels.logprobs import Logprobs, Softmax, token_logprobs
+from lorafit.kernels.logprobs import Head, Scoring, Softmax, TokenScores
 
 ATTENTION = "lorafit"
 # The head returns this in place of logits. The first shows the family's scale, the last its cap; the rest check them.
@@ -38,45 +41,50 @@ class LogprobModel(nn.Module):
             model.set_attn_implementation("eager")  # sdpa would skip the cap
 
     def forward(
-        self, pack: DevicePack, inputs: dict[str, Any], temperature: float, entropy: bool, softmax: Softmax
-    ) -> Logprobs:
+        self, pack: DevicePack, inputs: dict[str, Any], scoring: Scoring, softmax: Softmax, adapter: AdapterState | None
+    ) -> TokenScores:
         """`inputs` are further keywords for the model, which images need."""
         layout = {"position_ids": pack.positions[None], "runs": pack.runs} if self.packed else {}
-        logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout | inputs).logits
+        with self._embedding_as(adapter.embedding if adapter else None):
+            logits = self.model(input_ids=pack.tokens[None], use_cache=False, **layout | inputs).logits
         if not self._hidden:
             raise InputError(f"model.path: {self.model.config.model_type} makes its logits without calling its head.")
         if self._probe is None:
             self._probe = logits.flatten().cpu()
             self.scale, self.cap = _scale_and_cap(self._probe, self.model.config.model_type)
-        hidden, head, labels = self._own_vocabulary(self._hidden.pop()[0, pack.predictors], pack.labels)
-        group = self.mesh.get_group() if self.mesh else None
-        results = token_logprobs(
-            hidden,
-            head,
-            labels,
-            temperature=temperature,
-            entropy=entropy,
-            scale=self.scale,
-            cap=self.cap,
-            group=group,
-            softmax=softmax,
+        hidden = self._hidden.pop()[0, pack.predictors]
+        return pack.for_each_target(
+            self._score(hidden, pack.labels, scoring, softmax, adapter.head if adapter else None)
         )
-        return pack.for_each_target(*results)
 
     def _keep_hidden(self, hidden: Tensor) -> Tensor:
         self._hidden = [hidden]
         return torch.tensor([[PROBE]])
 
-    def _own_vocabulary(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        head = self.model.get_output_embeddings()
-        weight, hidden = head.weight, hidden.to(head.weight.dtype)
-        if head.bias is not None:
-            weight = torch.cat([weight, head.bias[:, None]], dim=1)
+    def _embedding_as(self, lora: TableLora | None) -> AbstractContextManager[object]:
+        if lora is None:
+            return nullcontext()
+        embedding, repeats = self.model.get_input_embeddings(), self.mesh.size() if self.mesh else 1
+        scale = embedding_scale(embedding)
+        # It comes before the hook that puts images' features in place.
+        return embedding.register_forward_hook(lambda _, ids, x: lora.embed(ids[0], x, scale, repeats), prepend=True)
+
+    def _score(
+        self, hidden: Tensor, labels: Tensor, scoring: Scoring, softmax: Softmax, lora: TableLora | None
+    ) -> TokenScores:
+        """Each tensor rank takes a part of the vocabulary."""
+        layer, mesh = self.model.get_output_embeddings(), self.mesh
+        weight = lora.saved if lora and lora.saved is not None else layer.weight
+        hidden, rows = hidden.to(weight.dtype), slice(0, len(weight))
+        if mesh:
+            rows = slice(*(len(weight) * (mesh.get_local_rank() + n) // mesh.size() for n in (0, 1)))
+            hidden = copy_to_tp_region(hidden, mesh)
+        weight, update = weight[rows], lora.head_update(hidden, rows) if lora else None
+        if layer.bias is not None:
+            weight = torch.cat([weight, layer.bias[rows, None]], dim=1)
             hidden = torch.cat([hidden, hidden.new_ones(len(hidden), 1)], dim=1)
-        if self.mesh is None:
-            return hidden, weight, labels.clone()  # a view's offset into the pack would be compiled in
-        first, last = (len(weight) * (self.mesh.get_local_rank() + n) // self.mesh.size() for n in (0, 1))
-        return copy_to_tp_region(hidden, self.mesh), weight[first:last], labels - first
+        head = Head(weight, rows.start, self.scale, self.cap, mesh.get_group() if mesh else None, softmax)
+        return head.score(hidden, labels, scoring, update)
 
 
 def window_as_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor | None:

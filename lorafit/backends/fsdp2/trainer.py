@@ -26,13 +26,16 @@ from lorafit.backends.host_copy import Holders
 from lorafit.backends.image_inputs import features_in, token_types
 from lorafit.backends.lora import LoraLinear
 from lorafit.backends.protocol import DevicePack
+from lorafit.backends.tables import TablePlaces
 from lorafit.backends.trainer import Finish, RankInfo, Trainer
 from lorafit.config.engine import RecomputeConfig
 from lorafit.data.tokens import feature_runs
 from lorafit.kernels.block_attention import find_blocks
 from lorafit.kernels.compile import compiled
+from lorafit.kernels.logprobs import Scoring
 from lorafit.models.files import model_folder
 from lorafit.models.sources import Sources
+from lorafit.models.vocabulary import needed_rows
 from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.layout import Layout
 from lorafit.plan.plan import Plan
@@ -45,8 +48,9 @@ class FSDP2Trainer(Trainer):
     def __init__(self, plan: Plan, world: World, weights: Weights | None = None) -> None:
         settings, meshes = plan.settings, _meshes(plan.layout, world.device)
         folder = model_folder(settings.model.path, settings.model.revision)
-        model = empty_model(folder, getattr(torch, plan.dtype), settings.model.trust_remote_code)
-        sources = Sources(model, weights or base_tensors(folder))
+        dtype, rows = getattr(torch, plan.dtype), needed_rows(settings.model)
+        model = empty_model(folder, dtype, settings.model.trust_remote_code, rows=rows)
+        sources = Sources(model, weights or base_tensors(folder), model.added_rows)
         self._layers = decoder_layers(model)
         packed = settings.data.packing and _can_pack(model)
         ours = replace_layers(model, sources, meshes, settings.model.quantize)
@@ -62,16 +66,17 @@ class FSDP2Trainer(Trainer):
         _load(model, ours, sources, world.device)
 
         data_rank, tensor_rank = divmod(world.rank, plan.layout.tensor)
-        rank = RankInfo(data_rank, reports=tensor_rank == 0, dropout_stream=data_rank)
+        places = TablePlaces(holders=tuple(mesh.get_group() for mesh in (meshes.tensor, meshes.data) if mesh))
+        rank = RankInfo(data_rank, reports=tensor_rank == 0, dropout_stream=data_rank, tables=places)
         linears = [part for module in ours if ours[module] for part in module.modules() if isinstance(part, LoraLinear)]
-        super().__init__(plan, world, self.scorer, linears, [*chain.from_iterable(ours.values())], rank)
+        super().__init__(plan, world, self.scorer, linears, [*chain.from_iterable(ours.values())], sources.tables, rank)
         self.packing = packed
 
-    def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
+    def run_packs(self, packs: list[DevicePack], finish: Finish, scoring: Scoring) -> None:
         for pack in packs:
             with self._showing_images(pack) as inputs, self.recompute.forward_context():
-                logprobs, entropies = self.scorer(pack, inputs, temperature, entropy, self.softmax)
-            loss = finish(pack, logprobs, entropies)
+                scores = self.scorer(pack, inputs, scoring, self.softmax, self.active)
+            loss = finish(pack, scores)
             if torch.is_grad_enabled():
                 loss.backward()
 

@@ -24,6 +24,7 @@ from lorafit.models.families import BRIDGE_MODULES
 from lorafit.models.families.decoder import ROPE_TYPES
 from lorafit.models.families.spec import Attention, Experts, Latent, LayerSpec, Mlp, ModelShape
 from lorafit.models.files import model_folder, read_json
+from lorafit.models.vocabulary import needed_rows
 from lorafit.models.weights import Sliceable, Weights, base_tensors
 from lorafit.plan.layout import layout_problems
 from lorafit.plan.plan import Plan
@@ -62,10 +63,11 @@ def through_bridge(plan: Plan, weights: Weights | None = None) -> tuple[Plan, We
     provider, mapping = _describe(family, config)
     if problems := [_refusal(name, value) for name, value in _unhonoured(provider, config).items()]:
         raise InputError(*problems)
-    shape = _shape(family, provider, config, mapping)
+    shape = _shape(family, provider, config, mapping).with_rows(needed_rows(model))
     if problems := layout_problems(plan.settings, plan.layout, shape):
         raise InputError(*problems)
-    plan = dataclasses.replace(plan, shape=shape, spec=adapter_spec(plan.settings.lora, shape.projections()))
+    spec = adapter_spec(plan.settings.lora, shape.projections(), shape.tables(), model)
+    plan = dataclasses.replace(plan, shape=shape, spec=spec)
     return plan, _renamed(weights or base_tensors(folder), mapping, shape)
 
 

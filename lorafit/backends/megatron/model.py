@@ -22,7 +22,15 @@ from lorafit.backends.megatron.layers import MlpBranch, StreamNorm, already_adde
 from lorafit.backends.sharding import ALL, length, share
 from lorafit.backends.trainer import describe
 from lorafit.errors import InputError
-from lorafit.models.weights import MXFP4_BLOCKS, MXFP4_SCALES, Mxfp4Tensor, Sliceable, Weights, by_expert
+from lorafit.models.weights import (
+    MXFP4_BLOCKS,
+    MXFP4_SCALES,
+    Mxfp4Tensor,
+    Sliceable,
+    Weights,
+    by_expert,
+    with_grown_tables,
+)
 
 log = logging.getLogger(__name__)
 DECODER = re.compile(r"^model\.(language_model\.)?")  # a text model that was cut from a wrapper may keep its names
@@ -106,7 +114,7 @@ def load_base(model: HybridModel, build: BuildContext, weights: Weights) -> None
 
 
 def _as_slots_name_them(weights: Weights, build: BuildContext) -> Iterator[tuple[str, Sliceable]]:
-    for name, tensor in weights:
+    for name, tensor in with_grown_tables(weights, build.shape.tables()):
         name = DECODER.sub(f"{build.shape.prefix}.", name)
         if isinstance(tensor, Mxfp4Tensor):
             yield from ((name + MXFP4_BLOCKS, tensor.blocks), (name + MXFP4_SCALES, tensor.scales))

@@ -22,7 +22,7 @@ from lorafit.backends.megatron.delta_net import GatedDeltaNet
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import length, share
 from lorafit.kernels.compile import compiled
-from lorafit.kernels.logprobs import Logprobs
+from lorafit.kernels.logprobs import TokenScores
 from lorafit.plan.recompute import head_groups
 
 
@@ -64,29 +64,29 @@ def tiled_embedding(embedding: nn.Module, tokens: Tensor, tiles: Sequence[Tile])
 
 
 def tiled_scores(
-    score: Callable[[Tensor, Tensor, Tensor], Logprobs], hidden: Tensor, pack: DevicePack, build: BuildContext
-) -> Logprobs:
+    score: Callable[[Tensor, Tensor, Tensor], TokenScores],
+    hidden: Tensor,
+    pack: DevicePack,
+    build: BuildContext,
+    drops: bool,
+) -> TokenScores:
     """Score this context rank's labels. `score` takes a tile's hidden states, predictors' rows and labels."""
     tiles, first = cut_into_tiles(pack, build), share(len(pack.tokens), build.groups.cp).start
-    logprobs: dict[int, Tensor] = {}  # by the first token of each part of a tile
-    entropies: dict[int, Tensor] = {}
+    by_part: tuple[dict[int, Tensor], ...] = {}, {}, {}  # each of the scores, by the first token of each part of a tile
     for tile, stream in zip(tiles, hidden.split([length(tile.own) for tile in tiles]), strict=True):
         held = {part.start: pack.predicted_by(slice(first + part.start, first + part.stop)) for part in tile.spans}
         predictors = [pack.predictors[held[start]] - (first + start - n * len(stream)) for n, start in enumerate(held)]
         inputs = stream, torch.cat(predictors), torch.cat([pack.labels[labels] for labels in held.values()])
         if torch.is_grad_enabled():
-            found = checkpoint(score, *inputs, use_reentrant=True, preserve_rng_state=False)
+            found = checkpoint(score, *inputs, use_reentrant=True, preserve_rng_state=drops)
         else:
             found = score(*inputs)
         sizes = [length(labels) for labels in held.values()]
-        logprobs.update(zip(held, found[0].split(sizes), strict=True))
-        if found[1] is not None:
-            entropies.update(zip(held, found[1].detach().split(sizes), strict=True))
-
-    def joined(values: dict[int, Tensor]) -> Tensor:
-        return torch.cat([values[start] for start in sorted(values)])
-
-    return joined(logprobs), joined(entropies) if entropies else None
+        for parts, values in zip(by_part, found, strict=True):
+            if values is not None:
+                parts.update(zip(held, (values if parts is by_part[0] else values.detach()).split(sizes), strict=True))
+    logprobs, *rest = ([parts[start] for start in sorted(parts)] for parts in by_part)
+    return TokenScores(torch.cat(logprobs), *(torch.cat(parts) if parts else None for parts in rest))
 
 
 class _ByHeads:

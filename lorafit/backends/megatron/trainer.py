@@ -27,8 +27,9 @@ from lorafit.backends.megatron.model import build_model, head_weight, load_base,
 from lorafit.backends.megatron.tiles import TiledLayer, TiledPack, cut_into_tiles, tiled_embedding, tiled_scores
 from lorafit.backends.protocol import DevicePack
 from lorafit.backends.sharding import layer_of, length, share
+from lorafit.backends.tables import TablePlaces
 from lorafit.backends.trainer import Finish, RankInfo, Trainer, tensors_of
-from lorafit.kernels.logprobs import Logprobs, token_logprobs
+from lorafit.kernels.logprobs import Head, Scoring, TokenScores
 from lorafit.models.files import model_folder
 from lorafit.models.weights import Weights, base_tensors
 from lorafit.plan.plan import Plan
@@ -56,15 +57,17 @@ class MegatronTrainer(Trainer):
         self.graph_plan = plan_graphs(plan)
         self._graphs: Graphs | None = None
         reports = model.post_process and groups.tp.rank() == groups.cp.rank() == 0
-        rank = RankInfo(groups.dp.rank(), reports, dropout_stream=world.rank // plan.layout.tensor)
+        ends = groups.embd if plan.layout.pipeline > 1 and (model.pre_process or model.post_process) else None
+        places = TablePlaces(model.pre_process, model.post_process, (groups.tp, groups.dp_cp), ends)
+        rank = RankInfo(groups.dp.rank(), reports, world.rank // plan.layout.tensor, places)
         linears = [module for module in model.modules() if isinstance(module, LoraLinear)]
-        super().__init__(plan, world, model, linears, list(plan.shape.projections()), rank)
+        super().__init__(plan, world, model, linears, list(plan.shape.projections()), plan.shape.tables(), rank)
 
-    def run_packs(self, packs: list[DevicePack], finish: Finish, temperature: float, entropy: bool) -> None:
+    def run_packs(self, packs: list[DevicePack], finish: Finish, scoring: Scoring) -> None:
         frozen = self._layers_below_adapter()
 
         def loss(pack: DevicePack, hidden: Tensor) -> tuple[Tensor, int, None]:
-            return finish(pack, *self._logprobs(pack, hidden, temperature, entropy)), 0, None
+            return finish(pack, self._scores(pack, hidden, scoring)), 0, None
 
         def forward(remaining: Iterator[DevicePack], _model: nn.Module) -> tuple[Tensor, Any]:
             pack = next(remaining)
@@ -126,9 +129,10 @@ class MegatronTrainer(Trainer):
 
     def _layers_below_adapter(self) -> list[nn.Module]:
         """List this stage's layers below the lowest adapted one. They keep nothing, and backward skips them."""
-        if self.active is None or not torch.is_grad_enabled():
+        if self.active is None or not torch.is_grad_enabled() or self.active.spec.trains_embedding:
             return []
-        lowest = next(iter(self.active.spec.sites))
+        if (lowest := next(iter(self.active.spec.sites), None)) is None:
+            return self._tiled or list(self.model.decoder.layers)
         mixer = self.build.shape.specs[layer_of(lowest)].mixer.module
         below = max(2 * (layer_of(lowest) - self.build.layers.start) + (f".{mixer}." not in lowest), 0)
         return self._tiled[: below // 2] if self._tiled else list(self.model.decoder.layers)[:below]
@@ -136,9 +140,10 @@ class MegatronTrainer(Trainer):
     def _replayed(self, layers: Layers, pack: DevicePack) -> Tensor:
         """Run the layers, from CUDA graphs if the pack is small enough to gain by them."""
         plan, adapter = self.graph_plan, self.active
-        if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens or adapter.spec.dropout:
+        if not (plan and adapter and torch.is_grad_enabled()) or len(pack.tokens) > plan.tokens:
             return layers(pack)
-        if pack.host.images:  # a recording has no place for features
+        # A recording holds adapted layers on a frozen embedding, with no random numbers and no place for features.
+        if adapter.spec.dropout or adapter.embedding or not adapter.loras or pack.host.images:
             return layers(pack)
         self._graphs = self._graphs or Graphs(plan.pool_bytes, self.world.device)
         try:
@@ -155,9 +160,7 @@ class MegatronTrainer(Trainer):
         params = PackParams(qkv_format="thd", inputs=(*self.rope.tables(pack.positions[..., mine]), pack.runs))
         tokens, decoder = pack.tokens[None, mine], self.model.decoder
         hidden = (
-            self._with_images(self.model.embedding(tokens, None), pack)
-            if self.model.pre_process
-            else decoder.input_tensor
+            self._embedded(self.model.embedding(tokens, None), pack) if self.model.pre_process else decoder.input_tensor
         )
         if frozen:
             hidden = _Frozen.apply(hidden, frozen, {"packed_seq_params": params})
@@ -173,7 +176,7 @@ class MegatronTrainer(Trainer):
         add_gradients = self.active.flat.add_gradients if self.active else lambda: None
         tiled = TiledPack(tiles, *self.rope.tables(pack.positions[..., mine]), pack.runs, add_gradients)
         if self.model.pre_process:
-            hidden = self._with_images(tiled_embedding(self.model.embedding, pack.tokens[mine], tiles), pack)
+            hidden = self._embedded(tiled_embedding(self.model.embedding, pack.tokens[mine], tiles), pack)
         else:
             hidden = self.model.decoder.input_tensor
             self.model.decoder.set_input_tensor(None)
@@ -184,11 +187,14 @@ class MegatronTrainer(Trainer):
                 hidden, _ = layer(hidden, pack=tiled)
         return hidden
 
-    def _with_images(self, embedded: Tensor, pack: DevicePack) -> Tensor:
-        """Put the features of the pack's images into this rank's run of the embedded tokens."""
-        groups = self.build.groups
-        first = share(len(pack.tokens), groups.cp).start + self.plan.layout.sequence * groups.tp.rank() * len(embedded)
-        features = self.image_features(pack, slice(first, first + len(embedded)))
+    def _embedded(self, frozen: Tensor, pack: DevicePack) -> Tensor:
+        """Add the adapter's part to this rank's run of the base's embeddings, and put images' features in place."""
+        groups, layout = self.build.groups, self.plan.layout
+        first = share(len(pack.tokens), groups.cp).start + layout.sequence * groups.tp.rank() * len(frozen)
+        own, embedded = slice(first, first + len(frozen)), frozen
+        if lora := self.active and self.active.embedding:
+            embedded = lora.embed(pack.tokens[own, None], frozen, repeats=1 if layout.sequence else layout.tensor)
+        features = self.image_features(pack, own)
         return embedded if features is None else with_features(embedded, features)
 
     def _offload_saved(self) -> AbstractContextManager[None]:
@@ -197,40 +203,30 @@ class MegatronTrainer(Trainer):
         # What a recomputed layer keeps is its input, in the residual stream's shape.
         return self.offload.offload_saved(lambda saved: saved.shape[1:] == (1, self.build.shape.hidden))
 
-    def _logprobs(self, pack: DevicePack, hidden: Tensor, temperature: float, entropy: bool) -> Logprobs:
-        """Compute the log-probs of all the pack's targets, on every tensor and context rank."""
-        groups, rows = self.build.groups, vocabulary_rows(self.build)
+    def _scores(self, pack: DevicePack, hidden: Tensor, scoring: Scoring) -> TokenScores:
+        """Score all the pack's targets, on every tensor and context rank."""
+        groups, rows, lora = self.build.groups, vocabulary_rows(self.build), self.active and self.active.head
         mine = share(len(pack.tokens), groups.cp)
         held = pack.predicted_by(mine)
+        weight = lora.saved[rows] if lora and lora.saved is not None else head_weight(self.model)[: length(rows)]
+        head = Head(weight, rows.start, group=groups.tp, softmax=self.softmax)
 
-        def score(hidden: Tensor, predictors: Tensor, labels: Tensor) -> Logprobs:
+        def score(hidden: Tensor, predictors: Tensor, labels: Tensor) -> TokenScores:
             normed = self.model.decoder.final_norm(hidden) if self._tiled else hidden
-            whole = enter_tensor_region(normed, self.build).squeeze(1)
-            return token_logprobs(
-                whole.index_select(0, predictors),
-                head_weight(self.model)[: length(rows)],
-                labels - rows.start,
-                temperature=temperature,
-                entropy=entropy,
-                group=groups.tp,
-                softmax=self.softmax,
-            )
-
-        if self._tiled:
-            results = tiled_scores(score, hidden, pack, self.build)
-        else:
-            predictors = pack.predictors[held]
-            results = score(hidden, predictors - mine.start if mine.start else predictors, pack.labels[held])
-        if self.plan.layout.context == 1:
-            return pack.for_each_target(*results)
+            chosen = enter_tensor_region(normed, self.build).squeeze(1).index_select(0, predictors)
+            return head.score(chosen, labels, scoring, lora.head_update(chosen, rows) if lora else None)
 
         def spread(values: Tensor) -> Tensor:
             # Every rank then computes the same loss, and backward hands each the gradient of its own tokens.
-            scattered = nn.functional.pad(values, (held.start, len(pack.labels) - held.stop))
-            return reduce_from_tensor_model_parallel_region(scattered, groups.cp)
+            margins = (0, 0) * (values.dim() - 1) + (held.start, len(pack.labels) - held.stop)
+            return reduce_from_tensor_model_parallel_region(nn.functional.pad(values, margins), groups.cp)
 
-        logprobs, entropies = results
-        return pack.for_each_target(spread(logprobs), None if entropies is None else spread(entropies))
+        if self._tiled:
+            scores = tiled_scores(score, hidden, pack, self.build, drops=bool(lora and lora.dropout))
+        else:
+            predictors = pack.predictors[held]
+            scores = score(hidden, predictors - mine.start if mine.start else predictors, pack.labels[held])
+        return pack.for_each_target(scores if self.plan.layout.context == 1 else scores.each(spread))
 
 
 @contextmanager

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorafit.config.engine import EngineSettings, ModelConfig
+from lorafit.adapters.tables import changes_tables
+from lorafit.config.engine import EngineSettings, ModelConfig, NewToken
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import HELLO, ChatTemplate
 from lorafit.models.files import fetched_folder, has_weights, pinned_revision, read_config
 from lorafit.models.image_processor import image_settings
 from lorafit.models.prompting import PROMPTING_FILE, Prompting
 from lorafit.models.tokenizer import PLAIN_TEMPLATE, Tokenizer, adds_bos, generation_stop_ids, stated_template
+from lorafit.models.vocabulary import token_ids
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,10 @@ def new_prompting(config: Config | EngineSettings, tokenizer: Tokenizer | None) 
     prompting = completed(start.but(stop=config.rollout.stop or start.stop, plain_text=False), model, tokenizer)
     if tokenizer is None:
         return prompting
-    prompting = prompting.but(untrained=_untrained_tokens(model, tokenizer, prompting))
+    # An adapter with a part in the head may have taught it more tokens, and then says which are still untrained.
+    has_taught = bool(adapter and changes_tables(Path(adapter)))
+    untrained = start.untrained if has_taught else _untrained_tokens(model, tokenizer, prompting)
+    prompting = prompting.but(untrained=_not_to_be_trained(untrained, config, tokenizer))
     if is_inherited:
         return prompting
     prompting = _with_trained_ends(_with_bos(prompting, model, tokenizer), tokenizer)
@@ -127,6 +132,14 @@ def _untrained_tokens(model: ModelConfig, tokenizer: Tokenizer, prompting: Promp
     ]
     ids = dict(zip(tokenizer.convert_tokens_to_ids(tokens), tokens, strict=True))
     return [ids[token] for token in sorted(untrained_ids(folder, ids))]
+
+
+def _not_to_be_trained(untrained: list[str], config: Config | EngineSettings, tokenizer: Tokenizer) -> list[str]:
+    if config.lora.train_tokens == "untrained":
+        return []
+    new = [NewToken.of(token).content for token in config.model.new_tokens]
+    trained = set(token_ids(config.model, [*new, *config.lora.train_tokens]))
+    return [token for token in untrained if tokenizer.convert_tokens_to_ids(token) not in trained]
 
 
 def _with_trained_ends(prompting: Prompting, tokenizer: Tokenizer) -> Prompting:

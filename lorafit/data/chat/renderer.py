@@ -103,7 +103,9 @@ class Renderer:
 
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
         config = read_config(model.path, model.revision)
-        self.vocab_size: int | None = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
+        self.stored_rows: int | None = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
+        # A token beyond the checkpoint's rows gets one when a run finds it in the data.
+        self.vocab_size = self.stored_rows and max(self.stored_rows, model.vocab_size or 0, len(tokenizer or ()))
         self.model, self.tokenizer, self.prompting = model, tokenizer, prompting
         self.vision = read_vision(config)
 

@@ -6,11 +6,11 @@ and what the tensor ranks split (`split_sizes`). Names are the checkpoint's, wit
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple
 
-from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, Projection
+from lorafit.models.storage import INTERLEAVED_FAMILIES, STACKED_FAMILIES, Projection, Table
 
 type Side = Literal["rows", "columns"]
 type Shapes = dict[str, tuple[int, ...]]
@@ -262,6 +262,15 @@ class ModelShape:
     norm_offset: float = 0  # added to the weights of the norms, but for a delta net's
     capped: bool = False  # its logits go through a tanh; only fsdp2 runs such a head
     block_fp8: bool = False  # the checkpoint stores its projections in FP8
+    added_rows: int = 0  # of `vocab`, those that the checkpoint lacks
+
+    def with_rows(self, needed: int) -> "ModelShape":
+        """Grow the embedding and the head, if they have fewer rows than this."""
+        return replace(self, vocab=needed, added_rows=needed - self.vocab) if needed > self.vocab else self
+
+    def tables(self) -> tuple[Table, ...]:
+        sizes = self.vocab, self.vocab - self.added_rows, self.hidden
+        return Table(f"{self.prefix}.embed_tokens", *sizes, False, self.tied), Table("lm_head", *sizes, True, self.tied)
 
     @property
     def layers(self) -> int:
