@@ -1,6 +1,7 @@
 """Engines for tests, without a launch for each: in this process, or on ranks that many tests share."""
 
 import os
+import threading
 from concurrent.futures import Future
 from importlib import import_module
 from pathlib import Path
@@ -31,11 +32,13 @@ class ThisProcess:
 
     def __init__(self, world):
         self.rank, self.nodes, self.ended = Rank(world), Nodes(), Future()
+        self._one_at_a_time = threading.Lock()  # Merged adapters take turns by commands from a thread of their own.
 
     def submit(self, method, *arguments):
         future = Future()
         try:
-            future.set_result(getattr(self.rank, method)(*arguments))
+            with self._one_at_a_time:
+                future.set_result(getattr(self.rank, method)(*arguments))
         except Refused as refusal:
             future.set_exception(refusal.error)
         except BaseException as error:

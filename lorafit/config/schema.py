@@ -160,6 +160,7 @@ class Config(Section):
             samples=self.has_sampler,
             samples_rarely=self.has_sampler and not self.samples,
             group_size=group_size,
+            adapters_at_once=2 if self.rollout.overlap and not self.rollout.colocate else 1,  # during an update
             is_multi_turn=self.grpo.is_interactive,
         )
         sections = {name: getattr(self, name) for name in ENGINE_SECTIONS}

@@ -23,7 +23,7 @@ from lorafit.data.datum import Floats
 from lorafit.engine.arguments import Batch
 from lorafit.engine.launch.commands import Refused
 from lorafit.engine.losses import Loss, Recorder, bind
-from lorafit.engine.sampler import RelayServer
+from lorafit.engine.relay import RelayServer
 from lorafit.errors import InputError, RunError
 from lorafit.kernels.logprobs import Scoring
 from lorafit.models.prompting import Prompting
@@ -47,6 +47,7 @@ class Rank:
         self._losses: dict[int, dict[str, Tensor]] = {}  # this rank's share of each call's, still on the device
         self._relay: RelayServer | None = None
         self._resources, self._offloading = ExitStack(), ExitStack()
+        self._base_is_offloaded = False
 
     def prepare(self, plan: Plan) -> None:
         """This is an Engine's first command. These ranks may have served another Engine before."""
@@ -69,7 +70,7 @@ class Rank:
         self._resources.close()
         self.adapters.clear()
         self._offloaded.clear()
-        self.teacher, self._relay, self._offloading = None, None, ExitStack()
+        self.teacher, self._relay, self._offloading, self._base_is_offloaded = None, None, ExitStack(), False
 
     def add_adapter(self, handle: int, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterSpec:
         self.adapters[handle] = self._agreed(lambda: self._new_adapter(settings, frozen, saved))
@@ -77,7 +78,7 @@ class Rank:
 
     def add_copy(self, handle: int, original: int, noise: float) -> None:
         """Add a frozen copy, moved by `noise` times its distance from a random adapter."""
-        source = self.adapters[original]
+        source = self._open_adapter(original)
         self.adapters[handle] = copy = self.trainer.add_adapter(source.spec, None, 0)
         if noise:
             copy.fill(random_adapter(source.spec), moments=False)
@@ -175,36 +176,62 @@ class Rank:
         spec, tensors = self.adapters[handle].spec, self.adapters[handle].tensors()
         self._write(tensors, lambda: export_adapter(path, settings, spec, tensors, prompting))
 
-    def open_sampler(self, address: tuple[str, int], token: bytes) -> list[int]:
-        """Return how many sampling engines each rank drives. The ranks that drive any have connected to `address`."""
+    def open_sampler(self, address: tuple[str, int], token: bytes) -> tuple[list[int], bool]:
+        """Return how many sampling engines each rank drives, and whether they take merged weights.
+
+        The ranks that drive any have connected to `address`.
+        """
         from lorafit.sampling.build import open_sampler  # imports transformers' models, which takes seconds
 
         self.sampler = self._resources.enter_context(open_sampler(self.plan, self.world))
         self._weights = WeightSource(self.plan, self.world)
         if self.sampler.engines:
             self._relay = RelayServer(self.sampler, self.world.rank, address, token)
-        return self.world.gather(self.sampler.engines)
+        return self.world.gather(self.sampler.engines), self.sampler.needs != "adapter"
 
-    def serve(self, handle: int | None, version: str) -> None:
-        """Give the sampler this adapter as it is now, and a colocated one the GPUs."""
-        adapter = self._zero_adapter() if handle is None else self.adapters[handle]
+    def serve(self, handle: int | None, version: str, others: list[str]) -> None:
+        """Give the sampler this adapter as it is now, and a colocated one the GPUs. It also keeps the `others`."""
+        adapter = self._zero_adapter() if handle is None else self._open_adapter(handle)
         base_extent, extent = self.world.on_leader(lambda: (self.sampler.base_needs, self.sampler.needs))
-        for trainer in filter(None, (self.trainer, self.teacher)) if self.plan.offload_base else ():
-            self._offloading.enter_context(trainer.base_offloaded())
+        if extent != "adapter":
+            self._drain()
+        if self.plan.offload_base and not self._base_is_offloaded:
+            for trainer in filter(None, (self.trainer, self.teacher)):
+                self._offloading.enter_context(trainer.base_offloaded())
+            self._base_is_offloaded = True
         if base_extent:
             base = self._weights.base_parts(self.trainer, self._zero_adapter(), base_extent)
             self.sampler.load_base(self.trainer.projections, base)
         self.sampler.sync(adapter.spec, self._weights.parts(self.trainer, adapter, extent), version)
         if self._relay:
             self._relay.open(version)
+        self.serve_only([version, *others])
         self.world.barrier()  # requests follow rank 0's answer, and may go to any rank
 
-    def sleep(self) -> None:
+    def serve_only(self, versions: list[str]) -> None:
+        """Interrupt the requests of every other version. A version is forgotten once it has none left."""
         if self._relay:
-            self._relay.drain()
-        self.world.barrier()  # the next command may be an NCCL collective, which would time out on a long wait
+            self._relay.retire_all_but(versions)
+            self.sampler.keep_only(self._relay.versions_in_use)
+
+    def sleep(self) -> None:
+        if self.plan.settings.rollout.colocate:
+            self._drain()
+        self.serve_only([])
         self.sampler.sleep()
         self._offloading.close()
+        self._base_is_offloaded = False
+
+    def _drain(self) -> None:
+        if self._relay:
+            self._relay.drain()
+        self.world.barrier()  # what follows may be an NCCL collective, which would time out on a long wait
+
+    def _open_adapter(self, handle: int) -> AdapterState:
+        """A `serving()` block may outlive its adapter."""
+        if handle not in self.adapters:
+            raise Refused(InputError("The adapter is closed."))
+        return self.adapters[handle]
 
     def _new_adapter(self, settings: EngineSettings, frozen: bool, saved: Checkpoint | None) -> AdapterState:
         lora, seed, trainer = settings.lora, settings.train.seed, self.trainer

@@ -1,9 +1,8 @@
 """The caller's side of the ranks, which an Engine and its handles share."""
 
 import itertools
-import secrets
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +14,15 @@ import torch
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum, Floats
 from lorafit.engine.arguments import Batch
+from lorafit.engine.dispatch import Block, Dispatcher
 from lorafit.engine.launch.launcher import Cluster, Launcher
-from lorafit.engine.sampler import Relay, Sampler
+from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import model_folder
 from lorafit.models.vocabulary import needed_rows
 from lorafit.plan.plan import Plan
+
+MOST_BLOCKS = 64  # Each open `serving()` block keeps a copy of its adapter.
 
 
 class LossResult:
@@ -64,12 +66,10 @@ class Session:
         self.has_set_renderer = False
         self.numbers = itertools.count()  # each handle and each call gets the next number
         self.samplings = itertools.count()  # counts the calls of `sample` that had no seed
-        self._is_loaded = self._is_closed = self._is_serving = False
+        self._is_loaded = self._is_closed = False
         self._unread: WeakValueDictionary[int, LossResult] = WeakValueDictionary()
-        self._relay: Relay | None = None
+        self._dispatcher: Dispatcher | None = None
         self._renderer: Renderer | None = None
-        name = f"lorafit-{secrets.token_hex(4)}"  # servers outlive runs, so each run's names must differ
-        self._versions = (f"{name}-{number}" for number in itertools.count(1))
 
     @property
     def plan(self) -> Plan:
@@ -121,7 +121,7 @@ class Session:
     @property
     def has_base(self) -> bool:
         """False while the base is on the host."""
-        return not (self._is_serving and self.plan.offload_base)
+        return not (self._dispatcher and self._dispatcher.is_awake and self.plan.offload_base)
 
     def require_base(self) -> None:
         if not self.has_base:
@@ -132,20 +132,23 @@ class Session:
             self._launcher.load(self._load_base)
             self._is_loaded = True
 
+    def _require_loaded(self) -> None:
+        if self._is_closed:
+            raise InputError("The engine is closed.")
+        self.load()
+
     def _load_base(self) -> None:
-        if self._relay:  # it belongs to ranks that ran out of memory
-            self._relay.close()
+        if self._dispatcher:  # it belongs to ranks that ran out of memory
+            self._dispatcher.close()
         self.ranks.submit("prepare", self.plan)
         if self.plan.settings.samples:  # the sampler starts first, as vLLM sizes its cache by the memory that is free
-            self._relay = Relay(self.ranks)
+            self._dispatcher = Dispatcher(self.ranks, self.numbers)
         self.ranks.submit("load_base")
         self.ranks.submit("probe_memory").result()
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
         """Call this method of every `Rank`."""
-        if self._is_closed:
-            raise InputError("The engine is closed.")
-        self.load()
+        self._require_loaded()
         return self.ranks.submit(method, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -167,27 +170,24 @@ class Session:
 
     @contextmanager
     def serving(self, handle: int | None, renderer: Renderer) -> Iterator[Sampler]:
-        if self._is_serving:
-            raise InputError("The sampler serves one adapter at a time; leave the other `serving()` block first.")
-        self.load()
-        self._relay = self._relay or Relay(self.ranks)  # the plan had no sampler, but one is asked for
-        sampler = Sampler(
-            self._relay, next(self._versions), self.plan.settings.data.max_length, self.vocabulary, renderer
-        )
+        self._require_loaded()
+        # The plan may have had no sampler, though one is asked for.
+        dispatcher = self._dispatcher = self._dispatcher or Dispatcher(self.ranks, self.numbers)
+        if len(dispatcher.blocks) >= MOST_BLOCKS:
+            raise InputError(f"serving: at most {MOST_BLOCKS} blocks can be open at once; leave one first.")
+        dispatcher.blocks.add(block := Block(handle, renderer.tokenizer))
         try:
-            self._is_serving = True
-            self.call("serve", handle, sampler.version)
-            yield sampler
-            sampler.finish()
+            dispatcher.update(block)
+            yield Sampler(dispatcher, block, self.plan.settings.data.max_length, self.vocabulary, renderer)
+            while block.unanswered and dispatcher.serves(block):
+                wait(block.unanswered.copy())
         finally:
-            self._is_serving = sampler.is_open = False
-            asleep = self.submit("sleep") if self.is_open else None
-        if asleep:
-            asleep.result()
+            removed = dispatcher.remove(block)
+        removed.result()
 
     def close(self) -> None:
         with suppress(InputError, RunError):  # ranks that have failed say so when a result is read
             self.ask_for_losses()
         self._is_closed = True
-        if self._relay:
-            self._relay.close()
+        if self._dispatcher:
+            self._dispatcher.close()

@@ -27,7 +27,7 @@ VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's ma
 VLLM_TEMPERATURES = (0.01, 2.0)  # vLLM raises a lower one, as the trainer would not, and refuses a higher one
 STOPS_VARIABLE, VLLM_STOPS = "VLLM_MAX_STOP_STRINGS", 4
 FP8_BLOCK = 128  # vLLM's tensor ranks cannot cut a block of a block-FP8 checkpoint
-VLLM_KEYS = ("colocate", "server_url", "sync_dir", "gpus", "tensor", "executable", "vllm_args", "overlap")
+VLLM_KEYS = ("server_url", "sync_dir", "gpus", "tensor", "executable", "vllm_args")
 STARTING_KEYS = ("gpus", "tensor", "executable", "vllm_args")
 # Options of `vllm serve` that a run depends on, and the keys that decide them.
 RESERVED_ARGS = {
@@ -52,6 +52,7 @@ class ServedAdapter:
     rank: int  # the highest rank that adapter_config.json mentions
     expert_rank: int
     dora: bool
+    slots: int = 1  # how many adapters can share a batch
     has_tables: bool = False  # whether it changes the embedding or the head
 
     @property
@@ -62,7 +63,8 @@ class ServedAdapter:
     def slot_values(self, shape: ModelShape) -> int:
         """vLLM gives every projection a slot, adapted or not."""
         experts = shape.experts.count if shape.experts else 0
-        return self.has_tables * 2 * (shape.vocab + shape.hidden) * self.slot_rank + sum(
+        tables = self.has_tables * 2 * (shape.vocab + shape.hidden) * self.slot_rank
+        return self.slots * tables + self.slots * sum(
             (stack.inputs + outputs) * (experts * self.expert_rank if stack.is_expert else self.slot_rank)
             for spec in shape.specs
             for stack in spec.stacks(shape.hidden).values()
@@ -73,12 +75,13 @@ class ServedAdapter:
 def served_adapter(settings: EngineSettings, spec: AdapterSpec | None) -> ServedAdapter:
     """`spec` is None for a family whose projections are known only once it is loaded."""
     lora = settings.lora
+    slots = settings.rollout.vllm_args.get("max_loras") or settings.usage.adapters_at_once
+    expert_rank: int | None
     if spec:
         # Stacked, a gate and an up with an A each are one adapter of twice the rank.
         is_doubled = ExportLayout.native(spec).experts == "stacked" and has_two_as(spec)
-        return ServedAdapter(
-            serving_rank(spec), (spec.expert_rank or 1) * (1 + is_doubled), spec.dora, bool(spec.tables)
-        )
+        expert_rank = (spec.expert_rank or 1) * (1 + is_doubled)
+        return ServedAdapter(serving_rank(spec), expert_rank, spec.dora, slots, bool(spec.tables))
     rank, expert_rank, dora = lora.rank, lora.expert_rank, lora.dora
     if lora.from_adapter:
         file = Path(lora.from_adapter, CONFIG_FILE)
@@ -88,8 +91,8 @@ def served_adapter(settings: EngineSettings, spec: AdapterSpec | None) -> Served
         if not (isinstance(rank, int) and rank > 0):
             raise InputError(f"lora.from_adapter: {file} gives no rank in r.")
     if expert_rank in (None, rank):
-        return ServedAdapter(rank, rank, dora)
-    return ServedAdapter(max(rank, 2 * expert_rank), expert_rank, dora)  # PEFT stacks an expert's gate and up
+        return ServedAdapter(rank, rank, dora, slots)
+    return ServedAdapter(max(rank, 2 * expert_rank), expert_rank, dora, slots)  # PEFT stacks an expert's gate and up
 
 
 def vllm_executable(rollout: RolloutConfig) -> str | None:
@@ -159,10 +162,10 @@ def rollout_problems(plan: Plan, config_json: dict[str, Any], gpus: int | None) 
     """`gpus` counts all of this node's, and is None if the job is for other machines."""
     yield from _training_problems(plan.settings)
     yield from _placement_problems(plan.settings.rollout)
+    yield from _gpu_problems(plan.settings.rollout, plan.node_ranks, gpus)
     if plan.sampler == "transformers":
         yield from _transformers_problems(plan)
         return
-    yield from _gpu_problems(plan.settings.rollout, plan.node_ranks, gpus)
     yield from _vllm_problems(plan, config_json)
     yield from _request_problems(plan.settings.rollout)
     yield from _base_problems(plan, bool(config_json.get("quantization_config")))
@@ -219,8 +222,6 @@ def _placement_problems(rollout: RolloutConfig) -> Iterator[str]:
         yield "rollout.server_url: names a server twice."
     if rollout.colocate and rollout.gpus:
         yield "rollout.gpus: a colocated vLLM uses all the trainer's GPUs. Remove it, or set rollout.colocate=false."
-    if rollout.colocate and rollout.overlap:
-        yield "rollout.overlap: a colocated vLLM sleeps during training. Remove it, or set rollout.colocate=false."
     if not rollout.colocate and rollout.offload_base is True:
         yield "rollout.offload_base: makes room for a colocated sampler. Remove it, or set rollout.colocate=true."
 
@@ -235,7 +236,7 @@ def _gpu_problems(rollout: RolloutConfig, ranks: int, gpus: int | None) -> Itera
         yield f"rollout.gpus: {own} must be a multiple of rollout.tensor, which is {tensor}."
     if own and gpus and ranks + own > gpus:
         yield (
-            f"rollout.gpus: {own} for vLLM and {ranks} for the trainer are more than the {gpus} here. "
+            f"rollout.gpus: {own} for the sampler and {ranks} for the trainer are more than the {gpus} here. "
             "Lower one of them (--nproc is the trainer's), or set rollout.colocate=true."
         )
 
@@ -329,7 +330,7 @@ def rollout_warnings(plan: Plan) -> Iterator[str]:
             "rollout.merge_lora: merged sync overwrites the base weights of the servers at rollout.server_url, for "
             "all their clients, until the run ends and puts them back."
         )
-    if not rollout.colocate and not plan.merge_lora:
+    if plan.sampler == "vllm" and not rollout.colocate and not plan.merge_lora:
         folder = rollout.sync_dir or plan.settings.output_dir
         yield (
             f"rollout.sync_dir: {folder} must be shared storage, which the servers read under the same path."

@@ -43,7 +43,9 @@ class _Probe:
         with adapter.serving() as sampler:
             engines = sampler.engines
             chosen = [prompts[n // engines % len(prompts)].tokens[-PROMPT_TOKENS:] for n in range(PROMPTS * engines)]
-            requests = [Request(tokens, COMPLETIONS, limit, seed, temperature) for seed, tokens in enumerate(chosen)]
+            requests = [
+                Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines) for n, tokens in enumerate(chosen)
+            ]
             groups = sampler.sample(requests)
         data = [
             Datum(prompt + completion.tokens, [0] * len(prompt) + [1] * len(completion.tokens))

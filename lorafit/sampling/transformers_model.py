@@ -1,9 +1,14 @@
-"""A base model in transformers, on which adapters take turns. The sampler and `lorafit chat` both use it."""
+"""A base model in transformers, on which each row of a batch may have its own adapter.
+
+The sampler and `lorafit chat` both use it.
+"""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +31,18 @@ from lorafit.models.weights import base_tensors, expert_view, is_quantized, stac
 from lorafit.plan.gpus import GIB
 
 type Tensors = Iterable[tuple[str, Tensor]]
+type Update = Callable[[Tensor, Tensor], Tensor]  # from a layer's input and output to its adapted output
 
 NF4_BYTES = 0.5 + 4 / nf4.BLOCK
 USABLE = 0.9  # the share of memory that weights may take; the rest is for the adapter and the KV cache
+
+
+@dataclass(eq=False)
+class LoadedAdapter:
+    """An adapter that is ready to be used. One with experts shares a batch with no other."""
+
+    updates: dict[str, Update] = field(default_factory=dict)  # by transformers' name for the layer
+    experts: list[tuple[Site, Tensor, Tensor]] = field(default_factory=list)  # each with its A and B
 
 
 class TransformersModel:
@@ -39,33 +53,63 @@ class TransformersModel:
             self.module = _load(folder, dtype, trust_remote_code).requires_grad_(False)
         self._names = _model_names(self.module, folder)
         self._projections: dict[str, Projection] = {}  # all that were loaded so far, by the name of the weight
-        self._hooks: list[RemovableHandle] = []
-        self._base_experts: dict[str, Tensor] = {}  # on the host, while an adapter is merged into the model's
+        self._hooks: dict[str, RemovableHandle] = {}
+        self._in_use: dict[LoadedAdapter, Tensor | None] = {}  # each adapter's rows of the batch; None is all of them
+        self._merged: LoadedAdapter | None = None  # its experts are merged into the model's
+        self._base_experts: dict[str, Tensor] = {}  # on the host, meanwhile
 
-    def attach(self, spec: AdapterSpec, adapter: Tensors, for_good: bool = False) -> None:
-        """Replace the attached adapter. With `for_good`, no copy of the base's experts is kept for `detach`."""
-        self.detach()
-        tensors = dict(adapter)
+    def load_adapter(self, spec: AdapterSpec, adapter: Tensors) -> LoadedAdapter:
+        """It changes nothing in the model, which another thread may be running."""
+        tensors, loaded = dict(adapter), LoadedAdapter()
         for site in spec.sites.values():
             a, b = tensors[site.a_name], tensors[site.b_name]
             if site.projection.is_expert:  # transformers has no module for one expert, on which to hook
-                name = self._stack(site.projection)
-                if not for_good and name not in self._base_experts:
-                    self._base_experts[name] = self.module.get_parameter(name).to("cpu", copy=True)
-                weight = self.weight(site.projection)
-                weight.copy_(merge_block(site, weight, a, b))
+                loaded.experts.append((site, a, b))
             else:
-                layer = self.module.get_submodule(self.layer_name(site.projection))
-                hook = _adding(layer, site, a, b, tensors.get(site.magnitude_name))
-                self._hooks.append(layer.register_forward_hook(hook))
+                name = self.layer_name(site.projection)
+                layer = self.module.get_submodule(name)
+                loaded.updates[name] = _adding(layer, site, a, b, tensors.get(site.magnitude_name))
+        return loaded
+
+    def use(self, adapters: Sequence[LoadedAdapter], for_good: bool = False) -> None:
+        """Give each row of the next batches its adapter. With `for_good`, no copy of the base's experts is kept."""
+        rows: dict[LoadedAdapter, list[int]] = {}
+        for row, adapter in enumerate(adapters):
+            rows.setdefault(adapter, []).append(row)
+        for adapter in rows.keys() - self._in_use.keys():
+            for name in adapter.updates.keys() - self._hooks.keys():
+                self._hooks[name] = self.module.get_submodule(name).register_forward_hook(partial(self._adapt, name))
+        if (with_experts := next((each for each in rows if each.experts), None)) is not self._merged:
+            self._merge_experts(with_experts, for_good)
+        device = self.module.device
+        self._in_use = {each: torch.tensor(own, device=device) if len(rows) > 1 else None for each, own in rows.items()}
+
+    def attach(self, spec: AdapterSpec, adapter: Tensors, for_good: bool = False) -> None:
+        """Use this one adapter on every row."""
+        self.use([self.load_adapter(spec, adapter)], for_good)
 
     def detach(self) -> None:
         """Go back to the base. If Ctrl-C interrupts this, it can be called again."""
-        for hook in self._hooks:
-            hook.remove()
+        self.use([])
+
+    def _adapt(self, name: str, _layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        for adapter, rows in self._in_use.items():
+            if update := adapter.updates.get(name):
+                if rows is None:
+                    return update(inputs[0], output)
+                output[rows] = update(inputs[0][rows], output[rows])
+        return output
+
+    def _merge_experts(self, adapter: LoadedAdapter | None, for_good: bool) -> None:
         for name, weights in self._base_experts.items():
             self.module.get_parameter(name).copy_(weights)
-        self._hooks, self._base_experts = [], {}
+        self._base_experts, self._merged = {}, adapter
+        for site, a, b in adapter.experts if adapter else ():
+            name = self._stack(site.projection)
+            if not for_good and name not in self._base_experts:
+                self._base_experts[name] = self.module.get_parameter(name).to("cpu", copy=True)
+            weight = self.weight(site.projection)
+            weight.copy_(merge_block(site, weight, a, b))
 
     def load_weights(self, projections: Iterable[Projection], weights: Tensors) -> None:
         """Overwrite weights by their names in the checkpoint. Projections of earlier calls are remembered."""
@@ -112,19 +156,19 @@ def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, dtype=dtype)
 
 
-def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | None) -> Callable[..., Tensor]:
-    """Returns a forward hook that adds the LoRA update. DoRA's `magnitude` rescales all but the bias."""
+def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | None) -> Update:
+    """Returns what adds the LoRA update to the layer's output. DoRA's `magnitude` rescales all but the bias."""
     weight, stretch, bias = layer.weight, None, 0 if layer.bias is None else layer.bias
     if magnitude is not None:
         norms = merge_block(site, weight.float(), a, b).norm(dim=1)
         stretch = magnitude.to(norms) / norms
     a, b = a.to(weight), b.to(weight)
 
-    def hook(_layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        output.add_(inputs[0] @ a.T @ b.T, alpha=site.scale)
+    def update(x: Tensor, output: Tensor) -> Tensor:
+        output.add_(x @ a.T @ b.T, alpha=site.scale)
         return output if stretch is None else output.sub_(bias).mul_(stretch).add_(bias)
 
-    return hook
+    return update
 
 
 def _model_names(model: Any, folder: Path) -> dict[str, str]:

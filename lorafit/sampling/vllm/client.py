@@ -29,7 +29,8 @@ CONNECT_SECONDS = 10
 EXIT_SECONDS = 3  # a server that is dying drops its connections first
 RETRY_PAUSES = (0.5, 2, 8)
 BUSY = (429, 502, 503, 504)
-IN_FLIGHT = 512  # over all servers, to stay under the usual limit of open files
+IN_FLIGHT = 512  # requests to one server at once; each is an open file
+GENERATE, ABORT = "/inference/v1/generate", "/inference/v1/abort_requests"
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 TOKEN_COUNTERS = re.compile(r"(?m)^vllm:(?:prompt|generation)_tokens_total\b.*")
 POLLS = 4  # how often those counters are read within one timeout
@@ -133,10 +134,10 @@ class Server:
         response = self._request("POST", path, body, query, repeatable, self.timeout)
         return response.json() if response.headers.get("content-type") == "application/json" else None
 
-    def complete(self, body: dict[str, Any]) -> Any:
+    def complete(self, body: dict[str, Any], path: str = "/v1/completions") -> Any:
         """Send a completion request. It may queue and run for any time, as long as the server does not stall."""
         sent = time.monotonic()
-        response = _in_background(lambda: self._request("POST", "/v1/completions", body, {}, True, None))
+        response = in_background(lambda: self._request("POST", path, body, {}, True, None))
         while not wait([response], self.timeout / POLLS).done:
             if time.monotonic() - max(self._progress.last(), sent) > self.timeout:
                 raise RunError(
@@ -145,6 +146,21 @@ class Server:
                 )
         self._progress.note()
         return response.result().json()
+
+    def abort(self, request_ids: Sequence[str]) -> None:
+        """Have these requests to `GENERATE` answer with the tokens that they have. Unknown ones are ignored."""
+        self.post(ABORT, {"request_ids": [f"generate-tokens-{each}" for each in request_ids]}, repeatable=True)
+
+    @cached_property
+    def has_token_routes(self) -> bool:
+        """Whether it takes `GENERATE` and `abort`, as with --enable-scale-out or VLLM_SERVER_DEV_MODE=1."""
+        try:
+            self.abort(["none"])
+        except ServerRefusal as error:
+            if error.status not in (403, 404):
+                raise
+            return False
+        return True
 
     @cached_property
     def has_processed_logprobs(self) -> bool:
@@ -219,7 +235,7 @@ class Server:
         return f"\n{self.process.first_error()}" if self.process else ""
 
 
-def _in_background[R](work: Callable[[], R]) -> Future[R]:
+def in_background[R](work: Callable[[], R]) -> Future[R]:
     """Uses a daemon thread, since an executor's would hold up the exit while a stalled server keeps silent."""
     future: Future[R] = Future()
 

@@ -18,6 +18,7 @@ from lorafit.models.files import context_length, read_config
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter, vllm_executable
+from lorafit.sampling.protocol import MOST_TOP_LOGPROBS
 from lorafit.sampling.vllm.client import Server, VllmProcess, free_port
 from lorafit.sampling.vllm.sync import AdapterSync, Ipc, MergedSync, Nccl, SharedMemory, Sync, Transport
 from lorafit.world import World
@@ -76,6 +77,7 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         "hf_overrides": _stretched_positions(plan),
         "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
+        "max_logprobs": MOST_TOP_LOGPROBS,
         "language_model_only": True,  # a vision tower would take memory that the plan does not leave it
         "trust_remote_code": settings.model.trust_remote_code or None,
         "disable_uvicorn_access_log": True,
@@ -91,7 +93,7 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         options["worker_extension_cls"] = "lorafit_transfer.Extension" if backend == "lorafit_files" else None
     if not plan.merge_lora:
         adapter = served_adapter(settings, plan.spec)
-        options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank}
+        options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank, "max_loras": adapter.slots}
         options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
     return options | {name: value for name, value in rollout.vllm_args.items() if value is not None}
 
@@ -159,7 +161,7 @@ def _engine_devices(plan: Plan, world: World) -> list[range]:
 def _variables(plan: Plan, device: torch.device, backend: Backend, devices: range) -> dict[str, str]:
     rollout = plan.settings.rollout
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    variables = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for sleep and weights
+    variables = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for tokens, sleep and weights
     if device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         names = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]

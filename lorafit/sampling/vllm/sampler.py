@@ -1,37 +1,47 @@
 """One rank's vLLM servers, as a LocalSampler."""
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import resource
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from http import HTTPStatus
 
 import torch
 
 from lorafit.adapters.spec import AdapterSpec, Projection
 from lorafit.config.engine import RolloutConfig
-from lorafit.errors import RunError
-from lorafit.sampling.protocol import Completion, Request
-from lorafit.sampling.vllm.client import IN_FLIGHT, Server, post_all
+from lorafit.sampling.protocol import Answer, Completion, Request
+from lorafit.sampling.vllm import completions
+from lorafit.sampling.vllm.client import IN_FLIGHT, Server, ServerRefusal, in_background, post_all
 from lorafit.sampling.vllm.sync import Sync
 from lorafit.sampling.weights import Extent, Part, broadcast_buckets
 from lorafit.world import World
 
-# A server fills in what a request leaves out from the model's generation_config.json.
-PLAIN_SAMPLING = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+ABORT_AGAIN_SECONDS = 0.2
 
 
 @dataclass
-class VllmSampler:
-    servers: Sequence[Server]  # those that this rank drives
-    weights: Sync
-    world: World
-    rollout: RolloutConfig
-    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(IN_FLIGHT))
-    has_loaded_base: bool = False
+class _Call:
+    server: Server
+    version: str
+    request: Request
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    is_interrupted: bool = False
 
-    @property
-    def engines(self) -> int:
-        return len(self.servers)
+
+class VllmSampler:
+    def __init__(self, servers: Sequence[Server], weights: Sync, world: World, rollout: RolloutConfig) -> None:
+        """`servers` are those that this rank drives."""
+        self.servers, self.weights, self.world, self.rollout = servers, weights, world, rollout
+        self.engines = len(servers)
+        self._has_loaded_base = self._is_awake = False
+        self._calls: dict[Answer, _Call] = {}
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if len(servers) > 1:  # The usual soft limit is enough for one.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._threads = [ThreadPoolExecutor(min(IN_FLIGHT, most_files // (2 * len(servers)))) for _ in servers]
 
     @property
     def needs(self) -> Extent:
@@ -39,67 +49,78 @@ class VllmSampler:
 
     @property
     def base_needs(self) -> Extent | None:
-        return "blocks" if self.weights.base_transport and not self.has_loaded_base else None
+        return "blocks" if self.weights.base_transport and not self._has_loaded_base else None
 
     def load_base(self, projections: Sequence[Projection], weights: Iterable[Part]) -> None:
         assert self.weights.base_transport is not None
         self._wake("weights")
         self.weights.base_transport.send(broadcast_buckets(self.world, weights))
-        self.has_loaded_base = True
+        self._has_loaded_base = True
         self._wake("kv_cache")  # as after a sync
         self.sleep()
 
     def sync(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
-        self._wake("weights")  # the cache comes after, which leaves room for the buckets
+        if self._is_awake and self.needs != "adapter":
+            self.sleep()  # A colocated engine's cache leaves no room for the buckets.
+        self._wake("weights")
         self.weights.push(spec, weights, version)
         self._wake("kv_cache")
+        self._is_awake = True
 
-    def submit(self, engine: int, requests: Sequence[Request]) -> list[Future[list[Completion]]]:
-        return [self.threads.submit(self._complete, self.servers[engine], request) for request in requests]
+    def submit(self, engine: int, version: str, requests: Sequence[Request]) -> list[Answer]:
+        answers = []
+        for request in requests:
+            call = _Call(self.servers[engine], version, request)
+            answers.append(answer := self._threads[engine].submit(self._complete, call))
+            self._calls[answer] = call
+            answer.add_done_callback(self._calls.pop)
+        return answers
+
+    def interrupt(self, answers: Collection[Answer]) -> None:
+        """A server without the token routes cannot be interrupted, so it finishes the requests that it has."""
+        calls = {answer: call for answer in answers if (call := self._calls.get(answer))}
+        for call in calls.values():
+            call.is_interrupted = True
+        for server in {call.server for call in calls.values()}:
+            in_background(partial(_abort, server, {each: call.id for each, call in calls.items() if call.server is server}))
+
+    def keep_only(self, versions: Collection[str]) -> None:
+        self.weights.keep_only(versions)
 
     def sleep(self) -> None:
+        self._is_awake = False
         if self.rollout.colocate:
             post_all(self.servers, "/sleep", level=self.weights.sleep_level)
             self.world.barrier()  # no rank takes its GPU back before its engine has left it
 
     def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._threads:
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _wake(self, what: str) -> None:
-        if self.rollout.colocate:
+        if self.rollout.colocate and not self._is_awake:
             torch.cuda.empty_cache()
             self.world.barrier()  # every rank has made room
             post_all(self.servers, "/wake_up", tags=what)
 
-    def _complete(self, server: Server, request: Request) -> list[Completion]:
-        if (request.drops_tokens or request.temperature not in (0, 1)) and not server.has_processed_logprobs:
-            raise RunError(
-                f"The log-probs of vLLM at {server.url} ignore temperature, top_p and top_k. "
-                "Start it with --logprobs-mode processed_logprobs."
-            )
-        copies = 1 if request.temperature else request.count  # vLLM makes only one greedy completion of a prompt
-        body = {
-            "prompt": request.tokens,
-            "n": request.count // copies,
-            "max_tokens": request.max_tokens,
-            "seed": request.seed,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "top_k": request.top_k,
-            "stop": request.stop,
-            "skip_special_tokens": False,  # in the text that is searched for stop strings
-            "spaces_between_special_tokens": False,
-            "stop_token_ids": request.stop_ids,
-            "logprobs": 0,
-            "return_token_ids": True,
-        }
-        answer = server.complete(body | PLAIN_SAMPLING | self.weights.request_fields())
-        choices = sorted(answer["choices"], key=lambda choice: choice["index"]) * copies
-        return [self._read(server, answer, choice) for choice in choices]
+    def _complete(self, call: _Call) -> list[Completion]:
+        nothing = [Completion([], [], True, call.version)] * call.request.count
+        if call.is_interrupted:
+            return nothing
+        asked = call.server, self.weights, call.version, call.request
+        try:
+            answer = completions.ask(*asked, call.id)
+        except ServerRefusal as error:
+            # vLLM fails a request that is aborted while it is still adding its completions. It will be sent again.
+            if call.is_interrupted and error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                return nothing
+            raise
+        return completions.read(*asked, answer, may_abort=call.is_interrupted)
 
-    def _read(self, server: Server, answer: dict[str, Any], choice: dict[str, Any]) -> Completion:
-        reason = choice["finish_reason"]
-        if reason not in ("stop", "length"):
-            raise RunError(f"vLLM at {server.url} ended a completion with {reason!r}. Is another client pausing it?")
-        tokens, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
-        return Completion(tokens, logprobs, reason == "length", self.weights.version_of(answer, choice))
+
+def _abort(server: Server, ids: dict[Future[list[Completion]], str]) -> None:
+    """An abort may overtake its request, so it is repeated. If the server has failed, the requests say so."""
+    running = set(ids)
+    while running and server.has_token_routes:
+        server.abort([ids[answer] for answer in running])
+        running = wait(running, ABORT_AGAIN_SECONDS).not_done

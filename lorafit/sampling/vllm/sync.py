@@ -7,9 +7,9 @@ import pickle
 import shutil
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -207,9 +207,12 @@ class MergedSync:
         post_all(self.servers, "/update_weight_version", {"new_version": version})
         post_all(serving, "/resume")
 
-    def request_fields(self) -> dict[str, Any]:
-        """Returns the fields that a completion request needs with this kind of sync."""
-        return {"return_weight_versions": True}
+    def keep_only(self, versions: Collection[str]) -> None:
+        """Merged weights stay until the next ones replace them."""
+
+    def model_name(self, version: str) -> str | None:
+        """Returns the model that a request for this version names. None is the server's base."""
+        return None
 
     def version_of(self, answer: dict[str, Any], choice: dict[str, Any]) -> str:
         """Returns the version that the server says a completion came from."""
@@ -223,46 +226,44 @@ class AdapterSync:
     servers: Sequence[Server]
     world: World
     form: ExportLayout
-    folder: Path | None  # outside servers may evict the adapter and read it again; with None it stays in memory
+    folder: Path | None  # with None, the adapter's file stays in memory
     base_transport: Transport | None = None  # set if the trainer's quantised base must go before the first `push`
     sleep_level: int = 1  # the base must survive
     needs: Extent = "adapter"
-    loaded: str | None = None
+    # A server may evict an adapter and read it again, so each version's files stay until it is unloaded.
+    loaded: dict[str, ExitStack] = field(default_factory=dict)
 
     def push(self, spec: AdapterSpec, weights: Iterable[Part], version: str) -> None:
         buckets = [bucket.cpu() for bucket in broadcast_buckets(self.world, weights) if self.servers]
         tensors = {name: tensor for bucket in buckets for name, tensor in bucket.tensors().items()}
         if self.servers:
-            with self._published(spec, tensors, version) as path:
-                self._load(version, path)
-        self._unload()
-        self.loaded = version
+            with ExitStack() as files:
+                self._load(version, self._publish(spec, tensors, version, files))
+                self.loaded[version] = files.pop_all()
 
-    def _unload(self) -> None:
-        if self.loaded:
-            post_all(self.servers, "/v1/unload_lora_adapter", {"lora_name": self.loaded})
-            if self.folder:
-                shutil.rmtree(self.folder / self.loaded)
-            self.loaded = None
+    def keep_only(self, versions: Collection[str]) -> None:
+        for version in [each for each in self.loaded if each not in versions]:
+            with self.loaded.pop(version):
+                post_all(self.servers, "/v1/unload_lora_adapter", {"lora_name": version})
 
-    def request_fields(self) -> dict[str, Any]:
-        return {"model": self.loaded}
+    def model_name(self, version: str) -> str | None:
+        return version
 
     def version_of(self, answer: dict[str, Any], choice: dict[str, Any]) -> str:
         return answer["model"]
 
-    @contextmanager
-    def _published(self, spec: AdapterSpec, tensors: Mapping[str, Tensor], version: str) -> Iterator[Path]:
+    def _publish(self, spec: AdapterSpec, tensors: Mapping[str, Tensor], version: str, stack: ExitStack) -> Path:
+        """`stack` removes the files."""
         exported = peft_tensors(spec, self.form, tensors.items())
-        with ExitStack() as stack:
-            path = (self.folder or Path(stack.enter_context(TemporaryDirectory()))) / version
-            path.mkdir()
-            (path / CONFIG_FILE).write_text(json.dumps(peft_config(spec, self.form, base_model="")))
-            if self.folder:
-                (path / WEIGHTS_FILE).write_bytes(save(exported))
-            else:
-                (path / WEIGHTS_FILE).symlink_to(stack.enter_context(memory_file(exported)))
-            yield path
+        path = (self.folder or Path(stack.enter_context(TemporaryDirectory(prefix="lorafit-")))) / version
+        path.mkdir()
+        stack.callback(shutil.rmtree, path, ignore_errors=True)
+        (path / CONFIG_FILE).write_text(json.dumps(peft_config(spec, self.form, base_model="")))
+        if self.folder:
+            (path / WEIGHTS_FILE).write_bytes(save(exported))
+        else:
+            (path / WEIGHTS_FILE).symlink_to(stack.enter_context(memory_file(exported)))
+        return path
 
     def _load(self, name: str, path: Path) -> None:
         try:
