@@ -51,6 +51,7 @@ class Block:
     handle: int | None
     tokenizer: Tokenizer
     version: str = ""
+    is_paused: bool = False
     snapshot: int | None = None  # a frozen copy of the version, from which merged weights can be sent again
     held: list[_Part] = field(default_factory=list)
     unanswered: set[Answer] = field(default_factory=set)
@@ -80,9 +81,6 @@ class Dispatcher:
     def is_awake(self) -> bool:
         return bool(self._active)
 
-    def serves(self, block: Block) -> bool:
-        return block in self._active
-
     def submit(self, block: Block, requests: Sequence[Request]) -> list[Answer]:
         calls = [_Call(request, [Completion([], [], True, "")] * request.count) for request in requests]
         with self._lock:
@@ -101,7 +99,7 @@ class Dispatcher:
     def update(self, block: Block) -> None:
         """Serve the block's adapter as it is now."""
         with self._syncing:
-            version = next(self._versions)
+            version, block.is_paused = next(self._versions), False
             if not self.merges:
                 others = [each.version for each in self._active if each is not block]
                 self._ranks.submit("serve", block.handle, version, others).result()
@@ -124,10 +122,10 @@ class Dispatcher:
         with self._syncing:
             stopped: Future[None] = Future()
             with self._lock:
-                if block not in self._active or self._error:
+                if block.is_paused or self._error:
                     stopped.set_result(None)
                     return stopped
-                self._active.remove(block)
+                block.is_paused, self._active = True, [each for each in self._active if each is not block]
                 self._turn = None if self._turn is block else self._turn
                 others = [each.version for each in self._active]
             self._drop_snapshot(block)
@@ -216,13 +214,13 @@ class Dispatcher:
         for engine, own in by_engine.items():
             answers = self._relay.submit(engine, block.version, [part.request for part in own])
             for part, answer in zip(own, answers, strict=True):
-                answer.add_done_callback(partial(self._answered, block, part))
+                answer.add_done_callback(partial(self._answered, block, part, engine))
 
-    def _answered(self, block: Block, part: _Part, answer: Answer) -> None:
+    def _answered(self, block: Block, part: _Part, engine: int, answer: Answer) -> None:
         call, error = part.call, answer.exception()
         with self._lock:
             _count_time(block)
-            block.loads -= Counter({part.request.engine: len(part.members)})
+            block.loads -= Counter({engine: len(part.members)})
             if not (error or call.answer.done()):
                 block.held += _left_over(part, answer.result(), block.tokenizer)
             is_whole = all(_has_ended(each, call.request) for each in call.completions)

@@ -179,7 +179,7 @@ class Session:
         try:
             dispatcher.update(block)
             yield Sampler(dispatcher, block, self.plan.settings.data.max_length, self.vocabulary, renderer)
-            while block.unanswered and dispatcher.serves(block):
+            while block.unanswered and not block.is_paused:
                 wait(block.unanswered.copy())
         finally:
             removed = dispatcher.remove(block)

@@ -44,7 +44,8 @@ class _Probe:
             engines = sampler.engines
             chosen = [prompts[n // engines % len(prompts)].tokens[-PROMPT_TOKENS:] for n in range(PROMPTS * engines)]
             requests = [
-                Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines) for n, tokens in enumerate(chosen)
+                Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines)
+                for n, tokens in enumerate(chosen)
             ]
             groups = sampler.sample(requests)
         data = [

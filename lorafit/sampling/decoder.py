@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -92,6 +91,14 @@ class Decoder:
     def admits(self) -> bool:
         return self._has_slots or not self.running
 
+    def decode(self, requests: Sequence[Request], version: str) -> list[list[Completion]]:
+        """Runs these requests alone, to their ends."""
+        self.clear()
+        self.admit(jobs := [Job(request, version, self.model.device) for request in requests])
+        while self.running:
+            self.step()
+        return [job.completions() for job in jobs]
+
     def stream(self, request: Request) -> Iterator[Completion]:
         """Yields a request's one completion after each token."""
         self.clear()
@@ -146,7 +153,7 @@ class Decoder:
             if last.job.request.tokens == tokens:
                 return last
             if all(type(layer) is DynamicLayer for layer in last.cache.layers):  # Other kinds cannot go back.
-                known, cache = len(commonprefix([last.job.request.tokens, tokens[:-1]])), last.cache
+                known, cache = _common(last.job.request.tokens, tokens[:-1]), last.cache
                 cache.crop(known - len(last.job.request.tokens))
         logits, cache = self._forward([job], [tokens[known:]], [len(tokens)], len(tokens), cache if known else None)
         self._last_read = _Read(job, logits, cache)
@@ -223,6 +230,12 @@ class Decoder:
                 if count := row.job.request.top_logprobs:
                     pairs = list(zip(*best, strict=True))[:count]
                     row.top_logprobs.append([(token, value) for token, value in pairs if value > -math.inf])
+
+
+def _common(one: list[int], other: list[int]) -> int:
+    """Returns the length of their common prefix."""
+    unequal = (place for place, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(unequal, min(len(one), len(other)))
 
 
 def _drop_unlikely(scores: Tensor, request: Request) -> Tensor:

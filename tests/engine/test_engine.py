@@ -14,9 +14,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import OPTConfig, OPTForCausalLM
 
-from lorafit import Datum, Engine, InputError, Request, RunError
+from lorafit import Datum, Engine, InputError, RunError
 from lorafit.engine.settings import engine_plan
-from lorafit.sampling.transformers_sampler import Decoder
 from tests.engines import Lender, open_engine
 from tests.models import VOCAB
 from tests.reference import LR, TOLERANCE, base_model, random_batch, reference_logprobs
@@ -336,33 +335,6 @@ def test_each_call_draws_anew_unless_it_has_a_seed(adapter):
 
     assert tokens() != tokens()
     assert tokens(seed=3) == tokens(seed=3)
-
-
-def test_a_request_is_answered_while_a_later_one_runs_and_commands_go_on(adapter, monkeypatch):
-    decode, release = Decoder.decode, threading.Event()
-
-    def held_up(self, requests, version):
-        assert requests[0].seed == 0 or release.wait(60)
-        return decode(self, requests, version)
-
-    monkeypatch.setattr(Decoder, "decode", held_up)
-    monkeypatch.setattr("lorafit.sampling.transformers_sampler.SEQUENCES_AT_ONCE", 1)
-    with adapter.serving() as sampler:
-        quick, slow = (sampler.submit(Request(PROMPTS[0], 1, 4, seed)) for seed in (0, 1))
-        assert len(quick.result(60)) == len(adapter.logprobs([Datum([1, 2])])) == 1
-        assert not slow.done()
-        release.set()
-    assert slow.done()
-    with pytest.raises(InputError, match="only inside"):
-        sampler.submit(Request(PROMPTS[0], 1, 4, 0))
-
-
-def test_a_request_that_arrives_after_its_block_never_reaches_the_resting_sampler(engine, adapter):
-    with adapter.serving():
-        pass
-    [late] = engine._session._relay.submit(0, [Request(PROMPTS[0], 1, 4, 0)])
-    with pytest.raises(RunError, match="ended before this request"):
-        late.result(60)
 
 
 def test_a_group_without_packing_is_refused_and_the_engine_goes_on(world, tiny, tmp_path):

@@ -1,11 +1,14 @@
 """Checks that every sampler must pass, besides those of tests/grpo.py."""
 
+from itertools import groupby
+
 import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from lorafit import Datum
 from lorafit.sampling.protocol import Request
-from tests.grpo import sample
+from tests.grpo import REQUESTS, Policy, sample
 from tests.reference import base_model
 from tests.tokenizer import SPECIAL
 
@@ -53,3 +56,71 @@ def check_top_k_and_top_p(policy, folder, tolerance=1e-4):
         assert [value for each in whole for value in each.logprobs] == pytest.approx(expected, abs=tolerance)
         kept = set(logits[0].isfinite().nonzero().flatten().tolist())
         assert 1 < len(kept) < 9 and {each.tokens[0] for each in group} == kept
+
+
+def check_top_logprobs(policy, folder, tolerance=1e-4):
+    prompt = [1, 20, 30]
+    requests = [Request(prompt, 2, 3, 0, 0.7, top_logprobs=count) for count in (5, 0)]
+    with policy.serving() as sampler:
+        group, plain, [narrow] = sampler.sample([*requests, Request(prompt, 1, 1, 0, top_k=2, top_logprobs=5)])
+    assert not plain[0].top_logprobs and len(narrow.top_logprobs[0]) == 2
+    for completion in group:
+        with torch.no_grad():
+            logits = base_model(folder)(torch.tensor([prompt + completion.tokens])).logits[0, len(prompt) - 1 : -1]
+        values, ids = (logits / 0.7).log_softmax(-1).topk(5)
+        ours = torch.tensor(completion.top_logprobs)
+        assert ours[..., 0].tolist() == ids.tolist()
+        torch.testing.assert_close(ours[..., 1], values, rtol=0, atol=tolerance)
+
+
+def distance(policy, request, completion, version=None):
+    """The most by which the trainer's log-probs differ from those of the tokens that this version sampled."""
+    own = [version in (None, each) for each in completion.versions]
+    datum = Datum(request.tokens + completion.tokens, [False] * len(request.tokens) + own)
+    [ours] = policy.logprobs([datum], temperature=request.temperature)
+    return (ours - torch.tensor(completion.logprobs)[own]).abs().max().item()
+
+
+def check_blocks_at_once(policy, tolerance=1e-4):
+    """Each block serves its own weights on the same prompts, whatever happens meanwhile to its adapter or to others."""
+    engine = policy.engine
+    other = Policy(engine, engine.adapter(rank=2, target_modules=["v_proj", "down_proj"]))
+    policy.randomize(1)
+    other.randomize(2)
+    with policy.adapter.copy() as first, other.adapter.copy() as second, policy.adapter.serving() as one:
+        policy.randomize(3)
+        with other.adapter.serving() as two, engine.base.serving() as three:
+            other.adapter.close()
+            served = {one: first, two: second, three: engine.base}
+            answers = [(each, request, each.submit(request)) for request in REQUESTS for each in served]
+        answers += [(one, request, one.submit(request)) for request in REQUESTS]
+        results = [(sampler, request, answer.result(60)[0]) for sampler, request, answer in answers]
+        one.pause()
+        for sampler, request, completion in results:
+            assert set(completion.versions) == {sampler.version}
+            distances = {each: distance(adapter, request, completion) for each, adapter in served.items()}
+            assert distances.pop(sampler) < tolerance < 0.01 < min(distances.values())
+
+
+def check_updates_in_flight(policy, pauses, tolerance=1e-4):
+    """Each token has the log-prob of its own version, though the prompt and earlier tokens were read by others."""
+    request, versions = Request(REQUESTS[0].tokens, 2, 70, seed=0, temperature=0.7, stop_ids=[]), {}
+    policy.randomize(0)
+    with policy.adapter.serving() as sampler:
+        answer = sampler.submit(request)
+        while not answer.done():
+            versions[sampler.version] = policy.adapter.copy()
+            sampler.submit(Request([1, 20], 1, 12, seed=0, stop_ids=[])).result(60)  # so the long one has moved on
+            if pauses:
+                sampler.pause()
+            policy.randomize(len(versions))
+            sampler.update()
+        versions[sampler.version] = policy.adapter.copy()
+    for completion in answer.result():
+        own = [version for version, _ in groupby(completion.versions)]
+        assert len(completion.tokens) == 70 and completion.truncated and len(own) == len(set(own)) > 1
+        for version, another in zip(own, [*own[1:], own[0]], strict=True):
+            assert distance(versions[version], request, completion, version) < tolerance
+            assert distance(versions[another], request, completion, version) > 0.01
+    for copy in versions.values():
+        copy.close()

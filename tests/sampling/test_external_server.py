@@ -14,10 +14,9 @@ from safetensors.torch import load_file, save_file
 from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
 from lorafit.sampling.protocol import Request
-from lorafit.sampling.vllm import external_server, restore
+from lorafit.sampling.vllm import completions, external_server, restore
 from lorafit.sampling.vllm.client import Server, VllmProcess, free_port
 from lorafit.sampling.vllm.managed_server import CPU_VARIABLES
-from lorafit.sampling.vllm.sampler import VllmSampler
 from tests.commands import read_metrics, train_here
 from tests.engines import plan_for
 from tests.grpo import (
@@ -32,6 +31,7 @@ from tests.grpo import (
     rollout_kl,
     sample,
 )
+from tests.sampling.checks import check_top_logprobs
 from tests.teachers import check_first_step, save_random_adapter, with_adapter
 from tests.tokenizer import save_tiny_tokenizer
 
@@ -102,11 +102,29 @@ def test_adapters_go_through_the_folder_and_old_ones_are_removed(world, recipe, 
     with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy:  # with no merge_lora stated
         check_follows_updates(policy, VLLM_KL_LIMIT)
         assert as_others_see_it(server)[0] == before[0]
-        version = sample(policy)[0][0].version
-        assert [path.name for path in tmp_path.glob("shared/*/*")] == adapters_on(server) == [version]
-        assert all(path.stat().st_mode & 0o044 for path in tmp_path.glob("shared/**/*"))  # its user may be another
+        with policy.adapter.serving() as sampler:
+            sampler.update()
+            assert [path.name for path in tmp_path.glob("shared/*/*")] == adapters_on(server) == [sampler.version]
+            assert all(path.stat().st_mode & 0o044 for path in tmp_path.glob("shared/**/*"))  # its user may be another
     assert not list((tmp_path / "shared").iterdir())
     assert not adapters_on(server)
+
+
+def test_a_server_without_the_token_routes_finishes_a_request_on_its_first_version(
+    world, recipe, settings, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Server, "has_token_routes", False)
+    request = Request([1, 20], 1, 200, seed=0, temperature=0.7, stop_ids=[])
+    with open_policy(world, plan_for(recipe, tmp_path, *settings)) as policy, policy.adapter.serving() as sampler:
+        first, answer = sampler.version, sampler.submit(request)
+        sampler.sample(REQUESTS[2:])
+        policy.randomize()
+        sampler.update()
+        assert rollout_kl(policy, sampler.sample(REQUESTS)) < VLLM_KL_LIMIT
+        assert set(answer.result()[0].versions) == {first}
+        assert rollout_kl(policy, [answer.result()], [request], adapter=policy.engine.base) < VLLM_KL_LIMIT
+        if VLLM_DTYPE == "float32":
+            check_top_logprobs(policy.engine.base, recipe.parent / "model")
 
 
 def test_the_key_is_neither_logged_nor_saved(world, recipe, settings, tmp_path, caplog):
@@ -122,8 +140,7 @@ def test_the_exported_adapter_gives_the_trainers_logprobs(world, recipe, server,
     adapter = train_here(world, recipe, tmp_path / "run", *settings) / "adapter"
     server.post("/v1/load_lora_adapter", {"lora_name": "export", "lora_path": str(adapter)})
     with open_policy(world, plan_for(recipe, tmp_path, *settings, f"lora.from_adapter={adapter}")) as policy:
-        policy.rank.sampler.weights.request_fields = lambda: {"model": "export"}
-        groups = [future.result() for future in policy.rank.sampler.submit(0, REQUESTS)]
+        groups = [future.result() for future in policy.rank.sampler.submit(0, "export", REQUESTS)]
         assert rollout_kl(policy, groups) < VLLM_KL_LIMIT < FAR < rollout_kl(policy, groups, adapter=policy.engine.base)
     server.post("/v1/unload_lora_adapter", {"lora_name": "export"})
 
@@ -213,7 +230,7 @@ def test_the_server_is_restored_when_the_rank_is_killed(world, recipe, server, s
         open_policy(world, plan_for(recipe, tmp_path, *settings, f"rollout.merge_lora={merges}")) as policy,
     ):
         policy.randomize()
-        sample(policy)
+        policy.engine._session.call("serve", policy.adapter._handle, "killed", [])
         assert as_others_see_it(server) != before
         [restorer] = [process for process in started if restore.__name__ in process.args]
         restorer.terminate()  # as a scheduler does to every process of the job
@@ -261,4 +278,5 @@ def test_a_server_started_for_serving_alone_is_told_what_it_lacks(vllm, world, r
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
         with closing(Server(server.url, 60)) as outside, pytest.raises(RunError, match="ignore temperature, top_p"):
-            VllmSampler._complete(None, outside, Request([1, 20], 1, 4, seed=0, top_k=2))
+            completions.ask(outside, None, "", Request([1, 20], 1, 4, seed=0, top_k=2), "id")
+        assert not server.has_token_routes

@@ -28,7 +28,14 @@ from tests.grpo import (
     rollout_kl,
     sample,
 )
-from tests.sampling.checks import check_greedy, check_special_stop_string, check_top_k_and_top_p
+from tests.sampling.checks import (
+    check_blocks_at_once,
+    check_greedy,
+    check_special_stop_string,
+    check_top_k_and_top_p,
+    check_top_logprobs,
+    check_updates_in_flight,
+)
 
 pytestmark = pytest.mark.vllm
 
@@ -85,6 +92,13 @@ def test_a_special_token_is_a_stop_string_too(case):
 def test_greedy_top_k_and_top_p_are_those_of_transformers(case, recipe):
     check_greedy(case.policy.engine.base, recipe.parent / "model")
     check_top_k_and_top_p(case.policy.engine.base, recipe.parent / "model")
+    check_top_logprobs(case.policy.engine.base, recipe.parent / "model")
+
+
+@pytest.mark.skipif(VLLM_DTYPE != "float32", reason="rounding moves single tokens further")
+def test_blocks_are_open_at_once_and_updated_while_requests_run(case):
+    check_blocks_at_once(case.policy)
+    check_updates_in_flight(case.policy, pauses=case.policy.engine.plan.settings.rollout.colocate)
 
 
 @pytest.mark.parametrize("case", ["apart_merged"], indirect=True)

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from statistics import fmean
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from lorafit.engine.rank import Rank
 from lorafit.errors import InputError, RunError
 from lorafit.runs.ownership import Ownership
 from lorafit.sampling import build
+from lorafit.sampling.decoder import Job
+from lorafit.sampling.transformers_model import LoadedAdapter
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.tasks import grpo
 from tests.commands import adapter_of, checkpoints_of, read_metrics, train_here
@@ -192,8 +195,8 @@ def test_samples_of_zero_advantage_get_no_pass_and_change_no_result(world, recip
 
 
 def test_a_step_with_no_signal_checks_the_sampler_on_one_group(world, recipe, tmp_path, monkeypatch, caplog):
-    def too_cold(self, engine, requests):
-        return submit(self, engine, [replace(request, temperature=0.1) for request in requests])
+    def too_cold(self, engine, version, requests):
+        return submit(self, engine, version, [replace(request, temperature=0.1) for request in requests])
 
     submit = TransformersSampler.submit
     monkeypatch.setattr(rl, "check_sync", lambda *_: None)
@@ -289,33 +292,45 @@ def faulty_sync(fault):
     def faulty(self, spec, weights, version):
         number = next(calls)
         if (fault == "skipped" and number > 1) or (fault == "never_undone" and number > 2):
-            self.version = version
+            self._adapters[version] = LoadedAdapter()
         elif fault == "wrong_scale":
             held = self.model.get_parameter  # half way from the weights that it has
             sync(self, spec, [[(n, (t + held(n).to(t)) / 2) for part in weights for n, t in part]], version)
         elif fault == "some_modules_ignored":
             sync(self, spec, [[(n, t) for part in weights for n, t in part if "mlp" not in n]], version)
-        elif not (fault == "stops_later" and number > 4):
+        else:
             sync(self, spec, weights, version)
 
     return faulty
 
 
 @pytest.mark.parametrize(
-    ("fault", "message", "steps"),
+    ("fault", "message"),
     [
-        ("skipped", "A trial update moved", 0),
-        ("wrong_scale", "A trial update moved", 0),
-        ("some_modules_ignored", "A trial update moved", 0),
-        ("never_undone", "Undoing a trial update", 0),
-        ("stops_later", "answered with weights of version", 1),
+        ("skipped", "A trial update moved"),
+        ("wrong_scale", "A trial update moved"),
+        ("some_modules_ignored", "A trial update moved"),
+        ("never_undone", "Undoing a trial update"),
     ],
 )
-def test_a_broken_sync_stops_the_run(world, recipe, tmp_path, monkeypatch, fault, message, steps):
+def test_a_broken_sync_stops_the_run(world, recipe, tmp_path, monkeypatch, fault, message):
     monkeypatch.setattr(TransformersSampler, "sync", faulty_sync(fault))
     with pytest.raises(RunError, match=message):
         train_here(world, recipe, tmp_path)
-    assert len(read_metrics(tmp_path)) == steps
+    assert not read_metrics(tmp_path)
+
+
+def test_samples_of_another_version_stop_the_run(world, recipe, tmp_path, monkeypatch):
+    completions = Job.completions
+
+    def stuck(job):
+        """The fifth sync is that of step 2."""
+        return [replace(each, version=re.sub("-5$", "-4", each.version)) for each in completions(job)]
+
+    monkeypatch.setattr(Job, "completions", stuck)
+    with pytest.raises(RunError, match="answered with weights of version"):
+        train_here(world, recipe, tmp_path)
+    assert len(read_metrics(tmp_path)) == 1
 
 
 def test_a_quantised_trainer_passes_the_trial_only_if_it_syncs(world, recipe, tmp_path, monkeypatch):
@@ -341,15 +356,13 @@ def test_the_trial_finds_one_stale_engine_among_eight(world, recipe, tmp_path, m
 
             def sync(spec, adapter, version):
                 sound.sync(spec, adapter, version)
-                stale.version = version
+                stale._adapters[version] = LoadedAdapter()
 
-            def submit(engine, requests):
-                return (stale if engine == 7 else sound).submit(0, requests)
+            def submit(engine, version, requests):
+                return (stale if engine == 7 else sound).submit(0, version, requests)
 
             stale.model.to(world.device)
-            yield SimpleNamespace(
-                engines=8, needs=sound.needs, base_needs=None, sync=sync, submit=submit, sleep=lambda: None
-            )
+            yield Mock(engines=8, needs=sound.needs, base_needs=None, sync=sync, submit=submit)
 
     monkeypatch.setattr(build, "open_sampler", eight_engines)
     with pytest.raises(RunError, match="A trial update moved"):

@@ -39,7 +39,7 @@ def ask(server: Server, sync: Sync, version: str, request: Request, request_id: 
         "stop_token_ids": request.stop_ids,
         "logprobs": request.top_logprobs,
     }
-    body = {"model": sync.model_name(version), "request_id": request_id}
+    body: Json = {"model": sync.model_name(version), "request_id": request_id}
     if server.has_token_routes:
         body |= {"token_ids": request.tokens, "sampling_params": sampling | {"detokenize": bool(request.stop)}}
         return server.complete(body, GENERATE)

@@ -82,7 +82,9 @@ class VllmSampler:
         for call in calls.values():
             call.is_interrupted = True
         for server in {call.server for call in calls.values()}:
-            in_background(partial(_abort, server, {each: call.id for each, call in calls.items() if call.server is server}))
+            in_background(
+                partial(_abort, server, {each: call.id for each, call in calls.items() if call.server is server})
+            )
 
     def keep_only(self, versions: Collection[str]) -> None:
         self.weights.keep_only(versions)
