@@ -50,7 +50,7 @@ def plan(recipe, words, ranks=1):
         ("rollout.gpus=2", "rollout.gpus: a colocated"),
         ("rollout.max_new_tokens=2048", "no room for a prompt"),
         ("rollout.vllm_args.enable-lora=true", "rollout.vllm_args.enable_lora: lorafit sets this"),
-        ("rollout.engine=transformers rollout.colocate=false", "rollout.colocate: is for vLLM"),
+        ("rollout.engine=transformers rollout.colocate=false rollout.gpus=2", "rollout.gpus: is for vLLM"),
         ("rollout.temperature=0", "rollout.temperature"),
         ("data.max_length=40961", "data.max_length: vLLM samples only within the 40960 positions"),
         (f"{OUTSIDE} model.quantize=nf4 rollout.merge_lora=false", "model.quantize: .*would sample the unquantised"),
@@ -113,7 +113,8 @@ def test_a_key_in_the_recipe_is_refused_and_not_shown(recipe, word):
     [
         (None, [], "transformers"),
         ("vllm", [], "vllm"),
-        (None, ["rollout.colocate=false"], "vllm"),
+        (None, ["rollout.colocate=false"], "transformers"),
+        (None, ["rollout.colocate=false", "rollout.gpus=2"], "vllm"),
         (None, ["rollout.tensor=1"], "transformers"),  # as every stored run of 0.1.0 has it
         ("vllm", [f"model.path={SHAPES / 'Mixtral-8x7B'}"], "transformers"),  # whose experts it cannot update on a CPU
     ],
