@@ -363,6 +363,7 @@ class SequenceSettings(Section):
 
     max_length: int = Field(2048, ge=2)
     packing: bool = True
+    images: bool = False
 
 
 class StepSettings(Section):

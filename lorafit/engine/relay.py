@@ -16,7 +16,7 @@ from typing import Any
 
 from lorafit.engine.launch.commands import Failure, Pending, Reply
 from lorafit.engine.launch.launcher import Cluster
-from lorafit.errors import RunError
+from lorafit.errors import InputError, RunError
 from lorafit.sampling.protocol import Answer, Completion, LocalSampler, Request
 
 TOKEN_BYTES = 32
@@ -141,6 +141,8 @@ class RelayServer:
         message: Reply | Failure
         try:
             message = Reply(number, _checked(answer.result(), version))
+        except InputError as error:
+            message = Reply(number, error=InputError(*error.problems))
         except RunError as error:
             message = Reply(number, error=RunError(str(error)))
         except Exception as error:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from concurrent.futures import as_completed
 
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.datum import check_vocabulary, token_ids
-from lorafit.engine.arguments import check_count, check_number
+from lorafit.data.datum import Datum, check_vocabulary, token_ids
+from lorafit.data.tokens import Tokens, images_in
+from lorafit.engine.arguments import check_count, check_images, check_number
 from lorafit.engine.dispatch import Block, Dispatcher
 from lorafit.errors import InputError
 from lorafit.sampling.protocol import MOST_TOP_LOGPROBS, Answer, Completion, Request
@@ -64,6 +65,8 @@ class Sampler:
             raise InputError(f"request: give a lorafit.Request, not a {type(request).__name__}")
         tokens = token_ids(request.tokens, "prompt")
         check_vocabulary(tokens, self._vocabulary, "prompt")
+        if images := images_in(request.tokens):
+            check_images([Datum(request.tokens)], self._renderer.vision)
         count, limit = check_count("n", request.count), check_count("max_tokens", request.max_tokens)
         if len(tokens) + limit > self._max_length:
             raise InputError(
@@ -83,7 +86,7 @@ class Sampler:
             raise InputError(f"engine: give None, or a number below {self.engines}, not {request.engine!r}")
         stop_ids = self._renderer.prompting.stop_ids if request.stop_ids is None else request.stop_ids
         return Request(
-            tokens.tolist(),
+            Tokens(tokens, images),
             count,
             limit,
             check_count("seed", request.seed, least=0),

@@ -13,12 +13,14 @@ import torch
 
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum, Floats
-from lorafit.engine.arguments import Batch
+from lorafit.engine.arguments import Batch, check_images
 from lorafit.engine.dispatch import Block, Dispatcher
 from lorafit.engine.launch.launcher import Cluster, Launcher
 from lorafit.engine.sampler import Sampler
 from lorafit.errors import InputError, RunError
-from lorafit.models.files import model_folder
+from lorafit.models.families import read_vision
+from lorafit.models.families.vision import Vision
+from lorafit.models.files import model_folder, read_config
 from lorafit.models.vocabulary import needed_rows
 from lorafit.plan.plan import Plan
 
@@ -107,12 +109,17 @@ class Session:
         return max(config.get_text_config(decoder=True).vocab_size, needed_rows(self.plan.settings.model))
 
     @cached_property
+    def vision(self) -> Vision | None:
+        return read_vision(read_config(self.plan.settings.model.path, self.plan.settings.model.revision))
+
+    @cached_property
     def packing(self) -> bool:
         return self.call("packing")
 
     def batch(self, data: Sequence[Datum]) -> Batch:
         self.require_base()
         batch = Batch.of(data, self.plan.settings.data.max_length, self.vocabulary)
+        check_images(data, self.vision)
         groups = [group for group in batch.groups if group is not None]
         if len(set(groups)) < len(groups) and not self.packing:
             raise InputError("group: needs data.packing, and a model that can run on packs; see engine.packing")

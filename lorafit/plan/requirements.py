@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.kernels.choice import ADA, AMPERE, PLAIN, fla_refuses
+from lorafit.models.families import VISION
 from lorafit.models.files import weight_files
 from lorafit.models.storage import quantization_problem
 from lorafit.plan.gpus import Gpu, find_driver
@@ -97,7 +98,7 @@ def checkpoint_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str
     if problem := quantization_problem(config_json):
         yield problem
     family = config_json.get("model_type")
-    if plan.loader == "transformers" and not plan.shape and str(family) not in causal_model_types():
+    if plan.loader == "transformers" and not plan.shape and str(family) not in {*VISION, *causal_model_types()}:
         if "AutoModelForCausalLM" not in (config_json.get("auto_map") or {}):
             yield f"model.path: the installed transformers has no causal language model of type {family}."
         elif not model.trust_remote_code:

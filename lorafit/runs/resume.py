@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 FIXED = ("task", "lora.", "model.quantize", "model.new_tokens", "model.vocab_size")
 FREE = (
     "output_dir", "model.revision", "backend", "parallel.", "recompute.", "checkpoint.", "train.micro_batch_tokens",
-    "data.packing", "rollout.tensor", "rollout.offload_base",
+    "data.packing", "data.images", "rollout.tensor", "rollout.offload_base",
 )  # fmt: skip
 ON_THE_CARD = (
     "optimizer.", "train.batch_size", "dpo.", "kto.", "grpo.loss", "grpo.group_size", "grpo.kl_coef", "grpo.reward",
 )  # fmt: skip
-TOKENS_DEPEND_ON = ("data.", "model.chat")
+TOKENS_DEPEND_ON = ("data.", "model.chat", "model.image_kwargs")
 REFERENCE = "lora.from_adapter"
 SOURCES = {"data.train", "data.eval"}
 READING_LIBRARIES = ("transformers", "tokenizers")

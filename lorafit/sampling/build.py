@@ -69,6 +69,6 @@ def _start_vllm(plan: Plan, world: World, model: Path, stack: ExitStack) -> Loca
     """vLLM runs on the trainer's GPUs, on GPUs of its own, or outside the job. `stack` closes what is opened."""
     rollout = plan.settings.rollout
     servers, sync = join_servers(plan, world, stack) if rollout.servers else start_servers(plan, world, model, stack)
-    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, rollout)))
+    sampler = stack.enter_context(closing(VllmSampler(servers, sync, world, plan.settings)))
     sampler.sleep()
     return sampler

@@ -7,6 +7,7 @@ model's generation_config.json. So the Decoder runs the model and its KV cache i
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,9 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 from transformers.cache_utils import DynamicLayer
 
+from lorafit.backends.image_encoder import ImageEncoder
+from lorafit.backends.image_inputs import prompt_images
+from lorafit.data.tokens import images_in, position_shift
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.slot_cache import SlotCache
 
@@ -27,6 +31,7 @@ class Job:
         self.request, self.version = request, version
         self.rows = [Row(self, member) for member in range(request.count)]
         self.generator = torch.Generator(device).manual_seed(request.seed)
+        self.position_shift = position_shift(request.tokens)
         self.is_interrupted = False  # Any thread may set this.
 
     @property
@@ -70,9 +75,15 @@ class _Read:
 
 
 class Decoder:
-    def __init__(self, model: Any, tokenizer: Any, use: Callable[[list[Job]], None] = lambda jobs: None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        images: ImageEncoder | None = None,
+        use: Callable[[list[Job]], None] = lambda jobs: None,
+    ) -> None:
         """`use` is called before each forward pass, with the job of each of its rows."""
-        self.model, self.tokenizer, self._use = model, tokenizer, use
+        self.model, self.tokenizer, self.images, self._use = model, tokenizer, images, use
         self._has_slots = True  # until the model shows a kind of cache that a SlotCache cannot hold
         self.clear()
 
@@ -149,13 +160,15 @@ class Decoder:
         """What the prompt has in common with the last one is not read again."""
         last, tokens = self._last_read, job.request.tokens
         known, cache = 0, None
-        if last and last.job.version == job.version:
+        if last and (last.job.version, images_in(last.job.request.tokens)) == (job.version, images_in(tokens)):
             if last.job.request.tokens == tokens:
                 return last
             if all(type(layer) is DynamicLayer for layer in last.cache.layers):  # Other kinds cannot go back.
-                known, cache = _common(last.job.request.tokens, tokens[:-1]), last.cache
-                cache.crop(known - len(last.job.request.tokens))
-        logits, cache = self._forward([job], [tokens[known:]], [len(tokens)], len(tokens), cache if known else None)
+                common = _common(last.job.request.tokens, tokens[:-1])
+                if common and all(span.stop <= common for span in images_in(tokens)):
+                    known, cache = common, last.cache
+                    cache.crop(known - len(last.job.request.tokens))
+        logits, cache = self._forward([job], [tokens[known:]], [len(tokens)], len(tokens), cache)
         self._last_read = _Read(job, logits, cache)
         return self._last_read
 
@@ -188,13 +201,16 @@ class Decoder:
         """`tokens` are the new ends of sequences of these `lengths`, which are padded on the left to `width`."""
         device = self.model.device
         positions = torch.arange(-width, 0, device=device) + torch.tensor(lengths, device=device)[:, None]
-        inputs = {
-            "attention_mask": (positions >= 0).long(),
-            "position_ids": positions[:, -len(tokens[0]) :].clamp(min=0),
-            self._cache_name: cache,
-        }
+        mask, positions = (positions >= 0).long(), positions[:, -len(tokens[0]) :].clamp(min=0)
+        if cache is not None:  # The prompts' images have been read.
+            positions = positions + torch.tensor([[job.position_shift] for job in jobs], device=device)
+        inputs = {"attention_mask": mask, "position_ids": positions, self._cache_name: cache}
+        prompts = [job.request.tokens for job in jobs] if cache is None else []
         self._use(jobs)
-        output = self.model(torch.tensor(tokens, device=device), **inputs, use_cache=True, logits_to_keep=1)
+        with ExitStack() as stack:
+            if self.images and prompts:
+                inputs |= stack.enter_context(prompt_images(self.model, self.images, prompts))
+            output = self.model(torch.tensor(tokens, device=device), **inputs, use_cache=True, logits_to_keep=1)
         return output.logits[:, -1], output[self._cache_name]
 
     @cached_property

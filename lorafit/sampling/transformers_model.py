@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
 from lorafit.adapters.merge import merge_block
@@ -26,7 +26,7 @@ from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.files import read_config
-from lorafit.models.sources import Sources
+from lorafit.models.sources import Sources, model_class
 from lorafit.models.weights import base_tensors, expert_view, is_quantized, stack_name
 from lorafit.plan.gpus import GIB
 
@@ -145,14 +145,14 @@ def _without_bars() -> Iterator[None]:
 
 def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     settings = {"dtype": dtype, "trust_remote_code": trust_remote_code}
-    if not read_config(str(folder)).get("quantization_config"):
-        return AutoModelForCausalLM.from_pretrained(folder, **settings)
-    # The trainer's code expands the weights, since transformers refuses an FP8 weight that is not whole blocks.
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not read_config(str(folder)).get("quantization_config"):
+        return model_class(config).from_pretrained(folder, **settings)
+    # The trainer's code expands the weights, since transformers refuses an FP8 weight that is not whole blocks.
     del config.quantization_config
     weights = {name: each[:].to(dtype) if is_quantized(each) else each[:] for name, each in base_tensors(folder)}
     with torch.device("meta"):  # the auto class picks the model's, but takes weights only from files
-        empty = AutoModelForCausalLM.from_config(config, **settings)
+        empty = model_class(config).from_config(config, **settings)
     return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, dtype=dtype)
 
 

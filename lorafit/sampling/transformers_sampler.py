@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from lorafit.adapters.spec import AdapterSpec, Projection
+from lorafit.backends.image_encoder import ImageEncoder
 from lorafit.errors import InputError
 from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.plan import Plan
@@ -32,7 +33,8 @@ class TransformersSampler:
         self.base_needs: Extent | None = "modules" if plan.quantizes_base else None
         self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.settings.model.trust_remote_code)
         self.model = self._base.module
-        self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model), self._use)
+        images = ImageEncoder.shared(folder, getattr(torch, plan.dtype), self.device)
+        self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model), images, self._use)
         self._adapters: dict[str, LoadedAdapter] = {}  # by version; merged weights have an empty one
         self._waiting: deque[Job] = deque()
         self._answers: dict[Job, Answer] = {}  # of the jobs that wait or run

@@ -278,5 +278,5 @@ def test_a_server_started_for_serving_alone_is_told_what_it_lacks(vllm, world, r
         with pytest.raises(InputError, match="--logprobs-mode processed_logprobs"):
             train_here(world, recipe, tmp_path / "run", *settings, "rollout.merge_lora=false")
         with closing(Server(server.url, 60)) as outside, pytest.raises(RunError, match="ignore temperature, top_p"):
-            completions.ask(outside, None, "", Request([1, 20], 1, 4, seed=0, top_k=2), "id")
+            completions.ask(outside, None, Request([1, 20], 1, 4, seed=0, top_k=2), "id", None)
         assert not server.has_token_routes

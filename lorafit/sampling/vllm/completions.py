@@ -5,9 +5,15 @@ started without it is asked by OpenAI's route.
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
-from lorafit.errors import RunError
+from lorafit.config.engine import ModelConfig
+from lorafit.data.tokens import Tokens, images_in, with_placeholders
+from lorafit.errors import InputError, RunError
+from lorafit.models.families import read_vision
+from lorafit.models.files import read_config
+from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.vllm.client import GENERATE, Server
 from lorafit.sampling.vllm.sync import Sync
@@ -20,7 +26,29 @@ PLAIN_SAMPLING = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0
 NOT_FINITE = -9999.0  # vLLM sends this for NaN and minus infinity.
 
 
-def ask(server: Server, sync: Sync, version: str, request: Request, request_id: str) -> Json:
+class ImagePrompts:
+    """vLLM takes a prompt with one placeholder for each image, and expands those itself."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._model = model
+
+    def fields(self, server: Server, tokens: Tokens) -> Json:
+        if not server.has_token_routes:
+            raise RunError(f"To take images, vLLM at {server.url} must be started with --enable-scale-out.")
+        vision = read_vision(read_config(self._model.path, self._model.revision))
+        assert vision is not None, "the Sampler has checked the images"
+        ids, spans = with_placeholders(tokens, vision, self._tokenizer), tokens.images
+        if ids.count(vision.placeholder_id) > len(spans) + tokens[spans[-1].stop :].count(vision.placeholder_id):
+            raise InputError("prompt: has an image's placeholder as a plain token, where vLLM would put a later image")
+        parts = [{"type": "image_url", "url": span.image.data_url()} for span in spans]
+        return {"token_ids": ids, "content_parts": parts, "return_token_ids": True}
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._model)
+
+
+def ask(server: Server, model: str | None, request: Request, request_id: str, images: ImagePrompts) -> Json:
     if (request.drops_tokens or request.temperature not in (0, 1)) and not server.has_processed_logprobs:
         raise RunError(
             f"The log-probs of vLLM at {server.url} ignore temperature, top_p and top_k. "
@@ -37,12 +65,22 @@ def ask(server: Server, sync: Sync, version: str, request: Request, request_id: 
         "skip_special_tokens": False,  # in the text that is searched for stop strings
         "spaces_between_special_tokens": False,
         "stop_token_ids": request.stop_ids,
+        "ignore_eos": request.stop_ids is not None,  # They hold the model's own, unless the caller left those out.
         "logprobs": request.top_logprobs,
     }
-    body: Json = {"model": sync.model_name(version), "request_id": request_id}
+    body: Json = {"model": model, "request_id": request_id}
+    if spans := images_in(request.tokens):
+        body |= images.fields(server, Tokens(request.tokens))
     if server.has_token_routes:
-        body |= {"token_ids": request.tokens, "sampling_params": sampling | {"detokenize": bool(request.stop)}}
-        return server.complete(body, GENERATE)
+        body["sampling_params"] = sampling | {"detokenize": bool(request.stop)}
+        answer = server.complete({"token_ids": request.tokens} | body, GENERATE)
+        if spans and answer["prompt_token_ids"] != request.tokens:
+            raise RunError(
+                f"vLLM at {server.url} made {len(answer['prompt_token_ids'])} tokens of a prompt with images, which "
+                f"are not the trainer's {len(request.tokens)}. "
+                f"Start it with --mm-processor-kwargs '{spans[0].settings}'."
+            )
+        return answer
     wanted = dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"], True)
     return server.complete(body | {"prompt": request.tokens} | sampling | wanted)
 

@@ -13,8 +13,12 @@ import httpx
 import torch
 
 from lorafit.adapters.peft_config import ExportLayout
+from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError
+from lorafit.models.families import read_vision
 from lorafit.models.files import context_length, read_config
+from lorafit.models.image_processor import image_settings
+from lorafit.models.prompting import Prompting
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.plan import Plan
 from lorafit.plan.rollout import served_adapter, vllm_executable
@@ -78,10 +82,10 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
         "max_logprobs": MOST_TOP_LOGPROBS,
-        "language_model_only": True,  # a vision tower would take memory that the plan does not leave it
         "trust_remote_code": settings.model.trust_remote_code or None,
         "disable_uvicorn_access_log": True,
     }
+    options |= _image_options(settings)
     if device.type == "cuda":
         options["gpu_memory_utilization"] = vllm_share(plan)
         options["max_num_seqs"] = vllm_sequence_limit(plan)
@@ -96,6 +100,15 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank, "max_loras": adapter.slots}
         options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
     return options | {name: value for name, value in rollout.vllm_args.items() if value is not None}
+
+
+def _image_options(settings: EngineSettings) -> dict[str, Any]:
+    """Without images, a vision tower would take memory that the plan does not leave it."""
+    model, start = settings.model, settings.lora.from_adapter
+    if not (settings.data.images and read_vision(read_config(model.path, model.revision))):
+        return {"language_model_only": True}
+    stored = Prompting.read(Path(start)).image_kwargs if start else None
+    return {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": image_settings(model, stored)}
 
 
 def _stretched_positions(plan: Plan) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from http import HTTPStatus
 import torch
 
 from lorafit.adapters.spec import AdapterSpec, Projection
-from lorafit.config.engine import RolloutConfig
+from lorafit.config.engine import EngineSettings
 from lorafit.sampling.protocol import Answer, Completion, Request
 from lorafit.sampling.vllm import completions
 from lorafit.sampling.vllm.client import IN_FLIGHT, Server, ServerRefusal, in_background, post_all
@@ -32,9 +32,10 @@ class _Call:
 
 
 class VllmSampler:
-    def __init__(self, servers: Sequence[Server], weights: Sync, world: World, rollout: RolloutConfig) -> None:
+    def __init__(self, servers: Sequence[Server], weights: Sync, world: World, settings: EngineSettings) -> None:
         """`servers` are those that this rank drives."""
-        self.servers, self.weights, self.world, self.rollout = servers, weights, world, rollout
+        self.servers, self.weights, self.world, self.rollout = servers, weights, world, settings.rollout
+        self._images = completions.ImagePrompts(settings.model)
         self.engines = len(servers)
         self._has_loaded_base = self._is_awake = False
         self._calls: dict[Answer, _Call] = {}
@@ -109,15 +110,15 @@ class VllmSampler:
         nothing = [Completion([], [], True, call.version)] * call.request.count
         if call.is_interrupted:
             return nothing
-        asked = call.server, self.weights, call.version, call.request
         try:
-            answer = completions.ask(*asked, call.id)
+            model = self.weights.model_name(call.version)
+            answer = completions.ask(call.server, model, call.request, call.id, self._images)
         except ServerRefusal as error:
             # vLLM fails a request that is aborted while it is still adding its completions. It will be sent again.
             if call.is_interrupted and error.status == HTTPStatus.INTERNAL_SERVER_ERROR:
                 return nothing
             raise
-        return completions.read(*asked, answer, may_abort=call.is_interrupted)
+        return completions.read(call.server, self.weights, call.version, call.request, answer, call.is_interrupted)
 
 
 def _abort(server: Server, ids: dict[Future[list[Completion]], str]) -> None:
