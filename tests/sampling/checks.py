@@ -111,7 +111,7 @@ def check_updates_in_flight(policy, pauses, tolerance=1e-4):
         while not (answer.done() and answer.result()[0].updates):
             answer = sampler.submit(request) if answer.done() else answer  # It ended before the update came.
             versions[sampler.version] = policy.adapter.copy()
-            assert len(versions) < 30, answer.result(60)
+            assert len(versions) < 30
             sampler.submit(Request([1, 20], 1, 12, seed=0, stop_ids=[])).result(60)  # so the long one has moved on
             if pauses:
                 sampler.pause()

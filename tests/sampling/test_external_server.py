@@ -59,6 +59,7 @@ def serving(vllm, model, log, options, variables):
 @pytest.fixture(scope="module")
 def server(vllm, recipe, tmp_path_factory):
     options = {"served_model_name": "theirs", "enable_lora": True, "logprobs_mode": "processed_logprobs"}
+    options["enable_scale_out"] = True
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_API_KEY", KEY)

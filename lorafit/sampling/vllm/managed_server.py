@@ -81,6 +81,7 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
         "hf_overrides": _stretched_positions(plan),
         "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
+        "enable_scale_out": True,  # the routes that take and give tokens, and abort a request
         "max_logprobs": MOST_TOP_LOGPROBS,
         "trust_remote_code": settings.model.trust_remote_code or None,
         "disable_uvicorn_access_log": True,
@@ -174,7 +175,7 @@ def _engine_devices(plan: Plan, world: World) -> list[range]:
 def _variables(plan: Plan, device: torch.device, backend: Backend, devices: range) -> dict[str, str]:
     rollout = plan.settings.rollout
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    variables = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for tokens, sleep and weights
+    variables = {"VLLM_SERVER_DEV_MODE": "1"}  # the routes for sleep and weights
     if device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         names = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
