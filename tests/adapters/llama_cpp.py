@@ -96,9 +96,11 @@ def write_base(folder, file):
     weights = {name.replace(".language_model", ""): each for name, each in model.state_dict().items()}
     writer = gguf.GGUFWriter(file, architecture)
     _add_settings(writer, architecture, settings, weights)
-    _add_tokenizer(writer)
+    _add_tokenizer(writer, spare=config.vocab_size - len(SPECIAL) - len(CHARACTERS))
     for name, weight in weights.items():
         if any(tower in name for tower in ("vision", "visual", "multi_modal")):
+            continue
+        if name == "lm_head.weight" and config.tie_word_embeddings:  # the converter leaves it out
             continue
         for old, new in RENAMED.items():
             name = name.replace(old, new)
@@ -113,12 +115,13 @@ def write_base(folder, file):
     return file
 
 
-def _add_tokenizer(writer):
-    """That of `tests.tokenizer`."""
+def _add_tokenizer(writer, spare):
+    """That of `tests.tokenizer`, with the names that the converter gives to spare rows."""
+    kinds = gguf.TokenType
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([*SPECIAL, *CHARACTERS.replace(" ", "▁")])
-    writer.add_token_scores([0.0] * (len(SPECIAL) + len(CHARACTERS)))
-    writer.add_token_types([gguf.TokenType.CONTROL] * len(SPECIAL) + [gguf.TokenType.NORMAL] * len(CHARACTERS))
+    writer.add_token_list([*SPECIAL, *CHARACTERS.replace(" ", "▁"), *(f"[PAD{row}]" for row in range(spare))])
+    writer.add_token_scores([0.0] * (len(SPECIAL) + len(CHARACTERS) + spare))
+    writer.add_token_types([kinds.CONTROL] * len(SPECIAL) + [kinds.NORMAL] * len(CHARACTERS) + [kinds.UNUSED] * spare)
     writer.add_add_space_prefix(False)
     writer.add_add_bos_token(True)
 

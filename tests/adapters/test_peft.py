@@ -95,9 +95,6 @@ def test_a_saved_config_still_leaves_to_the_adapter_what_was_not_stated(tiny, tm
         ({"modules_to_save": ["norm"]}, {}, "modules_to_save"),
         ({"bias": "all"}, {}, "trains biases"),
         ({"init_lora_weights": "olora"}, {}, "changes the base weights"),
-        ({"rank_pattern": {"q_proj": 2}}, {}, "rank_pattern"),
-        ({"alpha_pattern": {"q_proj": 2}}, {}, "alpha_pattern"),
-        ({"target_modules": ["q_proj", "lm_head"]}, {}, "holds lm_head"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

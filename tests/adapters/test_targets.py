@@ -69,7 +69,7 @@ def test_every_misspelt_name_is_refused_with_the_nearest():
 @pytest.mark.parametrize(
     ("shape", "lora", "message"),
     [
-        (DENSE, {"target_modules": ["lm_head"]}, "always stay frozen"),
+        (DENSE, {"target_modules": ["gate"]}, "always stays frozen"),
         (DENSE, {"target_modules": ["layers.12"]}, "matches no projection.*model.layers.11"),
         (DENSE, {"target_modules": ["layers.8-12"]}, "matches no projection.*model.layers.11"),
         (DENSE, {"target_modules": ["layers.7-3"]}, "matches no projection"),

@@ -33,6 +33,7 @@ class Case:
     ranks: int = 1
     rank: int = 0
     batches: tuple[str, ...] = ("300,40,170", "50+1100,1500,30,2")  # one a step, as batches.py reads them
+    targets: int = 0  # for each position; with 0, its own token
     waits: int = 1  # allowed in a step
     layer_launches: int | None = None  # allowed for a layer; when set, the last step runs again a layer deeper
     compiles_fla: bool = False  # which is slow; otherwise its kernels are only launched

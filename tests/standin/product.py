@@ -60,6 +60,8 @@ def build_step(case, device, folder, weights):
             with trainer.base_offloaded():
                 list(trainer.merged_tensors(adapter))
         batch = [Datum(tokens, is_target) for tokens, is_target in rows]
+        if case.targets:
+            batch = [Datum(d.tokens, d.weights, targets=d.tokens[:, None].repeat(case.targets, 1)) for d in batch]
         if isinstance(rows, RecordedRows):
             trainer.forward_backward(adapter, batch, bind(*rows.loss, CUDA), **rows.scoring)
         else:

@@ -14,6 +14,7 @@ OFFLOAD = "recompute.granularity=full recompute.offload=true"
 SELECTIVE = "recompute.granularity=selective recompute.modules="
 TILES = "recompute.granularity=full recompute.tile_tokens=1024"
 FP8, NF4, DORA, FSDP2 = "model.quantize=fp8", "model.quantize=nf4", "lora.dora=true", "backend=fsdp2"
+TABLES = "lora.target_modules=all-linear,lm_head,embed_tokens lora.train_tokens=[3,99]"
 NO_EXPERTS = "lora.exclude_modules=[experts]"  # which cannot take DoRA
 # Other sizes, long beside short, a chunk of log-probs with one target, a pack with one, and prefix trees.
 SIZES = ("300,40,170", "1100,1500,30,2", "1026", "200:1", "90+1100,35,60", "forest1", "forest2")
@@ -46,6 +47,7 @@ REAL = {
     "gemma-4-26B-A4B": compiled("gemma-4-26B-A4B", FSDP2, changes=WINDOWED, batches=FULLEST),
     "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID, batches=FULLEST),
     "gpt-oss-20b": eager("gpt-oss-20b", batches=FULLEST),
+    "Qwen3-8B, tables": eager("Qwen3-8B", TABLES, batches=FULLEST[::3]),
 }
 # Two layers take what 32 do, as the others' inputs are on the host. Larger tiles and few targets spare launches.
 LONG = {
@@ -63,6 +65,9 @@ CASES = (
         "tuned": compiled(
             "Qwen3-8B", batches=("4096", "gsm8k", *SIZES, "4096"), layer_launches=55, checks_kernels=True
         ),
+        "compiled tables, top-k": compiled("qwen3", TABLES, batches=SIZES[:5], targets=20),
+        "tables, tiles, tensor": eager("qwen3", TABLES, TILES, "parallel.tensor=2", ranks=2, rank=1),
+        "tables, fsdp2": eager("qwen3", TABLES, FSDP2, "model.vocab_size=110", ranks=2),
         "compiled fp8, offload": compiled("qwen2", FP8, OFFLOAD, "lora.dropout=0.1"),
         "compiled latent, nf4, dora, sm_80": compiled("deepseek_v3", NF4, DORA, NO_EXPERTS, card="A100"),
         "compiled tensor, context, sm_80": compiled(
