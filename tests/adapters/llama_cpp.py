@@ -87,7 +87,7 @@ def serving(command, port, health, log, env=None):
             server.wait()
 
 
-def write_base(folder, file):
+def write_base(folder, file, add_tokenizer=None):
     model = published_model(folder)
     config = model.config.get_text_config()
     settings = json.loads(config.to_json_string(use_diff=False))
@@ -96,7 +96,7 @@ def write_base(folder, file):
     weights = {name.replace(".language_model", ""): each for name, each in model.state_dict().items()}
     writer = gguf.GGUFWriter(file, architecture)
     _add_settings(writer, architecture, settings, weights)
-    _add_tokenizer(writer, spare=config.vocab_size - len(SPECIAL) - len(CHARACTERS))
+    (add_tokenizer or _add_tokenizer)(writer, spare=config.vocab_size - len(SPECIAL) - len(CHARACTERS))
     for name, weight in weights.items():
         if any(tower in name for tower in ("vision", "visual", "multi_modal")):
             continue
