@@ -26,7 +26,8 @@ from tests.adapters import llama_cpp
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = {
-    "<animal>": "dog cat horse cow sheep goat lion tiger bear wolf fox rabbit mouse deer zebra monkey camel pig rat seal",
+    "<animal>": "dog cat horse cow sheep goat lion tiger bear wolf fox rabbit mouse deer zebra monkey camel pig "
+    "rat seal",
     "<fruit>": "apple pear plum peach grape cherry lemon mango melon banana fig lime kiwi papaya apricot guava "
     "orange berry coconut pineapple",
 }

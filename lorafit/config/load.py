@@ -187,4 +187,5 @@ def companions(recipe: Path) -> list[Path]:
     """The data and reward files that the recipe names, relative to its folder."""
     text = recipe.read_text(encoding="utf-8")
     files = (file.relative_to(SHIPPED_FOLDER) for file in sorted(SHIPPED_FOLDER.rglob("*.*")) if file.suffix != ".yaml")
-    return [file for file in files if file.as_posix() in text]
+    folders = set(text.split())
+    return [file for file in files if file.as_posix() in text or file.parent.as_posix() in folders]

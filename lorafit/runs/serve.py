@@ -23,6 +23,7 @@ def serve_command(
     serve += ["--trust-remote-code"] if model.trust_remote_code else []
     serve += ["--generation-config", str(adapter)] if (written / GENERATION_CONFIG).exists() else []
     serve += ["--chat-template", str(adapter / TEMPLATE_FILE)] if (written / TEMPLATE_FILE).exists() else []
+    serve += ["--mm-processor-kwargs", json.dumps(prompting.image_kwargs)] if prompting.image_kwargs else []
     variables = prompting.chat_template_kwargs  # the template has them too, but vLLM's reasoning parsers read these
     return serve + (["--default-chat-template-kwargs", json.dumps(variables)] if variables else [])
 
