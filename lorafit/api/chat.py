@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lorafit.backends.image_encoder import ImageEncoder
 from lorafit.data.chat.conversation import Conversation
 from lorafit.data.chat.messages import Message
 from lorafit.data.chat.template import NEXT, QUESTION, ChatTemplate
 from lorafit.data.datum import Datum
 from lorafit.data.row import BadRow
+from lorafit.data.tokens import Tokens, with_placeholders
 from lorafit.errors import InputError, RunError
+from lorafit.models.image import Image
 from lorafit.rl.dialogue import completion_texts
 from lorafit.runs.trained import Trained
 from lorafit.sampling.protocol import Completion, Request
@@ -38,7 +41,8 @@ class ChatModel:
             raise InputError(f"model.path: {trained.model.path} has no tokenizer, so it cannot read or write text.")
         self.trained, self.renderer, self.stop_ids = trained, trained.renderer, trained.prompting.stop_ids
         self._model, self._switches = load_standalone(trained.model, base), switches
-        self._decoder = Decoder(self._model.module, self.renderer.tokenizer)
+        module = self._model.module
+        self._decoder = Decoder(module, self.renderer.tokenizer, ImageEncoder(base, module.dtype, module.device))
         self._is_adapted: bool | None = False
 
     @property
@@ -82,9 +86,9 @@ class Chat:
     turns: list[Message] = field(default_factory=list)
     cut_at: int | None = None  # the last answer's tokens, if it ran out of them before its end
 
-    def answer(self, message: str) -> Iterator[str]:
+    def answer(self, message: str, images: Sequence[Image] = ()) -> Iterator[str]:
         """Yield the answer piece by piece. Only an answer that is read to its end joins the conversation."""
-        asked = {"role": "user", "content": message}
+        asked: Message = {"role": "user", "content": message} | ({"images": list(images)} if images else {})
         request, shown, text = self._request(asked), "", ""
         for completion in self.speaker.decoder(self.adapted).stream(request):
             _require_finite(completion)
@@ -119,7 +123,7 @@ class Chat:
         prompt = self.speaker.renderer.prompt(Conversation([*first, *self.turns, asked]))
         if "a system message" in prompt.omitted:
             raise InputError("--system: the chat template leaves it out. Put its words in the prompt instead.")
-        return prompt.tokens.tolist()
+        return prompt.as_tokens()
 
     def _as_document(self, text: str) -> list[int]:
         """Tokenise the text as a `text` row begins, without the EOS that some tokenizers add."""
@@ -156,6 +160,8 @@ def held_out_answers(held_out: Sequence[Datum], trained: Trained, count: int) ->
     found = []
     for example, before, after in zip(examples, base, adapter, strict=True):
         prompt, wanted = _parts(example)
+        if vision := speaker.renderer.vision:
+            prompt = with_placeholders(Tokens(prompt), vision, speaker.renderer.tokenizer)
         asked = speaker.text(prompt) if _is_text(example) else question_in(prompt, speaker.renderer.template)
         found.append(Answers(asked, before, after, _reply(speaker, example, wanted)))
     return found
@@ -188,7 +194,7 @@ def _parts(example: Datum) -> tuple[list[int], list[int]]:
     else:
         end = int(np.flatnonzero(example.is_target)[-1]) + 1
         start = int(np.flatnonzero(~example.is_target[:end])[-1]) + 1
-    return example.tokens[:start].tolist(), example.tokens[start:end].tolist()
+    return Tokens(example.tokens, example.images)[:start], example.tokens[start:end].tolist()
 
 
 def question_in(prompt: list[int], template: ChatTemplate) -> str:

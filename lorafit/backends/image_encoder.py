@@ -17,6 +17,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import vision_utils
 
 from lorafit.backends.feature_cache import LIMIT_VARIABLE, FeatureCache
 from lorafit.data.cache import limit_bytes
@@ -87,11 +88,6 @@ class ImageEncoder:
             values.append(found[span.key][kept])
         return Features(send(np.concatenate(rows), self.device), torch.cat(values))
 
-    def load(self) -> None:
-        """Loads the tower now, if it has not been."""
-        with self._lock:
-            self._tower  # noqa: B018
-
     def _fetch(self, spans: Sequence[ImageSpan]) -> dict[tuple[str, str], Tensor]:
         found = {}
         with ThreadPoolExecutor(PREPARED_AT_ONCE) as threads:
@@ -107,20 +103,38 @@ class ImageEncoder:
             return self._encode(inputs)
         with self._cache.lock(key := self._key(span)):
             if (features := self._cache.get(key)) is not None:
-                return (features.pin_memory() if self.device.type == "cuda" else features).to(
-                    self.device, non_blocking=True
-                )
+                return self._sent(features)
             self._cache.put(key, features := self._encode(inputs or _inputs(self._processor(span.settings), span)))
         return features
 
     @torch.no_grad()
     def _encode(self, inputs: Any) -> Tensor:
         """An image is encoded alone, so its features do not depend on what else is in the batch."""
-        given = {name: inputs[name].to(self.device) for name in self.vision.inputs if name in inputs}
+        given = {name: self._sent(inputs[name]) for name in self.vision.inputs if name in inputs}
+        if self.vision.has_grid:
+            given |= self._grid_inputs(inputs["image_grid_thw"])
         output = self._tower.get_image_features(**given | {"pixel_values": given["pixel_values"].to(self.dtype)})
         self.encoded += 1
         sets = [output.pooler_output, *(output.deepstack_features if self.vision.deepstack else ())]
         return torch.stack([torch.cat([part.flatten(0, -2) for part in _parts(each)]) for each in sets], dim=1)
+
+    def _grid_inputs(self, grid: Tensor) -> dict[str, Tensor]:
+        """With its grid on the device, Qwen's tower would wait for it in every layer. So the host does that work."""
+        visual = self._tower.visual
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid,
+            visual.num_grid_per_side,
+            mode=visual.interpolation_mode,
+            align_corners=visual.interpolation_align_corners,
+            spatial_merge_size=visual.spatial_merge_size,
+        )
+        positions = vision_utils.get_vision_position_ids(grid, visual.spatial_merge_size)
+        made = {"interp_indices": indices, "interp_weights": weights, "position_ids": positions}
+        return {name: self._sent(tensor) for name, tensor in made.items()} | {"image_grid_thw": grid}
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        """A copy from pinned memory does not wait for the work that is already queued."""
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def _key(self, span: ImageSpan) -> str:
         named = [self._identity, self._processor(span.settings).to_json_string(), span.image.digest]

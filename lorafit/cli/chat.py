@@ -13,12 +13,15 @@ from lorafit.cli.arguments import Best
 from lorafit.cli.console import console, printable, show_as_written, show_error, show_log_records, show_warning, stderr
 from lorafit.data.row import MAX_CHARACTERS
 from lorafit.errors import InputError
+from lorafit.models.image import Image
 
 if TYPE_CHECKING:
     from lorafit.api.chat import Chat
+    from lorafit.runs.trained import Trained
 
 TOO_LONG = f"The prompt has more than {MAX_CHARACTERS:,} characters."
 KEYS = "/clear starts again, Ctrl-C stops an answer, Ctrl-D leaves."
+IMAGE_KEY = "/image FILE shows a picture with the next message,"
 RAW = "Continue the text, with no chat template. [default: after training on plain text, if the model has no template]"
 
 
@@ -26,6 +29,7 @@ def chat(
     source: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint or an adapter's folder.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[model.KEY=VALUE]...")] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this and stop, as with a pipe.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Show this with the first message.")] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Show the base model's answer too.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="At 0, each token is the likeliest.")] = 0.0,
@@ -44,10 +48,11 @@ def chat(
         raise InputError(f"There is no folder {source}. Name a run, a checkpoint or an adapter's folder.")
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped()
-    if prompt is not None and not prompt.strip():
+    if prompt is not None and not prompt.strip() and not image:
         raise InputError("The prompt is empty. Give it in --prompt or through a pipe, or run this in a terminal.")
     for text in filter(None, (prompt, system)):
         _require_text(text)
+    images = [Image.of(file, f"--image: {file}") for file in image or ()]
     if stderr.is_terminal:
         stderr.print(printable(f"Loading {source}."), style="dim")
 
@@ -60,21 +65,29 @@ def chat(
             raw = trained.prompting.continues_text
         if raw and system is not None:
             raise InputError("--system: text is continued here with no template, so it has no place. Add --template.")
+        if images and (refusal := _image_refusal(trained, raw)):
+            raise InputError(f"--image: {refusal}.")
         speaker, settings = ChatModel(trained, switches=compare), Settings(system, raw, temperature, max_tokens, seed)
     chats = [Chat(speaker, settings, adapted) for adapted in ([False, True] if compare else [True])]
     if prompt is not None:
-        _answer(chats, prompt)
+        _answer(chats, prompt, images)
     else:
         speaker.decoder(adapted=not compare)  # attach it now, so that Ctrl-C cannot leave half an adapter
         if raw:
             stderr.print("It continues each text that you type. --template makes it a conversation.", style="dim")
         elif trained.prompting.has_plain_template:
             stderr.print("The model has no chat template, so it gets lorafit's. --raw continues text.", style="dim")
-        stderr.print(KEYS, style="dim")
-        _converse(chats)
+        refusal = _image_refusal(trained, raw)
+        stderr.print(KEYS if refusal else f"{IMAGE_KEY} {KEYS}", style="dim")
+        _converse(chats, images, refusal)
 
 
-def _converse(chats: list["Chat"]) -> None:
+def _image_refusal(trained: "Trained", raw: bool) -> str | None:
+    return trained.renderer.image_refusal or ("text is continued here, with no place for an image" if raw else None)
+
+
+def _converse(chats: list["Chat"], images: list[Image], image_refusal: str | None) -> None:
+    """`images` wait for the next message."""
     with suppress(ImportError):  # some builds of Python lack it; `input` then has no history or arrow keys
         import readline
 
@@ -84,17 +97,33 @@ def _converse(chats: list["Chat"]) -> None:
         if message.strip() == "/clear":
             for each in chats:
                 each.turns = []
+            images = []
             stderr.print("A new conversation.", style="dim")
+        elif message.split()[0] == "/image":
+            images = [*images, *_typed_image(message.strip().removeprefix("/image").strip(" '\""), image_refusal)]
         else:
-            _take_turn(chats, message)
+            _take_turn(chats, message, images)
+            images = []
         console.print()
 
 
-def _take_turn(chats: list["Chat"], message: str) -> None:
+def _typed_image(file: str, refusal: str | None) -> list[Image]:
+    try:
+        if refusal or not file:
+            raise InputError(f"/image: {refusal or 'name a file after it'}.")
+        image = Image.of(Path(file), f"/image: {file}")
+    except InputError as error:
+        show_error(str(error))
+        return []
+    stderr.print(f"The next message shows it ({image.width}x{image.height}).", style="dim")
+    return [image]
+
+
+def _take_turn(chats: list["Chat"], message: str, images: list[Image]) -> None:
     """A message joins every conversation or none, so that those of --compare have the same questions."""
     before = [each.turns for each in chats]
     try:
-        _answer(chats, _require_text(message))
+        _answer(chats, _require_text(message), images)
         return
     except KeyboardInterrupt:
         stderr.print("\nStopped. The conversation goes on without that message.", style="dim")
@@ -121,11 +150,11 @@ def _next_message() -> str | None:
             return None if message.strip() == "/exit" else message
 
 
-def _answer(chats: list["Chat"], message: str) -> None:
+def _answer(chats: list["Chat"], message: str, images: list[Image]) -> None:
     for each in chats:
         if len(chats) > 1:
             console.print("\nAdapter:" if each.adapted else "Base:", style="bold")
-        for piece in each.answer(message):
+        for piece in each.answer(message, images):
             show_as_written(piece)
         console.print()
         if each.cut_at is not None:

@@ -1,6 +1,9 @@
 """`lorafit inspect-data`."""
 
+import json
+from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +18,7 @@ from lorafit.config.schema import Config
 from lorafit.data.dataset import Dataset
 from lorafit.data.preferences import Rated, count_labels
 from lorafit.data.statistics import length_histogram, packing_summary
+from lorafit.data.tokens import Tokens
 
 BAR_WIDTH = 40
 
@@ -51,23 +55,38 @@ def inspect_data(
     for key, rows in {"train": splits.train, "eval": splits.eval}.items():
         if rows is not None:
             _show_counts(key, rows, "pairs" if config.task == "dpo" else "examples")
+    if splits.train.has_images:
+        settings = splits.renderer.prompting.image_kwargs
+        changes = f"its own settings but for {json.dumps(settings)}" if settings else "its own settings"
+        console.print(printable(f"Images: the model's processor bounds their size, with {changes} (model.image_kwargs)."))
     if not config.samples:
         _show_packing(config, splits.train)
     show_choices(read.choices)
 
 
 def _sft_text(example: Any, tokenizer: Any) -> Text:
-    text = Text()
-    for is_target, run in groupby(zip(example.is_target, example.tokens, strict=True), key=lambda pair: pair[0]):
-        ids = [int(token) for _, token in run]
-        piece = printable(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
-        text.append(f"[[{piece}]]" if is_target else piece, style="green" if is_target else "dim")
-    return text
+    return _marked_text(Tokens(example.tokens, example.images), example.is_target, tokenizer)
 
 
 def _prompt_text(prompt: Any, tokenizer: Any) -> Text:
     columns = "".join(f"\nFor rewards, {name}: {value!r:.200}" for name, value in prompt.columns.items())
-    return Text.assemble((printable(tokenizer.decode(prompt.tokens)), "dim"), printable(columns))
+    return _marked_text(Tokens(prompt.tokens), [False] * len(prompt.tokens), tokenizer).append(printable(columns))
+
+
+def _marked_text(tokens: Tokens, targets: Sequence[bool], tokenizer: Any) -> Text:
+    """A few words stand for all of an image's tokens."""
+    text, start = Text(), 0
+    for span in (*tokens.images, None):
+        own = slice(start, span and span.start)
+        for is_target, run in groupby(zip(targets[own], tokens[own], strict=True), key=lambda pair: pair[0]):
+            ids = [token for _, token in run]
+            piece = printable(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
+            text.append(f"[[{piece}]]" if is_target else piece, style="green" if is_target else "dim")
+        if span:
+            image, start = span.image, span.stop
+            name = image.source.name if isinstance(image.source, Path) and image.source.stem != image.digest else "image"
+            text.append(printable(f"({name}, {image.width}x{image.height}, {span.length:,} tokens)"), style="cyan")
+    return text
 
 
 def _show_lengths(rows: Dataset[Any], noun: str) -> None:

@@ -317,7 +317,8 @@ class Adapter(Policy):
         if (stored.quantize == "nf4" and model.quantize != "nf4") or stored.quantize_experts > model.quantize_experts:
             log.warning("The adapter was fitted to an NF4 base, and this engine's is not. See model.quantize.")
         has_own_tokens = model.new_tokens != shared.model.new_tokens
-        if not has_own_tokens and (model.chat_template or not (stored.chat_template or stored.chat_template_kwargs)):
+        has_own_template = not model.chat_template and (stored.chat_template or stored.chat_template_kwargs)
+        if not (has_own_tokens or has_own_template or stored.image_kwargs):
             return
         self._renderer = Renderer.of(stored, model, load_tokenizer(model) if has_own_tokens else copy(shared.tokenizer))
         if self._renderer.prompting.chat_template != shared.prompting.chat_template:

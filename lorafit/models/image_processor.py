@@ -59,6 +59,13 @@ def image_settings(model: ModelConfig, stored: Mapping[str, Any] | None = None) 
     return settings
 
 
+def most_pixels(model: ModelConfig) -> int:
+    """Returns the bound on an image's pixels, for a family that has one, without reading the processor's file."""
+    size = _with_pixels_as_size(model.image_kwargs).get("size")
+    stated = size.get("longest_edge") if isinstance(size, dict) else None
+    return stated if isinstance(stated, int) else MOST_PIXELS
+
+
 def _with_pixels_as_size(settings: Mapping[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in settings.items() if key not in SIZE_KEYS}
     edges = {edge: settings[key] for key, edge in SIZE_KEYS.items() if settings.get(key) is not None}

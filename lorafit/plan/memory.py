@@ -15,6 +15,7 @@ from lorafit.plan.gpus import GIB
 from lorafit.plan.plan import Plan
 from lorafit.plan.sampler import TRANSFORMERS_SEQUENCES, held_bytes, least_cache_bytes, most_sequences, sequence_bytes
 from lorafit.plan.teacher import placed_teacher, weight_bytes
+from lorafit.plan.tower import tower_bytes
 from lorafit.plan.weights import adapter_bytes, base_bytes, host_copy_bytes, one_adapter_bytes, stage_products
 
 # These are allowances, in GiB. Everything else is counted.
@@ -34,6 +35,7 @@ LABELS = {
     "adapter_and_optimizer": "adapter and optimizer",
     "activations": "activations",
     "logprob_chunk": "log-prob chunk",
+    "vision_tower": "vision tower",
     "teacher": "teacher",
     "sampler": "sampler",
     "kv_cache": "KV cache",
@@ -93,6 +95,9 @@ def training_phase(plan: Plan) -> Phase:
             "logprob_chunk": chunk / GIB,
             "reserve": _reserve(plan, peak / GIB),
         }
+        if plan.vision and stage == 0:  # it encodes before a pack's pass, beside only the packs that a pipeline holds
+            tower, is_idle = tower_bytes(plan), plan.layout.pipeline == 1
+            rows["vision_tower"] = (tower.weights + tower.features + max(tower.working - peak * is_idle, 0)) / GIB
         if teacher:  # it scores before the student's pass, so the two use the same room
             rows["teacher"] = (teacher.weights + teacher.adapter + max(teacher.working - peak, 0)) / GIB
         if plan.samples_beside and plan.sampler == "vllm":
@@ -106,7 +111,7 @@ def sampling_phase(plan: Plan) -> Phase | None:
     settings, shape = plan.settings, plan.sizes
     if not settings.samples or settings.rollout.servers or shape is None:
         return None
-    weights = held_bytes(plan, shape) / GIB
+    weights = (held_bytes(plan, shape) + tower_bytes(plan).weights) / GIB
     if plan.sampler == "transformers" or plan.gpu_memory is None:
         rows = _idle_trainer(plan, shape) if settings.rollout.colocate else {"reserve": VLLM_CONTEXT}
         together = min(TRANSFORMERS_SEQUENCES, math.ceil(plan.step_sequences / plan.layout.ranks))
@@ -166,6 +171,8 @@ def _idle_trainer(plan: Plan, shape: ModelShape) -> dict[str, float]:
         for stage, layers in enumerate(stage_products(plan, shape))
     ]
     rows = max(stages, key=lambda rows: sum(rows.values()))
+    if plan.vision:  # the towers stay on the GPU even while the base does not
+        rows["vision_tower"] = sum(tower_bytes(each).weights for each in (plan, plan.teacher) if each) / GIB
     if teacher := _teacher_bytes(plan, shape):
         rows["teacher"] = (teacher.weights * (not plan.offload_base) + teacher.adapter) / GIB
     return rows
@@ -188,7 +195,7 @@ def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
     activations, last = Activations(teacher, teacher.sizes), teacher.layout.pipeline - 1
     kinds = [layer for layers in stage_products(teacher, teacher.sizes) for layer, _ in groupby(layers)]
     held, gathered = weight_bytes(teacher)
-    return TeacherBytes(held, gathered + max(activations.peak([layer], last) for layer in kinds))
+    return TeacherBytes(held, gathered + sum(tower_bytes(teacher)) + max(activations.peak([each], last) for each in kinds))
 
 
 def _reserve(plan: Plan, changing: float) -> float:

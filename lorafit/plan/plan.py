@@ -7,6 +7,7 @@ from lorafit.adapters.spec import AdapterSpec, TableSite
 from lorafit.config.engine import EngineSettings, RecomputeConfig
 from lorafit.kernels.choice import CPU, candidates
 from lorafit.models.families.spec import ModelShape
+from lorafit.models.families.vision import Vision
 from lorafit.plan.gpus import NODE_GPUS, TYPICAL_CARD, Gpu, ranks_on_a_node
 from lorafit.plan.layout import Layout
 
@@ -38,6 +39,7 @@ class Plan:
     has_recurrent_layers: bool = False  # a lookalike does not show these
     spec: AdapterSpec | None = None  # the largest adapter; None without a shape
     surveyed_spec: AdapterSpec | None = None  # the same for a model with no shape, if it could be built
+    vision: Vision | None = None  # set if the run has images, so that memory is planned for the tower
     teacher: "Plan | None" = None  # a second model on the same ranks, which `placed_teacher` lays out
     teacher_spec: AdapterSpec | None = None  # a teacher that is an adapter on the same base
     reasons: tuple[str, ...] = ()  # what was chosen in place of the usual setting, and why

@@ -12,7 +12,7 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec, Projection, Table
 from lorafit.config.engine import EngineSettings, LoraConfig, ModelConfig, about_teacher, as_teachers
 from lorafit.errors import InputError
-from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, unknown_to_megatron
+from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, read_vision, takes_no_images, unknown_to_megatron
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
 from lorafit.models.vocabulary import needed_rows
@@ -27,6 +27,7 @@ from lorafit.plan.rollout import merges_lora, rollout_problems, rollout_warnings
 from lorafit.plan.sampler import state_blocks
 from lorafit.plan.search import choose, reasons
 from lorafit.plan.teacher import vocabulary_problems
+from lorafit.plan.tower import image_problems
 
 SURVEYED_EXCESS = 1.1  # the factor by which the estimate may overstate a model whose weights were counted
 
@@ -141,6 +142,7 @@ def _checked(plan: Plan, gpus: list[Gpu], surveyor: Surveyor | None) -> Plan:
     problems += recompute_problems(settings.recompute, plan.stage_layers)
     problems += tile_problems(plan)
     problems += model_problems(plan, config_json)
+    problems += image_problems(plan, config_json)
     if config_json:
         try:
             with about_teacher():
@@ -185,6 +187,8 @@ def _with_teacher(plan: Plan) -> Plan:
     if teacher.shape:  # an adapter with no sites keeps its weights from leaving room for one
         teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
     problems = [*model_problems(teacher, config_json), *vocabulary_problems(plan, teacher)]
+    if plan.vision and not teacher.vision:
+        problems.append(f"model.path: {takes_no_images(config_json)}. For a run on text, set data.images=false.")
     if stated.backend == "megatron":
         problems += layout_problems(own, plan.layout, teacher.sizes)
     if problems:
@@ -206,6 +210,7 @@ def _with_model(plan: Plan, config_json: dict[str, Any], loader: Loader) -> Plan
     if loader == "native" and not is_native(config_json):
         raise unknown_to_megatron(config_json)
     rows = needed_rows(plan.settings.model)
+    plan = replace(plan, vision=read_vision(config_json) if plan.settings.data.images else None)
     try:
         return replace(plan, loader=loader, shape=read_shape(config_json, plan.settings.backend).with_rows(rows))
     except InputError:

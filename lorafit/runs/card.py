@@ -24,6 +24,7 @@ from lorafit.config.changes import is_on_hub, public_name
 from lorafit.config.data import NO_DATA, Source
 from lorafit.config.engine import EngineSettings, ModelConfig
 from lorafit.config.schema import TASKS_OF_SECTION, Config
+from lorafit.models.families import read_vision
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import Manifest
 from lorafit.runs.folder import RunFolder
@@ -82,6 +83,7 @@ def model_card(
         here=HERE,
         has_tokenizer=prompting.chat_template is not None,
         continues_text=prompting.continues_text,
+        has_images=bool(config.data.images and read_vision(dict(config_json))),
         has_bos=prompting.bos_id is not None,
         auto="peft" in readers and ("AutoPeftModel" if form.wrapper else "AutoPeftModelForCausalLM"),
         trust=", trust_remote_code=True" * model.trust_remote_code,
@@ -100,7 +102,7 @@ def _front_matter(model: ModelConfig, recipe: Config | None, tag: str) -> str:
     sources = recipe.data.sources("train") if recipe else []
     fields = {
         "library_name": "peft",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if recipe and recipe.data.images else "text-generation",
         "base_model": is_on_hub(model.path) and model.path,  # the Hub refuses any other
         "tags": ["lora", "lorafit", tag],
         "datasets": list(dict.fromkeys(source.path for source in sources if is_on_hub(source.path))),

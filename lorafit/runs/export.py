@@ -22,6 +22,7 @@ from lorafit.config.schema import Config
 from lorafit.errors import RunError
 from lorafit.kernels import nf4
 from lorafit.models.files import WEIGHT_INDEX, WEIGHTS, model_folder, read_config, read_json, weight_files
+from lorafit.models.image_processor import write_processor
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import GENERATION_CONFIG, Tokenizer, copy_tokenizer, load_tokenizer
 from lorafit.models.weights import (
@@ -84,11 +85,12 @@ def export_adapter(
 
 
 def write_tokenizer(folder: Path, model: ModelConfig, tokenizer: Tokenizer | None, prompting: Prompting) -> None:
-    """Write the tokenizer, its template, and the base's generation config with the tokens that end a trained turn."""
+    """Write the tokenizer, its template, any image processor, and a generation config with the trained stop tokens."""
     if tokenizer is None or prompting.chat_template is None:
         return
     from transformers import GenerationConfig
 
+    write_processor(folder, model, prompting.image_kwargs)
     copy_tokenizer(tokenizer, model, folder, prompting.chat_template)
     try:
         generation = GenerationConfig.from_pretrained(model.path, revision=model.revision)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from lorafit.runs.score import LOSS, METRIC_OF_TASK, METRICS, REWARD, Best, Metr
 type Curve = list[tuple[float, float]]  # step and value
 
 SHOWN_ROLLOUTS = 5
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[\w+/=]+")
 
 WIDTH, HEIGHT = 400, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 386, 10, 196  # the edges of the plot
@@ -194,7 +196,7 @@ def report_page(paths: Sequence[Path]) -> str:
 def page_template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("lorafit.runs", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": _number, "duration": _duration, "spoken": _spoken}
+    environment.filters |= {"number": _number, "duration": _duration, "spoken": _spoken, "thumbnails": _thumbnails}
     return environment.get_template(name)
 
 
@@ -208,7 +210,17 @@ def _names(paths: Sequence[Path]) -> dict[Path, str]:
 def _spoken(message: dict[str, Any]) -> str:
     """Return a message's text, with its reasoning and its tool calls."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+    return "\n".join(filter(None, [message.get("reasoning_content"), _words(message["content"]), *calls]))
+
+
+def _words(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+
+
+def _thumbnails(line: dict[str, Any]) -> list[str]:
+    """A run folder may be a stranger's, so only a picture that is itself in the line is shown."""
+    images = line.get("images")
+    return [url for url in images if THUMBNAIL.fullmatch(str(url))] if isinstance(images, list) else []
 
 
 def _number(value: float) -> str:

@@ -29,8 +29,8 @@ from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint, find_checkpoi
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import require_base_of
 
-# The first two are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
-NOT_FROM_A_RUN = {"chat_template", "chat_template_kwargs", "trust_remote_code"}
+# The first three are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
+NOT_FROM_A_RUN = {"chat_template", "chat_template_kwargs", "image_kwargs", "trust_remote_code"}
 
 
 @dataclass(frozen=True)

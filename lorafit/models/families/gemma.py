@@ -150,6 +150,7 @@ def gemma3_vision(config_json: dict[str, Any]) -> Vision:
         modules=("vision_tower", "multi_modal_projector"),
         inputs=("pixel_values",),
         tower=Tower.of(fields, projector=projector, patches_per_token=patches // tokens, tokens=tokens),
+        fixed=("size", "do_resize", "do_pan_and_scan"),
         bidirectional="all",
         token_types="token_type_ids",
         margin="\n\n",
@@ -170,6 +171,7 @@ def gemma4_vision(config_json: dict[str, Any]) -> Vision:
         modules=("vision_tower", "embed_vision"),
         inputs=("pixel_values", "image_position_ids"),
         tower=Tower.of(fields, projector=projector, patches_per_token=merged, tokens=MOST_SOFT_TOKENS, gated=True),
+        fixed=("patch_size", "pooling_kernel_size", "do_resize"),
         bidirectional="sliding" if is_bidirectional else None,
         token_types="mm_token_type_ids",
     )

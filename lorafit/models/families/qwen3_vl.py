@@ -36,6 +36,7 @@ def qwen_vision(config_json: dict[str, Any], token: int, deepstack: int) -> Visi
         modules=("visual",),
         inputs=("pixel_values", "image_grid_thw"),
         tower=Tower(fields["depth"], width, fields["intermediate_size"], mergers + embeddings, merged, None),
+        fixed=("patch_size", "merge_size", "temporal_patch_size", "do_resize"),
         pixels_per_token=merged * patch,
         has_grid=True,
         deepstack=deepstack,

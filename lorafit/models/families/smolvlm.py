@@ -26,4 +26,5 @@ def smolvlm_vision(config_json: dict[str, Any]) -> Vision:
         modules=("vision_model", "connector"),
         inputs=("pixel_values", "pixel_attention_mask"),
         tower=Tower.of(fields, projector=projector, patches_per_token=merged, tokens=USUAL_TILES * patches // merged),
+        fixed=("max_image_size",),
     )

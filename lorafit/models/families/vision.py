@@ -34,6 +34,7 @@ class Vision:
     modules: tuple[str, ...]  # the tower and the projector, within the base model
     inputs: tuple[str, ...]  # what `get_image_features` takes of the processor's output
     tower: Tower
+    fixed: tuple[str, ...]  # the processor's settings that `model.image_kwargs` may not change
     pixels_per_token: int | None = None  # if an image keeps its size, up to a bound on its pixels
     has_grid: bool = False  # M-RoPE: an image's tokens have a row and a column
     deepstack: int = 0  # further sets of features, which are added after the first layers
