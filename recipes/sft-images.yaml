@@ -14,5 +14,5 @@ train:
   batch_size: 4
   eval_every: 24
 eval:
-  reward: exact
+  reward: exact_match
   max_new_tokens: 12

@@ -3,8 +3,8 @@
     python -m scripts.measure_images [--images 8] [--repeats 1]
 
 Both train LoRA of one rank on the decoder's projections, in fp32, at one batch size, with no gradient checkpointing.
-A time runs from a loaded decoder to the last step. So lorafit's includes reading the rows and loading its tower, and its
-caches start empty. The first losses show that both compute the same thing.
+A time runs from a loaded decoder to the last step. So lorafit's includes reading the rows and loading its tower, and
+its caches start empty. The first losses show that both compute the same thing.
 """
 
 import argparse

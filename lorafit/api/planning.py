@@ -15,6 +15,7 @@ from lorafit.config.schema import Config
 from lorafit.config.tasks import BUILT_IN_REWARDS
 from lorafit.engine.settings import survey_model
 from lorafit.errors import InputError
+from lorafit.models.families import takes_no_images
 from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
 from lorafit.plan.gpus import find_gpus, nproc_problems
 from lorafit.plan.plan import Plan
@@ -62,6 +63,10 @@ def plan_recipe(
         plan = make_plan(config.engine_settings(), ranks, gpu_memory, check_memory and not problems, **where)
     except InputError as error:
         raise InputError(*error.problems, *problems) from None
+    if plan.vision and plan.teacher and not plan.teacher.vision:
+        teacher = plan.teacher.settings.model
+        reason = takes_no_images(read_config(teacher.path, teacher.revision))
+        problems.append(f"distill.teacher: {reason}. If the run has no images, set data.images=false.")
     if problems:
         raise InputError(*problems)
     return replace(plan, warnings=(*plan.warnings, *_sampling_warnings(config))) if config.has_sampler else plan

@@ -19,6 +19,7 @@ from lorafit.data.dataset import Dataset
 from lorafit.data.preferences import Rated, count_labels
 from lorafit.data.statistics import length_histogram, packing_summary
 from lorafit.data.tokens import Tokens
+from lorafit.models.image import SUFFIXES
 
 BAR_WIDTH = 40
 
@@ -58,7 +59,7 @@ def inspect_data(
     if splits.train.has_images:
         settings = splits.renderer.prompting.image_kwargs
         changes = f"its own settings but for {json.dumps(settings)}" if settings else "its own settings"
-        console.print(printable(f"Images: the model's processor bounds their size, with {changes} (model.image_kwargs)."))
+        console.print(printable(f"Images: the processor bounds their size, with {changes} (model.image_kwargs)."))
     if not config.samples:
         _show_packing(config, splits.train)
     show_choices(read.choices)
@@ -77,14 +78,15 @@ def _marked_text(tokens: Tokens, targets: Sequence[bool], tokenizer: Any) -> Tex
     """A few words stand for all of an image's tokens."""
     text, start = Text(), 0
     for span in (*tokens.images, None):
-        own = slice(start, span and span.start)
+        own = slice(start, span.start if span else None)
         for is_target, run in groupby(zip(targets[own], tokens[own], strict=True), key=lambda pair: pair[0]):
             ids = [token for _, token in run]
             piece = printable(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
             text.append(f"[[{piece}]]" if is_target else piece, style="green" if is_target else "dim")
         if span:
             image, start = span.image, span.stop
-            name = image.source.name if isinstance(image.source, Path) and image.source.stem != image.digest else "image"
+            is_named = isinstance(image.source, Path) and image.source.suffix.lower() in SUFFIXES
+            name = Path(str(image.source)).name if is_named else "image"
             text.append(printable(f"({name}, {image.width}x{image.height}, {span.length:,} tokens)"), style="cyan")
     return text
 

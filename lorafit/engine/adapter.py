@@ -26,13 +26,15 @@ from lorafit.data.datum import MOST_TARGETS, Datum, token_ids
 from lorafit.data.prompts import render_prompt
 from lorafit.data.sft import render_row
 from lorafit.data.tokens import Tokens, images_in
-from lorafit.engine.arguments import Batch, check_count, check_number
+from lorafit.engine.arguments import Batch, check_count, check_images, check_number
 from lorafit.engine.losses import checked_options, linearized, named_loss
 from lorafit.engine.sampler import Sampler
 from lorafit.engine.session import LossResult, Session
 from lorafit.engine.settings import with_optimizer
 from lorafit.errors import InputError, RunError
 from lorafit.kernels.logprobs import Scoring
+from lorafit.models.families import read_vision
+from lorafit.models.files import read_config
 from lorafit.models.prompting import Prompting
 from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 from lorafit.plan.rollout import table_problem
@@ -181,6 +183,9 @@ class TeacherModel(Scorer):
         self._session = session
 
     def _call(self, batch: Batch, scoring: Scoring) -> Any:
+        if any(batch.images) and (teacher := self._session.plan.teacher):
+            model = teacher.settings.model
+            check_images(batch.data(), read_vision(read_config(model.path, model.revision)))
         return self._session.call("teacher_scores", batch, scoring)
 
 

@@ -195,7 +195,8 @@ def _teacher_bytes(plan: Plan, shape: ModelShape) -> TeacherBytes | None:
     activations, last = Activations(teacher, teacher.sizes), teacher.layout.pipeline - 1
     kinds = [layer for layers in stage_products(teacher, teacher.sizes) for layer, _ in groupby(layers)]
     held, gathered = weight_bytes(teacher)
-    return TeacherBytes(held, gathered + sum(tower_bytes(teacher)) + max(activations.peak([each], last) for each in kinds))
+    scoring = max(activations.peak([layer], last) for layer in kinds)
+    return TeacherBytes(held, gathered + sum(tower_bytes(teacher)) + scoring)
 
 
 def _reserve(plan: Plan, changing: float) -> float:

@@ -12,7 +12,14 @@ from lorafit.adapters.resolve import adapter_spec
 from lorafit.adapters.spec import AdapterSpec, Projection, Table
 from lorafit.config.engine import EngineSettings, LoraConfig, ModelConfig, about_teacher, as_teachers
 from lorafit.errors import InputError
-from lorafit.models.families import BRIDGE_MODULES, is_native, needs_fsdp2, read_shape, read_vision, takes_no_images, unknown_to_megatron
+from lorafit.models.families import (
+    BRIDGE_MODULES,
+    is_native,
+    needs_fsdp2,
+    read_shape,
+    read_vision,
+    unknown_to_megatron,
+)
 from lorafit.models.families.lookalike import has_recurrent_layers, rough_excess, rough_shape
 from lorafit.models.files import context_length, read_config, read_json
 from lorafit.models.vocabulary import needed_rows
@@ -187,8 +194,6 @@ def _with_teacher(plan: Plan) -> Plan:
     if teacher.shape:  # an adapter with no sites keeps its weights from leaving room for one
         teacher = replace(teacher, spec=AdapterSpec({}, rank=1, alpha=1))
     problems = [*model_problems(teacher, config_json), *vocabulary_problems(plan, teacher)]
-    if plan.vision and not teacher.vision:
-        problems.append(f"model.path: {takes_no_images(config_json)}. For a run on text, set data.images=false.")
     if stated.backend == "megatron":
         problems += layout_problems(own, plan.layout, teacher.sizes)
     if problems:

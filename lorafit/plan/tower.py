@@ -26,8 +26,8 @@ def tower_bytes(plan: Plan) -> TowerBytes:
     tokens = tower.tokens or most_pixels(plan.settings.model) // (vision.pixels_per_token or 1)
     for_a_patch = max(WIDTH_COPIES * tower.width, 4 * tower.width + (2 + tower.gated) * tower.mlp_width)
     features = FEATURE_COPIES * (1 + vision.deepstack) * plan.largest_pack * plan.sizes.hidden / plan.layout.context
-    values = tower.parameters, min(tokens, plan.settings.data.max_length) * tower.patches_per_token * for_a_patch, features
-    return TowerBytes(*(count * plan.value_bytes for count in values))
+    working = min(tokens, plan.settings.data.max_length) * tower.patches_per_token * for_a_patch
+    return TowerBytes(*(count * plan.value_bytes for count in (tower.parameters, working, features)))
 
 
 def image_problems(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:

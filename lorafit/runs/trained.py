@@ -29,8 +29,8 @@ from lorafit.runs.checkpoint import Checkpoint, DamagedCheckpoint, find_checkpoi
 from lorafit.runs.folder import RunFolder
 from lorafit.runs.resume import require_base_of
 
-# The first three are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
-NOT_FROM_A_RUN = {"chat_template", "chat_template_kwargs", "image_kwargs", "trust_remote_code"}
+# The first two are in the Prompting. A stored run may be a stranger's, so only the user turns on remote code.
+NOT_FROM_A_RUN = {"chat_template", "chat_template_kwargs", "trust_remote_code"}
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _from_folder(folder: Path, overrides: Sequence[str]) -> Trained:
         stored = stored.but(chat_template=saved_template(folder) or stored.chat_template)
     else:
         stored = Prompting.read(folder)
-        settings = stored.model_dump(include={"revision", "quantize", "quantize_experts"})
+        settings = stored.model_dump(include={"revision", "image_kwargs", "quantize", "quantize_experts"})
         settings["path"] = peft.get("base_model_name_or_path")
     model = _with_overrides(settings, overrides)
     base = _base_folder(model, checkpoint)
