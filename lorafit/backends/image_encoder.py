@@ -46,7 +46,6 @@ class ImageEncoder:
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, weights: Weights | None = None) -> None:
         self.folder, self.dtype, self.device, self._weights = folder, dtype, device, weights
-        self.encoded = 0  # how many images the tower has run on
         self._processor = cache(lambda settings: load_image_processor(folder, json.loads(settings)))
         self._lock = threading.RLock()
 
@@ -114,7 +113,6 @@ class ImageEncoder:
         if self.vision.has_grid:
             given |= self._grid_inputs(inputs["image_grid_thw"])
         output = self._tower.get_image_features(**given | {"pixel_values": given["pixel_values"].to(self.dtype)})
-        self.encoded += 1
         sets = [output.pooler_output, *(output.deepstack_features if self.vision.deepstack else ())]
         return torch.stack([torch.cat([part.flatten(0, -2) for part in _parts(each)]) for each in sets], dim=1)
 

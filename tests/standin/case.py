@@ -41,6 +41,10 @@ class Case:
     offloads_base: bool = False  # before each step, and merges meanwhile, as for a sampler on the same GPU
     plants: tuple[str, ...] = ()  # functions of planted.py
 
+    @property
+    def has_images(self):
+        return any("@" in batch for batch in self.batches)
+
 
 class RecordedRows(list):
     """A batch that a real run trained on. `loss` has the arguments of `bind`, and `scoring` the Trainer's options."""

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from tests.models import FAMILIES, SIZES
 
 SHAPES = Path(__file__).parent.parent / "shapes"
+QWEN_PROCESSOR = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
+QWEN_PROCESSOR["size"] = {"shortest_edge": 256**2, "longest_edge": 4096**2}
 
 
 def model_config(model, **changes):
@@ -24,9 +26,9 @@ def model_config(model, **changes):
     return AutoConfig.for_model(model_type, **SIZES | features | changes)
 
 
-def checkpoint_shapes(config):
+def checkpoint_shapes(config, with_tower=False):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+        model = (AutoModelForImageTextToText if with_tower else AutoModelForCausalLM).from_config(config)
     shapes = {name: tensor.shape for name, tensor in revert_weight_conversion(model, model.state_dict()).items()}
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         for name in [name for name in shapes if len(shapes[name]) == 3]:

@@ -1,6 +1,8 @@
 """All that the stand-in knows of lorafit."""
 
+import os
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -10,12 +12,15 @@ import lorafit.backends.megatron.trainer  # noqa: F401  (both are imported befor
 from lorafit.adapters.resolve import adapter_spec
 from lorafit.api.planning import plan_recipe
 from lorafit.backends.build import load_base
+from lorafit.backends.feature_cache import LIMIT_VARIABLE
+from lorafit.backends.image_encoder import ImageEncoder
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
 from lorafit.engine.losses import bind
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
+from lorafit.plan.tower import tower_bytes
 from lorafit.world import World
 from tests.standin.case import RecordedRows, Step
 from tests.standin.device import CUDA
@@ -37,6 +42,7 @@ class AmongPeers(World):
 def build_step(case, device, folder, weights):
     """A function that trains on one batch, as `lorafit sft` would on this card; and the plan's `Outcome.estimate`."""
     defaults = [f"{key}={value}" for key, value in DEFAULTS.items() if f"{key}=" not in case.settings]
+    defaults += ["data.images=true"] * case.has_images
     config = load_config(None, [f"model.path={folder}", f"data.train={__file__}", *defaults, *case.settings.split()])
     plan = plan_recipe(config, case.ranks, gpu=case.card, check_memory=False)
     if case.checks_kernels:
@@ -49,6 +55,9 @@ def build_step(case, device, folder, weights):
     spec = adapter_spec(config.lora, trainer.projections, trainer.tables, config.model)
     adapter = trainer.add_adapter(spec, config.optimizer)
 
+    if case.has_images:
+        os.environ[LIMIT_VARIABLE] = "0"  # there are no values to keep, so the tower runs in every step
+        trainer.images = ImageEncoder(Path(folder), trainer.dtype, CUDA, weights)
     run_packs = trainer.run_packs
 
     def run_packs_with_answers(packs, *args, **kwargs):
@@ -70,7 +79,9 @@ def build_step(case, device, folder, weights):
 
     trainer.run_packs = run_packs_with_answers
     rows = {name: gib * GIB for name, gib in training_phase(plan).rows.items()}
-    return step, (rows["base_weights"] + rows["adapter_and_optimizer"], rows["activations"] + rows["logprob_chunk"])
+    tower, for_images = tower_bytes(plan).weights, rows.get("vision_tower", 0)
+    held = rows["base_weights"] + rows["adapter_and_optimizer"] + tower
+    return step, (held, rows["activations"] + rows["logprob_chunk"] + for_images - tower)
 
 
 def _answer(device, plan, pack_tokens, tensor, place):

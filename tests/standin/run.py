@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import importlib
+import json
 import logging
 import tempfile
 import traceback
@@ -20,7 +21,7 @@ from tests.standin.case import CARDS, Outcome, Step
 from tests.standin.compiler import replace_launchers, take_compilations
 from tests.standin.device import CUDA, Device
 from tests.standin.driver import join_ranks, replace_driver
-from tests.standin.models import checkpoint_shapes, model_config
+from tests.standin.models import QWEN_PROCESSOR, checkpoint_shapes, model_config
 
 LATE_IMPORTS = (
     "transformers.models.auto.processing_auto",
@@ -62,15 +63,17 @@ def run_case(case):
 
 def _train(case, device, layers, batches):
     config = model_config(case.model, num_hidden_layers=layers, **case.changes)
-    shapes, steps = checkpoint_shapes(config), []
+    shapes, steps = checkpoint_shapes(config, case.has_images), []
     with tempfile.TemporaryDirectory() as folder, device:
         config.save_pretrained(folder)
         Path(folder, "model.safetensors").touch()  # looked for, and not read
+        if case.has_images:
+            Path(folder, "preprocessor_config.json").write_text(json.dumps(QWEN_PROCESSOR))
         weights = [(name, torch.empty(shape, dtype=torch.bfloat16, device=CUDA)) for name, shape in shapes.items()]
         train, estimate = product.build_step(case, device, folder, weights)
         del weights
         for text in batches:
-            rows = read_batch(text, config.get_text_config().vocab_size)
+            rows = read_batch(text, config.get_text_config().vocab_size, getattr(config, "image_token_id", None))
             device.step = Step(text, tokens=sum(len(tokens) for tokens, _ in rows))
             gc.collect()
             held = device.memory.peak = device.memory.live

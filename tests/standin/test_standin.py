@@ -22,6 +22,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 FEW = HYBRID | {"num_experts": 8, "num_experts_per_tok": 2}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
 FULLEST = ("50+1100,1500,30,2", "200:1", "forest1", "4096")  # the last is what the memory plan is for
+WITH_IMAGES = ("640x480@60,35&256x256@20", "1024x1024@3071")
 MEMORY_ERROR = 0.1
 
 
@@ -46,6 +47,7 @@ REAL = {
     "gpt-oss-120b": compiled("gpt-oss-120b", "recompute.granularity=full", card="A100", batches=FULLEST),
     "gemma-4-26B-A4B": compiled("gemma-4-26B-A4B", FSDP2, changes=WINDOWED, batches=FULLEST),
     "Qwen3.5-27B, tensor": eager("Qwen3.5-27B", "parallel.tensor=8", ranks=8, changes=HYBRID, batches=FULLEST),
+    "Qwen3.5-27B, images": eager("Qwen3.5-27B", changes=HYBRID, batches=WITH_IMAGES),
     "gpt-oss-20b": eager("gpt-oss-20b", batches=FULLEST),
     "Qwen3-8B, tables": eager("Qwen3-8B", TABLES, batches=FULLEST[::3]),
 }
