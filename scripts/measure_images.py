@@ -69,9 +69,7 @@ def time_trl(rows: list[dict], scratch: str) -> tuple[float, float]:
 
 
 def time_lorafit(rows: list[dict], scratch: str) -> tuple[float, float]:
-    from huggingface_hub import constants
-
-    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = scratch
+    os.environ["HF_ASSETS_CACHE"] = scratch  # where the rank keeps the features
     model = {"path": MODEL, "dtype": "float32", "image_kwargs": IMAGE_KWARGS}
     with lorafit.Engine(model, nproc=1, recompute={"granularity": "none"}) as engine:
         adapter, losses = engine.adapter(rank=RANK), []

@@ -77,7 +77,12 @@ def _gemma3(_family):
     images = transformers.Gemma3ImageProcessor(size={"height": 48, "width": 48})
     outer = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
     processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=9)
-    return processor, WINDOWED, TOWER | {"image_size": 48, "patch_size": 8}, outer | {"mm_tokens_per_image": 9}
+    return (
+        processor,
+        WINDOWED,
+        TOWER | {"image_size": 48, "patch_size": 8, "vision_use_head": False},
+        outer | {"mm_tokens_per_image": 9},
+    )
 
 
 def _gemma4(_family):

@@ -20,9 +20,9 @@ from lorafit.errors import InputError, RunError
 from lorafit.models.image import Image
 from lorafit.rl.dialogue import completion_texts
 from lorafit.runs.trained import Trained
+from lorafit.sampling.decoder import Decoder
 from lorafit.sampling.protocol import Completion, Request
 from lorafit.sampling.transformers_model import load_standalone
-from lorafit.sampling.transformers_sampler import Decoder
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 LONGEST_TOKEN = 128  # characters; a prompt with more for each token of the context is refused without tokenising it

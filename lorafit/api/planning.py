@@ -103,7 +103,10 @@ def _sampling_problems(config: Config, is_elsewhere: bool) -> Iterator[str]:
     if (grpo.overlong_tokens or 0) > rollout.max_new_tokens:
         yield f"grpo.overlong_tokens: must be at most rollout.max_new_tokens, which is {rollout.max_new_tokens}."
     if rollout.overlap and grpo.steps_per_rollout > 1:
-        yield "rollout.overlap: with grpo.steps_per_rollout above 1, samples would be over a step stale. Choose one."
+        yield (
+            "rollout.overlap: it already trains on samples of earlier steps, so it does not go with "
+            "grpo.steps_per_rollout above 1. Choose one."
+        )
 
 
 def _missing_definition(name: str) -> Iterator[str]:
@@ -131,9 +134,8 @@ def _sampling_warnings(config: Config) -> Iterator[str]:
     if not grpo.is_interactive:
         for key in grpo.changed_from_default("max_turns", "tool_timeout", "concurrent_episodes"):
             yield f"grpo.{key} has no effect without grpo.tools or grpo.environment."
-    if config.rollout.overlap and grpo.tis_cap is None:
-        yield "grpo.tis_cap: with it null, nothing corrects for the stale samples of rollout.overlap."
-    if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high):
+    clips_stale_samples = config.rollout.overlap and grpo.tis_cap is None
+    if grpo.steps_per_rollout == 1 and (grpo.clip_low or grpo.clip_high) and not clips_stale_samples:
         yield "grpo.clip_low and clip_high have no effect with grpo.steps_per_rollout=1, where every ratio is 1."
 
 

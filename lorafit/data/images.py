@@ -40,8 +40,6 @@ class ImageReader:
 
     def read(self, source: Any) -> Image:
         """Raises BadRow unless all of the image decodes."""
-        if self.refusal:
-            raise UnfitModel(f"the row has an image, and {self.refusal}")
         while isinstance(source, dict):
             source = next((source[key] for key in SOURCE_KEYS if not is_blank(source.get(key))), None)
         if source is None or (isinstance(source, str) and not source.strip()):

@@ -148,7 +148,9 @@ class Plan:
         is_dense = shape is not None and shape.experts is None and shape.delta_net is None
         is_plain = self.recompute.granularity == "none" and not (settings.lora.dropout or settings.model.quantize)
         is_plain &= not self.trains_embedding
-        return is_dense and is_plain and layout.data == layout.ranks and not self.samples_beside
+        # The transformers sampler's thread may use CUDA during a recording, even on a GPU of its own.
+        is_alone = not self.samples_beside and not (settings.samples and self.sampler == "transformers")
+        return is_dense and is_plain and layout.data == layout.ranks and is_alone
 
     @property
     def runs_fla(self) -> bool:

@@ -130,7 +130,7 @@ def assumptions(plan: Plan, more_packages: Sequence[str] = ()) -> Iterator[str]:
 
 
 def _own_gpus(ranks: int, own: int) -> str:
-    line = f"Node 0 has {ranks + own} GPUs: {ranks} for the trainer, and {own} more for vLLM."
+    line = f"Node 0 has {ranks + own} GPUs: {ranks} for the trainer, and {own} more for the sampler."
     if own < NODE_GPUS < ranks + own:
         return f"{line} On a node of {NODE_GPUS}, give --nproc {NODE_GPUS - own}."
     return line

@@ -220,7 +220,8 @@ def step_time(plan: Plan, workload: Workload) -> StepTime:
 
 
 def step_seconds(settings: EngineSettings, training: float, sampling: float | None) -> float:
-    return max(training, sampling or 0) if settings.rollout.overlap else training + (sampling or 0)
+    runs_beside = settings.rollout.overlap and not settings.rollout.colocate
+    return max(training, sampling or 0) if runs_beside else training + (sampling or 0)
 
 
 def training_seconds(step: StepTime) -> float:

@@ -32,7 +32,7 @@ SMALL = {"qwen3_5": "{max_pixels: 6144}", "idefics3": "{do_image_splitting: fals
 @pytest.fixture
 def assets(tmp_path, monkeypatch):
     """An empty cache."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return tmp_path / "assets/lorafit/images"
 
 

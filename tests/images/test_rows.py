@@ -187,7 +187,7 @@ def test_rows_that_differ_only_in_their_pictures_are_different_rows(load, tmp_pa
 
 
 def test_a_row_is_never_cut_inside_an_image(load):
-    turns = [TAGGED, REPLY | {"content": "<think>\nA\n</think>\n\nB"}, {"role": "tool", "content": "<image>"}, REPLY]
+    turns = [TAGGED, REPLY, {"role": "tool", "content": "<image>"}, REPLY]
     row = {"images": ["a.png", "b.png"], "messages": turns}
     second = load([row]).train[0].images[1]
     [cut] = load([row], max_length=second.start + 3).train
@@ -340,5 +340,5 @@ def test_another_family_is_refused_by_name_before_its_weights_are_asked_for(tmp_
     (tmp_path / "rows.jsonl").write_text(json.dumps(SHAPES[shape]))
     config = Config(model={"path": str(model)}, data={"train": str(tmp_path / "rows.jsonl"), "skip_bad_rows": True})
     for download in (True, False):  # The folder has no weights, so asking for them would give another message.
-        with pytest.raises(InputError, match="line 1: .*cannot train a model of type mllama on images"):
+        with pytest.raises(InputError, match=r"line 1: .*cannot train a model of type mllama on images"):
             RowReader(download=download).read(config)

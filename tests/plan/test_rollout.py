@@ -46,7 +46,7 @@ def plan(recipe, words, ranks=1):
         ("rollout.merge_lora=false lora.dora=true", "lora.dora: .*rollout.merge_lora=true"),
         ("grpo.group_size=1", "grpo.group_size: .*2 or more"),
         ("lora.dropout=0.1", "lora.dropout: .*Set it to 0"),
-        ("rollout.colocate=false rollout.overlap=true grpo.steps_per_rollout=2", "over a step stale"),
+        ("rollout.colocate=false rollout.overlap=true grpo.steps_per_rollout=2", "Choose one"),
         ("rollout.gpus=2", "rollout.gpus: a colocated"),
         ("rollout.max_new_tokens=2048", "no room for a prompt"),
         ("rollout.vllm_args.enable-lora=true", "rollout.vllm_args.enable_lora: lorafit sets this"),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from lorafit.data.columns import Columns
+from lorafit.data.images import UnfitModel
 from lorafit.data.row import BadRow
 from lorafit.models.image import Image
 
@@ -50,9 +51,11 @@ def as_parts(message: Message, part: Callable[[Image], dict[str, Any]] = lambda 
 def with_images(row: Columns, messages: Sequence[Message]) -> list[Message]:
     """Puts the row's column of images in their places, and reads every image. Raises BadRow if the counts differ."""
     messages, column = list(messages), row.images()
-    if column is None and not any("images" in message for message in messages):
+    if column is None and not images_of(messages):
         return messages
-    if column is not None and not any("images" in message for message in messages):
+    if row.reader.refusal:
+        raise UnfitModel(f"the row has an image, and {row.reader.refusal}")
+    if column is not None and not images_of(messages):
         messages = _with_places(messages, len(column))
     waiting, places = iter(column or ()), sum(source is None for source in images_of(messages))
     # Some data sets have each image both in its part and in the column.
