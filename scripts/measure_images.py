@@ -15,6 +15,7 @@ import time
 from itertools import batched
 from pathlib import Path
 
+import numpy as np
 import torch
 from datasets import Dataset, Image
 from peft import LoraConfig
@@ -76,8 +77,10 @@ def time_lorafit(rows: list[dict], scratch: str) -> tuple[float, float]:
         began = time.perf_counter()
         data = [datum for row in rows for datum in engine.render(row)]
         for batch in [*batched(data, BATCH)] * EPOCHS:
-            targets = sum(datum.target_count for datum in batch)
-            adapter.forward_backward([lorafit.Datum(d.tokens, d.weights / targets, images=d.images) for d in batch])
+            weights = [np.append(datum.weights[:-1], 1) for datum in batch]  # TRL also trains the last line break
+            targets = sum(each.sum() for each in weights)
+            pairs = zip(batch, weights, strict=True)
+            adapter.forward_backward([lorafit.Datum(d.tokens, own / targets, images=d.images) for d, own in pairs])
             losses.append(adapter.step(LR).loss)
         return time.perf_counter() - began, losses[0]
 
