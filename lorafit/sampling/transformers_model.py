@@ -19,15 +19,17 @@ from transformers import AutoConfig
 from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
 from lorafit.adapters.merge import merge_block
-from lorafit.adapters.spec import AdapterSpec, Projection, Site
+from lorafit.adapters.spec import AdapterSpec, Projection, Site, TableSite
 from lorafit.backends.build import nf4_projections
 from lorafit.backends.frozen import Nf4Weight
+from lorafit.backends.tables import embedding_scale
 from lorafit.config.engine import ModelConfig
 from lorafit.errors import InputError
 from lorafit.kernels import nf4
 from lorafit.models.files import read_config
-from lorafit.models.sources import Sources, model_class
-from lorafit.models.weights import base_tensors, expert_view, is_quantized, stack_name
+from lorafit.models.sources import Sources, grow_config, model_class
+from lorafit.models.vocabulary import needed_rows
+from lorafit.models.weights import GrownTensor, base_tensors, expert_view, is_quantized, stack_name
 from lorafit.plan.gpus import GIB
 
 type Tensors = Iterable[tuple[str, Tensor]]
@@ -48,10 +50,13 @@ class LoadedAdapter:
 class TransformersModel:
     """It starts on the CPU. FP8 and MXFP4 weights are expanded, so that an adapter can be added to them."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, model: ModelConfig) -> None:
         with _without_bars():
-            self.module = _load(folder, dtype, trust_remote_code).requires_grad_(False)
-        self._names = _model_names(self.module, folder)
+            self.module = _load(folder, dtype, model.trust_remote_code).requires_grad_(False)
+        sources = Sources(self.module, base_tensors(folder))
+        self._names, self._tables = _model_names(self.module, sources), sources.tables
+        if (rows := needed_rows(model)) > self._tables[0].rows:
+            self._grow(rows)
         self._projections: dict[str, Projection] = {}  # all that were loaded so far, by the name of the weight
         self._hooks: dict[str, RemovableHandle] = {}
         self._in_use: dict[LoadedAdapter, Tensor | None] = {}  # each adapter's rows of the batch; None is all of them
@@ -69,6 +74,10 @@ class TransformersModel:
                 name = self.layer_name(site.projection)
                 layer = self.module.get_submodule(name)
                 loaded.updates[name] = _adding(layer, site, a, b, tensors.get(site.magnitude_name))
+        names = {layer: name for name, layer in self.module.named_modules()} if spec.tables else {}
+        for each, layer in zip(spec.tables, self._table_layers, strict=False):
+            if each.is_changed:
+                loaded.updates[names[layer]] = _changing_table(layer, each, tensors)
         return loaded
 
     def use(self, adapters: Sequence[LoadedAdapter], for_good: bool = False) -> None:
@@ -78,7 +87,9 @@ class TransformersModel:
             rows.setdefault(adapter, []).append(row)
         for adapter in rows.keys() - self._in_use.keys():
             for name in adapter.updates.keys() - self._hooks.keys():
-                self._hooks[name] = self.module.get_submodule(name).register_forward_hook(partial(self._adapt, name))
+                # On the embedding, it comes before the hook that puts images' features in place.
+                layer, adapt = self.module.get_submodule(name), partial(self._adapt, name)
+                self._hooks[name] = layer.register_forward_hook(adapt, prepend=True)
         if (with_experts := next((each for each in rows if each.experts), None)) is not self._merged:
             self._merge_experts(with_experts, for_good)
         device = self.module.device
@@ -115,8 +126,28 @@ class TransformersModel:
         """Overwrite weights by their names in the checkpoint. Projections of earlier calls are remembered."""
         self._projections |= {f"{projection.module}.weight": projection for projection in projections}
         for name, tensor in weights:
-            projection = self._projections.get(name)
-            (self.weight(projection) if projection else self.module.get_parameter(self._names[name])).copy_(tensor)
+            self._own_weight(name).copy_(tensor)
+
+    def _own_weight(self, name: str) -> Tensor:
+        """A head that is sent weights of its own is no longer tied to the embedding."""
+        if projection := self._projections.get(name):
+            return self.weight(projection)
+        embedding, head = self._table_layers
+        if not self._tables[1].holds(name):
+            return embedding.weight if self._tables[0].holds(name) else self.module.get_parameter(self._names[name])
+        if head.weight is embedding.weight:
+            head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+        return head.weight
+
+    @property
+    def _table_layers(self) -> tuple[Any, Any]:
+        return self.module.get_input_embeddings(), self.module.get_output_embeddings()
+
+    def _grow(self, rows: int) -> None:
+        """Add the rows that the trainer adds."""
+        for parameter in {parameter for layer in self._table_layers for parameter in layer.parameters()}:
+            parameter.data = GrownTensor(parameter.data, rows)[:]
+        grow_config(self.module.config, rows)
 
     def weight(self, projection: Projection) -> Tensor:
         """Returns a view of shape [out, in]."""
@@ -171,9 +202,28 @@ def _adding(layer: Any, site: Site, a: Tensor, b: Tensor, magnitude: Tensor | No
     return update
 
 
-def _model_names(model: Any, folder: Path) -> dict[str, str]:
+def _changing_table(layer: Any, site: TableSite, tensors: dict[str, Tensor]) -> Update:
+    """Returns what turns the output of the base's embedding or head into the adapter's."""
+    weight, tokens = layer.weight, torch.tensor(site.tokens, dtype=torch.int64, device=layer.weight.device)
+    names = site.a_name, site.b_name, site.rows_name, site.saved_name
+    a, b, rows, saved = (tensors.get(name, weight[:0]).to(weight) for name in names)
+    scale = embedding_scale(layer)
+
+    def embed(ids: Tensor, output: Tensor) -> Tensor:
+        change = b[ids] @ a * site.scale if site.rank else 0
+        change = change + (ids[..., None] == tokens).to(rows) @ rows if site.tokens else change
+        return (saved[ids] * scale if site.is_saved else output) + change * scale
+
+    def head(x: Tensor, output: Tensor) -> Tensor:
+        output = torch.nn.functional.linear(x, saved, layer.bias) if site.is_saved else output
+        output = output.add_(x @ a.T @ b.T, alpha=site.scale) if site.rank else output
+        return output.index_add_(-1, tokens, x @ rows.T) if site.tokens else output
+
+    return head if site.table.is_head else embed
+
+
+def _model_names(model: Any, sources: Sources) -> dict[str, str]:
     """Maps each of the checkpoint's tensors to the model's parameter that holds it."""
-    sources = Sources(model, base_tensors(folder))
     names = {f"{sources.module_name(module)}.weight": f"{module}.weight" for module, _ in model.named_modules()}
     stacks = {key: name for name, key in sources.renamed.items() if ".experts." in key}
     return stacks | names | {key: name for name, parts in sources.converted.items() for key, _ in parts}
@@ -209,7 +259,7 @@ def load_standalone(model: ModelConfig, folder: Path) -> TransformersModel:
             f"{model.path} takes {size / GIB:.1f} GiB, and there is room for {room / GIB:.1f} "
             f"{'on the GPUs' if gpus else 'in memory'}.{advice}"
         )
-    loaded, device = TransformersModel(folder, dtype, model.trust_remote_code), torch.device("cuda" if gpus else "cpu")
+    loaded, device = TransformersModel(folder, dtype, model), torch.device("cuda" if gpus else "cpu")
     for projection in quantized:
         if projection.is_expert:  # transformers runs a layer's experts from one plain tensor
             weight = loaded.weight(projection)

@@ -31,7 +31,7 @@ class TransformersSampler:
         self.device = world.device if self._colocate else _own_device(world)
         self.needs: Extent = "modules" if plan.merge_lora else "adapter"
         self.base_needs: Extent | None = "modules" if plan.quantizes_base else None
-        self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.settings.model.trust_remote_code)
+        self._base = TransformersModel(folder, getattr(torch, plan.dtype), plan.settings.model)
         self.model = self._base.module
         images = ImageEncoder.shared(folder, getattr(torch, plan.dtype), self.device)
         self.decoder = Decoder(self.model, load_tokenizer(plan.settings.model), images, self._use)

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lorafit.adapters.merge import merge_table, table_site
 from lorafit.adapters.spec import Projection
 from lorafit.backends.adapter import AdapterState
 from lorafit.backends.trainer import Trainer
 from lorafit.errors import RunError
 from lorafit.models.files import model_folder
-from lorafit.models.weights import STACKS, Sliceable, base_tensors, expert_view, in_buckets, stack_name
+from lorafit.models.weights import STACKS, Sliceable, base_tensors, expert_view, in_buckets, stack_name, with_own_tables
 from lorafit.plan.plan import Plan
 from lorafit.world import World
 
@@ -101,18 +102,24 @@ class WeightSource:
         self.plan, self.world = plan, world
         self._last_merged: set[str] = set()
         self._kept: dict[str, Tensor] = {}
+        self._is_untied = plan.unties and plan.sampler == "vllm"  # whether the sampler has a tied model's head apart
 
     def parts(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
         """Yields a sync's tensors. All ranks must exhaust it together. Only rank 0's parts hold tensors."""
         if extent == "adapter":
             yield list(adapter.tensors())
             return
+        self._is_untied |= adapter.spec.unties
+        self._open_checkpoint(trainer)
         adapted = {self._holder(site.projection) for site in adapter.spec.sites.values()}
+        if any(site.is_changed for site in adapter.spec.tables):
+            adapted |= {name for name in self._checkpoint if table_site(adapter.spec, name)}
         yield from self._merged(trainer, adapter, extent, adapted | self._last_merged)
         self._last_merged = adapted
 
     def base_parts(self, trainer: Trainer, zero: AdapterState, extent: Extent) -> Iterator[Part]:
         """Yields every projection of a quantised base. `zero` is an adapter that changes nothing."""
+        self._open_checkpoint(trainer)
         return self._merged(trainer, zero, extent, set(map(self._holder, trainer.projections)))
 
     def _merged(self, trainer: Trainer, adapter: AdapterState, extent: Extent, changed: set[str]) -> Iterator[Part]:
@@ -121,7 +128,15 @@ class WeightSource:
         given = [each for each in trainer.projections if everything or each.module in adapter.spec.sites]
         projections = {f"{each.module}.weight": each for each in given}
         wanted = self._wanted(extent, changed) if self.world.is_leader else []
-        unsent = _Unsent(wanted, set(map(self._holder, given)), self._unadapted)
+        table_tensors = adapter.table_tensors()
+
+        def read(name: str) -> Tensor:
+            """Rank 0 has the embedding and the head whole, so it merges them itself."""
+            if (site := table_site(adapter.spec, name)) is None or not site.is_changed:
+                return self._unadapted(name)
+            return merge_table(site, self._unadapted(name).to(self.world.device, trainer.dtype), table_tensors)
+
+        unsent = _Unsent(wanted, set(map(self._holder, given)), read)
         for layer in trainer.merged_tensors(adapter, everything):
             yield unsent.whole_blocks(self._as_stored([(projections[name], weight) for name, weight in layer.items()]))
         yield unsent.remainder()
@@ -158,8 +173,12 @@ class WeightSource:
             self._kept[name] = self._checkpoint[name][:].clone()  # a slice only maps the file
         return self._kept[name]
 
+    def _open_checkpoint(self, trainer: Trainer) -> None:
+        """Give the checkpoint the embedding and the head that the sampler has."""
+        self._checkpoint = dict(with_own_tables(self._stored.items(), trainer.tables, self._is_untied))
+
     @cached_property
-    def _checkpoint(self) -> dict[str, Sliceable]:
+    def _stored(self) -> dict[str, Sliceable]:
         model = self.plan.settings.model
         stored = dict(base_tensors(model_folder(model.path, model.revision)))
         is_headless = any(name.startswith("layers.") for name in stored)  # saved from the model inside the LM

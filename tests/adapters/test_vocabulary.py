@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from dataclasses import replace
 
 import pytest
 import torch
@@ -165,6 +166,23 @@ def test_untrained_names_the_end_of_turn_that_a_default_run_replaces(world, tmp_
     later = train_on(world, recipe, tmp_path / "later", f"lora.from_adapter={run}")
     for prompting in (Prompting.read(each / "adapter") for each in (run, later)):
         assert VOCAB in prompting.stop_ids and not (prompting.replaced or prompting.untrained)
+
+
+@pytest.mark.parametrize("merges", [True, False])
+def test_the_transformers_sampler_serves_each_adapter_and_then_the_base(world, tmp_path, merges):
+    """On a tied model: shared rows, then a head apart, then shared rows again."""
+    recipe, prompt = project(tmp_path, TIED), [1, VOCAB, 20, VOCAB + 1]
+    plan = plan_for(recipe, tmp_path / "run", WORDS)
+    with open_engine(world, replace(plan, merge_lora=merges)) as engine:
+        rows, apart = engine.adapter(rank=2), engine.adapter(rank=2, target_modules="lm_head,embed_tokens")
+        for adapter in (rows, apart):
+            adapter.forward_backward(random_batch(vocab=VOCAB + 2, lengths=[60] * 4))
+            adapter.step(0.1)
+        for policy in (rows, apart, rows, engine.base):
+            [group] = policy.sample([prompt], n=4, max_tokens=6, stop=[])
+            data = [Datum(prompt + each.tokens, [0] * len(prompt) + [1] * len(each.tokens)) for each in group]
+            sampled = [value for each in group for value in each.logprobs]
+            assert torch.cat(policy.logprobs(data)).tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def save_theirs(folder, base, added=(), rows=None, saves="auto", **settings):

@@ -6,7 +6,7 @@ import torch
 from lorafit.sampling.vllm import managed_server
 from tests.engines import plan_for
 from tests.grpo import BF16_KL_LIMIT, VLLM_DTYPE, VLLM_KL_LIMIT, check_follows_updates, make_project, open_policy
-from tests.models import save_tiny_model
+from tests.models import VOCAB, save_tiny_model
 from tests.published import save_published
 
 pytestmark = pytest.mark.vllm
@@ -49,6 +49,16 @@ def test_vllm_samples_as_far_as_yarn_stretches_the_positions(follows_updates, tm
         tmp_path / "base", "qwen2", hidden_size=128, max_position_embeddings=64, use_sliding_window=False
     )
     follows_updates(base, VLLM_KL_LIMIT, f"model.dtype={VLLM_DTYPE}")
+
+
+@pytest.mark.parametrize(("spare", "merges", "colocates"), [(0, True, True), (0, True, False), (4, False, True)])
+def test_a_tied_models_head_embedding_and_new_tokens_reach_vllm(follows_updates, tmp_path, spare, merges, colocates):
+    """Merged, vLLM gets a head of its own, and more rows."""
+    base = save_tiny_model(tmp_path / "base", "qwen3", vocab_size=VOCAB + spare)
+    settings = [f"rollout.merge_lora={merges}", f"rollout.colocate={colocates}", "model.new_tokens=[<a>,<b>]"]
+    follows_updates(
+        base, VLLM_KL_LIMIT, f"model.dtype={VLLM_DTYPE}", "lora.target_modules=lm_head,embed_tokens", *settings
+    )
 
 
 # The CPU build runs a delta net in bf16 alone. These models have a vision tower, but no image processor for it.

@@ -14,6 +14,7 @@ from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import read_config
 from lorafit.plan.plan import Plan
+from lorafit.plan.rollout import reshapes_tables
 from lorafit.sampling.vllm.client import Server, ServerRefusal, post_all
 from lorafit.sampling.vllm.restore import Undo, restored_afterwards
 from lorafit.sampling.vllm.sync import AdapterSync, Files, MergedSync, Nccl, Sync, Transport
@@ -25,11 +26,11 @@ FOR_ADAPTERS = "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 
 
 def join_servers(plan: Plan, world: World, stack: ExitStack) -> tuple[list[Server], Sync]:
-    settings, rollout = plan.settings, plan.settings.rollout
+    rollout = plan.settings.rollout
     servers = [stack.enter_context(closing(Server(url, rollout.timeout))) for url in rollout.servers]
     if _merges(plan, servers):
         return servers, _merged_sync(plan, world, servers, stack)
-    return servers, _adapter_sync(settings, world, servers, stack)
+    return servers, _adapter_sync(plan, world, servers, stack)
 
 
 def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
@@ -41,19 +42,36 @@ def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
     serves_teacher = settings.teacher is not None and settings.teacher.path in settings.rollout.servers
     is_shared = serves_teacher or any(map(_takes_adapters, servers))
     if plan.merge_lora and is_shared:
-        reason = "its quantised base" if plan.quantizes_base else "its kind of adapter (DoRA, or a rank above 512)"
+        reason = "its quantised base" if plan.quantizes_base else "an adapter that vLLM takes only merged"
         raise InputError(
             f"rollout.merge_lora: for {reason}, this run must overwrite the base of the servers at rollout.server_url, "
             "which serve others too. Set it to true to allow that; the base is put back at the end."
         )
-    return not (is_shared or is_quantized)
+    return not (is_shared or is_quantized or reshapes_tables(plan))
 
 
-def _adapter_sync(settings: EngineSettings, world: World, servers: Sequence[Server], stack: ExitStack) -> AdapterSync:
+def _require_table_layers(server: Server) -> None:
+    """A server with LoRA on its head refuses `prompt_logprobs`, and nothing else shows whether it has that."""
+    try:
+        server.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 1, "prompt_logprobs": 0})
+    except ServerRefusal as error:
+        if error.status == 400:
+            return
+        raise
+    raise InputError(
+        f"rollout.server_url: {server.url} would leave out the adapter's part in the embedding and the LM head. "
+        "Start it with --enable-lora-embedding-modules."
+    )
+
+
+def _adapter_sync(plan: Plan, world: World, servers: Sequence[Server], stack: ExitStack) -> AdapterSync:
+    settings = plan.settings
     for server in servers:
         if not _takes_adapters(server):
             raise InputError(f"rollout.server_url: to take an adapter, {server.url} must be started {FOR_ADAPTERS}.")
         _check_sampling(server, settings)
+        if plan.table_sites:
+            _require_table_layers(server)
     folder = stack.enter_context(_sync_folder(settings))
     undos = [Undo(server.url, server.timeout, adapter_folder=str(folder)) for server in servers]
     stack.enter_context(restored_afterwards(undos))

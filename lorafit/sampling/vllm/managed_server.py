@@ -13,15 +13,17 @@ import httpx
 import torch
 
 from lorafit.adapters.peft_config import ExportLayout
+from lorafit.adapters.tables import table_overrides
 from lorafit.config.engine import EngineSettings
 from lorafit.errors import InputError
 from lorafit.models.families import read_vision
 from lorafit.models.files import context_length, read_config
 from lorafit.models.image_processor import image_settings
 from lorafit.models.prompting import Prompting
+from lorafit.models.tokenizer import load_tokenizer
 from lorafit.plan.memory import vllm_sequence_limit, vllm_share
 from lorafit.plan.plan import Plan
-from lorafit.plan.rollout import served_adapter, vllm_executable
+from lorafit.plan.rollout import reshapes_tables, served_adapter, vllm_executable
 from lorafit.sampling.protocol import MOST_TOP_LOGPROBS
 from lorafit.sampling.vllm.client import Server, VllmProcess, free_port
 from lorafit.sampling.vllm.sync import AdapterSync, Ipc, MergedSync, Nccl, SharedMemory, Sync, Transport
@@ -55,10 +57,10 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
         "colocated" if rollout.colocate else "not colocated",
         f"merged weights go by {ROUTES[backend]}" if plan.merge_lora else "the adapter goes by shared memory",
     )
-    servers: list[Server] = []
+    servers, tokenizer = list[Server](), _own_tokenizer(plan, stack)
     for devices in _engine_devices(plan, world):
         url, address = _address(rollout.vllm_args, devices[0] // plan.rollout_tensor, stack)
-        options = serve_options(plan, world.device, backend) | address
+        options = tokenizer | serve_options(plan, world.device, backend) | address
         log_file = Path(plan.settings.output_dir, "logs", f"vllm-{world.rank + len(servers)}.log")
         process = VllmProcess(executable, model, options, _variables(plan, world.device, backend, devices), log_file)
         stack.enter_context(closing(process))
@@ -67,7 +69,7 @@ def start_servers(plan: Plan, world: World, model: Path, stack: ExitStack) -> tu
         server.wait_until_ready()
     transport, sleeps = _transport(backend, servers, world, plan.rollout_tensor, stack), rollout.colocate
     if plan.merge_lora:
-        has_base = not plan.quantizes_base
+        has_base = not (plan.quantizes_base or reshapes_tables(plan))
         return servers, MergedSync(servers, transport, world, sleeps, layerwise=not sleeps, has_base=has_base)
     form, base_transport = ExportLayout.of(read_config(str(model)), "vllm"), transport if plan.quantizes_base else None
     return servers, AdapterSync(servers, world, form, folder=None, base_transport=base_transport)
@@ -78,7 +80,7 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
     options: dict[str, Any] = {
         "dtype": plan.dtype,
         "max_model_len": settings.data.max_length,
-        "hf_overrides": _stretched_positions(plan),
+        "hf_overrides": _config_overrides(plan) or None,
         "tensor_parallel_size": plan.rollout_tensor,
         "logprobs_mode": "processed_logprobs",  # at the sampling temperature
         "enable_scale_out": True,  # the routes that take and give tokens, and abort a request
@@ -96,7 +98,10 @@ def serve_options(plan: Plan, device: torch.device, backend: Backend) -> dict[st
     if plan.merge_lora or plan.quantizes_base:
         options["weight_transfer_config"] = {"backend": backend}
         options["worker_extension_cls"] = "lorafit_transfer.Extension" if backend == "lorafit_files" else None
+    if plan.merge_lora and reshapes_tables(plan):
+        options["load_format"] = "dummy"  # the checkpoint no longer fits, and the first sync sends every weight
     if not plan.merge_lora:
+        options["enable_lora_embedding_modules"] = bool(plan.table_sites) or None
         adapter = served_adapter(settings, plan.spec)
         options |= {"enable_lora": True, "max_lora_rank": adapter.slot_rank, "max_loras": adapter.slots}
         options["max_expert_lora_rank"] = adapter.expert_rank if plan.sizes and plan.sizes.experts else None
@@ -112,14 +117,30 @@ def _image_options(settings: EngineSettings) -> dict[str, Any]:
     return {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": image_settings(model, stored)}
 
 
-def _stretched_positions(plan: Plan) -> dict[str, Any] | None:
-    """vLLM takes max_position_embeddings to include YaRN's stretch, though users add YaRN and leave that as it was."""
+def _config_overrides(plan: Plan) -> dict[str, Any]:
     config_json = read_config(plan.settings.model.path, plan.settings.model.revision)
+    tables = table_overrides(plan.adapter, config_json) if plan.adapter and plan.merge_lora else {}
+    if not (positions := _stretched_positions(plan, config_json)):
+        return tables
+    if not config_json.get("text_config"):
+        return tables | positions
+    return tables | {"text_config": tables.get("text_config", {}) | positions}
+
+
+def _own_tokenizer(plan: Plan, stack: ExitStack) -> dict[str, Any]:
+    """vLLM searches its own decoding for the stop strings, so it needs the new tokens."""
+    if not (plan.settings.model.new_tokens and (tokenizer := load_tokenizer(plan.settings.model))):
+        return {}
+    tokenizer.save_pretrained(folder := stack.enter_context(TemporaryDirectory(prefix="lorafit-")))
+    return {"tokenizer": folder}
+
+
+def _stretched_positions(plan: Plan, config_json: dict[str, Any]) -> dict[str, Any]:
+    """vLLM takes max_position_embeddings to include YaRN's stretch, though users add YaRN and leave that as it was."""
     stated = (config_json.get("text_config") or config_json).get("max_position_embeddings")
     if not (stated and stated < plan.settings.data.max_length <= (context := context_length(config_json))):
-        return None
-    override = {"max_position_embeddings": context}
-    return {"text_config": override} if config_json.get("text_config") else override
+        return {}
+    return {"max_position_embeddings": context}
 
 
 def _require_updatable(plan: Plan, device: torch.device) -> None:
