@@ -123,7 +123,7 @@ def test_a_new_token_starts_from_its_old_pieces_and_the_reference_has_it_too(wor
 
 def test_a_run_with_new_tokens_resumes_and_is_compared_with_one_without(world, tmp_path):
     recipe, held_out = project(tmp_path, TIED), f"data.eval={tmp_path}/eval.jsonl"
-    settings = [WORDS, held_out, "lora.target_modules=all-linear,lm_head", "train.steps=20", "optimizer.lr=0.03"]
+    settings = [WORDS, held_out, "lora.target_modules=all-linear,lm_head", "train.steps=20", "optimizer.lr=0.004"]
     whole = train_on(world, recipe, tmp_path / "whole", *settings)
     steps = iter([False] * 3)
     parted = train_on(world, recipe, tmp_path / "parted", *settings, told_to_stop=lambda: next(steps, True))
@@ -206,7 +206,7 @@ BY_MODULE = {"rank_pattern": {"k_proj": 2, "layers.1.mlp.up_proj": 6}, "alpha_pa
 THEIRS = {
     "lora on both": {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
     "lora, tying ensured": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_rslora": True},
-    "lora on a grown head": {"target_modules": ["lm_head"], **GROWN},
+    "lora, grown": {"target_modules": ["lm_head", "embed_tokens"], **GROWN},
     "ranks and alphas": {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "gate_proj", "lm_head"]}
     | BY_MODULE,
     "rows": {"trainable_token_indices": [7, 3]},
