@@ -16,6 +16,7 @@ from lorafit.cli.doctor import doctor
 from lorafit.cli.evaluate import evaluate
 from lorafit.cli.inspect_data import inspect_data
 from lorafit.cli.recipes import import_config, recipes, validate_config
+from lorafit.cli.server import server
 from lorafit.cli.train import training_command
 from lorafit.cli.trained import export_adapter, report
 from lorafit.engine.launch.signals import Interrupted
@@ -86,6 +87,7 @@ app.command("import-config")(import_config)
 app.command("report")(report)
 app.command("chat")(chat)
 app.command("eval")(evaluate)
+app.command("server")(server)
 app.command("recipes")(recipes)
 app.command("doctor")(doctor)
 app.command("benchmark")(benchmark)

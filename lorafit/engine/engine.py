@@ -11,6 +11,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from lorafit.adapters.spec import AdapterSpec
 from lorafit.adapters.tables import with_tokens_of
 from lorafit.config.engine import LoraConfig, about_teacher
@@ -21,6 +23,7 @@ from lorafit.data.datum import Datum
 from lorafit.engine.adapter import Adapter, Policy, TeacherModel
 from lorafit.engine.launch.commands import Failure
 from lorafit.engine.launch.launcher import Launcher
+from lorafit.engine.losses import named_loss, value_of
 from lorafit.engine.session import Session
 from lorafit.engine.settings import adapter_settings, engine_plan, largest_adapter
 from lorafit.errors import InputError, RunError
@@ -89,7 +92,7 @@ class Engine:
             raise
         with ExitStack() as on_error:
             on_error.push(self)
-            self._session.load()
+            self.start()
             on_error.pop_all()
 
     @property
@@ -132,6 +135,11 @@ class Engine:
         return self.renderer.prompting.stop_ids
 
     @property
+    def vocabulary(self) -> int:
+        """How many token ids the model has."""
+        return self._session.vocabulary
+
+    @property
     def base(self) -> Policy:
         """The model with no adapter."""
         return Policy(self._session, self.plan.settings)
@@ -147,6 +155,18 @@ class Engine:
         with about_teacher():
             own = settings.model_copy(update={"lora": LoraConfig(from_adapter=settings.teacher.path)})
             return Adapter.new(self._session, own, frozen=True)
+
+    def start(self) -> None:
+        """Load the base now, if that has not happened yet."""
+        self._session.load()
+
+    def check(self, data: Sequence[Datum]) -> None:
+        """Raise the InputError that scoring or training on `data` would."""
+        self._session.batch(data)
+
+    def loss(self, data: Sequence[Datum], logprobs: Sequence[Tensor], loss: str, **options: Any) -> float:
+        """The value of a named loss at the `logprobs` that a policy gave for `data`. It runs in this process."""
+        return value_of(named_loss(loss), self._session.batch(data), logprobs, options)
 
     def render(self, row: Mapping[str, Any], **settings: Any) -> list[Datum]:
         """Turns a row of any SFT shape into Datums, with weight 1 on the tokens that SFT would train.

@@ -6,13 +6,13 @@ share of the loss and of each metric; the shares are summed over micro-batches a
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, TypeAdapter, ValidationError
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -24,13 +24,17 @@ from lorafit.errors import InputError
 from lorafit.world import World
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
+TRUSTED_RATIOS = (0.5, 5.0)  # a token whose ratio lies outside is too far off the policy to learn from
 
+# No ratio reaches the cap, and torch refuses a bound that float32 cannot hold.
+Bound = Annotated[NonNegativeFloat, AfterValidator(lambda bound: min(bound, 1e30))]
 type LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 type Loss = Callable[..., LossAndMetrics]
 
 
-def cross_entropy(targets: Targets, weights: Tensor) -> LossAndMetrics:
-    return -(weights * targets.logprobs).sum(), {}
+def cross_entropy(targets: Targets, weights: Tensor, mask: Tensor | None = None) -> LossAndMetrics:
+    """`mask` multiplies the weights, and a target whose mask is 0 is still scored."""
+    return -((weights if mask is None else weights * mask) * targets.logprobs).sum(), {}
 
 
 def linearized(targets: Targets, gradient: Tensor, *, value: float, metrics: Mapping[str, float]) -> LossAndMetrics:
@@ -86,6 +90,85 @@ def policy(
         losses = losses + kl_coef * (metrics["kl"] if kl_cap is None else metrics["kl"].clamp(max=kl_cap))
     shares = {name: values.detach().sum() / targets.batch_tokens for name, values in metrics.items()}
     return (losses * (weights if mask is None else weights * mask)).sum(), shares
+
+
+# The next six have the formulas and the options' names that Tinker publishes. Their ratio is to the sampler.
+
+
+def importance_sampling(targets: Targets, weights: Tensor, advantage: Tensor, sampled: Tensor) -> LossAndMetrics:
+    return -(weights * advantage * _bounded(targets.logprobs - sampled).exp()).sum(), {}
+
+
+def ppo(
+    targets: Targets,
+    weights: Tensor,
+    advantage: Tensor,
+    sampled: Tensor,
+    *,
+    clip_low_threshold: Bound = 0.8,
+    clip_high_threshold: Bound = 1.2,
+) -> LossAndMetrics:
+    return _clipped(targets.logprobs - sampled, weights, advantage, clip_low_threshold, clip_high_threshold), {}
+
+
+def gspo(
+    targets: Targets,
+    weights: Tensor,
+    advantage: Tensor,
+    sampled: Tensor,
+    mask: Tensor,  # the targets over which a sequence's ratio is taken
+    *,
+    clip_low_threshold: Bound = 0.9997,
+    clip_high_threshold: Bound = 1.0004,
+) -> LossAndMetrics:
+    logprobs, counted = targets.logprobs, (mask != 0).float()
+    share = _sequence_mean(counted, targets)
+    mean = _sequence_mean(counted * (logprobs.detach() - sampled), targets) / share.where(share > 0, 1)
+    return _clipped(
+        mean + (logprobs - logprobs.detach()), weights, advantage, clip_low_threshold, clip_high_threshold
+    ), {}
+
+
+def cispo(
+    targets: Targets,
+    weights: Tensor,
+    advantage: Tensor,
+    sampled: Tensor,
+    *,
+    clip_low_threshold: Bound = 0.0,
+    clip_high_threshold: Bound = 4.0,
+) -> LossAndMetrics:
+    ratios = _bounded(targets.logprobs.detach() - sampled).exp().clamp(clip_low_threshold, clip_high_threshold)
+    return -(weights * advantage * ratios * targets.logprobs).sum(), {}
+
+
+def dro(
+    targets: Targets, weights: Tensor, advantage: Tensor, sampled: Tensor, *, beta: NonNegativeFloat = 0.05
+) -> LossAndMetrics:
+    return (weights * (beta / 2 * (targets.logprobs - sampled) ** 2 - advantage * targets.logprobs)).sum(), {}
+
+
+def masked_importance_sampling(
+    targets: Targets,
+    weights: Tensor,
+    advantage: Tensor,
+    sampled: Tensor,
+    mask: Tensor,  # the targets that were sampled
+    *,
+    kl_coeff: NonNegativeFloat = 0.01,
+    kl_estimator: Literal["k1", "k3"] = "k1",
+) -> LossAndMetrics:
+    """This has the KL term of Tinker's `stable_reinforce`, whose policy term is not published."""
+    log_ratio = targets.logprobs - sampled
+    ratios = _bounded(log_ratio).exp()
+    kept = ratios.where((ratios >= TRUSTED_RATIOS[0]) & (ratios <= TRUSTED_RATIOS[1]), 0)
+    kl = -log_ratio if kl_estimator == "k1" else _k3(log_ratio)
+    return (weights * mask * (kl_coeff * kl - kept * advantage)).sum(), {}
+
+
+def _clipped(log_ratio: Tensor, weights: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
+    ratios = _bounded(log_ratio).exp()
+    return -(weights * torch.minimum(ratios * advantage, ratios.clamp(low, high) * advantage)).sum()
 
 
 def _sequence_mean(values: Tensor, targets: Targets) -> Tensor:
@@ -164,7 +247,10 @@ def check_pairs(batch: Batch, options: Mapping[str, Any]) -> None:
         raise InputError(f"label_smoothing: is for the variant sigmoid, not {options['variant']}")
 
 
-LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "policy": policy, "dpo": dpo}
+LOSSES: dict[str, Loss] = {
+    loss.__name__: loss
+    for loss in (cross_entropy, policy, dpo, importance_sampling, ppo, gspo, cispo, dro, masked_importance_sampling)
+}
 
 
 def named_loss(name: str) -> Loss:
@@ -193,6 +279,11 @@ def checked_options(loss: Loss, batch: Batch, options: Mapping[str, Any]) -> dic
             checked[option] = types[option].validate_python(value)
         except ValidationError as error:
             raise InputError(f"{option}: {error.errors()[0]['msg']}, not {value!r}") from None
+    bounds = {key: parameter.default for key, parameter in inspect.signature(loss).parameters.items()} | checked
+    if bounds.get("clip_low_threshold", 0) > bounds.get("clip_high_threshold", 0):
+        raise InputError(
+            "clip_low_threshold: is above clip_high_threshold; both are bounds on the ratio, such as 0.8 and 1.2"
+        )
     if loss is dpo:
         check_pairs(batch, checked)
     return checked
@@ -211,6 +302,16 @@ def bind(loss: Loss, inputs: Mapping[str, Floats], options: Mapping[str, Any], d
         return value, metrics
 
     return loss_fn
+
+
+def value_of(loss: Loss, batch: Batch, logprobs: Sequence[Tensor], options: Mapping[str, Any]) -> float:
+    """The loss of a whole batch, from each Datum's log-probs."""
+    loss_fn = bind(loss, batch.inputs, checked_options(loss, batch, options), torch.device("cpu"))
+    sequence = torch.repeat_interleave(torch.tensor([len(each) for each in logprobs]))
+    targets = Targets(
+        torch.cat(list(logprobs)), None, sequence, torch.arange(len(sequence)), len(sequence), len(logprobs)
+    )
+    return loss_fn(targets)[0].item()
 
 
 class Recorder:

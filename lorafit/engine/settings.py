@@ -23,7 +23,7 @@ from lorafit.plan.planner import Survey, make_plan
 WHOLE_SECTIONS = ("backend", "parallel", "recompute", "megatron", "rollout")
 KEYS_OF_SECTION = {
     "train": list(StepSettings.model_fields),
-    "data": ["packing"],
+    "data": ["packing", "images"],
     "optimizer": list(AdamSettings.model_fields),
     "teacher": list(TeacherSettings.model_fields),
 }
@@ -46,10 +46,19 @@ def engine_plan(
     scratch: Path,
     sections: Mapping[str, Any],
 ) -> Plan:
-    """Plan for the most that the engine may be asked to do. It samples if there is a `rollout` section."""
-    max_length = check_count("max_length", max_length, least=2)
     nproc = None if nproc is None else check_count("nproc", nproc)
-    if problems := [*_misplaced(sections), *nproc_problems(nproc)]:
+    if problems := list(nproc_problems(nproc)):
+        raise InputError(*problems)
+    settings = engine_settings(model, max_length, lora, scratch, sections)
+    return make_plan(settings, nproc, check_memory=check_memory, surveyor=survey_model)
+
+
+def engine_settings(
+    model: Any, max_length: int, lora: Mapping[str, Any], output: Path, sections: Mapping[str, Any]
+) -> EngineSettings:
+    """Settings for the most that the engine may be asked to do. It samples if there is a `rollout` section."""
+    max_length = check_count("max_length", max_length, least=2)
+    if problems := list(_misplaced(sections)):
         raise InputError(*problems)
     samples = sections.get("rollout") is not None
     group_size = USUAL_GROUP if samples else 1
@@ -59,9 +68,9 @@ def engine_plan(
         "model": _named(model),
         "teacher": _named(sections.get("teacher")),
         "lora": lora,
-        "data": _over({"max_length": max_length}, sections.get("data")),
+        "data": _over({"max_length": max_length, "images": True}, sections.get("data")),
         "rollout": _over({"max_new_tokens": max_new_tokens}, sections.get("rollout")),
-        "output_dir": scratch,
+        "output_dir": output,
         "usage": Usage(
             step_sequences=AMPLE_BATCH * group_size,
             samples=samples,
@@ -70,7 +79,7 @@ def engine_plan(
             probe_tokens=max_length,
         ),
     }
-    return make_plan(validated(EngineSettings, keywords), nproc, check_memory=check_memory, surveyor=survey_model)
+    return validated(EngineSettings, keywords)
 
 
 def adapter_settings(inherited: EngineSettings, lora: Any, optimizer: Any, seed: int | None) -> EngineSettings:

@@ -1,0 +1,1 @@
+"""A server for the Tinker SDK, on the public Engine."""
