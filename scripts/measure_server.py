@@ -1,6 +1,6 @@
-"""Measures what `lorafit server` adds to a training step: the Tinker SDK on loopback, against an Engine in this process.
+"""Measures what `lorafit server` adds to a training step: the SDK on loopback, against an Engine in this process.
 
-usage: $(scripts/cookbook_env.sh) -m scripts.measure_server [--model M] [--rows N] [--length N] [--steps N] [KEY=VALUE]...
+usage: $(scripts/cookbook_env.sh) -m scripts.measure_server [OPTION]... [KEY=VALUE]...
 
 Both train the same adapter on the same tokens, by the same plan, and take turns. Both hold the model at once.
 The server must score prompts too, which `--prompt` shows the cost of: the Engine then skips that share of each row.

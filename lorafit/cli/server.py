@@ -62,7 +62,7 @@ def server(
     def ready(url: str, key: str | None) -> None:
         limits = launcher.plan.settings
         lines = [
-            f"Serving {settings.name}: sequences of up to {limits.data.max_length:,} tokens, sampled by {plan.sampler}.",
+            f"Serving {settings.name}: {limits.data.max_length:,} tokens a sequence, sampled by {plan.sampler}.",
             f"Memory holds {limits.usage.adapters} adapters of rank {limits.lora.rank}; more wait on disk.",
             f"Checkpoints go to {folder.path}. Ctrl-C saves the open adapters, and stops.\n",
             f"export TINKER_BASE_URL={shlex.quote(url)}",

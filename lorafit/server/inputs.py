@@ -113,7 +113,8 @@ def read_requests(
     max_tokens = params.max_tokens or longest - len(prompt)
     if len(prompt) + max_tokens > longest:
         raise InputError(
-            f"max_tokens: {max_tokens:,} after a prompt of {len(prompt):,} is over the server's data.max_length, {longest:,}"
+            f"max_tokens: {max_tokens:,} after a prompt of {len(prompt):,} is over the server's "
+            f"data.max_length, {longest:,}"
         )
     if count * max_tokens * (1 + top_logprobs) > MAX_TARGETS:
         raise InputError(f"num_samples: one request may ask for {MAX_TARGETS:,} log-probs; send these in several")

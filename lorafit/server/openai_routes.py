@@ -90,10 +90,13 @@ async def chat(service: Serving, request: Request) -> Response:
     engine, wanted = service.engine, await asyncio.to_thread(_parse, ChatRequest, await request.body())
     prompt, parser = await asyncio.to_thread(_rendered, engine, wanted)
     sample, served = await _sampled(service, wanted, prompt), engine.tokenizer.decode(prompt)
-    calls_so_far, choices = sum(message.role == "tool" for message in wanted.messages), []
+    calls_so_far = sum(message.role == "tool" for message in wanted.messages)
+    choices: list[Json] = []
     for completion in sample.completions:
         reply = parser.parse(served, _text(engine, sample, completion), calls_so_far, completion.truncated)
-        message = {key: reply.message[key] for key in ("role", "content", "reasoning_content") if key in reply.message}
+        message = {
+            key: value for key, value in reply.message.items() if key in ("role", "content", "reasoning_content")
+        }
         choices.append({"delta" if wanted.stream else "message": message})
         if reply.calls:
             message["tool_calls"] = [_as_openai(call, index) for index, call in enumerate(reply.calls)]

@@ -35,12 +35,14 @@ def sample_output(sample: Sample) -> bytes:
         )
         if k := sample.requests[0].top_logprobs:
             rows = [[*row, *[(0, EMPTY_LOGPROB)] * (k - len(row))] for row in completion.top_logprobs]
-            sequence.topk_sampled_logprobs.CopyFrom(_top_k(*np.array(rows).transpose(2, 0, 1), len(rows)))
+            tokens, logprobs = np.array(rows).transpose(2, 0, 1)
+            sequence.topk_sampled_logprobs.CopyFrom(_top_k(tokens, logprobs, len(rows)))
     if sample.wants_logprobs:
         output.prompt_logprobs = _at_the_end(sample.prompt_logprobs, length, np.nan, np.float32)
     if sample.top_k:
         nothing = np.empty((0, sample.top_k))  # a prompt of one token has nothing to score
-        output.topk_prompt_logprobs.CopyFrom(_top_k(*(sample.prompt_top or (nothing, nothing)), length))
+        tokens, logprobs = sample.prompt_top or (nothing, nothing)
+        output.topk_prompt_logprobs.CopyFrom(_top_k(tokens, logprobs, length))
     return output.SerializeToString()
 
 

@@ -33,7 +33,10 @@ def test_an_image_is_trained_on_scored_and_sampled_from(tmp_path):
 
     server = Server(folder, tmp_path / "store", *SMALL, "rollout.colocate=false", "--nproc=1")
     with server, server.as_default(), tinker.ServiceClient() as service:
-        greedy, sampler = tinker.SamplingParams(max_tokens=1, temperature=0), service.create_sampling_client(base_model=server.model).result()
+        greedy, sampler = (
+            tinker.SamplingParams(max_tokens=1, temperature=0),
+            service.create_sampling_client(base_model=server.model).result(),
+        )
         response = sampler.sample(prompt(count), 1, greedy, include_prompt_logprobs=True).result()
         assert response.sequences[0].logprobs == pytest.approx([expected[-1].max().item()], abs=TOLERANCE)
         assert response.prompt_logprobs[-1] == pytest.approx(expected[-2, tokens[-1]].item(), abs=TOLERANCE)
