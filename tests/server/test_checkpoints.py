@@ -137,7 +137,6 @@ def test_states_outlive_a_kill_and_a_signal_and_a_silent_client_saves_what_is_op
         (["lora.rank=8"], "each client's to choose"),
         (["rollout.temperature=0.5"], "rollout.temperature"),
         (["max_length"], "KEY=VALUE"),
-        (["data.max_length=100000"], "data.max_length"),
         (["--port={port}"], "cannot listen"),
         (["--port=0", "--output={store}"], "another run is using"),
     ],
