@@ -97,6 +97,7 @@ def test_a_snapshot_stays_an_inflight_sampler_follows_and_the_oldest_unused_go(s
         prompt_logprobs(unused)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has retired `completions`, and Tinker has not
 def test_openais_client_chats_with_a_saved_sampler(server, saved):
     (path, peft), tokenizer = saved, AutoTokenizer.from_pretrained(server.model)
     client = openai.OpenAI(base_url=f"{server.url}/oai/api/v1", api_key=server.key, max_retries=0)

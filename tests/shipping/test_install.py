@@ -3,23 +3,30 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import tomllib
 import venv
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+import typer
 
+from lorafit.cli.main import app
 from lorafit.config.load import shipped
-from tests import grpo
-from tests.commands import adapter_of, invoke, make_project, read_metrics, train_here
+from tests import fork_server, grpo, preloaded
+from tests.commands import Launched, adapter_of, invoke, make_project, read_metrics
+from tests.server.launch import Server
 from tests.tokenizer import save_tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
+VERL = "python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=5\n"
 
 
 def run(*command, cwd):
@@ -70,7 +77,27 @@ def installed(wheel, tiny, tmp_path_factory):
     (project / "thumbs.csv").write_text("prompt,completion,label\n1+1,2,up\n2+2,5,down\n3+3,6,up\n4+4,9,down\n")
     (project / "reward.py").write_text(grpo.REWARD)
     save_tiny_tokenizer(shutil.copytree(tiny("qwen3"), project / "teacher"))
-    return SimpleNamespace(run=lambda *words: run(lorafit, *words, cwd=project), project=project)
+    (project / "verl.sh").write_text(VERL)
+    # A fork server of that environment does the slow imports once. It finds the tests, and not the checkout's lorafit.
+    (beside := tmp_path_factory.mktemp("tests")).joinpath("tests").symlink_to(ROOT / "tests")
+    with patch.object(fork_server, "ROOT", beside):
+        forks = fork_server.ForkServer.run(lorafit.with_name("python"), "tests.preloaded", preloaded.ENVIRONMENT)
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    options = {"cwd": project, "env": variables} | ({} if preloaded.IS_POSSIBLE else {"command": [lorafit]})
+
+    def start(kind, *words):
+        with patch.dict(preloaded._servers, {sys.executable: forks}):
+            return kind(*words, **options)
+
+    def run_forked(*words):
+        with start(Launched, *words) as launched:
+            return launched.finish()
+
+    run(
+        lorafit, "sft", "sums.yaml", "train.steps=2", "--nproc=1", "--output=trained", cwd=project
+    )  # with no fork server
+    assert f"at {lorafit.with_name('python')}" in run_forked("doctor")
+    return SimpleNamespace(start=start, run=run_forked, project=project)
 
 
 SAMPLING = ["rollout.engine=transformers", "rollout.max_new_tokens=8", "grpo.group_size=4"]
@@ -90,11 +117,44 @@ def test_the_installed_wheel_trains_from_another_folder(installed, task):
     assert any(tensor.any() for name, tensor in adapter_of(installed.project / task).items() if "lora_B" in name)
 
 
-def test_the_installed_wheel_chats_as_the_checkout_does(installed, world):
-    trained = train_here(world, installed.project / "sums.yaml", installed.project / "talks")
-    words = ["chat", str(trained), "--prompt=1+1", "--max-tokens=8"]
+def test_the_installed_wheel_chats_as_the_checkout_does(installed):
+    words = ["chat", str(installed.project / "trained"), "--prompt=1+1", "--max-tokens=8"]
     answer = invoke(*words).stdout.strip()
     assert answer and answer in installed.run(*words)
+
+
+# Each has its words, and something that it must print.
+OTHERS = {
+    "benchmark": (
+        "model --only=lorafit --work=long --tokens=64 --layers=1 --rounds=1 --batches=1",
+        r"long +lorafit +[1-9]",
+    ),
+    "eval": ("trained --data=eval.jsonl --nproc=1", r"loss"),
+    "export-adapter": ("trained --output=exported", r"exported"),
+    "import-config": ("verl.sh", r"group_size: 5"),
+    "inspect-data": ("sums.yaml", r"12 "),
+    "recipes": ("", r"sft-quickstart"),
+    "report": ("trained", r"report\.html"),
+    "validate-config": ("sums.yaml", r"valid"),
+}
+
+
+@pytest.mark.parametrize("command", OTHERS)
+def test_the_installed_wheel_runs_each_other_command(installed, command):
+    words, printed = OTHERS[command]
+    assert re.search(printed, installed.run(command, *words.split()))
+
+
+@pytest.mark.skipif(not find_spec("tinker"), reason="needs the server extra")
+def test_the_installed_wheel_serves(installed):
+    with installed.start(Server, "model", "served", "rollout.engine=transformers", "--nproc=1") as server:
+        assert server.http().get("get_server_capabilities").json()["supported_models"][0]["model_name"] == "model"
+        server.process.terminate()
+        server.finish(128 + signal.SIGTERM)
+
+
+def test_no_command_is_left_out():
+    assert {*TASKS, *OTHERS, "chat", "doctor", "server"} == set(typer.main.get_command(app).commands)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this copy is not a git repository")
