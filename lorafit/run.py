@@ -64,6 +64,7 @@ class Run:
         self.held_out: Sequence[Any] = data.eval.sample(config.eval.rows) if data.eval else ()
         self.shares_engine = shares_engine  # other runs of a sweep follow this one on the same engine
         self.step = self.position = 0  # the steps and the rows that have been taken
+        self.unfinished: list[int] = []  # the positions of rows that were taken, and that a resume must take again
         self.state: dict[str, Any] = {}  # the method's own plain JSON, which checkpoints keep
         self.grade: Callable[[Policy], Scores] | None = None  # with `eval.reward`, it scores a policy's answers
 
@@ -140,6 +141,7 @@ class Run:
             raise InputError("take_step: call it only while run.continues(), and not while run.evaluation_is_due")
         lr = learning_rate(self.config.optimizer, self.step + 1, self.steps)
         progress = _snapshot(self.state) | {"position": self.position}
+        progress |= {"unfinished": [*self.unfinished]} if self.unfinished else {}
         if not tokens:  # the optimizer takes a step with no gradient, so that its count stays the run's
             self.adapter.forward_backward([Datum([0, 0])], lambda logprobs: 0 * logprobs[0].sum())
         result = self.adapter.step(lr, self.config.optimizer.clip)
@@ -217,7 +219,7 @@ class Run:
         saved = checkpoint.manifest
         self.step, self._progress, self._start = saved.step, saved.progress, saved.start
         self.state = deepcopy(saved.progress)
-        self.position = self.state.pop("position", 0)
+        self.position, self.unfinished = self.state.pop("position", 0), self.state.pop("unfinished", [])
         self._changes = lasting_changes(checkpoint, self.config)
         if line := saved.pending_metrics:
             self._pending = {name: math.nan if value is None else value for name, value in line.items()}

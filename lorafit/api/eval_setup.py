@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafit.adapters.peft_config import serving_rank
+from lorafit.adapters.spec import AdapterSpec
 from lorafit.api.evaluate import EvalRequest, Evaluation, as_text, without
 from lorafit.api.planning import checked_plan, ranks_here
 from lorafit.api.rows import load_rows
@@ -28,6 +29,7 @@ from lorafit.engine.settings import largest_adapter
 from lorafit.errors import InputError, RunError
 from lorafit.models.files import context_length, read_config
 from lorafit.plan.plan import Plan
+from lorafit.plan.rollout import can_send_unmerged, served_adapter
 from lorafit.rl.environments import load_eval_prompts
 from lorafit.rl.teacher_tokens import check_vocabulary
 from lorafit.runs.answers import check_output
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_KEYS = re.compile(r"^rollout\.(?=(temperature|max_new_tokens)=)")
 OTHER_TASKS_COLUMN = re.compile(r"data\.columns\.\w+: has no effect")
+MODELS_AT_ONCE = 8
 MOST_GROUPS = 50  # values of the `by` column
 
 
@@ -114,7 +117,9 @@ def _read_rows(evaluation: Evaluation, targets: Sequence[Model]) -> None:
         needed = min(2 * prompts.longest + limit, context)  # Another template or tokenizer may lengthen a prompt.
         length = max(0 if is_bound else needed, config.data.max_length if config.data.states("max_length") else 0)
         config = config.changed(eval={"max_new_tokens": limit}, data={"max_length": length})
-    evaluation.config = config
+    sets = [evaluation.prompts, *(rows.eval for rows in evaluation.task_rows.values())]
+    has_images = config.data.images or any(rows.has_images for rows in sets if rows)
+    evaluation.config = config.changed(data={"images": has_images})
 
 
 def _source(targets: Sequence[Model], has_data: bool) -> Model:
@@ -244,4 +249,16 @@ def _plan(draft: Draft, base: Model, models: Sequence[Model], nproc: int | None)
     draft, ranks = ranks_here(replace(draft, config=config), nproc, nodes=1)
     plan = checked_plan(draft, ranks, check_memory=False).plan
     check_vocabulary(plan)
-    return plan
+    return _answering_together(plan, specs) if len(specs) > 1 and plan.settings.samples else plan
+
+
+def _answering_together(plan: Plan, specs: Sequence[AdapterSpec]) -> Plan:
+    """Adapters share the sampler's batches if they are sent unmerged, so `auto` does that where it can."""
+    has_experts = any(site.projection.is_expert for spec in specs for site in spec.sites.values())
+    are_plain = not (has_experts or any(spec.dora or spec.tables for spec in specs))
+    if plan.settings.rollout.merge_lora == "auto" and are_plain and can_send_unmerged(plan):
+        plan = replace(plan, merge_lora=False)
+    plan = plan.changed(usage={"adapters_at_once": min(len(specs) + 1, MODELS_AT_ONCE)})
+    if plan.merge_lora or plan.sampler != "vllm" or not plan.sizes:
+        return plan
+    return replace(plan, lora_slot_values=served_adapter(plan.settings, plan.spec).slot_values(plan.sizes))

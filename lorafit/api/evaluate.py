@@ -3,10 +3,10 @@
 import importlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from itertools import batched, count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class Evaluation:
         return AnswerFiles(files, self.config.eval.samples)
 
     def run(self, new_launcher: Callable[[Path], Launcher] = Launcher) -> EvalResult:
-        """Load each base once, and score it and its adapters in turn."""
+        """Load each base once, and score it and its adapters. Those that are sent unmerged answer together."""
         losses: dict[str, Scores] = {}
         rewards: dict[str, Scores] = {}
         logs, task = self.scratch / "logs", importlib.import_module(f"lorafit.tasks.{self.config.task}")
@@ -76,16 +76,19 @@ class Evaluation:
                 launcher = new_launcher(logs / "eval.log")
                 with launcher.signals.listening(), Engine(plan, launcher=launcher) as engine, ExitStack() as stack:
                     runs: dict[int, Run] = {}  # Models that read the same tokens share one, and its reference's scores.
-                    for model in (each for each in self.models if base in (each, each.base)):
-                        log.info("Scoring %s.", model.name)
-                        if (data := self.task_rows.get(model)) and id(data) not in runs:
-                            runs[id(data)] = stack.enter_context(self._run_on(engine, base, data))
-                        engine.renderer = model.trained.renderer
-                        with _policy(engine, model) as policy:
-                            if data:
-                                losses[model.name] = task.evaluate(runs[id(data)], policy)
-                            if grader:
-                                rewards[model.name] = self._grade(grader, model, policy)
+                    family = [each for each in self.models if base in (each, each.base)]
+                    for models in batched(family, 1 if plan.merge_lora else plan.settings.usage.adapters_at_once):
+                        with ExitStack() as adapters:
+                            policies: dict[Model, Policy] = {}
+                            for model in models:
+                                log.info("Scoring %s.", model.name)
+                                if (data := self.task_rows.get(model)) and id(data) not in runs:
+                                    runs[id(data)] = stack.enter_context(self._run_on(engine, base, data))
+                                engine.renderer = model.trained.renderer
+                                policies[model] = adapters.enter_context(_policy(engine, model))
+                                if data:
+                                    losses[model.name] = task.evaluate(runs[id(data)], policies[model])
+                            rewards |= self._grade(grader, engine, policies) if grader else {}
         return self._result(losses, rewards)
 
     def _run_on(self, engine: Engine, base: Model, data: Splits[Any]) -> Run:
@@ -97,7 +100,19 @@ class Evaluation:
         run.step = run.steps
         return run
 
-    def _grade(self, grader: Grader, model: Model, policy: Policy) -> Scores:
+    def _grade(self, grader: Grader, engine: Engine, policies: dict[Model, Policy]) -> dict[str, Scores]:
+        if most := self.config.grpo.concurrent_episodes:  # The models share it.
+            shared = self.config.changed(grpo={"concurrent_episodes": max(most // len(policies), 1)})
+            grader = replace(grader, config=shared)
+        answers = {}
+        with ExitStack() as blocks:
+            for model, policy in policies.items():
+                engine.renderer = model.trained.renderer
+                answers[model.name] = blocks.enter_context(self._answering(grader, model, policy))
+        return {name: scores() for name, scores in answers.items()}
+
+    @contextmanager
+    def _answering(self, grader: Grader, model: Model, policy: Policy) -> Iterator[Callable[[], Scores]]:
         assert self.prompts is not None
         renderer, numbers, grpo = model.trained.renderer, count(), self.config.for_answers().grpo
         is_as_read = renderer.identity() == self.source.trained.renderer.identity()
@@ -113,7 +128,8 @@ class Evaluation:
                     with writing(path):
                         print(json.dumps(line, ensure_ascii=False), file=file)
 
-            return grader.scores(policy, prompts, AT_THE_END, may_all_fail=True, keep=keep)
+            with grader.answering(policy, prompts, AT_THE_END, may_all_fail=True, keep=keep) as scores:
+                yield scores
 
     def _served(self, prompt: Prompt, model: Model) -> Prompt:
         served = served_by(prompt, model.trained.renderer, self.config.data)

@@ -180,7 +180,8 @@ class RolloutConfig(Section):
     sync_dir: NewPath | None = None
     """A folder that those servers can read under the same path, for weights sent as files; by default the run's."""
     gpus: PositiveInt | None = None
-    """How many of the first node's GPUs are vLLM's when not colocated; by default `rollout.tensor`."""
+    """How many of the first node's GPUs are vLLM's when not colocated; by default `rollout.tensor`. The transformers
+    sampler takes one."""
     tensor: PositiveInt | Literal["auto"] = "auto"
     """GPUs of each vLLM engine. `auto` is 1, unless more are needed to fit or make a step 1.5 times as fast."""
     executable: str | None = None
@@ -190,8 +191,9 @@ class RolloutConfig(Section):
     offload_base: bool | Literal["auto"] = "auto"
     """Keep the trainer's frozen base on the host while a colocated sampler works. `auto` does so if the sampler
     needs the room, or if the larger KV cache makes a step 1.5 times as fast."""
-    overlap: bool = False
-    """Sample the next rollout while this one trains, so one sync behind. Needs `colocate: false`."""
+    overlap: bool | NonNegativeInt = False
+    """[Run ahead](grpo.md#running-ahead) (async RL): a sample may be this many steps old when it is trained on. `true`
+    is 1, and `false` is on-policy."""
     max_new_tokens: PositiveInt = 512
     """Most tokens in one reply. A prompt that leaves fewer within `data.max_length` is dropped."""
     temperature: float = Field(1.0, gt=0)

@@ -153,8 +153,9 @@ class GrpoConfig(Section):
     """Most replies of the model in an episode with tools or an environment."""
     tool_timeout: float | None = Field(None, gt=0)
     """Seconds that a turn's tool calls, or a method of the environment, may take; by default `grpo.reward_timeout`."""
-    concurrent_episodes: PositiveInt = 256
-    """Most episodes under way at once. Each has a process for its tools and environment."""
+    concurrent_episodes: PositiveInt | None = None
+    """Most episodes under way at once; by default 256 for each of the sampler's engines. Each has a process for its
+    tools and environment."""
     loss: LossName = "grpo"
     """The algorithm. It also sets the defaults of the clip range, dynamic sampling and the overlong penalty."""
     clip_low: float | None = Field(None, gt=0, le=1)

@@ -1,9 +1,11 @@
-"""Checks that a run which samples is sound: one of the sampler's sync at the start, and alarms after each step."""
+"""Checks that a run which samples is sound: one of the sampler's sync at the start, and others as it goes on."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +13,10 @@ from lorafit.backends.protocol import StepResult
 from lorafit.config.schema import Config
 from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt
+from lorafit.data.tokens import Tokens
 from lorafit.engine.adapter import Adapter
 from lorafit.errors import RunError
+from lorafit.rl.episode import Episode
 from lorafit.run import Run
 from lorafit.sampling.protocol import Request
 
@@ -25,6 +29,7 @@ NOISE_MULTIPLE, LEAST_MOVE, MOST_MOVE, DOUBLINGS = 20, 0.1, 3.0, 9
 TOLERANCE = 1 / 3
 HIGH_KL = 0.01  # Rounding in bf16 gives about a tenth of this.
 IDLE_STEPS = 5
+CHECKED_EPISODES, CHECKED_TOKENS = 4, 32  # for each engine, and of each episode
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class _Probe:
         limit, temperature = min(NEW_TOKENS, config.rollout.max_new_tokens), config.rollout.temperature
         with adapter.serving() as sampler:
             engines = sampler.engines
-            chosen = [prompts[n // engines % len(prompts)].tokens[-PROMPT_TOKENS:] for n in range(PROMPTS * engines)]
+            chosen = [last_tokens(prompts[n // engines % len(prompts)], PROMPT_TOKENS) for n in range(PROMPTS * engines)]
             requests = [
                 Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines)
                 for n, tokens in enumerate(chosen)
@@ -68,6 +73,12 @@ class _Probe:
     def _distance(self, other: Tensor) -> Tensor:
         """Return the mean distance of these log-probs from the trainer's, for each engine."""
         return self.engine.bincount((other - self.logprobs).abs()) / self.engine.bincount()
+
+
+def last_tokens(prompt: Prompt, count: int) -> list[int]:
+    """Return the end of a prompt, as plain text: it stops short of any image."""
+    tokens = Tokens(prompt.tokens)
+    return list(tokens[max([len(tokens) - count, 0, *(span.stop for span in tokens.images)]) :] or tokens[:1])
 
 
 def check_sync(run: Run) -> None:
@@ -104,6 +115,56 @@ def _large_update(policy: Adapter, before: _Probe) -> Adapter:
     return policy.copy(noise=2**DOUBLINGS)
 
 
+class SamplerCheck:
+    """Measures `sampler_kl`: how far sampled tokens are from the trainer at the very weights that sampled them.
+
+    Under `rollout.overlap`, `rollout_kl` also counts their age. A version's tokens may come back only after the
+    adapter has moved on, so one version at a time is kept as a frozen copy until they do.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._kept: tuple[str, Adapter, int] | None = None  # a version, its weights, and their step
+
+    def measure(self, version: str | None, episodes: Sequence[Episode]) -> dict[str, float]:
+        """`version` names the adapter's present weights, if the sampler was given those."""
+        run, metrics = self._run, dict[str, float]()
+        if self._kept:
+            metrics = self._compare(*self._kept[:2], episodes)
+            if metrics or run.step - self._kept[2] >= run.config.rollout.overlap:
+                self.close()
+        if version and not metrics:
+            metrics = self._compare(version, run.adapter, episodes)
+            if not (metrics or self._kept):
+                self._kept = version, run.adapter.copy(), run.step
+        return metrics
+
+    def close(self) -> None:
+        if self._kept:
+            self._kept[1].close()
+        self._kept = None
+
+    def _compare(self, version: str, weights: Adapter, episodes: Sequence[Episode]) -> dict[str, float]:
+        if not (data := list(_first_tokens_of(version, episodes))):
+            return {}
+        ours = torch.cat(weights.logprobs(data, temperature=self._run.config.rollout.temperature)).double()
+        log_ratio = ours - torch.from_numpy(np.concatenate([datum.inputs["sampled"] for datum in data]))
+        return {"sampler_kl": (log_ratio.expm1() - log_ratio).mean().item()}
+
+
+def _first_tokens_of(version: str, episodes: Iterable[Episode]) -> Iterator[Datum]:
+    """Yield the start of what this version sampled in a few episodes of each engine."""
+    counts: Counter[int] = Counter()
+    for episode in episodes:
+        if counts[episode.engine] < CHECKED_EPISODES and version in (versions := episode.versions):
+            counts[episode.engine] += 1
+            is_own = np.array(versions) == version
+            data = episode.datums(is_own & (is_own.cumsum() <= CHECKED_TOKENS), sampled=episode.sampled_logprobs)
+            datum = next(each for each in data if each.target_count)
+            end = np.flatnonzero(datum.is_target)[-1] + 1
+            yield Datum(Tokens(datum.tokens, datum.images)[:end], datum.weights[:end], datum.inputs)
+
+
 class Alarms:
     """Warns about a run that goes on but learns badly, or not at all."""
 
@@ -114,13 +175,14 @@ class Alarms:
         self._has_learnt = False
 
     def check(self, result: StepResult, metrics: Mapping[str, float]) -> None:
-        """Call it after each step of the `policy` loss, with the metrics from `Rollouts.summarize`."""
-        step, kl = self._run.step, result.metrics.get("rollout_kl", 0.0)  # A loss of the user's own may have none.
+        """Call it after each step of the `policy` loss, with the metrics that the step was given."""
+        name = "sampler_kl" if self._run.config.rollout.overlap else "rollout_kl"
+        step, kl = self._run.step, {**result.metrics, **metrics}.get(name, 0.0)  # A step may have none.
         if kl > self._kl_limit:
             self._kl_limit = 4 * kl  # The warning comes again only if it gets much worse.
             log.warning(
-                "Step %d: rollout_kl is %.3g, so the sampler's policy is far from the trainer's. %s",
-                *(step, kl, self._likely_cause()),
+                "Step %d: %s is %.3g, so the sampler's policy is far from the trainer's. %s",
+                *(step, name, kl, self._likely_cause()),
             )
         self._has_learnt |= result.grad_norm > 0  # After that, equal rewards may only mean that the task is solved.
         self._idle_steps += not self._has_learnt
@@ -137,6 +199,4 @@ class Alarms:
             causes.append("Merging into 16-bit weights adds rounding noise: try rollout.merge_lora=false.")
         if config.model.quantize == "fp8":
             causes.append("With model.quantize=fp8 the trainer also rounds activations, and the sampler does not.")
-        if config.rollout.overlap:
-            causes.append("With rollout.overlap, samples are a step old: try a lower optimizer.lr.")
         return " ".join(causes) or "Check that the sampler holds the same model, at the same precision."

@@ -5,34 +5,38 @@ has already read and written, only the new end is tokenised, so the sampled ids 
 """
 
 import math
+import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
-from contextlib import closing
-from functools import cached_property
+from concurrent.futures import Future, InvalidStateError, as_completed
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
 
 from lorafit.config.schema import Config
+from lorafit.data.chat.images import images_of, marked
 from lorafit.data.chat.messages import Message, map_strings
 from lorafit.data.chat.renderer import Renderer
-from lorafit.data.chat.template import LAST, REPLY, TOOL, Tools
+from lorafit.data.chat.template import LAST, REPLY, TOOL, Tools, UnfitTemplate
 from lorafit.data.prompts import Prompt
 from lorafit.data.row import BadRow
 from lorafit.engine.sampler import Sampler
-from lorafit.errors import RunError
+from lorafit.errors import InputError, RunError
 from lorafit.models.tokenizer import Tokenizer
 from lorafit.rl.built_in import opens_reasoning
 from lorafit.rl.environments import Environment, Environments, EpisodeFailed
 from lorafit.rl.episode import Episode, Turn
 from lorafit.rl.failures import CallFailure, Retries
+from lorafit.rl.hosted import Illustrated
 from lorafit.rl.replies import ParsedReply, ReplyParser
-from lorafit.sampling.protocol import Completion, Request
+from lorafit.sampling.protocol import Answer, Completion, Request
 
-type Opening = Future[list[Completion]]  # the first replies of a group's episodes, sampled by one request
-
+EPISODES_PER_ENGINE = 256
 CUT = " [cut]"
 PROMPT_END = 16  # tokens, enough for the tag with which a template opens the reasoning
 LONGEST_TOKEN = 128  # characters; text beyond this many for each token that fits is cut without tokenising it
@@ -56,21 +60,16 @@ class Codec:
         if config.grpo.is_interactive:
             self.parser = ReplyParser(renderer.template, tools)
 
-    def encode(self, text: str, after: str = "") -> list[int]:
-        """Tokenise `text` as it follows the token `after`, since a tokenizer may add or strip a space at the start."""
-        encoding = self.escaper.encode(after + text)
-        return [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= len(after)]
-
 
 class Dialogue:
     """An episode in progress."""
 
-    def __init__(self, codec: Codec, prompt: Prompt, seed: int) -> None:
+    def __init__(self, codec: Codec, prompt: Prompt, seed: int, engine: int) -> None:
         self._codec, self.prompt = codec, prompt
-        self.episode = Episode(prompt.columns, list(prompt.conversation.messages), seed=seed)
+        self.episode = Episode(prompt.columns, list(prompt.conversation.messages), seed=seed, engine=engine)
         self.tokens = prompt.tokens  # The model is served these next.
         self._known = 0  # Earlier turns hold this many of them.
-        self._addition = ""
+        self._addition = _said("user", "")
 
     @property
     def room(self) -> int:
@@ -81,9 +80,9 @@ class Dialogue:
     def extend_prompt(self, addition: str) -> None:
         """Add what the environment's `reset` returned to the prompt's last message, before the first turn."""
         if addition:
-            self._addition = addition
-            self.tokens = self._codec.encode(self._served)
-            self.episode.asked = _extended(self.episode.asked, addition)
+            self._addition = _said("user", addition)
+            self.tokens = self._codec.renderer.encode(self._served, images_of(self._escaped))
+            self.episode.asked = _extended(self.episode.asked, self._addition)
 
     def add_reply(self, completion: Completion) -> ParsedReply:
         codec, episode, stop_strings = self._codec, self.episode, self._codec.config.rollout.stop
@@ -141,12 +140,13 @@ class Dialogue:
     def _serve(self, observations: list[Message]) -> tuple[str, list[int], int]:
         """Return the next prompt's text, its tokens, and how many of those earlier turns already hold."""
         codec, last = self._codec, self.tokens[-1]
-        served = self._render([*self._escaped, *observations])
+        served = self._render(messages := [*self._escaped, *observations])
         end = codec.tokenizer.decode([last]) if last in codec.stop_ids else ""
         so_far = self._served + self.episode.text + end
         if served.startswith(so_far):
-            return served, self.tokens + codec.encode(served[len(so_far) :], after=end), len(self.tokens)
-        return served, codec.encode(served), 0
+            new = codec.renderer.encode(served[len(so_far) :], images_of(observations), after=end)
+            return served, self.tokens + new, len(self.tokens)
+        return served, codec.renderer.encode(served, images_of(messages)), 0
 
     def _alone(self, observations: list[Message]) -> list[int]:
         """Return the tokens that these would add after the last reply, had the template left the history as it was."""
@@ -159,7 +159,7 @@ class Dialogue:
         text = whole.split(LAST, len(calls) if calls else 1)[-1]
         if end := codec.template.ends.pattern.search(text):
             text = text[end.end() if last in codec.stop_ids else end.start() :]
-        return codec.encode(text)
+        return codec.renderer.encode(text, images_of(observations))
 
     @cached_property
     def _escaped(self) -> list[Message]:
@@ -167,7 +167,7 @@ class Dialogue:
         codec, asked = self._codec, self.prompt.conversation.messages
         if as_text := codec.config.data.special_tokens_as_text:
             asked = map_strings(asked, lambda text: codec.renderer.escape(text, as_text))
-        return _extended(asked, codec.escaper.hide(self._addition))
+        return _extended(asked, self._hidden(self._addition))
 
     @cached_property
     def _served(self) -> str:
@@ -175,15 +175,31 @@ class Dialogue:
         return self._render(self._escaped)
 
     def _render(self, messages: list[Message]) -> str:
-        row = self.prompt.conversation
-        return self._codec.template.render(messages, row.tools, True, row.variables)
+        """An image that cannot be shown is no fault of the model's, so it ends the run and not only the episode."""
+        row, has_images = self.prompt.conversation, bool(images_of(messages))
+        if has_images and (refusal := self._codec.renderer.image_refusal):
+            raise InputError(f"A tool or the environment returned an image, and {refusal}.")
+        try:
+            return self._codec.template.render(messages, row.tools, True, row.variables)
+        except UnfitTemplate as error:
+            if has_images:
+                raise InputError(f"A tool or the environment returned an image, and {error}.") from None
+            raise
 
     def _hidden(self, message: Message) -> Message:
         return message | {"content": self._codec.escaper.hide(message["content"])}
 
 
-def _extended(messages: list[Message], addition: str) -> list[Message]:
-    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + addition}]
+def _said(role: str, text: str) -> Message:
+    images = {"images": text.images} if isinstance(text, Illustrated) else {}
+    return {"role": role, "content": str(text)} | images
+
+
+def _extended(messages: list[Message], addition: Message) -> list[Message]:
+    last = messages[-1]
+    if images := images_of([last, addition]):
+        return [*messages[:-1], last | {"content": marked(last) + marked(addition), "images": images}]
+    return [*messages[:-1], last | {"content": last["content"] + addition["content"]}]
 
 
 def _shortened(message: Message, characters: int) -> Message:
@@ -201,6 +217,17 @@ def completion_texts(
     return [tokenizer.decode([token for token in tokens if token not in hidden]) for tokens in completions]
 
 
+@dataclass
+class _Game:
+    """A group's episodes in progress."""
+
+    dialogues: list[Dialogue]
+    retries: dict[str, Retries]
+    running: int
+    opening: Answer | None = None  # their first replies, sampled by one request
+    ended: Future[list[Episode]] = field(default_factory=Future)
+
+
 class EpisodeRunner:
     def __init__(
         self, config: Config, renderer: Renderer, tools: Tools, log_file: Path | None, keeps_attributes: bool
@@ -209,32 +236,59 @@ class EpisodeRunner:
         self._config, self._keeps_attributes = config, keeps_attributes
         self._codec = Codec(config, renderer, tools)
         self._environments = Environments(config.grpo, log_file, self._codec.longest_text)
+        self._loads: Counter[int] = Counter()  # the episodes of each engine that have not ended
+        self._threads: ThreadPool | None = None
+        self._lock = threading.Lock()
 
-    def run(self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], size: int) -> list[Episode]:
-        """Return `size` episodes for each prompt, in order. Only those that failed have a reward yet."""
-        dialogues = [
-            Dialogue(self._codec, prompt, seed)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-            for _ in range(size)
-        ]
-        openings: Sequence[Opening | None] = [None] * len(prompts)
-        if not self._config.grpo.environment:  # An environment may give each episode a prompt of its own.
-            openings = sampler.submit_all([self._request(each, size, each.episode.seed) for each in dialogues[::size]])
-        retries: dict[str, Retries] = {}
-
-        def run_one(number: int) -> None:
-            self._run_episode(dialogues[number], number % size, sampler, openings[number // size], retries)
-
-        with ThreadPool(min(len(dialogues), self._config.grpo.concurrent_episodes)) as threads:
-            for _ in threads.imap_unordered(run_one, range(len(dialogues))):
-                pass  # The first error is raised as soon as it happens.
-        return [dialogue.episode for dialogue in dialogues]
+    def start(
+        self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], size: int
+    ) -> list[Future[list[Episode]]]:
+        """Start a group of `size` episodes for each prompt. When they end, only those that failed have a reward."""
+        grpo, retries, games = self._config.grpo, dict[str, Retries](), []
+        with self._lock:
+            most = grpo.concurrent_episodes or EPISODES_PER_ENGINE * sampler.engines
+            self._threads = self._threads or ThreadPool(most if grpo.is_interactive else 1)
+            for prompt, seed in zip(prompts, seeds, strict=True):
+                engine = min(range(sampler.engines), key=self._loads.__getitem__)
+                self._loads[engine] += size
+                games.append(_Game([Dialogue(self._codec, prompt, seed, engine) for _ in range(size)], retries, size))
+        if grpo.environment:  # It may give each episode a prompt of its own.
+            for game in games:
+                self._queue(sampler, game, None)
+        else:
+            requests = [self._request(game.dialogues[0], size, seed) for game, seed in zip(games, seeds, strict=True)]
+            for game, opening in zip(games, sampler.submit_all(requests), strict=True):
+                opening.add_done_callback(partial(self._queue, sampler, game))
+        return [game.ended for game in games]
 
     def close(self) -> None:
         self._environments.close()
+        if self._threads:
+            self._threads.terminate()
+
+    def _queue(self, sampler: Sampler, game: _Game, opening: Answer | None) -> None:
+        assert self._threads is not None
+        game.opening = opening
+        with suppress(ValueError):  # The runner has been closed meanwhile.
+            for member in range(len(game.dialogues)):
+                self._threads.apply_async(self._play, (sampler, game, member))
+
+    def _play(self, sampler: Sampler, game: _Game, member: int) -> None:
+        dialogue = game.dialogues[member]
+        try:
+            self._run_episode(dialogue, member, sampler, game.opening, game.retries)
+        except Exception as error:
+            with suppress(InvalidStateError):  # The group's first error stays.
+                game.ended.set_exception(error)
+        with self._lock:
+            self._loads[dialogue.episode.engine] -= 1
+            game.running -= 1
+            is_last = not game.running
+        if is_last and not game.ended.done():
+            game.ended.set_result([each.episode for each in game.dialogues])
 
     def _run_episode(
-        self, dialogue: Dialogue, member: int, sampler: Sampler, opening: Opening | None, retries: dict[str, Retries]
+        self, dialogue: Dialogue, member: int, sampler: Sampler, opening: Answer | None, retries: dict[str, Retries]
     ) -> None:
         """`member` is the episode's place in its group."""
         grpo, episode = self._config.grpo, dialogue.episode
@@ -260,13 +314,16 @@ class EpisodeRunner:
             failure = CallFailure(str(error), "completion" if episode.turns else "elsewhere")
             episode.fail(failure, grpo.leave_out_failures)
 
-    def _sample(self, dialogue: Dialogue, member: int, sampler: Sampler, opening: Opening | None) -> Completion:
+    def _sample(self, dialogue: Dialogue, member: int, sampler: Sampler, opening: Answer | None) -> Completion:
         turn = len(dialogue.episode.turns)
         if opening and not turn:
             completion = opening.result()[member]
         else:
             seed = derived_seed(dialogue.episode.seed, member, turn)
-            [completion] = sampler.submit(self._request(dialogue, 1, seed)).result()
+            answer = sampler.submit(self._request(dialogue, 1, seed))
+            if isinstance(refusal := answer.exception(), InputError):  # vLLM cannot take what this episode holds.
+                raise EpisodeFailed(CallFailure(str(refusal), "elsewhere"))
+            [completion] = answer.result()
         if not math.isfinite(sum(completion.logprobs)):
             raise RunError(DIVERGED)
         return completion
@@ -278,7 +335,7 @@ class EpisodeRunner:
             episode.tool_calls += len(outputs)
             episode.tool_errors += sum(is_error for _, is_error in outputs)
             return [
-                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
+                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]} | _said("tool", text)
                 for call, (text, _) in zip(reply.calls, outputs, strict=True)
             ]
         if reply.malformed:
@@ -291,11 +348,18 @@ class EpisodeRunner:
             return []
         observation, reward, is_done = environment.step(reply.message["content"])
         _add_reward(episode, reward)
-        return [] if is_done else [{"role": "user", "content": observation}]
+        return [] if is_done else [_said("user", observation)]
 
     def _request(self, dialogue: Dialogue, count: int, seed: int) -> Request:
-        rollout = self._config.rollout
-        return Request(dialogue.tokens, count, dialogue.room, seed, rollout.temperature, tuple(rollout.stop))
+        rollout, engine = self._config.rollout, dialogue.episode.engine
+        return Request(dialogue.tokens, count, dialogue.room, seed, rollout.temperature, rollout.stop, engine=engine)
+
+
+def gather[T](futures: Sequence[Future[T]]) -> list[T]:
+    """Return the results in order. The first error is raised as soon as it happens."""
+    for future in as_completed(futures):
+        future.result()
+    return [future.result() for future in futures]
 
 
 def derived_seed(*numbers: int) -> int:

@@ -1,27 +1,60 @@
 """Episodes and groups, the two forms between a prompt and its Datums."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from lorafit.data.chat.messages import Message
 from lorafit.data.datum import Datum
+from lorafit.data.tokens import ImageSpan, Tokens, images_in
 from lorafit.errors import InputError
+from lorafit.models.image import Image
 from lorafit.rl.failures import CallFailure
 from lorafit.sampling.protocol import Completion
 
 UNSAVED = Field(exclude=True)
 
 
+# A stored group holds each of its images once, and names it by its digest. pydantic's context is that table.
+def _digest(image: Image, info: Any) -> str:
+    info.context[image.digest] = image
+    return image.digest
+
+
+def _store_messages(messages: list[Message], info: Any) -> list[Message]:
+    return [each | {"images": [_digest(one, info) for one in each["images"]]} if "images" in each else each for each in messages]
+
+
+def _load_messages(messages: list[Message], info: Any) -> list[Message]:
+    return [each | {"images": [info.context[one] for one in each["images"]]} if "images" in each else each for each in messages]
+
+
+def _store_tokens(tokens: list[int], info: Any) -> Any:
+    spans = [vars(span) | {"image": _digest(span.image, info)} for span in images_in(tokens)]
+    return {"ids": list(tokens), "images": spans} if spans else list(tokens)
+
+
+def _load_tokens(stored: Any, info: Any) -> list[int]:
+    if isinstance(stored, list):
+        return stored
+    own = ({"image": info.context[span["image"]], "grid": span["grid"] and tuple(span["grid"])} for span in stored["images"])
+    return Tokens(stored["ids"], [ImageSpan(**span | each) for span, each in zip(stored["images"], own, strict=True)])
+
+
+Messages = Annotated[list[Message], AfterValidator(_load_messages), PlainSerializer(_store_messages)]
+StoredTokens = Annotated[list[int], PlainValidator(_load_tokens), PlainSerializer(_store_tokens)]
+
+
 @dataclass(frozen=True)
 class Turn:
     """One reply of the model, and the tokens that it read first."""
 
-    read: list[int]  # A turn that continues the last one holds only the tokens that are new.
+    read: StoredTokens  # A turn that continues the last one holds only the tokens that are new.
     completion: Completion
     continues: bool = False  # False starts a new sequence, as when the chat template rewrites earlier turns.
 
@@ -31,8 +64,8 @@ class Episode:
     """One attempt at a prompt. It is a single reply, unless the run has tools or an environment."""
 
     columns: dict[str, Any] = field(default_factory=dict)  # the row's, with any reference under `answer`
-    asked: list[Message] = field(default_factory=list)  # the prompt's messages
-    replies: list[Message] = field(default_factory=list)  # the model's messages, and the observations between them
+    asked: Messages = field(default_factory=list)  # the prompt's messages
+    replies: Messages = field(default_factory=list)  # the model's messages, and the observations between them
     turns: list[Turn] = field(default_factory=list)  # It is empty if the episode failed before the first reply.
     text: str = ""  # the model's last reply
     seed: int = 0  # The episodes of a group share it.
@@ -50,7 +83,9 @@ class Episode:
     old_logprobs: list[float] | None = None
     teacher_logprobs: list[float] | None = None
 
-    # Only the scoring reads these, so a checkpoint leaves them out.
+    # Only the sampling and the scoring read these, so a checkpoint leaves them out.
+    engine: Annotated[int, UNSAVED] = 0  # All its turns go to this engine of the sampler, which has them cached.
+    outcomes: Annotated[dict[str, Any], UNSAVED] = field(default_factory=dict)  # of the rewards that have been called
     response_ids: Annotated[list[int], UNSAVED] = field(default_factory=list)  # all tokens after the prompt
     response: Annotated[str, UNSAVED] = ""  # their text without special tokens, as verl decodes it
     starts_in_reasoning: Annotated[bool, UNSAVED] = False  # The chat template opened the reasoning before `text`.
@@ -73,6 +108,11 @@ class Episode:
     def sampled_logprobs(self) -> list[float]:
         """The sampler's log-prob of each of `sampled_tokens`."""
         return [value for turn in self.turns for value in turn.completion.logprobs]
+
+    @property
+    def versions(self) -> list[str]:
+        """The version of the weights that sampled each of `sampled_tokens`."""
+        return [version for turn in self.turns for version in turn.completion.versions]
 
     @property
     def length(self) -> int:
@@ -121,7 +161,7 @@ class Episode:
         """Each run of turns that continue one another, as its tokens and which of them were sampled."""
         starts = [number for number, turn in enumerate(self.turns) if not turn.continues]
         for start, end in zip(starts, [*starts[1:], len(self.turns)], strict=False):
-            tokens: list[int] = []
+            tokens = Tokens()
             is_sampled: list[bool] = []
             for turn in self.turns[start:end]:
                 tokens += turn.read + turn.completion.tokens
@@ -135,6 +175,7 @@ class Group:
 
     prompt: str  # the last thing that the user said
     episodes: list[Episode]
+    step: int | None = None  # the steps that the run had taken when the group's first token was sampled
 
     @property
     def scored(self) -> list[Episode]:
@@ -148,11 +189,15 @@ class Group:
 
     def to_json(self) -> dict[str, Any]:
         """The group as plain data, which `run.state` can keep."""
-        return _GROUP.dump_python(self, mode="json")
+        images: dict[str, Image] = {}
+        stored = _GROUP.dump_python(self, mode="json", context=images)
+        files = {digest: b64encode(image.content).decode() for digest, image in images.items()}
+        return stored | {"images": files} if files else stored
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Group":
-        return _GROUP.validate_python(stored)
+        images = {digest: Image.of(b64decode(file)) for digest, file in stored.get("images", {}).items()}
+        return _GROUP.validate_python(stored, context=images)
 
 
 _GROUP = TypeAdapter(Group)

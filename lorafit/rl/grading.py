@@ -5,17 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import batched, chain, count, islice
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from lorafit.config.schema import Config
 from lorafit.config.tasks import GrpoConfig
+from lorafit.data.chat.images import as_parts, images_of
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
+from lorafit.engine.sampler import Sampler
 from lorafit.errors import RunError
-from lorafit.rl.dialogue import EpisodeRunner, derived_seed
+from lorafit.models.image import Image
+from lorafit.rl.dialogue import EpisodeRunner, derived_seed, gather
 from lorafit.rl.episode import Episode, Group
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards
@@ -23,7 +28,7 @@ from lorafit.runs.score import Scores
 
 HELD_OUT = 1  # a stream of seeds
 KIND = "held-out "  # the word for these episodes in a message
-EPISODES_AT_ONCE = 1024  # Only so many answers are in memory.
+EPISODES_AT_ONCE = 1024  # Only so many answers are in memory, for each engine.
 MOST_PARTS = 40  # A reward's parts may differ from row to row, as JSON's fields do. The commonest are kept.
 PROBES, PROBE_DISTANCE = 4, 0.3  # Rounding moves a log-prob by a few hundredths, and other weights by far more.
 
@@ -42,24 +47,56 @@ class Grader:
         with closing(Rewards(config.for_answers().grpo, column_names(prompts), logs / "rewards.log", key)) as rewards:
             yield cls(config, rewards, logs)
 
-    def scores(
-        self,
-        policy: Policy,
-        prompts: Iterable[Prompt],
-        state: TrainerState,
-        may_all_fail: bool = False,
-        keep: Callable[[Group], None] = lambda group: None,
-    ) -> Scores:
-        """Return each prompt's reward and its parts. Each group of answers goes to `keep`, and is then dropped.
+    def scores(self, policy: Policy, prompts: Iterable[Prompt], state: TrainerState, may_all_fail: bool) -> Scores:
+        """Return each prompt's reward and its parts.
 
         A policy whose every answer crashes the reward scores 0, if the reward still scores an earlier answer.
         `may_all_fail` spares it that check, as for an untrained model.
         """
+        with self.answering(policy, prompts, state, may_all_fail) as checked_scores:
+            pass
+        return checked_scores()
+
+    @contextmanager
+    def answering(
+        self,
+        policy: Policy,
+        prompts: Iterable[Prompt],
+        state: TrainerState,
+        may_all_fail: bool,
+        keep: Callable[[Group], None] = lambda group: None,
+    ) -> Iterator[Callable[[], Scores]]:
+        """The policy answers in the background until the block ends, so several can answer at once.
+
+        Each group of answers goes to `keep`, and is then dropped. The function that the block gives returns `scores`.
+        It runs the trainer, so call it once every block has ended.
+        """
+        config, renderer, probes = self.config.for_answers(), policy.renderer, list[Episode]()
+        if not config.rollout.states("stop"):
+            config = config.changed(rollout={"stop": renderer.prompting.stop})
+        first = next(rest := iter(prompts))
+        tools, log_file = first.conversation.tools, self.logs / "tools.log"
+        runner = EpisodeRunner(config, renderer, tools, log_file, self.rewards.reads_environments)
+
+        def checked_scores() -> Scores:
+            if probes:
+                _require_served(policy, probes, config.rollout.temperature or 1.0)
+            return scores
+
+        with ThreadPool(1) as thread, closing(runner), policy.serving() as sampler:
+            groups = self._groups(runner, sampler, chain([first], rest), state, probes)
+            result = thread.apply_async(self._summed_up, (groups, state, may_all_fail, keep))
+            yield checked_scores
+            scores = result.get()
+
+    def _summed_up(
+        self, groups: Iterable[Group], state: TrainerState, may_all_fail: bool, keep: Callable[[Group], None]
+    ) -> Scores:
         rows: list[dict[str, float]] = []
         failures: list[str | None] = []
 
         def episodes() -> Iterator[Episode]:
-            for group in self._groups(policy, prompts, state):
+            for group in groups:
                 keep(group)
                 rows.append(_row_scores(group))
                 failures.extend(episode.failure for episode in group.episodes)
@@ -74,24 +111,18 @@ class Grader:
         values = {name: [row.get(name) for row in rows] for name in counts if name not in dropped}
         return Scores(values, metrics={name: value for name, value in metrics.items() if name not in counts})
 
-    def _groups(self, policy: Policy, prompts: Iterable[Prompt], state: TrainerState) -> Iterator[Group]:
-        """The seeds never change, so a change in the answers is the policy's."""
-        config, renderer, size = self.config.for_answers(), policy.renderer, self.config.eval.samples
-        if not config.rollout.states("stop"):
-            config = config.changed(rollout={"stop": renderer.prompting.stop})
-        chunks = batched(prompts, max(EPISODES_AT_ONCE // size, 1))
-        first, seeds = next(chunks), (derived_seed(config.train.seed, HELD_OUT, number) for number in count())
-        tools, probes = first[0].conversation.tools, list[Episode]()
-        runner = EpisodeRunner(config, renderer, tools, self.logs / "tools.log", self.rewards.reads_environments)
-        with closing(runner), policy.serving() as sampler:
-            for chunk in chain([first], chunks):
-                episodes = runner.run(sampler, chunk, list(islice(seeds, len(chunk))), size)
-                self.rewards.score_round(episodes, state, episodes, KIND)
-                probes = probes or [episode for episode in episodes if episode.turns][:PROBES]
-                for prompt, answers in zip(chunk, batched(episodes, size), strict=True):
-                    yield Group(prompt.text, list(answers))
-        if probes:
-            _require_served(policy, probes, config.rollout.temperature or 1.0)
+    def _groups(
+        self, runner: EpisodeRunner, sampler: Sampler, prompts: Iterable[Prompt], state: TrainerState, probes: list[Episode]
+    ) -> Iterator[Group]:
+        """The seeds never change, so a change in the answers is the policy's. The first episodes also go to `probes`."""
+        size, seeds = self.config.eval.samples, (derived_seed(self.config.train.seed, HELD_OUT, n) for n in count())
+        for chunk in batched(prompts, max(EPISODES_AT_ONCE * sampler.engines // size, 1)):
+            played = runner.start(sampler, chunk, list(islice(seeds, len(chunk))), size)
+            groups = gather(list(map(self.rewards.score_when_ended, played)))
+            episodes = list(chain.from_iterable(groups))
+            self.rewards.score_round(episodes, state, episodes, KIND)
+            probes += [episode for episode in episodes if episode.turns][: PROBES - len(probes)]
+            yield from (Group(prompt.text, answers) for prompt, answers in zip(chunk, groups, strict=True))
 
 
 def _require_served(policy: Policy, episodes: Sequence[Episode], temperature: float) -> None:
@@ -151,6 +182,11 @@ def counts_of(episode: Episode) -> dict[str, int]:
     return {"turns": len(episode.turns)} | {name: getattr(episode, name) for name in names}
 
 
+@lru_cache(maxsize=16)  # The episodes of a group have the same images.
+def _thumbnail(image: Image) -> str:
+    return image.thumbnail()
+
+
 def as_line(episode: Episode, prompt: str, grpo: GrpoConfig) -> dict[str, Any]:
     """Return an episode as `rollouts/` and `answers.jsonl` keep it."""
     line: dict[str, Any] = {"prompt": prompt, "completion": episode.text}
@@ -161,4 +197,7 @@ def as_line(episode: Episode, prompt: str, grpo: GrpoConfig) -> dict[str, Any]:
     if grpo.has_rewards or grpo.tools:
         line["failure"] = episode.failure
     line |= {"tokens": episode.length, "truncated": episode.truncated}
-    return line | counts_of(episode) | {"messages": episode.messages} if grpo.is_interactive else line
+    if images := images_of(episode.messages):
+        line["images"] = list(map(_thumbnail, images))
+    messages = list(map(as_parts, episode.messages))
+    return line | counts_of(episode) | {"messages": messages} if grpo.is_interactive else line

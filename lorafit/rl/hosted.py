@@ -34,6 +34,12 @@ class Interface:
     has_reward: bool
 
 
+class Illustrated(str):
+    """A result that has images. Its text has a mark in the place of each."""
+
+    images: list[Any]
+
+
 class Output(NamedTuple):
     """A tool's result, as the model reads it."""
 
@@ -139,13 +145,36 @@ class Instance:
             raise
 
     def _text(self, value: Any) -> str:
+        parts = [_unwrapped(part) for part in (value if isinstance(value, list | tuple) else [value])]
+        if any(map(_is_image, parts)):
+            return self._illustrated(parts)
         if isinstance(value, dict | list):
             value = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
         return "" if value is None else encodable(str(value)[: self._longest_text])
 
+    def _illustrated(self, parts: list[Any]) -> Illustrated:
+        from lorafit.data.chat.images import MARK  # These import numpy.
+        from lorafit.models.image import Image
+
+        texts = (MARK if _is_image(part) else self._text(part).replace(MARK, "") for part in parts)
+        result = Illustrated("".join(texts)[: self._longest_text])
+        result.images = [Image.of(part) for part in parts if _is_image(part)]
+        return result
+
     def _reset_parameters(self) -> list[inspect.Parameter]:
         reset = getattr(self.environment, "reset", None)
         return list(inspect.signature(reset).parameters.values()) if reset else []
+
+
+def _unwrapped(part: Any) -> Any:
+    """TRL's tools return parts such as {"type": "image", "image": image}."""
+    return part.get(part["type"], part) if isinstance(part, dict) and part.get("type") in ("text", "image") else part
+
+
+def _is_image(part: Any) -> bool:
+    """Only code that has imported one of these modules can have made an image."""
+    modules = filter(None, map(sys.modules.get, ("PIL.Image", "lorafit.models.image")))
+    return any(isinstance(part, module.Image) for module in modules)
 
 
 _instance: Instance

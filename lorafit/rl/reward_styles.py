@@ -8,12 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from lorafit.config.tasks import Reward
+from lorafit.data.chat.images import as_parts, images_of, text_of
 from lorafit.data.chat.messages import is_reply
 from lorafit.rl.episode import Episode
 from lorafit.rl.reward_function import Keywords, MetricLog, Signature, TrainerState, log_extra
 
 # These go only to a function that names them, as one that takes `**kwargs` may store or pass on all that it gets.
 ON_REQUEST = ("messages", "completion_ids", "truncated")
+PICTURES = ("image", "images")  # They too go only to a function that names them, in place of the row's paths.
 TRL_ONLY = ("trainer_state", "log_metric", "log_extra", "environments")
 USE_TRL = "If it was written for TRL, add `style: trl` beside its name."
 DROP_TRL = "`style: trl` gives each completion as a list of messages; if the function takes text, remove the style."
@@ -46,7 +48,7 @@ class Style:
 
     def rows(self, episodes: Sequence[Episode]) -> list[Keywords]:
         """Return each episode's keywords. In a batch, a column that only some rows have is None in the others."""
-        rows = [self._requested(episode) | self._row(episode) for episode in episodes]
+        rows = [self._requested(episode) | self._row(episode) | self._pictures(episode) for episode in episodes]
         absent = dict.fromkeys(name for row in rows for name in row) if self.is_batch else {}
         return [absent | row for row in rows]
 
@@ -58,7 +60,7 @@ class Style:
 
     def problems(self, columns: Collection[str]) -> Iterator[str]:
         name, args, offered = self.reward.name, self.reward.args, self.offered(columns)
-        if missing := sorted(self.signature.required - {*offered, *ON_REQUEST, *args}):
+        if missing := sorted(self.signature.required - {*offered, *ON_REQUEST, "images", *args}):
             is_trls = missing[0] in (*TRL_ONLY, "prompts")
             advice = USE_TRL if is_trls else "Give every row that column, or give a value in the reward's args."
             yield f"{name} needs `{missing[0]}`, but it is called with the keywords {', '.join(offered)}. {advice}"
@@ -91,11 +93,19 @@ class Style:
 
     def _requested(self, episode: Episode) -> Keywords:
         values = {
-            "messages": episode.messages,
+            "messages": list(map(as_parts, episode.messages)),
             "completion_ids": episode.sampled_tokens,
             "truncated": episode.turns[-1].completion.truncated or episode.ends_in_call,
         }
         return {name: value for name, value in values.items() if name in self.signature.named}
+
+    def _pictures(self, episode: Episode) -> Keywords:
+        """Return the episode's images as PIL's."""
+        if not (named := self.signature.named.intersection(PICTURES)):
+            return {}
+        if not (pictures := [image.pixels() for image in images_of(episode.messages)]):
+            return {name: episode.columns.get(name, [] if name == "images" else None) for name in named}
+        return {name: pictures if name == "images" else pictures[0] for name in named}
 
     def _row(self, episode: Episode) -> Keywords:
         columns = episode.columns
@@ -103,7 +113,7 @@ class Style:
             columns = {name: columns.get(name) for name in ("answer", "pattern", "tool_calls")}
             columns["calls"] = episode.calls
         opened = {"starts_in_reasoning": True} if episode.starts_in_reasoning else {}
-        prompt = next(message["content"] for message in reversed(episode.asked) if message["role"] == "user")
+        prompt = next(text_of(message) for message in reversed(episode.asked) if message["role"] == "user")
         return columns | {"prompt": prompt, "completion": episode.text} | opened
 
     def _batch(self, lists: Keywords, state: TrainerState) -> Keywords:
@@ -136,7 +146,8 @@ class TrlStyle(Style):
         return DROP_TRL if took_messages_for_text else None
 
     def _row(self, episode: Episode) -> Keywords:
-        own = {"prompts": episode.asked, "completions": episode.replies, "completion_ids": episode.response_ids}
+        asked, replies = (list(map(as_parts, messages)) for messages in (episode.asked, episode.replies))
+        own = {"prompts": asked, "completions": replies, "completion_ids": episode.response_ids}
         copied = {} if episode.environment is None else {"environments": SimpleNamespace(**episode.environment)}
         return episode.columns | own | copied
 

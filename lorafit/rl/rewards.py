@@ -4,9 +4,11 @@ import logging
 import math
 import os
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import batched, chain, groupby
@@ -55,27 +57,49 @@ class Rewards:
             styles = [style_of(reward, signatures[reward.name], columns) for reward in grpo.reward]
             _check(styles, columns, bool(grpo.environment), key)
         except BaseException:
-            self.close()
+            self._pool.close()
             raise
         callers = [Caller(style, self._pool, grpo) for style in styles]
         self._callers = dict(zip(_labels(grpo.reward), callers, strict=True))
         self.reads_environments = any(style.reads_environments for style in styles)
+        self.takes_batches = any(style.is_batch for style in styles)
+        self._ended: list[tuple[list[Episode], Future[list[Episode]]]] = []  # groups that wait to be scored
+        self._lock, self._threads = threading.Lock(), ThreadPool(grpo.reward_workers)
 
     def score(self, episodes: Sequence[Episode], state: TrainerState) -> None:
         """Set each episode's `reward`, `reward_parts` and `failure`."""
-        if episodes:
-            outcomes = {label: caller.outcomes(episodes, state) for label, caller in self._callers.items()}
-            for place, episode in enumerate(episodes):
-                self._combine(episode, {label: outcomes[label][place] for label in outcomes})
+        for label, caller in self._callers.items():
+            waiting = [episode for episode in episodes if label not in episode.outcomes]
+            for episode, outcome in zip(waiting, caller.outcomes(waiting, state), strict=True):
+                episode.outcomes[label] = outcome
+        for episode in episodes:
+            self._combine(episode)
+
+    def score_when_ended(self, played: Future[list[Episode]]) -> Future[list[Episode]]:
+        """Call the rewards that take single episodes, as soon as this group has ended. `score_round` does the rest."""
+        scored: Future[list[Episode]] = Future()
+
+        def queue(_: object) -> None:
+            if error := played.exception():
+                scored.set_exception(error)
+                return
+            with self._lock, suppress(ValueError):  # The rewards have been closed meanwhile.
+                self._ended.append((played.result(), scored))
+                self._threads.apply_async(self._score_ended)
+
+        played.add_done_callback(queue)
+        return scored
 
     def score_round(
         self, episodes: Sequence[Episode], state: TrainerState, whole: Sequence[Episode], kind: str
     ) -> None:
-        """Score those that have not failed yet. A failure gets the worst reward in `whole`, which includes these.
+        """Score those that have no reward or failure yet. A failure gets the worst reward in `whole`, which has these.
 
         `kind` is the word for these episodes in a warning.
         """
-        self.score([episode for episode in episodes if not episode.failure], state)
+        self.score([episode for episode in episodes if episode.reward is None and not episode.failure], state)
+        for caller in self._callers.values():
+            caller.forget_failures()
         if passed := next((episode for episode in episodes if not episode.failure), None):
             self._passed[kind] = passed
         score_failures_as_worst(whole)
@@ -93,7 +117,7 @@ class Rewards:
         """Score again an episode that passed before. This tells a broken reward from answers that it cannot read."""
         if not self._passed:
             return False
-        self.score([again := replace(self._passed.get(kind) or next(iter(self._passed.values())))], state)
+        self.score([again := replace(self._passed.get(kind) or next(iter(self._passed.values())), outcomes={})], state)
         return again.failure is None
 
     def all_failed(self, failures: Sequence[str | None], kind: str) -> RunError:
@@ -105,8 +129,29 @@ class Rewards:
 
     def close(self) -> None:
         self._pool.close()
+        self._threads.terminate()
 
-    def _combine(self, episode: Episode, outcomes: dict[str, Outcome]) -> None:
+    def _score_ended(self) -> None:
+        """Take every group that waits, so that a process has as many async calls in flight as it can."""
+        with self._lock:
+            groups, self._ended = self._ended, []
+        episodes = [episode for group, _ in groups for episode in group if not episode.failure]
+        try:
+            for label, caller in self._callers.items():
+                if not caller.style.is_batch:
+                    for episode, outcome in zip(episodes, caller.single_outcomes(episodes), strict=True):
+                        episode.outcomes[label] = outcome
+            for episode in () if self.takes_batches else episodes:
+                self._combine(episode)
+        except Exception as error:
+            for _, scored in groups:
+                scored.set_exception(error)
+        else:
+            for group, scored in groups:
+                scored.set_result(group)
+
+    def _combine(self, episode: Episode) -> None:
+        outcomes: dict[str, Outcome] = {label: episode.outcomes.pop(label) for label in self._callers}
         verdicts = {label: outcome for label, outcome in outcomes.items() if isinstance(outcome, Verdict)}
         values = {label: verdict.value for label, verdict in verdicts.items() if verdict.value is not None}
         logged = {f"{label}/{name}": n for label in verdicts for name, n in verdicts[label].logged.items()}
@@ -245,13 +290,21 @@ class Caller:
             self._most = most = style.reward.args.get("concurrency", JUDGE_CONCURRENCY)
             self._processes = min(pool.size, most)
             self._job_size = most // self._processes
+        self._places = threading.Semaphore(self._processes)  # Several threads may score at once.
+        self.forget_failures()
+
+    def forget_failures(self) -> None:
+        """The calls of a round share what they learn about a service that fails. The next round starts afresh."""
+        self._retries = Retries(self._grpo.retry_timeout, self._most)
+
+    def single_outcomes(self, episodes: Sequence[Episode]) -> list[Outcome]:
+        results = self._run_all(self._send, list(map(self.style.keywords, self.style.rows(episodes))), self._retries)
+        return [NOT_A_NUMBER if isinstance(each, list) else each for each in results]
 
     def outcomes(self, episodes: Sequence[Episode], state: TrainerState) -> list[Outcome]:
-        style, retries = self.style, Retries(self._grpo.retry_timeout, self._most)
-        rows = style.rows(episodes)
-        if not style.is_batch:
-            results = self._run_all(self._send, list(map(style.keywords, rows)), retries)
-            return [NOT_A_NUMBER if isinstance(each, list) else each for each in results]
+        if not (episodes and self.style.is_batch):
+            return self.single_outcomes(episodes)
+        style, rows, retries = self.style, self.style.rows(episodes), self._retries
 
         def send(parts: Sequence[Part]) -> list[Result]:
             results = self._send([style.batch_keywords([rows[n] for n in part], state) for part in parts])
@@ -312,7 +365,7 @@ class Caller:
         """Run the calls together, in one process."""
         timeout = self._grpo.reward_timeout
         try:
-            with self._pool.worker() as worker:
+            with self._places, self._pool.worker() as worker:
                 results = worker.run(timeout, call, self.style.reward.name, calls, timeout, self.style.may_abstain)
                 if timed_out(timeout) in results:  # An async call was cancelled, but what it started still runs.
                     worker.close()

@@ -15,6 +15,7 @@ from lorafit.config.engine import SAME_FAMILY
 from lorafit.config.schema import Config
 from lorafit.data.chat.template import LAST, QUESTION, REPLY
 from lorafit.data.datum import Datum
+from lorafit.data.tokens import Tokens
 from lorafit.engine.adapter import Policy, TeacherModel
 from lorafit.errors import InputError, RunError
 from lorafit.models.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ from lorafit.run import Run
 from lorafit.sampling.vllm.client import Server, ServerRefusal, concurrently
 
 DECODED_TOGETHER = 16384  # tokens
+NO_IMAGES = "distill.teacher: a teacher on a server cannot be shown images. Name its model in place of the URL."
 
 
 class Teacher:
@@ -41,6 +43,8 @@ class Teacher:
         self._model: ServerTeacher | TeacherModel | Policy
         with ExitStack() as stack:
             if distill.kind == "server":
+                if run.rows.has_images:
+                    raise InputError(NO_IMAGES)
                 server = stack.enter_context(closing(Server(distill.teacher, config.rollout.timeout)))
                 self._model = ServerTeacher(server, config, engine.tokenizer)
                 stops = self._model.stops(engine.tokenizer)
@@ -77,7 +81,7 @@ class Teacher:
         others, places = [], []
         for place, (datum, at) in enumerate(targets):
             for token in self._other_stops.get(int(datum.tokens[at]), ()):
-                others.append(Datum(np.append(datum.tokens[:at], token), [False] * at + [True]))
+                others.append(Datum(Tokens(datum.tokens, datum.images)[:at] + Tokens([token]), [False] * at + [True]))
                 places.append(place)
         by_datum = self._model.logprobs(data + others, temperature=self._temperature) if data else []
         values = [value for each in by_datum for value in each.tolist()]
@@ -106,6 +110,8 @@ class ServerTeacher:
 
     def logprobs(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
         assert temperature == 1, "vLLM applies no temperature to a prompt's log-probs"
+        if any(datum.images for datum in data):
+            raise InputError(NO_IMAGES)
         return concurrently(self._score, data)
 
     def stops(self, tokenizer: Tokenizer) -> Stops:

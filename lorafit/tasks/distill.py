@@ -6,7 +6,6 @@ shapes below, E counts a batch's episodes, and T an episode's sampled tokens.
 """
 
 from itertools import batched, compress
-from multiprocessing.pool import ThreadPool
 from statistics import fmean
 
 import lorafit
@@ -30,7 +29,7 @@ def train(run: Run) -> None:
 
             if not waiting:
                 batch_count = min(config.grpo.steps_per_rollout, run.steps - run.step)
-                sampled = rollouts.sample(run.adapter, run.take_rows(batch_count * size))
+                sampled = rollouts.collect(batch_count * size)
                 with rollouts.timed("teacher"):
                     teacher.score(episodes_of(sampled))
                 waiting = list(map(list, batched(sampled, size)))
@@ -38,27 +37,21 @@ def train(run: Run) -> None:
                     for later in map(episodes_of, waiting[1:]):  # The policy will have moved by their steps.
                         for episode, logprobs in zip(later, rollouts.logprobs(run.adapter, later), strict=True):
                             episode.old_logprobs = logprobs
+                if config.rollout.overlap and config.grpo.tis_cap is None:  # The ratio then corrects for a sample's age.
+                    for episode in episodes_of(sampled):
+                        episode.old_logprobs = episode.sampled_logprobs
             groups = waiting.pop(0)
             episodes = episodes_of(groups)
-
-            if config.rollout.overlap and not waiting and run.step + 1 < run.steps:
-                # The next batch is sampled meanwhile, from the weights as they are before this step.
-                with rollouts.serving(run.adapter) as sampler, ThreadPool(1) as thread:
-                    next_rollout = thread.apply_async(rollouts.sample, (sampler, run.take_rows()))
-                    forward_backward(run, rollouts, episodes)
-                    waiting = [next_rollout.get()]
-                with rollouts.timed("teacher"):  # It may need the trainer's GPUs, so it comes after.
-                    teacher.score(episodes_of(waiting[0]))
-            else:
-                forward_backward(run, rollouts, episodes)
+            forward_backward(run, rollouts, episodes)
 
             ratios = [ratio for episode in episodes if episode.reward is not None for ratio in log_ratios(episode)]
             metrics = ({"teacher_kl": fmean(ratios)} if ratios else {}) | rollouts.summarize(groups)
+            metrics |= rollouts.take_metrics(groups)
             kl_by_episode = [fmean(log_ratios(episode)) if episode.turns else None for episode in episodes]
             run.state = {"waiting": [{"groups": list(map(Group.to_json, batch))} for batch in waiting]}
             result = run.take_step(
                 tokens=sum(episode.total_length for episode in episodes),
-                metrics=metrics | rollouts.take_times(),
+                metrics=metrics,
                 rollouts=rollouts.rows(groups, teacher_kl=kl_by_episode),
             )
             alarms.check(result, metrics)

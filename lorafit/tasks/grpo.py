@@ -2,19 +2,19 @@
 
 To change the algorithm, copy this file, edit it, and run `python my_grpo.py RECIPE`. docs/rl.md describes `lorafit.rl`.
 
-A rollout is all that one version of the weights samples. It is cut into `grpo.steps_per_rollout` batches, and each
-batch is one optimizer step. In the shapes below, E counts a batch's episodes, and T an episode's sampled tokens.
+A rollout is the groups that are collected at once. It is cut into `grpo.steps_per_rollout` batches, and each batch is
+one optimizer step. With `rollout.overlap`, the groups of later steps are under way meanwhile, and a group may be that
+many steps old. In the shapes below, E counts a batch's episodes, and T an episode's sampled tokens.
 """
 
 import math
 from dataclasses import dataclass, replace
 from itertools import compress
-from multiprocessing.pool import ThreadPool
 from statistics import fmean, stdev
 from typing import Any, Literal
 
 import lorafit
-from lorafit import Config, Datum, Policy, Run, RunError, Sampler, Scores, rl
+from lorafit import Config, Datum, Policy, Run, RunError, Scores, rl
 from lorafit.rl import Episode, Group, Rollouts
 
 type Batch = tuple[list[Group], dict[str, float]]  # a step's groups, and the metrics of sampling them
@@ -67,29 +67,17 @@ def train(run: Run) -> None:
                 continue
 
             if not waiting:
-                batch_count = min(config.grpo.steps_per_rollout, run.steps - run.step)
-                with rollouts.serving(run.adapter) as sampler:
-                    waiting = roll_out(run, rollouts, sampler, batch_count)
-                with rollouts.timed("train"):
-                    for later_groups, _ in waiting[1:]:  # The policy will have moved by their steps.
-                        keep_old_logprobs(run, rollouts, later_groups)
+                waiting = roll_out(run, rollouts)
             groups, metrics = waiting.pop(0)
+            forward_backward(run, rollouts, groups)
 
-            if config.rollout.overlap and not waiting and run.step + 1 < run.steps:
-                # The next batch is sampled meanwhile, from the weights as they are before this step.
-                with rollouts.serving(run.adapter) as sampler, ThreadPool(1) as thread:
-                    next_rollout = thread.apply_async(roll_out, (run, rollouts, sampler, 1))
-                    forward_backward(run, rollouts, groups)
-                    waiting = next_rollout.get()
-            else:
-                forward_backward(run, rollouts, groups)
-
+            metrics |= rollouts.take_metrics(groups)
             run.state = {
                 "waiting": [{"groups": list(map(Group.to_json, later)), "metrics": its} for later, its in waiting]
             }
             result = run.take_step(
                 tokens=sum(episode.total_length for episode in episodes_of(groups)),
-                metrics=metrics | rollouts.take_times(),
+                metrics=metrics,
                 rollouts=rollouts.rows(groups, advantage=advantages_of(groups, config)),
             )
             alarms.check(result, metrics)
@@ -100,19 +88,12 @@ def evaluate(run: Run, policy: Policy) -> Scores:
         return rollouts.evaluate(policy)
 
 
-def roll_out(run: Run, rollouts: Rollouts, sampler: Sampler, batch_count: int) -> list[Batch]:
-    """Sample and score the groups of `batch_count` steps."""
-    size = run.config.train.batch_size
+def roll_out(run: Run, rollouts: Rollouts) -> list[Batch]:
+    """Sample and score the groups of the next `grpo.steps_per_rollout` steps."""
+    config, size = run.config, run.config.train.batch_size
+    batch_count = min(config.grpo.steps_per_rollout, run.steps - run.step)
     wanted = batch_count * size
-    groups = rollouts.sample(sampler, run.take_rows(wanted))
-
-    # DAPO's dynamic sampling: a group whose rewards are all equal teaches nothing, so further prompts replace it.
-    for _ in range(algorithm_of(run.config).resample_rounds):
-        found = sum(group.has_signal for group in groups)
-        if found >= wanted:
-            break
-        enough = math.ceil((wanted - found) * len(groups) / found) if found else wanted  # at the rate so far
-        groups = rollouts.sample(sampler, run.take_rows(min(enough, wanted)), earlier=groups)
+    groups = rollouts.collect(lambda so_far: groups_needed(so_far, wanted, config))
 
     # Groups without signal only fill the places that are left. The chosen ones stay in the order of sampling.
     best_first = sorted(range(len(groups)), key=lambda index: not groups[index].has_signal)
@@ -124,7 +105,34 @@ def roll_out(run: Run, rollouts: Rollouts, sampler: Sampler, batch_count: int) -
         sampled = groups[len(groups) * number // batch_count : len(groups) * (number + 1) // batch_count]
         metrics = rollouts.summarize(sampled) | {"no_signal_fraction": fmean(not each.has_signal for each in sampled)}
         batches.append((chosen[number * size : (number + 1) * size], metrics))
+
+    with rollouts.timed("train"):
+        for later_groups, _ in batches[1:]:  # The policy will have moved by their steps.
+            keep_old_logprobs(run, rollouts, later_groups)
+    if config.rollout.overlap and config.grpo.tis_cap is None:  # The ratio itself then corrects for a sample's age.
+        for episode in episodes_of(chosen):
+            episode.old_logprobs = episode.sampled_logprobs
     return batches
+
+
+def groups_needed(groups: list[Group | None], wanted: int, config: Config) -> int:
+    """Return how many groups the rollout is sure to need. None is a group whose rewards are not known yet.
+
+    This is DAPO's dynamic sampling: a group whose rewards are all equal teaches nothing, so further prompts replace it.
+    """
+    rounds = algorithm_of(config).resample_rounds
+    signal = [group and group.has_signal for group in groups]
+    if config.rollout.overlap:  # Spare groups would be the slowest, and none may be dropped for that.
+        return min(wanted + signal.count(False), (1 + rounds) * wanted)
+
+    at_least = by_rounds = wanted
+    for _ in range(rounds):
+        at_least = wanted + signal[:at_least].count(False)  # A replacement need not wait for the end of its round.
+        found = signal[:by_rounds].count(True)
+        if found < wanted and found + signal[:by_rounds].count(False) == by_rounds:  # The round has ended.
+            enough = math.ceil((wanted - found) * by_rounds / found) if found else wanted  # at the rate so far
+            by_rounds += min(enough, wanted)
+    return max(at_least, by_rounds)
 
 
 def advantages_of(groups: list[Group], config: Config) -> list[float]:
