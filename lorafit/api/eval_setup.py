@@ -256,7 +256,8 @@ def _answering_together(plan: Plan, specs: Sequence[AdapterSpec]) -> Plan:
     """Adapters share the sampler's batches if they are sent unmerged, so `auto` does that where it can."""
     has_experts = any(site.projection.is_expert for spec in specs for site in spec.sites.values())
     are_plain = not (has_experts or any(spec.dora or spec.tables for spec in specs))
-    if plan.settings.rollout.merge_lora == "auto" and are_plain and can_send_unmerged(plan):
+    config_json = read_config(plan.settings.model.path, plan.settings.model.revision)
+    if plan.settings.rollout.merge_lora == "auto" and are_plain and can_send_unmerged(plan, config_json):
         plan = replace(plan, merge_lora=False)
     plan = plan.changed(usage={"adapters_at_once": min(len(specs) + 1, MODELS_AT_ONCE)})
     if plan.merge_lora or plan.sampler != "vllm" or not plan.sizes:

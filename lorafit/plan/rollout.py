@@ -124,11 +124,13 @@ def merges_lora(plan: Plan, config_json: dict[str, Any]) -> bool:
     return not rollout.servers or plan.quantizes_base or any(_adapter_problems(plan, config_json))
 
 
-def can_send_unmerged(plan: Plan) -> bool:
+def can_send_unmerged(plan: Plan, config_json: dict[str, Any]) -> bool:
     """Whether the sampler is known to take this adapter apart from the base. vLLM does so only for some families."""
     if plan.sampler == "transformers":
         return True
-    return plan.shape is not None and not (plan.shape.experts or plan.settings.rollout.servers or any(_adapter_problems(plan)))
+    return plan.shape is not None and not (
+        plan.shape.experts or plan.settings.rollout.servers or any(_adapter_problems(plan))
+    )
 
 
 def describe_sampler(plan: Plan) -> str:

@@ -47,7 +47,8 @@ class _Probe:
         limit, temperature = min(NEW_TOKENS, config.rollout.max_new_tokens), config.rollout.temperature
         with adapter.serving() as sampler:
             engines = sampler.engines
-            chosen = [last_tokens(prompts[n // engines % len(prompts)], PROMPT_TOKENS) for n in range(PROMPTS * engines)]
+            ends = [last_tokens(prompts[n % len(prompts)], PROMPT_TOKENS) for n in range(PROMPTS)]
+            chosen = [tokens for tokens in ends for _ in range(engines)]
             requests = [
                 Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines)
                 for n, tokens in enumerate(chosen)
@@ -133,10 +134,10 @@ class SamplerCheck:
             metrics = self._compare(*self._kept[:2], episodes)
             if metrics or run.step - self._kept[2] >= run.config.rollout.overlap:
                 self.close()
-        if version and not metrics:
-            metrics = self._compare(version, run.adapter, episodes)
-            if not (metrics or self._kept):
-                self._kept = version, run.adapter.copy(), run.step
+        if version and not metrics and (metrics := self._compare(version, run.adapter, episodes)):
+            return metrics
+        if version and not self._kept:
+            self._kept = version, run.adapter.copy(), run.step
         return metrics
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Episodes and groups, the two forms between a prompt and its Datums."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -26,12 +26,16 @@ def _digest(image: Image, info: Any) -> str:
     return image.digest
 
 
+def _with_images(messages: list[Message], change: Callable[[Any], Any]) -> list[Message]:
+    return [each | {"images": list(map(change, each["images"]))} if "images" in each else each for each in messages]
+
+
 def _store_messages(messages: list[Message], info: Any) -> list[Message]:
-    return [each | {"images": [_digest(one, info) for one in each["images"]]} if "images" in each else each for each in messages]
+    return _with_images(messages, lambda image: _digest(image, info))
 
 
 def _load_messages(messages: list[Message], info: Any) -> list[Message]:
-    return [each | {"images": [info.context[one] for one in each["images"]]} if "images" in each else each for each in messages]
+    return _with_images(messages, info.context.__getitem__)
 
 
 def _store_tokens(tokens: list[int], info: Any) -> Any:
@@ -42,8 +46,11 @@ def _store_tokens(tokens: list[int], info: Any) -> Any:
 def _load_tokens(stored: Any, info: Any) -> list[int]:
     if isinstance(stored, list):
         return stored
-    own = ({"image": info.context[span["image"]], "grid": span["grid"] and tuple(span["grid"])} for span in stored["images"])
-    return Tokens(stored["ids"], [ImageSpan(**span | each) for span, each in zip(stored["images"], own, strict=True)])
+    spans = (
+        ImageSpan(**span | {"image": info.context[span["image"]], "grid": span["grid"] and tuple(span["grid"])})
+        for span in stored["images"]
+    )
+    return Tokens(stored["ids"], spans)
 
 
 Messages = Annotated[list[Message], AfterValidator(_load_messages), PlainSerializer(_store_messages)]

@@ -112,9 +112,14 @@ class Grader:
         return Scores(values, metrics={name: value for name, value in metrics.items() if name not in counts})
 
     def _groups(
-        self, runner: EpisodeRunner, sampler: Sampler, prompts: Iterable[Prompt], state: TrainerState, probes: list[Episode]
+        self,
+        runner: EpisodeRunner,
+        sampler: Sampler,
+        prompts: Iterable[Prompt],
+        state: TrainerState,
+        probes: list[Episode],
     ) -> Iterator[Group]:
-        """The seeds never change, so a change in the answers is the policy's. The first episodes also go to `probes`."""
+        """The seeds never change, so a change in the answers is the policy's. The first ones also go to `probes`."""
         size, seeds = self.config.eval.samples, (derived_seed(self.config.train.seed, HELD_OUT, n) for n in count())
         for chunk in batched(prompts, max(EPISODES_AT_ONCE * sampler.engines // size, 1)):
             played = runner.start(sampler, chunk, list(islice(seeds, len(chunk))), size)

@@ -68,7 +68,7 @@ class Rollouts:
 
         With `rollout.overlap`, the groups of later steps are under way too, and the first to finish are returned.
         """
-        run, rollout = self._run, self._config.rollout
+        run, rollout, size = self._run, self._config.rollout, self._config.train.batch_size
         never_stops = rollout.overlap and not rollout.colocate
         self._counted_from = self._counted_from or time.perf_counter()
         if never_stops:
@@ -77,7 +77,7 @@ class Rollouts:
         while True:
             waited_for = _unfinished(taken + self._under_way)
             free = (count(list(map(self._known, taken))) if callable(count) else count) - len(taken)
-            if free > 0 and (play := next_to_take(self._under_way, taken, free, run.step, self._config.train.batch_size)):
+            if free > 0 and (play := next_to_take(self._under_way, taken, free, run.step, size)):
                 self._under_way.remove(play)
                 taken.append(play)
             elif free <= 0 and all(play.is_settled for play in taken):
@@ -193,7 +193,8 @@ class Rollouts:
             return times | metrics
         seconds, busy = now - self._counted_from, self._sampler.busy_seconds
         waited = times["sample_s"] + times.get("reward_s", 0.0)
-        shares = {"trainer_idle_fraction": waited / seconds, "sampler_idle_fraction": 1 - (busy - self._counted_busy) / seconds}
+        worked = busy - self._counted_busy
+        shares = {"trainer_idle_fraction": waited / seconds, "sampler_idle_fraction": 1 - worked / seconds}
         self._counted_from, self._counted_busy = now, busy
         return times | metrics | checked | {name: min(max(share, 0.0), 1.0) for name, share in shares.items()}
 

@@ -37,7 +37,7 @@ def train(run: Run) -> None:
                     for later in map(episodes_of, waiting[1:]):  # The policy will have moved by their steps.
                         for episode, logprobs in zip(later, rollouts.logprobs(run.adapter, later), strict=True):
                             episode.old_logprobs = logprobs
-                if config.rollout.overlap and config.grpo.tis_cap is None:  # The ratio then corrects for a sample's age.
+                if config.rollout.overlap and config.grpo.tis_cap is None:  # The ratio corrects for a sample's age.
                     for episode in episodes_of(sampled):
                         episode.old_logprobs = episode.sampled_logprobs
             groups = waiting.pop(0)

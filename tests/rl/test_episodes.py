@@ -20,7 +20,7 @@ from lorafit.api.objects import store_functions
 from lorafit.config.schema import Config
 from lorafit.config.tasks import GrpoConfig, Reward
 from lorafit.errors import InputError, RunError
-from lorafit.rl.dialogue import EpisodeRunner
+from lorafit.rl.dialogue import EpisodeRunner, gather
 from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
 from lorafit.rl.reward_function import Signature, TrainerState
@@ -198,7 +198,10 @@ MODELS = {
 class Script:
     """A sampler that gives a prompt's replies in order. A list in a reply's place is its tokens."""
 
+    engines = 3
+
     def __init__(self, tokenizer, stop_ids, replies):
+        self.routes = []
         self.tokenizer, self.stop_ids, self.served = tokenizer, stop_ids, []
         self.replies = {prompt: iter(each) for prompt, each in replies.items()}
 
@@ -208,6 +211,7 @@ class Script:
     def submit(self, request):
         self.served.append(request.tokens)
         text = self.tokenizer.decode(request.tokens)
+        self.routes.append((next(prompt for prompt in self.replies if prompt in text), request.engine))
         reply = next(next(replies for prompt, replies in self.replies.items() if prompt in text))
         tokens = (self.tokenizer.encode(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
         future = Future()
@@ -270,7 +274,8 @@ def play(code, described, tmp_path, monkeypatch):
         sampler = Script(tokenizer, renderer.prompting.stop_ids, replies)
         sampler.tools = prompts[0].conversation.tools
         with closing(EpisodeRunner(config, renderer, sampler.tools, None, keeps_attributes=True)) as runner:
-            return runner.run(sampler, prompts, range(len(prompts)), size), tokenizer, sampler
+            groups = gather(runner.start(sampler, prompts, range(len(prompts)), size))
+        return [episode for group in groups for episode in group], tokenizer, sampler
 
     return play
 
@@ -530,6 +535,13 @@ def test_episodes_do_not_wait_for_each_other(play, tmp_path):
     together = running(f"asyncio.to_thread(lambda: {wait % 'b'})", touch % "b")
     script = {"Slow": [running(wait % "a"), END], "Quick": [running("1"), together, running(touch % "a"), END]}
     assert [episode.failure for episode in play(script, tool_timeout=30)[0]] == [None, None]
+
+
+def test_an_episode_stays_on_its_engine_and_groups_are_spread_evenly(play):
+    script = {f"Q{n}?": [QWEN_CALL + END] * (1 + n % 2) + [END] for n in range(6)}
+    _, _, sampler = play(script)
+    assert len(sampler.routes) == 15
+    assert sorted(set(sampler.routes)) == [(f"Q{n}?", n % 3) for n in range(6)]
 
 
 def test_turns_and_length_bound_an_episode(play):

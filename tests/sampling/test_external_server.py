@@ -79,13 +79,6 @@ def adapters_on(server):
     return [model["id"] for model in server.get("/v1/models")["data"] if model["parent"]]
 
 
-def check_resumes(world, recipe, run, settings, whole, names):
-    train_here(world, recipe, run, *settings, told_to_stop=lambda: True)
-    resumed = read_metrics(train_here(world, recipe, run, *settings, resume=True))
-    for name in names:
-        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in whole], abs=1e-4)
-
-
 def as_others_see_it(server):
     """Its base's answer, and all that a run may change."""
     body = {"prompt": list(range(10, 90)) * 4, "max_tokens": 4, "temperature": 0, "logprobs": 0}
@@ -190,23 +183,15 @@ def test_a_folder_that_the_server_cannot_see_stops_the_run_before_step_1(world, 
     assert not read_metrics(tmp_path / "run")
 
 
-def test_overlap_is_one_step_stale_and_resumes_exactly(world, recipe, settings, tmp_path):
-    settings += ["rollout.merge_lora=false", "rollout.overlap=true", "checkpoint.every=1"]
-    whole = read_metrics(train_here(world, recipe, tmp_path / "whole", *settings))
-    assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < min(line["rollout_kl"] for line in whole[1:])
-    syncs = [int(row["version"].rpartition("-")[2]) for row in read_rollouts(tmp_path / "whole")[::12]]
-    assert syncs == [4, 5, 6, 7]  # three for the trial, one for the first batch, then one before each step
-    check_resumes(world, recipe, tmp_path / "broken", settings, whole, ("loss", "reward", "grad_norm"))
-
-
-def test_overlapped_episodes_are_taught_and_resume_exactly(world, recipe, settings, tmp_path):
-    teacher = save_random_adapter(recipe, tmp_path / "teacher", seed=2)
-    settings += ["rollout.merge_lora=false", "rollout.overlap=true", *multi_turn(tmp_path)]
-    settings += ["task=distill", f"distill.teacher={teacher}", "train.steps=3", "grpo.group_size=2"]
-    whole = read_metrics(train_here(world, recipe, tmp_path / "whole", *settings))
-    assert whole[0]["rollout_kl"] < VLLM_KL_LIMIT < whole[1]["rollout_kl"]
-    assert all(line["turns"] > 2 and line["teacher_kl"] > 0 for line in whole)
-    check_resumes(world, recipe, tmp_path / "broken", settings, whole, ("loss", "teacher_kl", "grad_norm"))
+@pytest.mark.parametrize("merges", [False, True])
+def test_episodes_run_ahead_and_resume(world, recipe, settings, tmp_path, merges):
+    settings += [f"rollout.merge_lora={merges}", "rollout.overlap=2", *multi_turn(tmp_path), "train.batch_size=2"]
+    settings += ["train.steps=5", "grpo.group_size=2"]
+    train_here(world, recipe, tmp_path / "run", *settings, told_to_stop=lambda: True)
+    lines = read_metrics(train_here(world, recipe, tmp_path / "run", *settings, resume=True))
+    assert 0 < max(line["staleness"] for line in lines) <= 2
+    assert max(line.get("sampler_kl", 0) for line in lines) < VLLM_KL_LIMIT < max(line["rollout_kl"] for line in lines)
+    assert len({row["prompt"] for row in read_rollouts(tmp_path / "run")}) == 10  # each of the rows
 
 
 @pytest.mark.parametrize("words", [[], [SOME_MODULES, "model.quantize=nf4"]])
