@@ -66,12 +66,8 @@ def settings(tmp_path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         (tmp_path / "game.py").write_text(CODE)
         data = [f"data.train={tmp_path}/rows.jsonl", "data.shuffle=false", "train.batch_size=2", "grpo.group_size=2"]
-        game = [
-            f"grpo.environment={tmp_path}/game.py:Game",
-            "grpo.max_turns=2",
-            f"grpo.reward={tmp_path}/game.py:score",
-        ]
-        return [*data, *game, "grpo.tool_timeout=30"]
+        game = [f"grpo.environment={tmp_path}/game.py:Game", f"grpo.reward={tmp_path}/game.py:score"]
+        return [*data, *game, "grpo.max_turns=2", "grpo.tool_timeout=30"]
 
     return waiting_for
 
