@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ def write_rows(task: str, gsm8k: Path, file: Path) -> None:
     with gsm8k.open() as lines:
         problems = list(map(json.loads, islice(lines, STEPS[task] * BATCH[task] + 1)))
     with file.open("w") as rows:
-        for problem, following in zip(problems, problems[1:], strict=False):
+        for problem, following in pairwise(problems):
             right, wrong = ([{"role": "assistant", "content": each["answer"]}] for each in (problem, following))
             replies = {"sft": {"completion": right}, "dpo": {"chosen": right, "rejected": wrong}, "grpo": {}}[task]
             print(json.dumps({"prompt": [{"role": "user", "content": problem["question"]}], **replies}), file=rows)

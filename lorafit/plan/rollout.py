@@ -128,9 +128,8 @@ def can_send_unmerged(plan: Plan, config_json: dict[str, Any]) -> bool:
     """Whether the sampler is known to take this adapter apart from the base. vLLM does so only for some families."""
     if plan.sampler == "transformers":
         return True
-    return plan.shape is not None and not (
-        plan.shape.experts or plan.settings.rollout.servers or any(_adapter_problems(plan))
-    )
+    is_dense = plan.shape is not None and not plan.shape.experts
+    return is_dense and not plan.settings.rollout.servers and not any(_adapter_problems(plan, config_json))
 
 
 def describe_sampler(plan: Plan) -> str:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lorafit.backends.protocol import StepResult
-from lorafit.config.schema import Config
 from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt
 from lorafit.data.tokens import Tokens
@@ -22,7 +21,9 @@ from lorafit.sampling.protocol import Request
 
 log = logging.getLogger(__name__)
 
-PROMPTS, PROMPT_TOKENS, COMPLETIONS, NEW_TOKENS = 4, 48, 3, 12  # for each engine
+PROMPT_TOKENS = 48  # enough to fill blocks of a prefix cache
+# Each engine's prompts, the completions of each, and their tokens. Only bf16 has rounding errors to average out.
+PROBE_SIZES = {"bfloat16": (4, 3, 12), "float32": (1, 6, 5)}
 # The update is doubled until it moves a token's log-prob by NOISE_MULTIPLE times what sampler and trainer differ by
 # anyway, but within these bounds. The sampler may then miss by TOLERANCE of that move.
 NOISE_MULTIPLE, LEAST_MOVE, MOST_MOVE, DOUBLINGS = 20, 0.1, 3.0, 9
@@ -43,14 +44,15 @@ class _Probe:
     sampled: Tensor
 
     @classmethod
-    def of(cls, adapter: Adapter, prompts: Sequence[Prompt], config: Config) -> "_Probe":
-        limit, temperature = min(NEW_TOKENS, config.rollout.max_new_tokens), config.rollout.temperature
+    def of(cls, adapter: Adapter, run: Run) -> "_Probe":
+        prompts, completions, limit = PROBE_SIZES[run.engine.plan.dtype]
+        limit, temperature = min(limit, run.config.rollout.max_new_tokens), run.config.rollout.temperature
         with adapter.serving() as sampler:
             engines = sampler.engines
-            ends = [last_tokens(prompts[n % len(prompts)], PROMPT_TOKENS) for n in range(PROMPTS)]
+            ends = [last_tokens(run.rows[n % len(run.rows)], PROMPT_TOKENS) for n in range(prompts)]
             chosen = [tokens for tokens in ends for _ in range(engines)]
             requests = [
-                Request(tokens, COMPLETIONS, limit, n, temperature, engine=n % engines)
+                Request(tokens, completions, limit, n, temperature, engine=n % engines)
                 for n, tokens in enumerate(chosen)
             ]
             groups = sampler.sample(requests)
@@ -88,10 +90,10 @@ def check_sync(run: Run) -> None:
     A new adapter changes nothing and a step changes little, so a broken sync would look like a working one. So this
     syncs a large update and then undoes it, and every engine of the sampler must follow both times.
     """
-    policy, prompts, config = run.adapter, run.rows, run.config
+    policy = run.adapter
 
     def require_followed(what: str, previous: Adapter, current: Adapter) -> None:
-        probe = _Probe.of(current, prompts, config)
+        probe = _Probe.of(current, run)
         for miss, moved in zip(probe.miss(), probe.move(previous), strict=True):
             if not miss < TOLERANCE * moved:
                 raise RunError(
@@ -101,7 +103,7 @@ def check_sync(run: Run) -> None:
                     "rollout.merge_lora."
                 )
 
-    with _large_update(policy, _Probe.of(policy, prompts, config)) as trial:
+    with _large_update(policy, _Probe.of(policy, run)) as trial:
         require_followed("A trial update", policy, trial)
         require_followed("Undoing a trial update", trial, policy)
 
