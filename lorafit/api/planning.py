@@ -15,7 +15,7 @@ from lorafit.config.schema import Config
 from lorafit.config.tasks import BUILT_IN_REWARDS
 from lorafit.engine.settings import survey_model
 from lorafit.errors import InputError
-from lorafit.models.families import takes_no_images
+from lorafit.models.families import read_vision, takes_no_images
 from lorafit.models.files import NO_CONTEXT_LIMIT, context_length, read_config
 from lorafit.plan.gpus import find_gpus, nproc_problems
 from lorafit.plan.plan import Plan
@@ -78,6 +78,8 @@ def recipe_assumptions(config: Config, plan: Plan) -> Iterator[str]:
         yield f"The rows fit in {config.data.max_length:,} tokens. A run grows data.max_length to hold them."
     if not (config.samples or config.train.steps or config.train.states("batch_size")):
         yield f"There are rows enough for batches of {config.train.batch_size}. A small file gets smaller ones."
+    if not config.data.states("images") and read_vision(read_config(config.model.path, config.model.revision)):
+        yield "The rows have no images. data.images=true plans for the vision tower, as a run on images does."
     yield from assumptions(plan, ["math-verify"] * _has_math_reward(config) + [*config.train.loggers])
 
 

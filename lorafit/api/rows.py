@@ -250,7 +250,7 @@ def _refuse_images_early(config: Config, config_json: dict[str, Any]) -> None:
         for row in islice(table.rows(data, []), EARLY_ROWS):
             try:
                 columns = Columns(row.fields, data.columns_of(table.source), ignored, reader)
-                refuse_images(columns, strict=not data.allow_unused_columns)
+                refuse_images(columns, strict=not (data.allow_unused_columns or config.grpo.environment))
             except UnfitModel as error:
                 raise InputError(f"{row.where}: {error}") from None
             except BadRow:  # reading the rows reports it

@@ -6,7 +6,6 @@ import zlib
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -56,7 +55,7 @@ class FeatureCache:
         """Call it under the key's lock."""
         if self._is_full:
             return
-        body, partial = save({"features": features.to(torch.device("cpu")).contiguous()}), self._file(f"{key}.partial")
+        body, partial = save({"features": features.cpu().contiguous()}), self._folder / "locks" / f"{key[:2]}.partial"
         try:
             with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.writelines([_checksum(body), body])

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
+from importlib.metadata import version
 from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import vision_utils
 
 from lorafit.backends.feature_cache import LIMIT_VARIABLE, FeatureCache
 from lorafit.data.cache import limit_bytes
@@ -28,7 +27,6 @@ from lorafit.models.families import read_vision, takes_no_images
 from lorafit.models.families.vision import Vision
 from lorafit.models.files import read_config
 from lorafit.models.image_processor import load_image_processor
-from lorafit.models.sources import Sources, parameters_on_meta
 from lorafit.models.weights import Weights, base_tensors
 
 PREPARED_AT_ONCE = 8  # images, each decoded and resized on a thread of its own
@@ -118,6 +116,8 @@ class ImageEncoder:
 
     def _grid_inputs(self, grid: Tensor) -> dict[str, Tensor]:
         """With its grid on the device, Qwen's tower would wait for it in every layer. So the host does that work."""
+        from transformers import vision_utils
+
         visual = self._tower.visual
         indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
             grid,
@@ -149,16 +149,18 @@ class ImageEncoder:
         code = [
             zlib.crc32(Path(each).read_bytes()) for each in (__file__, Path(__file__).parent / "../models/image.py")
         ]
-        parts = [*map(zlib.crc32, tensors), *code, read_config(str(self.folder)), transformers.__version__]
+        parts = [*map(zlib.crc32, tensors), *code, read_config(str(self.folder)), version("transformers")]
         return hashlib.sha256(json.dumps([*parts, str(self.dtype), self.device.type]).encode()).hexdigest()
 
     @cached_property
     def _tower(self) -> Any:
         """transformers' model, with its other parts taken out before any weight is read."""
+        from transformers import AutoConfig, AutoModelForImageTextToText  # takes seconds, which a run on text is spared
+
+        from lorafit.models.sources import Sources, parameters_on_meta
+
         with parameters_on_meta():
-            model = transformers.AutoModelForImageTextToText.from_config(
-                transformers.AutoConfig.from_pretrained(self.folder), dtype=self.dtype
-            )
+            model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(self.folder), dtype=self.dtype)
         sources, tower = Sources(model, self._weights or base_tensors(self.folder)), model.base_model
         for name in {name for name, _ in tower.named_children()} - set(self.vision.modules):
             setattr(tower, name, None)

@@ -13,9 +13,7 @@ import PIL.Image
 
 from lorafit.data.row import BadRow, is_blank
 from lorafit.errors import InputError
-from lorafit.models.image import MAX_BYTES, Image
-
-type Stamp = list[int] | None  # a file's size and the time of its last change; None if it is missing
+from lorafit.models.image import MAX_BYTES, Image, Stamp, stamp_of
 
 URL = re.compile(r"(?i)[a-z][a-z0-9+.-]*://")
 SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url")  # of `datasets`, verl, transformers and OpenAI
@@ -65,11 +63,11 @@ class ImageReader:
         if len(source) > LONGEST_PATH or "\0" in source:
             raise InputError("an image is text that is no path. Put data:image/png;base64, before one in base64")
         path = (self.folder / os.path.expanduser(source)).absolute()  # noqa: PTH111
-        if "\\" in source and stamp_of(str(path)) is None:  # as Windows writes paths
+        if "\\" in source and stamp_of(path) is None:  # as Windows writes paths
             path = (self.folder / source.replace("\\", "/")).absolute()
         if self.within and not any(path.resolve().is_relative_to(folder.resolve()) for folder in self.within):
             raise InputError(f"the image {path} is not the data set's own; name its folder in data.image_folder")
-        self.stamps[str(path)] = stamp_of(str(path))
+        self.stamps[str(path)] = stamp_of(path)
         if self.stamps[str(path)] is None and not Path(source).is_absolute():
             raise InputError(f"the image {path} does not exist; data.image_folder says where relative paths start")
         return Image.of(path, f"the image {path}")
@@ -101,11 +99,3 @@ def holds_image(value: Any) -> bool:
     if isinstance(value, str):
         return value.startswith("data:image/")
     return isinstance(value, PIL.Image.Image | Image) or (isinstance(value, bytes) and bool(SIGNATURE.match(value)))
-
-
-def stamp_of(path: str) -> Stamp:
-    try:
-        status = Path(path).stat()
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafit.data.images import Stamp, stamp_of
 from lorafit.data.tokens import ImageSpan
-from lorafit.models.image import Image
+from lorafit.models.image import Image, Stamp, stamp_of
 
 type Counts = dict[str, tuple[int, str]]  # how many rows, and where the first is
 
@@ -118,12 +117,11 @@ class Block(Tally):
     def _add_images(self, spans: tuple[ImageSpan, ...]) -> None:
         described = []
         for span in spans:
-            image, path = span.image, None if isinstance(span.image.source, bytes) else str(span.image.source)
+            image, place = span.image, [span.start, span.length, span.settings, span.grid]
+            path = None if isinstance(image.source, bytes) else str(image.source)
             self.contents |= {} if path else {image.digest: image.content}
             self.digests += image.digest.encode()
-            described.append(
-                [image.digest, image.width, image.height, path, span.start, span.length, span.settings, span.grid]
-            )
+            described.append([image.digest, image.width, image.height, path, image.stamp, *place])
         self.image_count += len(spans)
         self.spans += json.dumps(described).encode() + b"\n" if spans else b"\n"
 
@@ -213,8 +211,9 @@ class Store(Tally):
 
     def _images(self, index: int) -> tuple[ImageSpan, ...]:
         spans = []
-        for digest, width, height, path, start, length, settings, grid in json.loads(self._spans[index] or "[]"):
-            image = Image(digest, width, height, Path(path) if path else self._folder / digest)
+        for digest, width, height, path, stamp, start, length, settings, grid in json.loads(self._spans[index] or "[]"):
+            file = Path(path) if path else self._folder / digest
+            image = Image(digest, width, height, file, stamp if path else stamp_of(file))
             spans.append(ImageSpan(image, start, length, settings, grid and tuple(grid)))
         return tuple(spans)
 

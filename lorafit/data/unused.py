@@ -75,7 +75,8 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
         unused = {name: value for name, value in unused.items() if not (name in ORIGINS and isinstance(value, str))}
     for name, value in unused.items() if strict else ():
         is_mapped = name == fold(row.mapped.get("images", ""))
-        if is_mapped or ((is_chat or name in ("image", "images")) and is_media(name, value)):
+        is_captioned = name in ("image", "images") and not row.goes_to_rewards
+        if is_mapped or ((is_chat or is_captioned) and is_media(name, value)):
             raise _unseen_media(name, row)
     for name, value in list(unused.items()) if is_chat and strict else ():
         without = WITHOUT.format(name)

@@ -45,7 +45,7 @@ class Batch:
     targets: NDArray[np.int32] | None  # for each token, if any Datum has them
 
     @classmethod
-    def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int) -> "Batch":
+    def of(cls, data: Sequence[Datum], max_length: int, vocabulary: int, nodes: int | None = None) -> "Batch":
         if not isinstance(data, Sequence) or not data or not all(isinstance(datum, Datum) for datum in data):
             raise InputError("data: give a list of at least one lorafit.Datum")
         for number, datum in enumerate(data):
@@ -67,7 +67,7 @@ class Batch:
         has_targets = any(datum.targets is not None for datum in data)
         targets = np.concatenate([datum.predicted for datum in data]).astype(np.int32) if has_targets else None
         lengths, groups = list(map(len, data)), [datum.group for datum in data]
-        return cls(tokens.astype(np.int32), is_target, lengths, groups, inputs, _loaded_images(data), targets)
+        return cls(tokens.astype(np.int32), is_target, lengths, groups, inputs, _images_to_send(data, nodes), targets)
 
     def data(self) -> list[Datum]:
         """The Datums with weight 1 on each target. Their own weights stay in `inputs`, for the loss."""
@@ -80,10 +80,10 @@ class Batch:
         ]
 
 
-def _loaded_images(data: Sequence[Datum]) -> list[tuple[ImageSpan, ...]]:
-    """Reads each distinct image once, so that it is also sent once."""
-    loaded = {image: image.loaded() for image in {span.image for datum in data for span in datum.images}}
-    return [tuple(replace(span, image=loaded[span.image]) for span in datum.images) for datum in data]
+def _images_to_send(data: Sequence[Datum], nodes: int | None) -> list[tuple[ImageSpan, ...]]:
+    """Each distinct image is sent once: as its file's path on one node, and as its bytes to several."""
+    sent = {image: image.to_send(nodes == 1) for image in {span.image for datum in data for span in datum.images}}
+    return [tuple(replace(span, image=sent[span.image]) for span in datum.images) for datum in data]
 
 
 def check_images(data: Sequence[Datum], vision: Vision | None) -> None:

@@ -6,7 +6,7 @@ import hashlib
 import io
 import os
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import PIL.Image
 from PIL import ExifTags, ImageCms, ImageOps
 
 from lorafit.errors import InputError
+
+type Stamp = list[int] | None  # a file's size and the time of its last change; None if it is missing
 
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 80_000_000
@@ -35,6 +37,8 @@ class Image:
     width: int  # after EXIF's rotation
     height: int
     source: bytes | Path = field(compare=False, repr=False)  # the file's bytes, or where they are
+    stamp: Stamp = field(default=None, compare=False, repr=False)  # of that file, when it was read
+    goes_by_path: bool = field(default=False, compare=False, repr=False)  # a pickle then holds no bytes
 
     @classmethod
     def of(cls, value: Any, name: str = "the image") -> "Image":
@@ -43,8 +47,8 @@ class Image:
             return value
         try:
             source = _source(value)
-            content = _read(source) if isinstance(source, Path) else source
-            return cls(hashlib.sha256(content).hexdigest()[:32], *_checked_size(content), source)
+            stamp, content = (stamp_of(source), _read(source)) if isinstance(source, Path) else (None, source)
+            return cls(hashlib.sha256(content).hexdigest()[:32], *_checked_size(content), source, stamp)
         except InputError as error:
             raise InputError(f"{name} {error}") from None
 
@@ -61,8 +65,10 @@ class Image:
             raise InputError(f"The image {self.source} has changed since the rows were read.")
         return content
 
-    def loaded(self) -> "Image":
-        """The same image with its bytes in memory, which another machine can use."""
+    def to_send(self, to_this_machine: bool) -> "Image":
+        """The same image for another process. If that can read the file, it does so only when it needs the pixels."""
+        if to_this_machine and isinstance(self.source, Path) and self.stamp and self.stamp == stamp_of(self.source):
+            return replace(self, goes_by_path=True)
         return Image(self.digest, self.width, self.height, self.content)
 
     def pixels(self) -> PIL.Image.Image:
@@ -89,7 +95,15 @@ class Image:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the bytes, as the ranks of another node may not see the file."""
-        return Image, (self.digest, self.width, self.height, self.content)
+        return Image, (self.digest, self.width, self.height, self.source if self.goes_by_path else self.content)
+
+
+def stamp_of(path: str | Path) -> Stamp:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns]
 
 
 def as_png(picture: PIL.Image.Image) -> bytes:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ MOST_PIXELS = 1024 * 1024  # Qwen's own bound is 16 times this, or 16,384 tokens
 SIZE_KEYS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # Qwen's edges count pixels
 PROBE_SIZE = (256, 256)
 
+_hub_folder = cache(settings_folder)  # each call asks the hub
+
 
 class Expansion(NamedTuple):
     text: str  # what takes the place of the template's placeholder
@@ -30,7 +32,7 @@ def published_settings(model: ModelConfig) -> dict[str, Any] | None:
     """Returns the image processor's file. It is None if the family takes no images, or the model has no such file."""
     if read_vision(read_config(model.path, model.revision)) is None:
         return None
-    folder = settings_folder(model.path, model.revision)
+    folder = Path(model.path) if Path(model.path).is_dir() else _hub_folder(model.path, model.revision)
     nested = read_json(folder / PROCESSOR).get("image_processor") if (folder / PROCESSOR).is_file() else None
     return nested or (read_json(folder / PREPROCESSOR) if (folder / PREPROCESSOR).is_file() else None)
 
@@ -42,7 +44,7 @@ def image_settings(model: ModelConfig, stored: Mapping[str, Any] | None = None) 
     """
     vision, settings = read_vision(read_config(model.path, model.revision)), dict(stored or {})
     if vision is None or (published := published_settings(model)) is None:
-        return {}
+        return settings
     if vision.pixels_per_token and "size" not in settings:
         size = _with_pixels_as_size(published).get("size", {})
         most = min(size.get("longest_edge") or MOST_PIXELS, MOST_PIXELS)

@@ -141,7 +141,8 @@ def test_an_image_folder_of_captions(load, assert_is, tmp_path):
     for split, picture in {"train": A, "test": B}.items():
         (folder := tmp_path / "set" / split).mkdir(parents=True)
         picture.save(folder / "1.png")
-        (folder / "metadata.jsonl").write_text(json.dumps({"file_name": "1.png", "text": R}))
+    (tmp_path / "set/train/metadata.jsonl").write_text(json.dumps({"file_name": "1.png", "text": R}))
+    (tmp_path / "set/test/metadata.csv").write_text(f"file_name,caption\n1.png,{R}\n")
     splits = load("set", eval=str(tmp_path / "set"))
     assert_is(splits.train[0], [A], [R])
     assert_is(splits.eval[0], [B], [R])
@@ -178,9 +179,11 @@ def test_rows_that_differ_only_in_their_pictures_are_different_rows(load, tmp_pa
     assert (len(splits.train), len(splits.eval), splits.train.notes) == (1, 1, [])
 
     before = load(rows).train
+    near, far = (pickle.dumps(before[1].images[0].image.to_send(is_near)) for is_near in (True, False))
+    assert len(near) < 1000 < len(far) and pickle.loads(near).content == pickle.loads(far).content
     noise(96, 64, seed=4).save(tmp_path / "c.png")
     with pytest.raises(InputError, match=r"c\.png has changed since the rows were read"):
-        before[1].images[0].image.loaded()
+        before[1].images[0].image.to_send(to_this_machine=True)
     after = load(rows).train
     assert after.fingerprint != before.fingerprint
     assert after[1].images[0].image == Image.of(tmp_path / "c.png")

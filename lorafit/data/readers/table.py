@@ -20,6 +20,7 @@ from lorafit.data.row import JSON, MAX_CHARACTERS, Row, Unreadable, fold, to_obj
 from lorafit.errors import InputError
 
 HEADER_WITHIN = 20  # records
+IMAGE_COLUMNS = {"image", "images", "file_name"}  # an image may be a row's whole prompt
 AS_TEXT = "data.csv_quoting=none keeps quotes as text"
 AS_SYNTAX = "data.csv_quoting=standard reads quotes as wrapping a cell"
 FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
@@ -130,7 +131,7 @@ def no_header(source: str, first_line: str) -> InputError:
 
 
 def choose_header(possible: Iterable[Header], mapping: Mapping[str, str], notes: list[str]) -> Header | None:
-    known, leading = names_for(NAMES, mapping), names_for(LEADING, mapping)
+    known, leading = names_for(NAMES, mapping) | IMAGE_COLUMNS, names_for(LEADING, mapping) | IMAGE_COLUMNS
 
     def known_count(header: Header) -> int:
         return len(known.intersection(map(fold, header.names)))
