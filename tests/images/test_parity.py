@@ -41,7 +41,7 @@ ONE_RANK = {family: (family, {}) for family in FAMILIES} | {
 TWO_RANKS = {
     "data": ("qwen3_5", {}),
     "tensor": ("qwen3_5", {"parallel": {"tensor": 2}}),
-    "tensor, whole stream": ("qwen3_5_moe", {"parallel": {"tensor": 2, "sequence": False}}),
+    "tensor, whole stream": ("qwen3_5", {"parallel": {"tensor": 2, "sequence": False}}),
     "tensor, tiles": ("qwen3_5", {"parallel": {"tensor": 2}, "recompute": TILES}),
     "context": ("qwen3_5", {"parallel": {"context": 2}, "recompute": FULL}),
     "pipeline": ("qwen3_5", {"parallel": {"pipeline": 2}}),

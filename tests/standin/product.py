@@ -1,6 +1,7 @@
 """All that the stand-in knows of lorafit."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from lorafit.backends.image_encoder import ImageEncoder
 from lorafit.backends.kernel_check import check_kernels
 from lorafit.config.load import load_config
 from lorafit.data.datum import Datum
+from lorafit.data.tokens import Tokens
 from lorafit.engine.losses import bind
 from lorafit.plan.gpus import GIB
 from lorafit.plan.memory import training_phase
@@ -58,6 +60,9 @@ def build_step(case, device, folder, weights):
     if case.has_images:
         os.environ[LIMIT_VARIABLE] = "0"  # there are no values to keep, so the tower runs in every step
         trainer.images = ImageEncoder(Path(folder), trainer.dtype, CUDA, weights)
+        if not plan.vision.has_grid:  # the other families' towers go by their pixels' values, so only Qwen's runs
+            made = partial(torch.empty, dtype=trainer.dtype, device=CUDA)
+            trainer.images._fetch = lambda spans: {each.key: made(each.length, 1, plan.shape.hidden) for each in spans}
     run_packs = trainer.run_packs
 
     def run_packs_with_answers(packs, *args, **kwargs):
@@ -68,6 +73,8 @@ def build_step(case, device, folder, weights):
         if case.offloads_base:
             with trainer.base_offloaded():
                 list(trainer.merged_tensors(adapter))
+        if case.has_images and not plan.vision.has_grid:
+            rows = [(Tokens(ids, [replace(span, grid=None) for span in ids.images]), rest) for ids, rest in rows]
         batch = [Datum(tokens, is_target) for tokens, is_target in rows]
         if case.targets:
             batch = [Datum(d.tokens, d.weights, targets=d.tokens[:, None].repeat(case.targets, 1)) for d in batch]

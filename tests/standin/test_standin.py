@@ -108,6 +108,7 @@ CASES = (
         "fsdp2, fp8, offload": eager("qwen3", FSDP2, FP8, OFFLOAD, offloads_base=True),
         "fsdp2, nf4, tensor, data, sm_80": eager("llama2", FSDP2, NF4, "parallel.tensor=2", ranks=4, card="A100"),
         "fsdp2, experts": eager("qwen3_moe", FSDP2, ranks=2),
+        "fsdp2, bidirectional images": eager("gemma-4-26B-A4B", FSDP2, changes=WINDOWED, batches=WITH_IMAGES),
         "fsdp2, sinks": eager("gpt_oss", FSDP2, changes={"num_local_experts": 4}),
         "fsdp2, delta net": eager("qwen3_5_text", FSDP2, changes=HYBRID, batches=("30", "1100,2")),
     }
