@@ -73,7 +73,7 @@ def _gemma3(_family):
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = _tokenizer("gemma3", "<end_of_turn>", ["<start_of_turn>"], **named)
     # As in Gemma's own vocabulary, a run of line breaks is one token.
-    tokenizer.add_tokens([transformers.AddedToken("\n" * count, normalized=False) for count in (2, 3, 4)])
+    tokenizer.add_tokens([transformers.AddedToken("\n" * count, normalized=False) for count in (1, 2, 3, 4)])
     images = transformers.Gemma3ImageProcessor(size={"height": 48, "width": 48})
     outer = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
     processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=9)
@@ -94,6 +94,7 @@ def _gemma4(_family):
     text = WINDOWED | {"use_bidirectional_attention": "vision", "global_head_dim": 32, "pad_token_id": 0}
     text |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
     tower = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 256}
+    tower["default_output_length"] = 70  # as published; vLLM reads it
     outer = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
     return transformers.Gemma4Processor(sound, images, tokenizer, video), text, tower, outer
 
