@@ -10,9 +10,9 @@ data:
 optimizer:
   lr: 1e-3
 train:
-  epochs: 4
+  epochs: 5
   batch_size: 4
-  eval_every: 24
+  eval_every: 30
 eval:
   reward: exact_match
   max_new_tokens: 12
