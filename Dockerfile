@@ -21,7 +21,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv "$VIRTUAL_ENV" \
     && pip install --no-cache-dir --constraint constraints.txt uv \
     && uv pip install --constraint constraints.txt --requirements pyproject.toml \
-        --extra vllm --extra gguf --extra qlora --extra tensorboard --extra wandb
+        --extra vllm --extra gguf --extra qlora --extra server --extra tensorboard --extra wandb
 
 # What `vllm download-kernels` runs; that command itself fails without a GPU, which a build does not have. Without these
 # kernels, vLLM would fetch or compile them each time it starts on Hopper and later cards.

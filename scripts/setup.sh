@@ -14,6 +14,6 @@ if [ -t 2 ]; then
   trap "kill $!; printf '\e[K' >&2" EXIT
 fi
 
-[ -x .venv/bin/python ] || uv venv --quiet --python "$(python_312)" .venv
+[ -x .venv/bin/python ] || uv venv --quiet --seed --python "$(python_312)" .venv  # --seed gives it a pip
 extras=$(IFS=,; set -- dev "$@"; echo "$*")
 uv pip install --quiet --python .venv --constraint constraints.txt --editable ".[$extras]"

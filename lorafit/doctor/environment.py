@@ -24,6 +24,7 @@ DRIVER_VERSION = Path("/sys/module/nvidia/version")
 EXTRAS = {
     "vllm": "fast GRPO rollouts",
     "qlora": "model.quantize=nf4",
+    "server": "lorafit server",
     "gguf": "export-adapter --format gguf",
     "tensorboard": "train.loggers",
     "wandb": "train.loggers",

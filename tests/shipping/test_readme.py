@@ -1,4 +1,4 @@
-"""The README's commands work as written. test_install.py has `pip install`, and CI begins with scripts/setup.sh."""
+"""The README's commands work as written. test_install.py has `pip install`, and test_manual.py the tour."""
 
 import os
 import re
@@ -15,23 +15,14 @@ from tests.tokenizer import save_tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
-QUICKSTART, OWN_DATA, TOUR = re.findall(r"```bash\n(.*?)```", README, flags=re.S)
+QUICKSTART, OWN_DATA, _ = re.findall(r"```bash\n(.*?)```", README, flags=re.S)
 FEW_ANSWERS = ["eval.rows=2", "eval.max_new_tokens=4"]
 BRIEFLY = ["train.steps=1", "train.batch_size=2", *FEW_ANSWERS]
 OUR_NOTICES = ("warning: train.epochs has no effect", "(cut at")  # anything else on stderr is a library's noise
 
 
-def run_lorafit_commands(block, *training):
-    """In this process, which has already imported what they need."""
-    for line in block.splitlines():
-        program, *words = shlex.split(line, comments=True)
-        if program == "lorafit":
-            result = invoke(*words, *{"sft": training, "grpo": training, "eval": FEW_ANSWERS}.get(words[0], ()))
-            assert result.exit_code == 0, f"{line}\n{result.output}"
-
-
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="the quickstart downloads a model")
-def test_the_quickstart_and_the_tour_run(tmp_path, monkeypatch):
+def test_the_quickstart_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("scripts").mkdir()
     shutil.copy(ROOT / "scripts/quickstart.sh", "scripts")
@@ -44,9 +35,6 @@ def test_the_quickstart_and_the_tour_run(tmp_path, monkeypatch):
     for start in (r"\$ lorafit chat .*", "Base:", "Adapter:"):
         assert re.search(f"(?m)^{start}$", shown)[0] in done.stdout
     assert "Held-out accuracy: 0 of 2 (0%) before" in done.stdout
-    run_lorafit_commands(TOUR, *BRIEFLY)
-    assert Path("merged/config.json").is_file()
-    assert "<svg" in Path("report.html").read_text()
 
 
 def test_the_command_for_ones_own_data_reads_it(tiny, tmp_path, monkeypatch):
@@ -54,4 +42,5 @@ def test_the_command_for_ones_own_data_reads_it(tiny, tmp_path, monkeypatch):
     model, data = (re.search(rf"--{flag} (\S+)", OWN_DATA)[1] for flag in ("model", "data"))
     save_tiny_tokenizer(shutil.copytree(tiny("qwen3"), Path(model)))  # a folder comes before the hub's model
     Path(data).write_text("prompt,completion\nWhere is my parcel?,It left us on Monday.\nThanks,You are welcome.\n")
-    run_lorafit_commands(OWN_DATA, "--dry-run")  # the launch is the quickstart's
+    result = invoke(*shlex.split(OWN_DATA.splitlines()[-1])[1:], "--dry-run")  # the launch is the quickstart's
+    assert result.exit_code == 0, result.output
