@@ -31,7 +31,7 @@ def taught(teacher, data):
         targets, weights = np.zeros((len(datum), K), int), np.zeros((len(datum), K))
         targets[datum.is_target] = tokens.numpy()
         weights[datum.is_target] = logprobs.softmax(dim=1).numpy() / positions
-        result.append(lorafit.Datum(datum.tokens, weights, targets=targets))
+        result.append(lorafit.Datum(datum.tokens, weights, targets=targets, images=datum.images))
     return result
 
 

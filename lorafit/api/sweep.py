@@ -62,7 +62,8 @@ class Sweep:
         warnings = tuple(dict.fromkeys(warning for trial in trials for warning in trial.plan.warnings))
         longest = max(trial.config.longest_sequence(trial.rows.splits.train.longest) for trial in trials)
         self.config = largest.config.model_copy(update={"output_dir": str(self.folder.path)})
-        self.plan = replace(largest.plan.changed(usage={"probe_tokens": longest}), warnings=warnings)  # the engine's
+        plan = replace(largest.plan.changed(usage={"probe_tokens": longest}), warnings=warnings)
+        self.plan = _with_most_tables(plan, trials)  # the engine's
 
     def train(self, show: Callable[[Event], None], method: Method | None = None) -> None:
         """Train by the task's own method, or by the user's. It raises Interrupted if a signal stopped the training.
@@ -262,6 +263,14 @@ def _tell_about_rows(trial: Trial) -> None:
         log.info("Scoring the same %d of %d held-out rows each time (eval.rows).", config.eval.rows, len(held_out))
     noun = "prompts" if config.samples else "pairs" if config.task == "dpo" else "examples"
     log.info("Loading the model, to train on %s %s.", f"{len(rows):,}", noun)
+
+
+def _with_most_tables(plan: Plan, trials: Sequence[Trial]) -> Plan:
+    """vLLM must be started for the embedding and the head if any point adapts them."""
+    plans = (trial.plan for trial in trials)
+    tables = max(plans, key=lambda each: (each.unties, sum(site.is_changed for site in each.table_sites))).table_sites
+    spec, surveyed = (each and replace(each, tables=tables) for each in (plan.spec, plan.surveyed_spec))
+    return plan if tables == plan.table_sites else replace(plan, spec=spec, surveyed_spec=surveyed)
 
 
 def _demands(plan: Plan) -> tuple[float, ...]:

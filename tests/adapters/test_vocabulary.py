@@ -7,20 +7,24 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorafit.api.chat import ChatModel
+from lorafit.api.train import Options, TrainingRequest, prepare
+from lorafit.config.grid import Axis
 from lorafit.data.datum import Datum
 from lorafit.errors import InputError
 from lorafit.models.prompting import Prompting
 from lorafit.runs.checkpoint import find_checkpoint
 from lorafit.runs.trained import open_trained
+from tests import grpo
 from tests.adapters.test_export import assert_gives, export, save_step
 from tests.commands import read_metrics
 from tests.engines import open_engine, plan_for, planned_adapter, scored_on, train_on
 from tests.models import VOCAB, save_tiny_model
+from tests.published import published_model, save_published
 from tests.reference import base_model, random_batch, reference_logprobs
 from tests.tokenizer import SPECIAL, TEMPLATE, save_tiny_tokenizer, tiny_tokenizer
 
@@ -183,6 +187,31 @@ def test_the_transformers_sampler_serves_each_adapter_and_then_the_base(world, t
             data = [Datum(prompt + each.tokens, [0] * len(prompt) + [1] * len(each.tokens)) for each in group]
             sampled = [value for each in group for value in each.logprobs]
             assert torch.cat(policy.logprobs(data)).tolist() == pytest.approx(sampled, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "backend"), [("qwen3_5", "megatron"), ("gemma3", "fsdp2")])
+def test_a_decoder_inside_a_vision_model_takes_new_tokens_and_a_head(world, tmp_path, family, backend):
+    base = save_tiny_tokenizer(save_published(tmp_path / "base", family))
+    lora = {"target_modules": ["q_proj", "lm_head", "embed_tokens"]}
+    logprobs = save_step(world, base, tmp_path / "run", model={"new_tokens": NEW}, lora=lora, backend=backend)
+    export(tmp_path / "run", "--output", tmp_path / "adapter")
+    assert_gives(AutoPeftModel.from_pretrained(tmp_path / "adapter"), logprobs)
+    export(tmp_path / "adapter", "--merge", "--output", tmp_path / "merged")
+    assert_gives(published_model(tmp_path / "merged"), logprobs)
+
+
+def test_grpo_on_two_ranks_samples_from_the_head_that_it_trains(two_ranks, tiny, tmp_path):
+    settings = [WORDS, "lora.target_modules=all-linear,lm_head", "parallel.pipeline=2", "grpo.kl_coef=0.1"]
+    lines = read_metrics(train_on(two_ranks, grpo.make_project(tmp_path, tiny(TIED)), tmp_path / "run", *settings))
+    assert lines[0]["kl"] == pytest.approx(0, abs=1e-8) and lines[-1]["kl"] > grpo.FAR
+    assert max(line["rollout_kl"] for line in lines) < grpo.KL_LIMIT
+
+
+def test_a_sweep_starts_its_sampler_for_the_point_that_adapts_the_head(tiny, tmp_path):
+    axes = [Axis.parse("lora={rank: 8},{rank: 2, target_modules: lm_head}")]
+    flags, options = {"output_dir": str(tmp_path / "grid")}, Options(dry_run=True)
+    plan = prepare(TrainingRequest("grpo", grpo.make_project(tmp_path, tiny(TIED)), (), flags, options, axes)).plan
+    assert plan.settings.lora.rank == 8 and plan.unties
 
 
 def save_theirs(folder, base, added=(), rows=None, saves="auto", **settings):

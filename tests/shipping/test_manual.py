@@ -9,7 +9,9 @@ import pytest
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
+from lorafit.api.evaluate import Evaluation
 from lorafit.cli.main import app
+from tests.engines import Lender
 from tests.models import save_tiny_model
 from tests.shipping.test_docs import ROOT, links, tokens
 
@@ -19,7 +21,8 @@ TRAINING = ("sft", "dpo", "kto", "grpo", "distill")
 TESTED_APART = ("doctor", "benchmark", "server")
 # A placeholder, a file of the reader's own, another model or more ranks.
 NOT_FOR_THIS_MACHINE = re.compile(
-    r"(?<![\w.-])(RUN|RECIPE|MODEL|BASE_GGUF)\b|--(data|model|nproc|image) |tickets\.yaml|run_grpo\.sh|imported\.yaml|sft-images"
+    r"(?<![\w.-])(RUN|RECIPE|MODEL|BASE_GGUF)\b|--(data|model|nproc|image) "
+    r"|tickets\.yaml|run_grpo\.sh|imported\.yaml|sft-images"
 )
 
 
@@ -47,10 +50,8 @@ def test_no_two_commands_write_to_one_folder():
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads a tokenizer")
 def test_the_commands_run_in_order(here, world, tmp_path, monkeypatch):
-    from tests.engines import Lender
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lorafit.api.evaluate.Launcher", lambda *_, **__: Lender(world))
+    monkeypatch.setattr(Evaluation.run, "__defaults__", (lambda _log: Lender(world),))
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "max_position_embeddings": 2048}
     for name, hidden in {"tiny": 64, "tiny-teacher": 32}.items():
