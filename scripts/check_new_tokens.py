@@ -1,4 +1,4 @@
-"""SmolLM2 learns to answer with two new tokens, and each reader must then say them. It takes about 8 minutes on a core.
+"""SmolLM2 learns to answer with two new tokens, and each reader must then say them. It takes about 3 minutes on a core.
 
 python -m scripts.check_new_tokens [FOLDER]
 
