@@ -24,7 +24,7 @@ optimizer: {{lr: 2e-4}}
 ```
 
 ```bash
-lorafit sft tickets.yaml train.epochs=3 'lora.target_modules=[q_proj, v_proj]'
+lorafit sft sft-quickstart --output runs/short train.epochs=1 'lora.target_modules=[q_proj, v_proj]'
 ```
 
 A recipe is a YAML file of settings, such as `tickets.yaml` above. It needs only a model and data; every other key has a
@@ -47,7 +47,7 @@ lorafit validate-config [RECIPE]... [KEY=VALUE]... [--model M] [--data D] [--jso
 ```
 
 This reports every problem at once, and prints the [memory plan](layouts.md). It is quick, since it reads only the
-model's `config.json` and imports no torch. The exit status is 0, or 2 if any recipe has a problem.
+model's `config.json`, and its tokenizer if tokens are to be trained. The exit status is 0, or 2 if any recipe has a problem.
 
 `--json` prints a line for each recipe, with `recipe`, `valid`, `errors`, `warnings`, `assumed`, `sampler`, `config`,
 `plan` and `estimated_speed`.

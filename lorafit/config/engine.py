@@ -50,12 +50,17 @@ class NewToken(Section):
     """A token to add, with the fields of tokenizer.json's `added_tokens`."""
 
     content: str = Field(min_length=1)
+    """Its text."""
     special: bool = False
-    """Whether decoding may leave it out, as it does an end of turn."""
+    """Decoding may leave it out, as it does an end of turn."""
     normalized: bool = False
+    """It is looked for after the text is normalised."""
     lstrip: bool = False
+    """It takes in the spaces before it."""
     rstrip: bool = False
+    """It takes in the spaces after it."""
     single_word: bool = False
+    """It is not matched inside a word."""
 
     @classmethod
     def of(cls, entry: "str | NewToken") -> "NewToken":
