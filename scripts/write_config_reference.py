@@ -47,7 +47,8 @@ lorafit validate-config [RECIPE]... [KEY=VALUE]... [--model M] [--data D] [--jso
 ```
 
 This reports every problem at once, and prints the [memory plan](layouts.md). It is quick, since it reads only the
-model's `config.json`, and its tokenizer if tokens are to be trained. The exit status is 0, or 2 if any recipe has a problem.
+model's `config.json`, and its tokenizer if tokens are to be trained. The exit status is 0, or 2 if
+any recipe has a problem.
 
 `--json` prints a line for each recipe, with `recipe`, `valid`, `errors`, `warnings`, `assumed`, `sampler`, `config`,
 `plan` and `estimated_speed`.
