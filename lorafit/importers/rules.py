@@ -1,5 +1,6 @@
 """Settings that do not carry over one for one. Each rule rewrites its part of the recipe."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import PurePath
@@ -250,6 +251,25 @@ def placement(recipe: PartialRecipe) -> None:
         recipe.drop(key, "it has no effect when the sampler is colocated")
 
 
+def sync_interval(recipe: PartialRecipe) -> None:
+    """verl's fully async trainer has no rollout's size. Its weights go out after so many mini-batches."""
+    updates, each = map(recipe.number, ("rollout.overlap:updates", "rollout.overlap:batches"))
+    prompts, size = recipe.number("train.steps:prompts"), recipe.number("train.batch_size")
+    recipe.put("train.batch_size", size)
+    if updates and size:
+        recipe.put("train.batch_size:rollout", rollout := size * updates * (each or 1))
+        recipe.put("train.steps:cap", prompts and math.ceil(prompts / rollout))
+
+
+def overlap(recipe: PartialRecipe) -> None:
+    """They count a sample's age in rollouts, of one optimizer step or several. We count it in steps."""
+    recipe.drop("rollout.overlap:in_flight", "running requests always go on after an update, with a new KV cache")
+    if not recipe.take("rollout.overlap:on"):
+        recipe.drop("rollout.overlap", "it has no effect unless async training is on")
+    elif age := recipe.number("rollout.overlap"):
+        recipe.put("rollout.overlap", math.ceil((1 + age) * recipe.take("grpo.steps_per_rollout", 1)) - 1)
+
+
 def corrections(recipe: PartialRecipe) -> None:
     """Converts the KL term, importance sampling and DAPO's two additions. Each has a switch and an amount."""
     amounts = ("grpo.kl_coef", "grpo.tis_cap", "grpo.resample_rounds", "grpo.overlong_tokens")
@@ -380,4 +400,4 @@ def bookkeeping(recipe: PartialRecipe) -> None:
 SFT_RULES = (
     lora, recompute, layout, optimizer, torch_schedule, batches, lengths, sources, columns, template, bookkeeping,
 )  # fmt: skip
-GRPO_RULES = (*SFT_RULES, placement, corrections, bounds, loss, reward, turns)
+GRPO_RULES = (sync_interval, *SFT_RULES, placement, overlap, corrections, bounds, loss, reward, turns)

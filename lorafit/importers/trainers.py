@@ -3,7 +3,7 @@
 The defaults are under our keys, as `config/foreign_keys.py` spells them.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lorafit.config.foreign_keys import NEMO_RL, SKYRL, VERL, Tool
@@ -35,28 +35,66 @@ VERL_SFT = CONSTANT_RATE | {"train.epochs": 4, "train.batch_size:rollout": 256, 
 NEMO_LORA = {"lora.rank": 8, "lora.init": "xavier"}
 NEMO_RATE = CONSTANT_RATE | {"optimizer.lr": 5e-6}
 
+VERL_PPO = ForeignTrainer(
+    "verl's PPO trainer", VERL, "grpo", r"main_ppo|main_dapo",
+    ("actor_rollout_ref.", "algorithm.", "data.max_prompt_length", "data.max_response_length"),
+    VERL_LORA | {
+        "any": CONSTANT_RATE | RL_LOSS | {
+            "optimizer.lr": 1e-6,
+            "train.epochs": 30,
+            "train.batch_size": 256,
+            "train.batch_size:rollout": 1024,
+            "data.max_length:prompt": 512,
+            "rollout.max_new_tokens": 512,
+            "rollout.merge_lora": False,
+            "grpo.dual_clip": 3.0,
+            "grpo.reward:function": "compute_score",
+            "grpo.kl_coef:on": False,
+            "grpo.kl_coef": 0.001,
+        },
+    },
+    {"grpo.loss:advantage": "Without algorithm.adv_estimator, verl runs PPO with a critic. This recipe is GRPO."},
+)  # fmt: skip
+SKYRL_RL = ForeignTrainer(
+    "SkyRL's RL trainer", SKYRL, "grpo", r"main_base",
+    ("trainer.", "generator.", "environment.", "data."),
+    {
+        "any": CONSTANT_RATE | RL_LOSS | {
+            "optimizer.lr": 1e-6,
+            "lora.alpha": 16,
+            "train.batch_size": 256,
+            "train.batch_size:rollout": 1024,
+            "data.max_length:prompt": 512,
+            "rollout.max_new_tokens": 1024,
+            "rollout.overlap": 4,
+            "grpo.group_size": 5,
+            "grpo.dual_clip:if_named": 3.0,
+            "grpo.kl_coef": 0.001,
+            "grpo.resample_rounds": 30,
+            "grpo.reward": "gsm8k",
+        },
+        "megatron": {"lora.type": "fused"},
+        "fsdp2": {"rollout.merge_lora": False},
+    },
+)  # fmt: skip
+
+
+def _running_ahead(
+    trainer: ForeignTrainer, name: str, program: str, prefixes: tuple[str, ...], more: Defaults
+) -> ForeignTrainer:
+    """Return this trainer's async form, whose sampler has GPUs of its own."""
+    shared = trainer.defaults["any"] | {"rollout.overlap:on": True, "rollout.colocate": False} | more
+    return replace(trainer, name=name, program=program, prefixes=prefixes, defaults=trainer.defaults | {"any": shared})
+
+
 # Within a tool, the first that a config's keys point to is taken.
 TRAINERS = (
-    ForeignTrainer(
-        "verl's PPO trainer", VERL, "grpo", r"main_ppo|main_dapo",
-        ("actor_rollout_ref.", "algorithm.", "data.max_prompt_length", "data.max_response_length"),
-        VERL_LORA | {
-            "any": CONSTANT_RATE | RL_LOSS | {
-                "optimizer.lr": 1e-6,
-                "train.epochs": 30,
-                "train.batch_size": 256,
-                "train.batch_size:rollout": 1024,
-                "data.max_length:prompt": 512,
-                "rollout.max_new_tokens": 512,
-                "rollout.merge_lora": False,
-                "grpo.dual_clip": 3.0,
-                "grpo.reward:function": "compute_score",
-                "grpo.kl_coef:on": False,
-                "grpo.kl_coef": 0.001,
-            },
-        },
-        {"grpo.loss:advantage": "Without algorithm.adv_estimator, verl runs PPO with a critic. This recipe is GRPO."},
+    _running_ahead(
+        VERL_PPO, "verl's fully async trainer", r"fully_async_main", ("async_training.",),
+        {"rollout.overlap": 0.1, "rollout.overlap:updates": 4},
     ),
+    _running_ahead(VERL_PPO, "verl's one-step-off trainer", r"one_step_off", ("rollout.nnodes",), {"rollout.overlap": 1}),
+    VERL_PPO,
     ForeignTrainer(
         "verl's fsdp_sft_trainer", VERL, "sft", r"fsdp_sft_trainer",
         (
@@ -81,27 +119,8 @@ TRAINERS = (
         "verl's sft_trainer", VERL, "sft", r"\bsft_trainer", (),
         VERL_LORA | {"any": VERL_SFT | {"optimizer.lr": 1e-3}},
     ),
-    ForeignTrainer(
-        "SkyRL's RL trainer", SKYRL, "grpo", r"main_base",
-        ("trainer.", "generator.", "environment.", "data."),
-        {
-            "any": CONSTANT_RATE | RL_LOSS | {
-                "optimizer.lr": 1e-6,
-                "lora.alpha": 16,
-                "train.batch_size": 256,
-                "train.batch_size:rollout": 1024,
-                "data.max_length:prompt": 512,
-                "rollout.max_new_tokens": 1024,
-                "grpo.group_size": 5,
-                "grpo.dual_clip:if_named": 3.0,
-                "grpo.kl_coef": 0.001,
-                "grpo.resample_rounds": 30,
-                "grpo.reward": "gsm8k",
-            },
-            "megatron": {"lora.type": "fused"},
-            "fsdp2": {"rollout.merge_lora": False},
-        },
-    ),
+    SKYRL_RL,
+    _running_ahead(SKYRL_RL, "SkyRL's fully async trainer", r"main_fully_async", ("trainer.fully_async.",), {}),
     ForeignTrainer(
         "SkyRL's SFT trainer", SKYRL, "sft", r"main_sft", (),
         {
@@ -127,6 +146,7 @@ TRAINERS = (
                 "train.batch_size:rollout": 32,
                 "train.batch_size:samples": 512,
                 "data.max_length": 512,
+                "rollout.overlap": 1,
                 "grpo.group_size": 16,
                 "grpo.kl_coef": 0.01,
                 "grpo.resample_rounds": 10,

@@ -422,3 +422,38 @@ def test_several_turns(imported, words, max_turns, said):
     recipe, output = imported(f"run {words.replace('@', 'actor_rollout_ref.rollout.multi_turn')}")
     holds(recipe, {"grpo.max_turns": max_turns} | ({"data.max_length": 4024} if "input_length" in words else {}))
     assert said in " ".join(output.split()) if said else "turn" not in output
+
+
+VERL_ASYNC = "-m verl.experimental.fully_async_policy.fully_async_main actor_rollout_ref.actor.ppo_mini_batch_size=32"
+NEMO_ASYNC = "run_grpo.py grpo.async_grpo.enabled=true"
+
+
+@pytest.mark.parametrize(
+    ("words", "overlap", "steps_per_rollout"),
+    [
+        (VERL_ASYNC, 4, None),
+        (f"{VERL_ASYNC} async_training.staleness_threshold=1 async_training.trigger_parameter_sync_step=1", 1, None),
+        (f"{VERL_ASYNC} async_training.staleness_threshold=0 async_training.require_batches=2", None, 8),
+        ("-m verl.experimental.one_step_off_policy.main_ppo data.train_batch_size=512", 3, None),
+        ("main_base trainer.fully_async.enabled=true trainer.train_batch_size=256", 4, None),
+        ("main_fully_async trainer.fully_async.max_staleness_steps=2 trainer.train_batch_size=256", 2, None),
+        ("main_base trainer.fully_async.max_staleness_steps=2", None, 4),
+        (NEMO_ASYNC, 1, None),
+        (
+            f"{NEMO_ASYNC} grpo.async_grpo.max_trajectory_age_steps=8 grpo.async_grpo.in_flight_weight_updates=true",
+            8,
+            None,
+        ),
+        ("run_grpo.py grpo.async_grpo.enabled=false grpo.async_grpo.max_trajectory_age_steps=8", None, None),
+    ],
+)
+def test_async_settings_become_an_age_in_optimizer_steps(imported, words, overlap, steps_per_rollout):
+    recipe, _ = imported(f"python {words}")
+    assert (recipe["rollout"].get("overlap"), recipe["grpo"].get("steps_per_rollout")) == (overlap, steps_per_rollout)
+
+
+def test_verls_async_trainer_counts_prompts_and_syncs(imported):
+    recipe, _ = imported(
+        f"python {VERL_ASYNC} rollout.total_rollout_steps=1280 trainer.save_freq=5 data.train_batch_size=0"
+    )
+    assert (recipe["train"]["steps"], recipe["checkpoint"]["every"], recipe["rollout"]["colocate"]) == (40, 20, False)
