@@ -35,7 +35,7 @@ def main() -> None:
         seconds = fmean(sum(line["step_s"] for line in lines) for lines in runs)
         listed = ", ".join(f"{reward:.2f}" for reward in rewards)
         print(
-            f"overlap {overlap}: reward {listed} (mean {fmean(rewards):.2f}), staleness {age:.1f}, {seconds:.0f} s a run"
+            f"overlap {overlap}: reward {listed} (mean {fmean(rewards):.2f}), staleness {age:.1f}, {seconds:.0f} s each"
         )
 
 

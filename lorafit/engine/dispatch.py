@@ -31,6 +31,7 @@ class _Call:
 
     request: Request
     completions: list[Completion]
+    arrival: int = field(default_factory=count().__next__)
     answer: Answer = field(default_factory=Future)
 
 
@@ -196,8 +197,9 @@ class Dispatcher:
             self._send(block)
 
     def _send(self, block: Block) -> None:
-        """A part that was interrupted waits for the block's next version."""
+        """A part that was interrupted waits for the block's next version. The oldest calls go first."""
         parts = [part for part in block.held if part.version != block.version]
+        parts.sort(key=lambda part: part.call.arrival)
         block.held = [part for part in block.held if part.version == block.version]
         if not parts or self._error:
             return

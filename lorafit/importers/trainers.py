@@ -93,7 +93,9 @@ TRAINERS = (
         VERL_PPO, "verl's fully async trainer", r"fully_async_main", ("async_training.",),
         {"rollout.overlap": 0.1, "rollout.overlap:updates": 4},
     ),
-    _running_ahead(VERL_PPO, "verl's one-step-off trainer", r"one_step_off", ("rollout.nnodes",), {"rollout.overlap": 1}),
+    _running_ahead(
+        VERL_PPO, "verl's one-step-off trainer", r"one_step_off", ("rollout.nnodes",), {"rollout.overlap": 1},
+    ),
     VERL_PPO,
     ForeignTrainer(
         "verl's fsdp_sft_trainer", VERL, "sft", r"fsdp_sft_trainer",

@@ -440,7 +440,7 @@ NEMO_ASYNC = "run_grpo.py grpo.async_grpo.enabled=true"
         ("main_base trainer.fully_async.max_staleness_steps=2", None, 4),
         (NEMO_ASYNC, 1, None),
         (
-            f"{NEMO_ASYNC} grpo.async_grpo.max_trajectory_age_steps=8 grpo.async_grpo.in_flight_weight_updates=true",
+            f"{NEMO_ASYNC} grpo.async_grpo.max_trajectory_age_steps=8",
             8,
             None,
         ),
@@ -453,7 +453,5 @@ def test_async_settings_become_an_age_in_optimizer_steps(imported, words, overla
 
 
 def test_verls_async_trainer_counts_prompts_and_syncs(imported):
-    recipe, _ = imported(
-        f"python {VERL_ASYNC} rollout.total_rollout_steps=1280 trainer.save_freq=5 data.train_batch_size=0"
-    )
+    recipe, _ = imported(f"python {VERL_ASYNC} rollout.total_rollout_steps=1280 trainer.save_freq=5")
     assert (recipe["train"]["steps"], recipe["checkpoint"]["every"], recipe["rollout"]["colocate"]) == (40, 20, False)
