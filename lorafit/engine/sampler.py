@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import as_completed
+from dataclasses import replace
 
 from lorafit.data.chat.renderer import Renderer
 from lorafit.data.datum import Datum, check_vocabulary, token_ids
@@ -9,6 +10,7 @@ from lorafit.data.tokens import Tokens, images_in
 from lorafit.engine.arguments import check_count, check_images, check_number
 from lorafit.engine.dispatch import Block, Dispatcher
 from lorafit.errors import InputError
+from lorafit.plan.plan import Plan
 from lorafit.sampling.protocol import MOST_TOP_LOGPROBS, Answer, Completion, Request
 
 
@@ -18,12 +20,11 @@ class Sampler:
     Any thread may submit to it. Call `update` and `pause` from the thread that calls the engine.
     """
 
-    def __init__(
-        self, dispatcher: Dispatcher, block: Block, max_length: int, vocabulary: int, renderer: Renderer
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, block: Block, plan: Plan, vocabulary: int, renderer: Renderer) -> None:
         self.engines = dispatcher.engines  # copies of the model
         self._dispatcher, self._block = dispatcher, block
-        self._max_length, self._vocabulary, self._renderer = max_length, vocabulary, renderer
+        self._max_length, self._vocabulary, self._renderer = plan.settings.data.max_length, vocabulary, renderer
+        self._has_one_node = plan.nodes == 1
 
     @property
     def version(self) -> str:
@@ -86,7 +87,7 @@ class Sampler:
             raise InputError(f"engine: give None, or a number below {self.engines}, not {request.engine!r}")
         stop_ids = self._renderer.prompting.stop_ids if request.stop_ids is None else request.stop_ids
         return Request(
-            Tokens(tokens, images),
+            Tokens(tokens, [replace(span, image=span.image.to_send(self._has_one_node)) for span in images]),
             count,
             limit,
             check_count("seed", request.seed, least=0),

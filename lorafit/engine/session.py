@@ -118,7 +118,7 @@ class Session:
 
     def batch(self, data: Sequence[Datum]) -> Batch:
         self.require_base()
-        batch = Batch.of(data, self.plan.settings.data.max_length, self.vocabulary)
+        batch = Batch.of(data, self.plan.settings.data.max_length, self.vocabulary, self.plan.nodes)
         check_images(data, self.vision)
         groups = [group for group in batch.groups if group is not None]
         if len(set(groups)) < len(groups) and not self.packing:
@@ -185,7 +185,7 @@ class Session:
         dispatcher.blocks.add(block := Block(handle, renderer.tokenizer))
         try:
             dispatcher.update(block)
-            yield Sampler(dispatcher, block, self.plan.settings.data.max_length, self.vocabulary, renderer)
+            yield Sampler(dispatcher, block, self.plan, self.vocabulary, renderer)
             while block.unanswered and not block.is_paused:
                 wait(block.unanswered.copy())
         finally:
