@@ -224,7 +224,6 @@ class _Game:
     dialogues: list[Dialogue]
     retries: dict[str, Retries]
     running: int
-    opening: Answer | None = None  # their first replies, sampled by one request
     ended: Future[list[Episode]] = field(default_factory=Future)
 
 
@@ -267,16 +266,16 @@ class EpisodeRunner:
             self._threads.terminate()
 
     def _queue(self, sampler: Sampler, game: _Game, opening: Answer | None) -> None:
+        """`opening` has the group's first replies, which one request has sampled."""
         assert self._threads is not None
-        game.opening = opening
         with suppress(ValueError):  # The runner has been closed meanwhile.
             for member in range(len(game.dialogues)):
-                self._threads.apply_async(self._play, (sampler, game, member))
+                self._threads.apply_async(self._play, (sampler, game, member, opening))
 
-    def _play(self, sampler: Sampler, game: _Game, member: int) -> None:
+    def _play(self, sampler: Sampler, game: _Game, member: int, opening: Answer | None) -> None:
         dialogue = game.dialogues[member]
         try:
-            self._run_episode(dialogue, member, sampler, game.opening, game.retries)
+            self._run_episode(dialogue, member, sampler, opening, game.retries)
         except Exception as error:
             with suppress(InvalidStateError):  # The group's first error stays.
                 game.ended.set_exception(error)

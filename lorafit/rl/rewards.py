@@ -79,12 +79,12 @@ class Rewards:
         """Call the rewards that take single episodes, as soon as this group has ended. `score_round` does the rest."""
         scored: Future[list[Episode]] = Future()
 
-        def queue(_: object) -> None:
-            if error := played.exception():
+        def queue(ended: Future[list[Episode]]) -> None:
+            if error := ended.exception():
                 scored.set_exception(error)
                 return
             with self._lock, suppress(ValueError):  # The rewards have been closed meanwhile.
-                self._ended.append((played.result(), scored))
+                self._ended.append((ended.result(), scored))
                 self._threads.apply_async(self._score_ended)
 
         played.add_done_callback(queue)

@@ -128,6 +128,7 @@ class TransformersSampler:
                 with self._lock:
                     answer = self._answers.pop(job)
                 answer.set_result(job.completions())
+                job.rows.clear()  # They refer to the job, and only the garbage collector would free such a cycle.
             else:
                 others.append(job)
         return others

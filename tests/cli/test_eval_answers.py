@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import time
 import tracemalloc
 from itertools import combinations
 from statistics import fmean
@@ -25,6 +26,7 @@ from lorafit.runs.comparison import verdicts
 from lorafit.runs.events import Stepped
 from lorafit.runs.report import report_page
 from lorafit.runs.score import Result
+from lorafit.sampling.transformers_model import LoadedAdapter
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from tests import grpo
 from tests.cli.test_chat import generated, turns
@@ -293,9 +295,32 @@ def test_answers_that_crash_a_reward_score_nothing_and_a_reward_that_always_cras
         scored_on(world, chain.first, overrides=[SHORT], rewards=[f"{chain.folder}/rewards.py:broken"])
 
 
+def test_several_adapters_answer_in_the_same_batches(world, chain, monkeypatch):
+    """The first forward pass waits until every model has sent its prompts."""
+    use, together = TransformersSampler._use, []
+
+    def watched(self, jobs):
+        deadline = time.monotonic() + 30
+        while not together and len({job.version for job in [*self._answers]}) < 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        together.append(len({job.version for job in jobs}))
+        use(self, jobs)
+
+    def rewards(*words):
+        options = {"overrides": [SHORT, "eval.rows=4", *words], "rewards": ["exact_match"]}
+        result, _ = scored_on(world, chain.first, chain.second, **options)
+        return [model.scores["reward"].mean for model in result.models]
+
+    in_turn = rewards("rollout.merge_lora=true")
+    monkeypatch.setattr(TransformersSampler, "_use", watched)
+    assert rewards() == in_turn and max(together) > 1
+
+
 def test_a_sampler_that_ignores_the_adapter_is_caught(world, chain, monkeypatch):
     monkeypatch.setattr(
-        TransformersSampler, "sync", lambda self, spec, weights, version: setattr(self, "version", version)
+        TransformersSampler,
+        "sync",
+        lambda self, spec, weights, version: self._adapters.update({version: LoadedAdapter()}),
     )
     with pytest.raises(RunError, match="its answers are not this model's"):
         scored_on(world, chain.first, overrides=[SHORT], rewards=["exact_match"])

@@ -436,7 +436,7 @@ NEMO_ASYNC = "run_grpo.py grpo.async_grpo.enabled=true"
         (f"{VERL_ASYNC} async_training.staleness_threshold=0 async_training.require_batches=2", None, 8),
         ("-m verl.experimental.one_step_off_policy.main_ppo data.train_batch_size=512", 3, None),
         ("main_base trainer.fully_async.enabled=true trainer.train_batch_size=256", 4, None),
-        ("main_fully_async trainer.fully_async.max_staleness_steps=2 trainer.train_batch_size=256", 2, None),
+        ("main_fully_async.py trainer.fully_async.max_staleness_steps=2 trainer.train_batch_size=256", 2, None),
         ("main_base trainer.fully_async.max_staleness_steps=2", None, 4),
         (NEMO_ASYNC, 1, None),
         (

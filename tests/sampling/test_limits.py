@@ -81,8 +81,9 @@ def test_a_continued_adapter_of_an_unknown_family_gets_slots_of_its_own_rank(con
         (tmp_path / "adapter_config.json").write_text(json.dumps(saved))
         return config(f"lora.from_adapter={tmp_path}", "rollout.merge_lora=false")
 
-    assert served_adapter(continued(r=64), None).slot_rank == 64
-    assert served_adapter(continued(r=16, rank_pattern={r"experts\.\d+\.\w+": 12}), None).slot_rank == 32
+    assert served_adapter(continued(r=64).engine_settings(), None).slot_rank == 64
+    mixed = continued(r=16, rank_pattern={r"experts\.\d+\.\w+": 12})
+    assert served_adapter(mixed.engine_settings(), None).slot_rank == 32
     assert "does not load DoRA" in findings(continued(r=8, use_dora=True)).problems[0]
     assert "gives no rank" in findings(continued()).problems[0]
 

@@ -96,9 +96,17 @@ def test_greedy_top_k_and_top_p_are_those_of_transformers(case, recipe):
 
 
 @pytest.mark.skipif(VLLM_DTYPE != "float32", reason="rounding moves single tokens further")
+@pytest.mark.parametrize("case", ["colocated_adapter", "apart_merged"], indirect=True)
 def test_blocks_are_open_at_once_and_updated_while_requests_run(case):
     check_blocks_at_once(case.policy)
     check_updates_in_flight(case.policy, pauses=case.policy.engine.plan.settings.rollout.colocate)
+
+
+@pytest.mark.skipif(VLLM_DTYPE != "float32", reason="rounding moves single tokens further")
+def test_an_adapter_on_the_head_alone_is_updated_while_requests_run(vllm, world, recipe, tmp_path):
+    settings = ["rollout.engine=vllm", f"rollout.executable={vllm}", "rollout.merge_lora=false", "data.max_length=400"]
+    with open_policy(world, plan_for(recipe, tmp_path, *settings, "lora.target_modules=lm_head")) as policy:
+        check_updates_in_flight(policy, pauses=False)
 
 
 @pytest.mark.parametrize("case", ["apart_merged"], indirect=True)
