@@ -2,30 +2,50 @@
 
 usage: $(scripts/cookbook_env.sh) -m scripts.check_cookbook [--model M] [--only NAME]... OUTPUT [KEY=VALUE]...
 
-`--only learns` is not run otherwise. It trains by the arithmetic recipe, and fails unless the reward rises.
+`--only learns` is not run otherwise. It trains by the arithmetic recipe, and fails unless the reward rises beyond noise.
 """
 
 import argparse
+import asyncio
 import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from statistics import fmean
+
+import numpy as np
+import tinker
+from tinker_cookbook.completers import TinkerTokenCompleter
+from tinker_cookbook.recipes.math_rl.arithmetic_env import ArithmeticDataset
+from tinker_cookbook.renderers import get_renderer
+from tinker_cookbook.rl.rollouts import do_group_rollout
+from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from tests.server.launch import Server
 from tests.server.recipes import RECIPES, Cookbook
 
-STEPS, ENDS = 12, 3
+STEPS, HELD_OUT, MAX_TOKENS = 12, 96, 5
 
 
-def learns(book: Cookbook) -> dict[str, list[float]]:
-    """Compares the first steps' reward with the last's. Each step has sums that no earlier one had."""
-    words = ["groups_per_batch=4", "group_size=8", "max_tokens=5", "learning_rate=3e-4", "eval_every=0", "save_every=0"]
-    rows = book.run("learns", "math_rl.train", *words, steps=STEPS)
-    found = {key: [row[f"env/all/{key}"] for row in rows] for key in ("reward/total", "correct")}
-    ends = {key: [round(fmean(each[:ENDS]), 3), round(fmean(each[-ENDS:]), 3)] for key, each in found.items()}
-    assert ends["reward/total"][1] > ends["reward/total"][0], found
-    return ends
+def learns(book: Cookbook) -> dict[str, str]:
+    """Scores the base and the last sampler on the same sums, by the recipe's own environment."""
+    words = ["groups_per_batch=4", "group_size=8", f"max_tokens={MAX_TOKENS}", "learning_rate=3e-4", "eval_every=0"]
+    book.run("learns", "math_rl.train", *words, steps=STEPS)
+    sums = ArithmeticDataset(HELD_OUT, get_renderer("role_colon", get_tokenizer(book.model)), group_size=1)
+
+    async def rewards(sampler: tinker.SamplingClient) -> np.ndarray:
+        policy = TinkerTokenCompleter(sampler, MAX_TOKENS)
+        groups = await asyncio.gather(*(do_group_rollout(each, policy) for each in sums.get_batch(STEPS)))
+        return np.array([group.get_total_rewards()[0] for group in groups])
+
+    with tinker.ServiceClient() as service:
+        paths = (None, book.lines("learns", "checkpoints")[-1]["sampler_path"])
+        before, after = (
+            asyncio.run(rewards(service.create_sampling_client(each, book.model).result())) for each in paths
+        )
+    error = (after - before).std(ddof=1) / HELD_OUT**0.5
+    found = {"reward": f"{before.mean():.2f} -> {after.mean():.2f}", "standard error of the rise": f"{error:.2f}"}
+    assert after.mean() - before.mean() > 2 * error, found
+    return found
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import tinker
 
 import lorafit
-from lorafit.server.settings import EVERY_TARGET, server_plan
+from lorafit.server.settings import server_plan
 from tests.server.launch import Server
 
 RANK, LR, WARM_UP = 32, 1e-4, 1
@@ -41,7 +41,7 @@ def main() -> None:
         with server, server.as_default(), tinker.ServiceClient() as service, lorafit.Engine(plan) as engine:
             client = service.create_lora_training_client(args.model, rank=RANK, seed=0).result()
             optimizer = {"betas": (ADAM.beta1, ADAM.beta2), "eps": ADAM.eps}
-            adapter = engine.adapter(rank=RANK, target_modules=EVERY_TARGET, seed=0, optimizer=optimizer)
+            adapter = engine.adapter(rank=RANK, target_modules=["all-linear", "lm_head"], seed=0, optimizer=optimizer)
 
             def direct(rows: np.ndarray) -> float:
                 adapter.forward_backward([lorafit.Datum(row, weights) for row in rows])

@@ -8,6 +8,7 @@ from fastapi import Depends, Request
 from lorafit import Engine, InputError
 from lorafit.server.clients import Clients
 from lorafit.server.pool import Pool, Weights
+from lorafit.server.protocol import Lora
 from lorafit.server.scheduler import Scheduler
 from lorafit.server.settings import ServerSettings
 from lorafit.server.store import Address, Store
@@ -33,10 +34,23 @@ class Service:
                 "A teacher must be one of those too."
             )
 
+    def require_planned(self, lora: Lora) -> Lora:
+        if lora.rank > (most := self.settings.max_rank):
+            raise InputError(f"rank: {lora.rank} is above the server.max_rank that memory is planned for, {most}")
+        if lora.train_unembed and not self.settings.train_unembed:
+            raise InputError("train_unembed: this server has server.train_unembed=false, so pass train_unembed=False")
+        return lora
+
+    def saved_lora(self, address: Address) -> Lora:
+        """The server may have had other settings when it saved this."""
+        return self.require_planned(self.store.run(address.run).lora)
+
     def sampled_weights(self, base_model: str | None, path: str | None) -> Weights | None:
         """None is the base."""
         self.require_base(base_model)
-        return self.training.saved_weights(Address.parse(path)) if path else None
+        if not path:
+            return None
+        return self.training.saved_weights(address := Address.parse(path), self.saved_lora(address).rank)
 
 
 async def _service(request: Request) -> Service:

@@ -1,7 +1,9 @@
 """The server's settings, and the plan of its Engine."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 MAX_LENGTH = 4096
 FEWEST_ADAPTERS, MOST_ADAPTERS = 2, 8  # a client needs room for its adapter and a sampler's copy
 ADAPTERS_SHARE = 0.15  # of a GPU
-EVERY_TARGET = ["all-linear", "lm_head"]
+WITHOUT_HEAD = "server.train_unembed=false may avoid that, and clients must then pass train_unembed=False."
 SECTIONS = ("server", "model", "data", "train", *WHOLE_SECTIONS)
 # Each request says these for itself, or has no use for them.
 NOT_FOR_A_SERVER = {"rollout": ("max_new_tokens", "temperature", "stop", "overlap"), "train": ("seed",)}
@@ -34,6 +36,7 @@ class ServerSettings(Section):
 
     name: str | None = None
     max_rank: PositiveInt = 64
+    train_unembed: bool = True
     max_adapters: PositiveInt | Literal["auto"] = "auto"
     turn_tokens: PositiveInt | Literal["auto"] = "auto"
     max_body_mib: PositiveInt = 32
@@ -59,28 +62,42 @@ def server_plan(
     server = own.server.model_copy(update={"name": own.server.name or model})
     if server.max_adapters == 1:
         raise InputError(f"server.max_adapters: give at least {FEWEST_ADAPTERS}, for an adapter and its sampler")
-    longest = min(MAX_LENGTH, context_length(read_config(own.model.path, own.model.revision)))
-    max_length = sections.get("data", {}).pop("max_length", longest)
-    rollout = sections.setdefault("rollout", {})
+    config_json = read_config(own.model.path, own.model.revision)
+    max_length = sections.get("data", {}).pop("max_length", min(MAX_LENGTH, context_length(config_json)))
+    lora = {"rank": server.max_rank, "target_modules": ["all-linear", *["lm_head"] * server.train_unembed]}
+    rollout = sections.get("rollout", {})
 
-    def planned(adapters: int) -> Plan:
-        lora = {"rank": server.max_rank, "target_modules": EVERY_TARGET}
-        settings = engine_settings(own.model.model_dump(exclude_unset=True), max_length, lora, output, sections)
+    def planned(adapters: int, merges: bool) -> Plan:
+        decided = sections | {"rollout": rollout | {"merge_lora": merges}}
+        settings = engine_settings(own.model.model_dump(exclude_unset=True), max_length, lora, output, decided)
         settings = settings.changed(usage={"adapters": adapters, "adapters_at_once": adapters})
-        return make_plan(settings, ranks, check_memory=check_memory, nodes=nodes, surveyor=survey_model)
+        try:
+            return make_plan(settings, ranks, check_memory=check_memory, nodes=nodes, surveyor=survey_model)
+        except InputError as error:  # its advice is for a recipe
+            raise InputError(
+                *(re.sub(r"lora\.(expert_)?rank", "server.max_rank", each) for each in error.problems)
+            ) from None
 
     fewest = FEWEST_ADAPTERS if server.max_adapters == "auto" else server.max_adapters
-    if may_merge := rollout.get("merge_lora", "auto") == "auto":
-        rollout["merge_lora"] = False  # only adapters that are not merged can share the sampler's batches
+    merges = rollout.get("merge_lora", "auto")
+    plan = _unmerged_if_possible(partial(planned, fewest), config_json) if merges == "auto" else planned(fewest, merges)
+    return server, planned(_most_adapters(plan), plan.merge_lora) if server.max_adapters == "auto" else plan
+
+
+def _unmerged_if_possible(planned: Callable[[bool], Plan], config_json: dict[str, Any]) -> Plan:
+    """Only adapters that are not merged can share the sampler's batches."""
     try:
-        plan = planned(fewest)
+        return planned(False)
     except InputError as error:
-        if not (may_merge and (reasons := [each for each in error.problems if each.startswith("rollout.merge_lora")])):
+        if not (reason := next((each for each in error.problems if each.startswith("rollout.merge_lora")), None)):
             raise
-        rollout["merge_lora"] = True
-        plan = planned(fewest)
-        log.warning("%s. So adapters are merged, and take turns to sample.", reasons[0].rpartition(". Set ")[0])
-    return server, planned(_most_adapters(plan)) if server.max_adapters == "auto" else plan
+        hint = [WITHOUT_HEAD] * ("LM head" in reason)
+        if config_json.get("quantization_config"):  # vLLM cannot merge into such a base
+            raise InputError(*error.problems, *hint) from None
+    log.warning(
+        "%s", " ".join([f"{reason.rpartition('. Set ')[0]}, so adapters are merged, and take turns to sample.", *hint])
+    )
+    return planned(True)
 
 
 def _most_adapters(plan: Plan) -> int:

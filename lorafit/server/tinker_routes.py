@@ -85,16 +85,17 @@ async def finish(service: Serving, session_id: str, request: protocol.Finish) ->
 @router.post("/create_model")
 async def create_model(service: Serving, request: protocol.CreateModel) -> Json:
     service.require_base(request.base_model)
-    lora = request.lora_config
+    lora = service.require_planned(request.lora_config)
     return _open_model(service, request, lora, service.training.new_weights(lora))
 
 
 @router.post("/load_weights")
 async def load_weights(service: Serving, request: protocol.LoadWeights) -> Json:
     service.require_base(request.base_model)
-    address = Address.parse(request.path)
-    weights = service.training.continued_weights(address, request.optimizer)
-    return _open_model(service, request, service.store.run(address.run).lora, weights)
+    lora = service.saved_lora(address := Address.parse(request.path))
+    return _open_model(
+        service, request, lora, service.training.continued_weights(address, lora.rank, request.optimizer)
+    )
 
 
 def _open_model(service: Service, request: protocol.NewModel, lora: protocol.Lora, weights: Weights) -> Json:

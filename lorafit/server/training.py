@@ -63,9 +63,9 @@ class Training:
             exclude_modules=MLP if lora.train_attn and not lora.train_mlp else [],
             seed=secrets.randbits(32) if lora.seed is None else lora.seed % 2**32,
         )
-        return self._admitted(Weights(lora.rank, make, trainable=True))
+        return Weights(lora.rank, make, trainable=True)
 
-    def continued_weights(self, address: Address, with_optimizer: bool) -> Weights:
+    def continued_weights(self, address: Address, rank: int, with_optimizer: bool) -> Weights:
         def make() -> Adapter:
             adapter = self._engine.load(self._store.folder(address))
             if not with_optimizer:
@@ -74,16 +74,16 @@ class Training:
 
         if address.kind != STATES:
             raise InputError(f"{address} holds no training state. Give a path that save_state returned.")
-        return self._admitted(Weights(self._store.run(address.run).lora.rank, make, trainable=True))
+        return Weights(rank, make, trainable=True)
 
-    def saved_weights(self, address: Address) -> Weights:
+    def saved_weights(self, address: Address, rank: int) -> Weights:
         """All the samplers of a checkpoint share one adapter."""
         if address.kind == EXTERNAL:
             raise InputError(f"{address} is for download. Sample from what save_weights_for_sampler returns.")
-        folder, rank = self._store.folder(address), self._store.run(address.run).lora.rank
+        folder = self._store.folder(address)
         load = partial(self._engine.load, folder, frozen=True)
         make = load if address.kind == STATES else partial(self._engine.adapter, from_adapter=folder, frozen=True)
-        return self._saved.setdefault(address, self._admitted(Weights(rank, make)))
+        return self._saved.setdefault(address, Weights(rank, make))
 
     def create(self, model: Model) -> Json:
         try:
@@ -180,11 +180,6 @@ class Training:
         self._pool.close(model.weights, why)
         self._pool.close_snapshots(model.id, why)
         self.models.pop(model.id, None)
-
-    def _admitted(self, weights: Weights) -> Weights:
-        if weights.rank > (most := self._engine.plan.settings.lora.rank):
-            raise InputError(f"rank: {weights.rank} is above the server.max_rank that memory is planned for, {most}")
-        return weights
 
     def _close_samplers(self, address: Address, how: str) -> None:
         if weights := self._saved.pop(address, None):

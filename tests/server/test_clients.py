@@ -66,6 +66,18 @@ def test_eight_clients_at_once_each_get_what_they_get_alone(server):
         assert work(number) == (figures, tokens, pytest.approx(logprobs, abs=TOLERANCE))
 
 
+def test_only_as_many_adapters_stay_in_memory_as_the_plan_has_room_for(service, server):
+    def on_disk():
+        return set(server.store.glob(".offloaded-adapters/*"))
+
+    clients = [service.create_lora_training_client(server.model, rank=8).result() for _ in range(2)]
+    before = on_disk()
+    clients += [service.create_lora_training_client(server.model, rank=8).result() for _ in range(3)]
+    assert len(waiting := on_disk() - before) == 3
+    scores(clients[0])
+    assert len(on_disk() - before) == 3 and on_disk() - before != waiting
+
+
 def test_a_huge_batch_and_a_huge_group_let_another_client_pass(service, server):
     large, small = (service.create_lora_training_client(server.model, rank=8).result() for _ in range(2))
     batch = large.forward_backward(sft_data(lengths=[60] * 120), "cross_entropy")
@@ -97,11 +109,16 @@ def test_requests_run_in_order_and_a_retry_is_not_applied_again(server):
 def test_a_full_queue_and_a_large_body_are_refused_at_once_and_harm_nobody(server):
     greedy, other = Raw(server), Raw(server)
     data = sft_data(lengths=[400] * 50)
-    statuses = [greedy.forward_backward(seq_id, data).status_code for seq_id in (2, 3)]  # they wait for seq_id 1
-    assert statuses == [200, 429]
+    held, refused = (greedy.forward_backward(seq_id, data) for seq_id in (2, 3))  # the first waits for seq_id 1
+    assert (held.status_code, refused.status_code) == (200, 429)
     assert greedy.http.post("forward_backward", content=bytes(2 << 20)).status_code == 413
     other.forward_backward(1, sft_data()).raise_for_status()
     assert other.result(other.send("optim_step", 2, **ADAM_JSON))["metrics"]["grad_norm"] > 0
+    while (answer := greedy.http.post("retrieve_future", json=held.json())).status_code == 408:
+        pass
+    assert "seq_id 1 never arrived" in answer.json()["error"]
+    assert greedy.forward_backward(3, sft_data()).status_code == 200
+    assert greedy.result(greedy.send("optim_step", 4, **ADAM_JSON))["metrics"]["grad_norm"] > 0
 
 
 def test_every_route_needs_the_key(server):
