@@ -2,7 +2,7 @@
 
 usage: $(scripts/cookbook_env.sh) -m scripts.check_cookbook [--model M] [--only NAME]... OUTPUT [KEY=VALUE]...
 
-`--only learns` is not run otherwise. It trains by the arithmetic recipe, and fails unless the reward rises beyond noise.
+`--only learns`, which is not run otherwise, trains by the arithmetic recipe, and fails unless the reward rises.
 """
 
 import argparse
