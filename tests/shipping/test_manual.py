@@ -22,7 +22,7 @@ TESTED_APART = ("doctor", "benchmark", "server")
 # A placeholder, a file of the reader's own, another model or more ranks.
 NOT_FOR_THIS_MACHINE = re.compile(
     r"(?<![\w.-])(RUN|RECIPE|MODEL|BASE_GGUF)\b|--(data|model|nproc|image) "
-    r"|tickets\.yaml|run_grpo\.sh|imported\.yaml|sft-images"
+    r"|tickets|run_grpo\.sh|imported\.yaml|sft-images"
 )
 
 
