@@ -169,7 +169,7 @@ class Columns:
             return [] if any(fold(key) in NAMES["images"] for key in self.fields) else None
         if is_empty(value := self.at(column)):
             return []
-        if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a table's cell
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a list in a table's cell
             value = as_structure(value, list, column)
         return list(value) if isinstance(value, list | tuple) else [value]
 

@@ -107,6 +107,8 @@ def _unseen_media(name: str, row: Columns) -> BadRow:
         return BadRow(f"the row has {name:.50}, and lorafit trains on text and images; {without}")
     if row.reader.refusal:
         return UnfitModel(f"the row has {name:.50}, and {row.reader.refusal}; or {without}")
+    if row.name("input_ids") or "text" in row.mapped:
+        return BadRow(f"the row has {name:.50}, and an image needs a prompt or messages to stand in; {without}")
     return BadRow(f"the model would not see {name:.50}. To show it, set data.columns.images={name:.50}; {without}")
 
 

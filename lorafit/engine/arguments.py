@@ -94,8 +94,9 @@ def check_images(data: Sequence[Datum], vision: Vision | None) -> None:
                 raise InputError(f"data[{number}]: has images, and lorafit cannot show this model any")
             continue
         is_image_token = datum.tokens == vision.token_id
-        if not all(is_image_token[span.start : span.stop].any() for span in datum.images):
-            raise InputError(f"data[{number}]: an image's span has none of this model's image tokens; render it again")
+        fits = np.all if vision.has_grid else np.any  # other families put tokens of their own around the features
+        if not all(fits(is_image_token[span.start : span.stop]) for span in datum.images):
+            raise InputError(f"data[{number}]: an image's span is not where this model's image tokens are")
         if not datum.images and LOST_IMAGE in (is_image_token & ~datum.is_target).tobytes():
             raise InputError(
                 f"data[{number}]: has an image's tokens, and not the image. Give Datum `images=` from the Datum or "

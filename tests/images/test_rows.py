@@ -226,6 +226,8 @@ def test_tokens_keep_their_images_and_a_datum_that_lost_them_is_refused(vlm):
     check_images([Datum(tokens)], renderer.vision)
     with pytest.raises(InputError, match="has an image's tokens, and not the image"):
         check_images([Datum(list(tokens), Datum(tokens).weights)], renderer.vision)
+    with pytest.raises(InputError, match="span is not where this model's image tokens are"):
+        check_images([Datum([4, *tokens], images=tokens.images)], renderer.vision)
     with pytest.raises(InputError, match="each must lie whole"):
         Datum(tokens[:30], images=tokens.images)
 
