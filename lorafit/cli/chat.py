@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -119,7 +120,7 @@ def _typed_image(file: str, refusal: str | None) -> list[Image]:
     return [image]
 
 
-def _take_turn(chats: list["Chat"], message: str, images: list[Image]) -> None:
+def _take_turn(chats: list["Chat"], message: str, images: Sequence[Image] = ()) -> None:
     """A message joins every conversation or none, so that those of --compare have the same questions."""
     before = [each.turns for each in chats]
     try:
@@ -150,7 +151,7 @@ def _next_message() -> str | None:
             return None if message.strip() == "/exit" else message
 
 
-def _answer(chats: list["Chat"], message: str, images: list[Image]) -> None:
+def _answer(chats: list["Chat"], message: str, images: Sequence[Image]) -> None:
     for each in chats:
         if len(chats) > 1:
             console.print("\nAdapter:" if each.adapted else "Base:", style="bold")
