@@ -102,7 +102,8 @@ def continued_table_sites(
     if any(site.is_saved for site in sites) and [each.tokens for each in extended] != [each.tokens for each in sites]:
         raise InputError(
             f"lora.from_adapter: {header.folder} has a whole embedding or LM head of its own, on which no more tokens "
-            "can be trained. Merge it with `lorafit export-adapter --merge`, and train on the result."
+            "can be trained. Remove lora.train_tokens and model.new_tokens; or merge it with `lorafit export-adapter "
+            "--merge`, and train on the result."
         )
     return _checked(extended, bool(header.config.get("use_dora")))
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from lorafit.adapters.peft_config import CONFIG_FILE
 from lorafit.adapters.tables import require_tokenizer_of, with_tokens_of
+from lorafit.api.tokens import check_new_tokens, tokens_to_train
 from lorafit.config.defaults import (
     SHORTEST_LENGTH,
     Choice,
@@ -57,7 +58,6 @@ if TYPE_CHECKING:
     from lorafit.runs.checkpoint import Checkpoint
 
 EARLY_ROWS = 10_000
-NO_LIMIT = 2**31  # for a config.json that leaves the vocabulary's size to its class
 MOST_LOST = 0.05  # the share of the rows that may be lost to a length that the user did not choose
 
 
@@ -135,7 +135,8 @@ class RowReader:
             context = context_length(read_config(config.model.path, config.model.revision))
             reading = config.changed(data={"max_length": context, "truncate": config.data.cuts_rows})
         splits = self._splits(reading)
-        choices, prompts = [*_schedule(config, splits), *_tokens_to_train(config, splits)], None
+        check_new_tokens(config, splits)
+        choices, prompts = [*_schedule(config, splits), *tokens_to_train(config, splits)], None
         longest = [_longest_sequence(config, rows) for rows in (splits.train, splits.eval) if rows and not is_stated]
         if config.samples and config.eval.reward:
             prompts = splits.eval
@@ -170,29 +171,6 @@ def _schedule(config: Config, splits: Splits[Any]) -> Iterator[Choice]:
         yield choice
     if config.task == "kto":
         yield from choose_kto_weights(config, *count_labels(splits.train))
-
-
-def _tokens_to_train(config: Config, splits: Splits[Any]) -> Iterator[Choice]:
-    """Find the tokens in the rows that have no row in the embedding, and those that `untrained` stands for."""
-    renderer, model, finds_untrained = splits.renderer, config.model, config.lora.train_tokens == "untrained"
-    tokenizer, rows = renderer.tokenizer, max(renderer.stored_rows or NO_LIMIT, model.vocab_size or 0)
-    may_lack_rows = len(tokenizer or ()) > rows and not model.new_tokens
-    if not (may_lack_rows or finds_untrained):
-        return
-    stores = [store for each in (splits.train, splits.eval) if each for store in each.stores]
-    used = {token for store in stores for token in store.distinct_tokens()}
-    if tokenizer and may_lack_rows and (beyond := sorted(token for token in used if token >= rows)):
-        yield Choice(
-            "model.new_tokens", tokenizer.convert_ids_to_tokens(beyond), "as the embedding has no rows for them"
-        )
-    if finds_untrained:
-        from lorafit.models.untrained import untrained_ids  # imports torch
-
-        if config.samples and tokenizer:  # prompts lack the end of a reply, which the model must learn to write
-            used |= set(tokenizer.convert_tokens_to_ids(list(filter(None, [renderer.template.ends.reply]))))
-        ids = sorted(untrained_ids(model_folder(model.path, renderer.model.revision), used))
-        tokens = tokenizer.convert_ids_to_tokens(ids) if tokenizer else ids
-        yield Choice("lora.train_tokens", tokens, "which the rows use and the base never learnt")
 
 
 def _longest_sequence(config: Config, rows: Dataset[Any]) -> int:

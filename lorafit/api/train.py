@@ -70,7 +70,8 @@ def prepare(request: TrainingRequest) -> Sweep:
         try:
             config, plan = _plan(replace(draft, config=rows.settled(draft.config)), options, nodes)
         except InputError as error:
-            chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in rows.choices[:1])
+            named = (choice for choice in rows.choices if choice.key in str(error))
+            chosen = (f"{choice.key} is {choice.value}, {choice.reason}." for choice in named)
             raise InputError(*error.problems, *chosen) from None
         config = config.model_copy(update={"output_dir": str(Path(config.output_dir, point.name))})
         trials.append(Trial(point, config, plan, rows))

@@ -106,7 +106,7 @@ class ModelConfig(Section):
     @field_validator("new_tokens", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str) else [] if value is None else value
 
     def without_new_tokens(self) -> "ModelConfig":
         return self.model_copy(update={"new_tokens": []})
@@ -152,7 +152,7 @@ class LoraConfig(Section):
         tokens = [value] if isinstance(value, str | int) and value != "untrained" else value
         if isinstance(tokens, list) and any(isinstance(token, bool) for token in tokens):
             raise ValueError("YAML reads yes, no, true and false as truth values; put the token in quotes")
-        return tokens
+        return [] if tokens is None else tokens
 
     @property
     def patterns(self) -> dict[str, list[str]]:

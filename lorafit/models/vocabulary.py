@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 import tokenizers
 
@@ -34,7 +35,9 @@ def token_ids(model: ModelConfig, tokens: Iterable[str | int]) -> list[int]:
         known = token if isinstance(token, int) else names.get(token)
         found = tokenizer.encode(token, add_special_tokens=False) if known is None else [known]
         if len(found) != 1:
-            raise InputError(f"lora.train_tokens: {token!r} is {len(found)} tokens. To add it, use model.new_tokens.")
+            is_slip = get_close_matches(str(token).lower(), ["untrained"])
+            fix = "Did you mean lora.train_tokens=untrained?" if is_slip else "To add it, use model.new_tokens."
+            raise InputError(f"lora.train_tokens: {token!r} is {len(found)} tokens. {fix}")
         ids += found
     return ids
 

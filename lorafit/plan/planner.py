@@ -328,6 +328,8 @@ def _warnings(plan: Plan, config_json: dict[str, Any]) -> Iterator[str]:
     yield from card_warnings(plan)
     if settings.lora.from_adapter:
         yield from _other_base("lora.from_adapter", settings.lora.from_adapter, settings.model.path)
+    if saved := [site.table.leaf for site in plan.table_sites if site.is_saved]:
+        yield f"lora.from_adapter: it has a whole {' and '.join(saved)}. That is kept and exported, but not trained."
     if settings.parallel.sequence is True and plan.layout.tensor == 1:
         yield "parallel.sequence has no effect while parallel.tensor is 1."
     yield from recompute_warnings(settings.recompute, plan.sizes, settings.backend)

@@ -298,6 +298,7 @@ def test_an_adapter_whose_spare_rows_were_cut_off_fits(world, tmp_path):
     [
         (["lora.train_tokens=[yes]"], "put the token in quotes"),
         (["lora.train_tokens=abc"], "'abc' is 3 tokens. To add it, use model.new_tokens"),
+        (["lora.train_tokens=untraind"], "Did you mean lora.train_tokens=untrained"),
         (["lora.train_tokens=101"], "lora.train_tokens: the model has rows for the tokens 0 to 100"),
         (["model.new_tokens=['']"], "model.new_tokens"),
         (["lora.target_modules=lm_head", "lora.dora=true"], "lora.dora: lm_head cannot take DoRA"),
@@ -307,6 +308,17 @@ def test_an_adapter_whose_spare_rows_were_cut_off_fits(world, tmp_path):
 def test_what_cannot_work_is_refused_by_its_key(recipes, tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         plan_for(recipes[TIED], tmp_path, *settings)
+
+
+def test_new_tokens_that_no_row_has_are_named(recipes, tmp_path, caplog):
+    def prepared(tokens):
+        flags = {"output_dir": str(tmp_path / "run")}
+        return prepare(TrainingRequest("sft", recipes[TIED], [f"model.new_tokens={tokens}"], flags))
+
+    with pytest.raises(InputError, match="no training row has '<yes>,<no>'"):
+        prepared("<yes>,<no>")
+    prepared("[<yes>, <yes>, <noo>, a]")
+    assert "no training row has '<noo>', so" in caplog.text
 
 
 def test_an_engine_refuses_an_adapter_with_more_tokens_and_wrong_targets(world, recipes, tmp_path):
