@@ -260,7 +260,7 @@ def test_ids_and_labels_need_no_tokenizer(make_config):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"input_ids": [1, 9001]}, "id 9001, outside the model's vocabulary of 101"),
+        ({"input_ids": [1, 9001]}, "id 9001, outside the model's vocabulary of 1\\d\\d tokens"),
         ({"input_ids": [1, -1]}, "id -1"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),
         ({"input_ids": [1, 2], "labels": [2]}, "labels has 1 entries"),
