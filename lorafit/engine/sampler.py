@@ -1,7 +1,7 @@
 """The Sampler that a `serving()` block gives."""
 
 from collections.abc import Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from dataclasses import replace
 
 from lorafit.data.chat.renderer import Renderer
@@ -56,10 +56,7 @@ class Sampler:
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
         """Returns each request's completions, once all are ready. The first failure is raised at once."""
-        futures = self.submit_all(requests)
-        for future in as_completed(futures):
-            future.result()
-        return [future.result() for future in futures]
+        return gather(self.submit_all(requests))
 
     def _checked(self, request: Request) -> Request:
         if not isinstance(request, Request):
@@ -99,3 +96,10 @@ class Sampler:
             min(top, self._vocabulary),
             None if request.engine is None else int(request.engine),
         )
+
+
+def gather[T](futures: Sequence[Future[T]]) -> list[T]:
+    """Return the results in order. The first error is raised as soon as it happens."""
+    for future in as_completed(futures):
+        future.result()
+    return [future.result() for future in futures]

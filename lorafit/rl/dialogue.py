@@ -9,7 +9,7 @@ import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, InvalidStateError, as_completed
+from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -352,13 +352,6 @@ class EpisodeRunner:
     def _request(self, dialogue: Dialogue, count: int, seed: int) -> Request:
         rollout, engine = self._config.rollout, dialogue.episode.engine
         return Request(dialogue.tokens, count, dialogue.room, seed, rollout.temperature, rollout.stop, engine=engine)
-
-
-def gather[T](futures: Sequence[Future[T]]) -> list[T]:
-    """Return the results in order. The first error is raised as soon as it happens."""
-    for future in as_completed(futures):
-        future.result()
-    return [future.result() for future in futures]
 
 
 def derived_seed(*numbers: int) -> int:

@@ -17,10 +17,10 @@ from lorafit.config.tasks import GrpoConfig
 from lorafit.data.chat.images import as_parts, images_of
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
-from lorafit.engine.sampler import Sampler
+from lorafit.engine.sampler import Sampler, gather
 from lorafit.errors import RunError
 from lorafit.models.image import Image
-from lorafit.rl.dialogue import EpisodeRunner, derived_seed, gather
+from lorafit.rl.dialogue import EpisodeRunner, derived_seed
 from lorafit.rl.episode import Episode, Group
 from lorafit.rl.reward_function import TrainerState
 from lorafit.rl.rewards import Rewards

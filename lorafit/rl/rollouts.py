@@ -10,10 +10,10 @@ from typing import Any, Self
 from lorafit.data.datum import Datum
 from lorafit.data.prompts import Prompt, column_names
 from lorafit.engine.adapter import Policy
-from lorafit.engine.sampler import Sampler
+from lorafit.engine.sampler import Sampler, gather
 from lorafit.errors import InputError, RunError
 from lorafit.rl.checks import SamplerCheck, last_tokens
-from lorafit.rl.dialogue import DIVERGED, EpisodeRunner, derived_seed, gather
+from lorafit.rl.dialogue import DIVERGED, EpisodeRunner, derived_seed
 from lorafit.rl.episode import Episode, Group
 from lorafit.rl.grading import HELD_OUT, KIND, Grader, as_line, summarize
 from lorafit.rl.lookahead import Play, next_to_take

@@ -19,8 +19,9 @@ from transformers.utils import get_json_schema
 from lorafit.api.objects import store_functions
 from lorafit.config.schema import Config
 from lorafit.config.tasks import GrpoConfig, Reward
+from lorafit.engine.sampler import gather
 from lorafit.errors import InputError, RunError
-from lorafit.rl.dialogue import EpisodeRunner, gather
+from lorafit.rl.dialogue import EpisodeRunner
 from lorafit.rl.environments import Environment, Environments, describe, load_rollout_prompts
 from lorafit.rl.hosted import Instance
 from lorafit.rl.reward_function import Signature, TrainerState
