@@ -132,9 +132,10 @@ class Rewards:
         self._threads.terminate()
 
     def _score_ended(self) -> None:
-        """Take every group that waits, so that a process has as many async calls in flight as it can."""
+        """An async reward gets every group that waits, so that a process has as many calls in flight as it can."""
         with self._lock:
-            groups, self._ended = self._ended, []
+            count = len(self._ended) if any(each.style.signature.is_async for each in self._callers.values()) else 1
+            groups, self._ended = self._ended[:count], self._ended[count:]
         episodes = [episode for group, _ in groups for episode in group if not episode.failure]
         try:
             for label, caller in self._callers.items():
