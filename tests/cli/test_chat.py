@@ -1,5 +1,6 @@
 """`lorafit chat` against `generate` in transformers and PEFT."""
 
+import io
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from peft import PeftModel
 from transformers import AutoTokenizer
@@ -262,6 +264,17 @@ def test_a_stopped_answer_leaves_both_conversations_and_reasoning_is_not_sent_ba
     assert script.prompts[-2:] == script.tokenizer.apply_chat_template(
         prompts, add_generation_prompt=True, tokenize=False
     )
+
+
+def test_a_typed_image_goes_with_the_next_message_only(monkeypatch, tmp_path, capsys):
+    PIL.Image.new("RGB", (8, 6)).save(file := tmp_path / "a b.png")
+    typed = iter([f"/image {file}", "/clear", "zero", "/image none.png", f"/image '{file}'", "one", "two", None])
+    shown = []
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    monkeypatch.setattr(command, "_next_message", lambda: next(typed))
+    monkeypatch.setattr(command, "_take_turn", lambda _, message, images: shown.append((message, len(images))))
+    command._converse([], [], None)
+    assert shown == [("zero", 0), ("one", 1), ("two", 0)] and "/image: none.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
