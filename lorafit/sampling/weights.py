@@ -102,7 +102,8 @@ class WeightSource:
         self.plan, self.world = plan, world
         self._last_merged: set[str] = set()
         self._kept: dict[str, Tensor] = {}
-        self._is_untied = plan.unties and plan.sampler == "vllm"  # whether the sampler has a tied model's head apart
+        # Whether the sampler has a tied model's head apart.
+        self._is_untied = plan.unties and plan.sampler == "vllm" and plan.merge_lora
 
     def parts(self, trainer: Trainer, adapter: AdapterState, extent: Extent) -> Iterator[Part]:
         """Yields a sync's tensors. All ranks must exhaust it together. Only rank 0's parts hold tensors."""

@@ -231,6 +231,7 @@ def test_the_server_is_restored_when_the_rank_is_killed(world, recipe, server, s
     [
         ("model.quantize=nf4", "for its quantised base, this run must overwrite"),
         ("lora.dora=true", "DoRA.*Set it to true"),
+        ("lora.target_modules=lm_head", "Start it with --enable-lora-embedding-modules"),
         ("data.max_length=513", "takes only 512 tokens.*Set it to 512"),
     ],
 )

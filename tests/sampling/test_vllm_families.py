@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorafit.sampling.vllm import managed_server
+from lorafit.sampling.vllm import external_server, managed_server
 from tests.engines import plan_for
 from tests.grpo import BF16_KL_LIMIT, VLLM_DTYPE, VLLM_KL_LIMIT, check_follows_updates, make_project, open_policy
 from tests.models import VOCAB, save_tiny_model
@@ -24,6 +24,8 @@ def follows_updates(vllm, world, tmp_path, monkeypatch, record_property):
         settings = ["rollout.engine=vllm", f"rollout.executable={vllm}", "data.max_length=400", *settings]
         with open_policy(world, plan_for(make_project(tmp_path, base), tmp_path / "run", *settings)) as policy:
             record_property("rollout_kl", check_follows_updates(policy, limit))
+            if "rollout.merge_lora=False" in settings and "lora.target_modules=lm_head,embed_tokens" in settings:
+                external_server._require_table_layers(*policy.rank.sampler.servers)  # it would pass as a user's own
 
     return check
 
