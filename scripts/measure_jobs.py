@@ -1,6 +1,6 @@
 """Times whole jobs in lorafit and in TRL, from the command to a saved adapter.
 
-    python -m scripts.measure_jobs GSM8K/train.jsonl [--only sft,dpo,grpo] [--model MODEL]
+    python -m scripts.measure_jobs GSM8K/train.jsonl [--only sft,dpo,grpo] [--steps N] [--model MODEL]
 
 Both get the same rows in the same order, fp32, rank 16 on every projection and no recompute. Each job is a process of
 its own, and the two run one after the other. GRPO's reward differs within every group, so no sample is skipped.
@@ -25,10 +25,10 @@ def variety(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     return [len(set(each[0]["content"].split())) / NEW_TOKENS for each in completions]
 
 
-def write_rows(task: str, gsm8k: Path, file: Path) -> None:
+def write_rows(task: str, steps: int, gsm8k: Path, file: Path) -> None:
     """A pair's rejected reply is the answer to the next question."""
     with gsm8k.open() as lines:
-        problems = list(map(json.loads, islice(lines, STEPS[task] * BATCH[task] + 1)))
+        problems = list(map(json.loads, islice(lines, steps * BATCH[task] + 1)))
     with file.open("w") as rows:
         for problem, following in pairwise(problems):
             right, wrong = ([{"role": "assistant", "content": each["answer"]}] for each in (problem, following))
@@ -36,8 +36,8 @@ def write_rows(task: str, gsm8k: Path, file: Path) -> None:
             print(json.dumps({"prompt": [{"role": "user", "content": problem["question"]}], **replies}), file=rows)
 
 
-def lorafit_command(task: str, model: str, rows: Path, output: Path) -> list[str]:
-    words = [f"train.steps={STEPS[task]}", f"train.batch_size={BATCH[task]}", f"lora.rank={RANK}", "data.shuffle=false"]
+def lorafit_command(task: str, steps: int, model: str, rows: Path, output: Path) -> list[str]:
+    words = [f"train.steps={steps}", f"train.batch_size={BATCH[task]}", f"lora.rank={RANK}", "data.shuffle=false"]
     words += [f"optimizer.lr={RATE}", "model.dtype=float32", "recompute.granularity=none"]
     if task == "grpo":
         words += [f"grpo.group_size={GROUP}", f"rollout.max_new_tokens={NEW_TOKENS}", "rollout.engine=transformers"]
@@ -46,13 +46,13 @@ def lorafit_command(task: str, model: str, rows: Path, output: Path) -> list[str
     return [sys.executable, "-m", "lorafit", task, *words, *flags]
 
 
-def train_with_trl(task: str, model: str, rows: str, output: str) -> None:
+def train_with_trl(task: str, steps: str, model: str, rows: str, output: str) -> None:
     import torch
     import trl
     from datasets import Dataset
     from peft import LoraConfig
 
-    settings: dict[str, Any] = {"max_steps": STEPS[task], "learning_rate": RATE, "output_dir": output}
+    settings: dict[str, Any] = {"max_steps": int(steps), "learning_rate": RATE, "output_dir": output}
     settings |= {"per_device_train_batch_size": BATCH[task] * (GROUP if task == "grpo" else 1)}
     settings |= {"model_init_kwargs": {"dtype": torch.float32}, "bf16": False, "gradient_checkpointing": False}
     settings |= {"use_cpu": not torch.cuda.is_available(), "report_to": [], "save_strategy": "no"}
@@ -82,15 +82,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--only", default=",".join(STEPS))
+    parser.add_argument("--steps", type=int, help=f"by default {STEPS}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     for task in args.only.split(","):
         with tempfile.TemporaryDirectory() as scratch:
             rows, our_run, their_run = (Path(scratch, name) for name in ("rows.jsonl", "lorafit", "trl"))
-            write_rows(task, args.gsm8k, rows)
-            ours = seconds_of(lorafit_command(task, args.model, rows, our_run), our_run)
+            write_rows(task, steps := args.steps or STEPS[task], args.gsm8k, rows)
+            ours = seconds_of(lorafit_command(task, steps, args.model, rows, our_run), our_run)
             code = f"import sys, {__spec__.name} as script; script.train_with_trl(*sys.argv[1:])"
-            theirs = seconds_of([sys.executable, "-c", code, task, args.model, str(rows), str(their_run)], their_run)
+            arguments = map(str, [task, steps, args.model, rows, their_run])
+            theirs = seconds_of([sys.executable, "-c", code, *arguments], their_run)
             lines = list(map(json.loads, (our_run / "metrics.jsonl").read_text().splitlines()))
         parts = {name: sum(line.get(f"{name}_s", 0) for line in lines) for name in ("step", "sample", "train", "sync")}
         account = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in parts.items() if seconds)
