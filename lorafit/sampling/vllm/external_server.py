@@ -42,7 +42,8 @@ def _merges(plan: Plan, servers: Sequence[Server]) -> bool:
     serves_teacher = settings.teacher is not None and settings.teacher.path in settings.rollout.servers
     is_shared = serves_teacher or any(map(_takes_adapters, servers))
     if plan.merge_lora and is_shared:
-        reason = "its quantised base" if plan.quantizes_base else "an adapter that vLLM takes only merged"
+        kinds = "DoRA, a rank above 512, or an embedding or head that vLLM cannot adapt"
+        reason = "its quantised base" if plan.quantizes_base else f"its kind of adapter ({kinds})"
         raise InputError(
             f"rollout.merge_lora: for {reason}, this run must overwrite the base of the servers at rollout.server_url, "
             "which serve others too. Set it to true to allow that; the base is put back at the end."
