@@ -117,7 +117,8 @@ def _show(result: EvalResult, by: str | None) -> None:
         console.print(
             printable(f"\n{change.kind.capitalize()} by {change.model}, since {change.against}"), style="bold"
         )
-        _show_texts({"Prompt": change.prompt, "Before": change.before, "After": change.after, "Wanted": change.wanted})
+        prompt = "".join(f"({name}) " for name in change.image_names) + change.prompt
+        _show_texts({"Prompt": prompt, "Before": change.before, "After": change.after, "Wanted": change.wanted})
     # A sweep has too many matrices to read here. The page has them all.
     for model in [each for each in result.models if each.confusion][-SHOWN_MATRICES:]:
         assert model.confusion is not None

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +18,6 @@ from lorafit.data.dataset import Dataset
 from lorafit.data.preferences import Rated, count_labels
 from lorafit.data.statistics import length_histogram, packing_summary
 from lorafit.data.tokens import Tokens
-from lorafit.models.image import SUFFIXES
 
 BAR_WIDTH = 40
 
@@ -85,9 +83,9 @@ def _marked_text(tokens: Tokens, targets: Sequence[bool], tokenizer: Any) -> Tex
             text.append(f"[[{piece}]]" if is_target else piece, style="green" if is_target else "dim")
         if span:
             image, start = span.image, span.stop
-            is_named = isinstance(image.source, Path) and image.source.suffix.lower() in SUFFIXES
-            name = Path(str(image.source)).name if is_named else "image"
-            text.append(printable(f"({name}, {image.width}x{image.height}, {span.length:,} tokens)"), style="cyan")
+            text.append(
+                printable(f"({image.name}, {image.width}x{image.height}, {span.length:,} tokens)"), style="cyan"
+            )
     return text
 
 

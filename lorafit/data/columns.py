@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from lorafit.data.images import ImageReader, holds_image
+from lorafit.data.images import ImageReader, holds_image, names_image_file
 from lorafit.data.row import (
     JSON,
     MAX_CHARACTERS,
@@ -41,7 +41,10 @@ NAMES = {
     "history": ("history",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "text": ("text",),
-    "images": ("images", "image", "img", "image_path", "image_paths", "image_file", "image_url", "image_urls"),
+    "images": (
+        *("images", "image", "img", "image_path", "image_paths", "image_file", "image_url", "image_urls"),
+        *("photo", "photos", "picture", "pictures", "screenshot", "screenshots"),
+    ),
 }
 SIDES = ("chosen", "rejected")
 LEADING = ("input_ids", "messages", "prompt", "text", "chosen")  # each gives a row a shape
@@ -166,7 +169,8 @@ class Columns:
         if self.reader.refusal:
             return None
         if (column := column or self._image_column()) is None:
-            return [] if any(fold(key) in NAMES["images"] for key in self.fields) else None
+            is_left_empty = any(fold(key) in NAMES["images"] and is_empty(value) for key, value in self.fields.items())
+            return [] if is_left_empty else None
         if is_empty(value := self.at(column)):
             return []
         if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a list in a table's cell
@@ -200,8 +204,9 @@ class Columns:
         return ", ".join(names) or "no columns"
 
     def _image_column(self) -> str | None:
-        names = (name for name in NAMES["images"] if name in self.values and name not in self._taken)
-        return self.mapped.get("images") or next((name for name in names if is_media(name, self.values[name])), None)
+        named = {name: self.values[name] for name in NAMES["images"] if name in self.values and name not in self._taken}
+        found = (name for name, value in named.items() if is_media(name, value) or names_image_file(value))
+        return self.mapped.get("images") or next(found, None)
 
     def _parse_messages(self, part: str) -> None:
         """Many exports store a list of messages as JSON text. Text that does not parse stays text."""

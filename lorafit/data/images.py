@@ -6,14 +6,14 @@ import re
 import time
 import urllib.request
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import PIL.Image
 
 from lorafit.data.row import BadRow, is_blank
 from lorafit.errors import InputError
-from lorafit.models.image import MAX_BYTES, Image, Stamp, stamp_of
+from lorafit.models.image import MAX_BYTES, SUFFIXES, Image, Stamp, stamp_of
 
 URL = re.compile(r"(?i)[a-z][a-z0-9+.-]*://")
 SOURCE_KEYS = ("bytes", "path", "image", "image_url", "url")  # of `datasets`, verl, transformers and OpenAI
@@ -62,6 +62,8 @@ class ImageReader:
             return Image.of(self._fetch(source, name), name)
         if len(source) > LONGEST_PATH or "\0" in source:
             raise InputError("an image is text that is no path. Put data:image/png;base64, before one in base64")
+        if PureWindowsPath(source).drive and not source.startswith("/"):
+            raise InputError(f"the image {source} has a Windows path; give its path from the data file's folder")
         path = (self.folder / os.path.expanduser(source)).absolute()  # noqa: PTH111
         if "\\" in source and stamp_of(path) is None:  # as Windows writes paths
             path = (self.folder / source.replace("\\", "/")).absolute()
@@ -69,7 +71,8 @@ class ImageReader:
             raise InputError(f"the image {path} is not the data set's own; name its folder in data.image_folder")
         self.stamps[str(path)] = stamp_of(path)
         if self.stamps[str(path)] is None and not Path(source).is_absolute():
-            raise InputError(f"the image {path} does not exist; data.image_folder says where relative paths start")
+            hint = "data.image_folder says where relative paths start, and letter case counts"
+            raise InputError(f"the image {path} does not exist; {hint}")
         return Image.of(path, f"the image {path}")
 
     def _fetch(self, url: str, name: str) -> bytes:
@@ -88,6 +91,12 @@ class ImageReader:
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise InputError(f"{name} cannot be fetched: {error}") from None
         return bytes(content)
+
+
+def names_image_file(value: Any) -> bool:
+    """Returns whether a value is, or lists, what looks like the name of an image's file."""
+    value = value[0] if isinstance(value, list) and value else value
+    return isinstance(value, str) and "." + value[-12:].strip().rpartition(".")[2].lower() in SUFFIXES and "." in value
 
 
 def holds_image(value: Any) -> bool:

@@ -13,7 +13,7 @@ from uuid import UUID
 from lorafit.data.chat.images import with_images
 from lorafit.data.chat.messages import read_messages
 from lorafit.data.columns import NAMES, TEXT_OR_MESSAGES, Columns, is_empty, is_media, spells_messages
-from lorafit.data.images import UnfitModel
+from lorafit.data.images import UnfitModel, names_image_file
 from lorafit.data.labels import USE_KTO, rating_column
 from lorafit.data.readers.listing import SPLIT_OF
 from lorafit.data.row import BadRow, Unreadable, WrittenNumber, fold, leaves, words_in
@@ -76,7 +76,8 @@ def unused_columns(row: Columns, strict: bool = True) -> list[str]:
     for name, value in unused.items() if strict else ():
         is_mapped = name == fold(row.mapped.get("images", ""))
         is_captioned = name in ("image", "images") and not row.goes_to_rewards
-        if is_mapped or ((is_chat or is_captioned) and is_media(name, value)):
+        is_subject = _names_unseen_image(value, row) and not row.goes_to_rewards
+        if is_mapped or is_subject or ((is_chat or is_captioned) and is_media(name, value)):
             raise _unseen_media(name, row)
     for name, value in list(unused.items()) if is_chat and strict else ():
         without = WITHOUT.format(name)
@@ -99,6 +100,11 @@ def refuse_images(row: Columns, strict: bool) -> None:
     for part in ("messages", *TEXT_OR_MESSAGES):
         if isinstance(messages := row.peek(part), list):
             with_images(row, read_messages(messages, part))
+
+
+def _names_unseen_image(value: Any, row: Columns) -> bool:
+    """An image's file name beside a plain question is likely its subject, unless the row has an image."""
+    return not row.reader.refusal and names_image_file(value) and _has_text_prompt(row) and not row.images()
 
 
 def _unseen_media(name: str, row: Columns) -> BadRow:
@@ -164,7 +170,7 @@ def _strings(value: Any) -> list[str]:
 def _may_matter(name: str, value: Any, row: Columns) -> bool:
     if isinstance(value, UUID | datetime.date):
         return False
-    if name in FOR_THE_MODEL or name in CHOICES or is_media(name, value):
+    if name in FOR_THE_MODEL or name in CHOICES or is_media(name, value) or _names_unseen_image(value, row):
         return True
     if row.goes_to_rewards:
         return isinstance(value, Unreadable)
@@ -177,6 +183,8 @@ def doubts(row: Columns) -> Iterator[str]:
     for part in TEXT_OR_MESSAGES:
         if isinstance(text := row.peek(part), str) and spells_messages(text) and not row.goes_to_rewards:
             yield f"{row.name(part)} is text that spells a list of messages, and is used as text; store it as a list"
+    if _has_text_prompt(row) and row.images() == [] and [] not in map(row.values.get, NAMES["images"]):
+        yield "a row's image is empty, so the model gets its text alone"
     for name, value in row.values.items() if row.goes_to_rewards else ():
         if name in row.used and isinstance(value, WrittenNumber):
             yield f"{name} is a number, so rewards get 1.50 as 1.5; put it in quotes where its spelling matters"

@@ -53,6 +53,11 @@ class Image:
             raise InputError(f"{name} {error}") from None
 
     @property
+    def name(self) -> str:
+        """Its file's name, if it came from a file of its own."""
+        return self.source.name if isinstance(self.source, Path) and self.source.suffix.lower() in SUFFIXES else "image"
+
+    @property
     def content(self) -> bytes:
         """The file's bytes."""
         if isinstance(self.source, bytes):

@@ -204,5 +204,6 @@ def as_line(episode: Episode, prompt: str, grpo: GrpoConfig) -> dict[str, Any]:
     line |= {"tokens": episode.length, "truncated": episode.truncated}
     if images := images_of(episode.messages):
         line["images"] = list(map(_thumbnail, images))
+        line["image_names"] = [image.name for image in images]
     messages = list(map(as_parts, episode.messages))
     return line | counts_of(episode) | {"messages": messages} if grpo.is_interactive else line

@@ -49,9 +49,8 @@ class AnswerFiles:
                     old, new = (sorted(row[each], key=lambda line: line["reward"] or 0) for each in (other, name))
                     before, after = (old[0], new[-1]) if kind == "fixed" else (old[-1], new[0])
                     texts = {"before": before["completion"], "after": after["completion"], "wanted": after["reference"]}
-                    found[name, kind].append(
-                        Change(model=name, against=other, kind=kind, prompt=after["prompt"], **texts)
-                    )
+                    asked = {"prompt": after["prompt"], "image_names": after.get("image_names", [])}
+                    found[name, kind].append(Change(model=name, against=other, kind=kind, **asked, **texts))
         return [change for changes in found.values() for change in changes]
 
     def spread(self, model: str, base: str, count: int, total: int) -> list[Line]:

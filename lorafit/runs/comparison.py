@@ -52,6 +52,7 @@ class Change(BaseModel):
     before: str
     after: str
     wanted: str | None
+    image_names: list[str] = []
 
 
 class Comparison(BaseModel):

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import stat
+from contextlib import chdir
 
 import pytest
 import torch
@@ -97,7 +98,14 @@ def test_an_export_carries_the_processor_and_answers_as_chat_does(world, vlm, tm
     card = (run / "adapter/README.md").read_text()
     serve = shlex.split(re.search(r"vllm serve .*", card)[0])
     assert json.loads(serve[serve.index("--mm-processor-kwargs") + 1]) == json.loads(datum.images[0].settings)
-    assert "AutoProcessor" in card
+
+    clear = PICTURES[1].convert("RGBA")
+    clear.paste((0, 0, 0, 0), (0, 0, 20, 20))
+    clear.save(run / "adapter/picture.png")
+    code = re.search(r"(?s)```python\n(.*?)```", card)[1].replace("path/to/this/folder", ".").replace("=64", "=1")
+    with chdir(run / "adapter"):
+        exec(code, names := {})
+    assert names["picture"].tobytes() == Image.of(clear).pixels().tobytes()
 
 
 def test_the_cache_is_private_bounded_and_keyed_by_all_that_matters(vlm, tmp_path, assets, encodings, monkeypatch):

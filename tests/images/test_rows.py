@@ -63,6 +63,7 @@ SHAPES = {
         "conversations": [{"from": "human", "value": f"<image>\n{Q}"}, {"from": "gpt", "value": R}],
     },
     "Ollama": {"messages": [ASKED | {"images": ["a.png"]}, REPLY]},
+    "a column of photos": {"Photo": "a.png", "id": "first.jpg", "Question": Q, "Answer": R},
     "columns": {"image": DATA_URL, "image_url": "https://example.com/a.png", "question": Q, "answer": R},
 }
 
@@ -263,7 +264,9 @@ def saved(picture, form, **options):
         (None, {"image": ["a.png", "b.png"], "question": "<image>"}, "places for 1 .* the row has 2"),
         (None, {"image": "data:image/png;base64,???"}, "base64 is damaged"),
         (None, {"image": "."}, "is not a file"),
-        (None, {"image": None, "photo": DATA_URL}, r"set data\.columns\.images=photo"),
+        (None, {"image": None, "scan": DATA_URL}, r"set data\.columns\.images=scan"),
+        (None, {"image": None, "file": "My Scans/A.JPG"}, r"set data\.columns\.images=file"),
+        (None, {"image": r"C:\Scans\a.png"}, "has a Windows path"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -274,6 +277,11 @@ def test_a_bad_image_is_named_by_its_row(load, tmp_path, content, changes, messa
     with pytest.raises(InputError, match=rf"rows\.jsonl, line 2: .*{message}"):
         load(rows)
     assert len(load(rows, skip_bad_rows=True).train) == 1
+
+
+def test_an_empty_cell_among_images_is_named(load):
+    [note] = load([{"photo": name, "question": Q, "answer": R} for name in ("a.png", "")]).train.notes
+    assert "image is empty" in note and "line 2" in note
 
 
 def test_a_url_is_fetched_only_if_that_is_allowed(load, assert_is, tmp_path):

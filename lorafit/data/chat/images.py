@@ -61,8 +61,8 @@ def with_images(row: Columns, messages: Sequence[Message]) -> list[Message]:
     # Some data sets have each image both in its part and in the column.
     if places != len(column or ()) and (places or len(column or ()) != len(images_of(messages))):
         raise BadRow(
-            f"the messages have places for {places} of the row's images, as {TAG} or as parts of type image, "
-            f"and the row has {len(column or ())}"
+            f"the messages have places for {places} images, but the row has {len(column or ())}; "
+            f"each needs one {TAG}, or one part of type image"
         )
     return [
         message | {"images": [row.reader.read(next(waiting) if each is None else each) for each in message["images"]]}
