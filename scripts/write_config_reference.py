@@ -32,7 +32,7 @@ default. `KEY=VALUE` on the command line overrides the recipe, and `--model`, `-
 
 - The value of a `KEY=VALUE` is YAML. `1e-4` is a number, `010` is ten, and a date is text.
 - A path in a recipe is relative to the recipe; on the command line, to the working folder.
-- A key that is unknown, repeated or would have no effect is refused.
+- A key that is unknown, repeated or would have no effect is refused. A few that are harmless get a warning.
   A key of verl, SkyRL or NeMo-RL is refused with its replacement.
 - A recipe is UTF-8, or UTF-16 with a BOM. It may have {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels of nesting and \
 {MAX_VALUES:,} values, counting aliases.

@@ -122,6 +122,8 @@ def _show(result: EvalResult, by: str | None) -> None:
     # A sweep has too many matrices to read here. The page has them all.
     for model in [each for each in result.models if each.confusion][-SHOWN_MATRICES:]:
         assert model.confusion is not None
+        if not any(counts[label] for counts in model.confusion.values() for label in model.confusion):
+            continue  # None of its answers is one of the references.
         console.print(printable(f"\nWhat {model.name} answered, for each reference:"))
         given = list(next(iter(model.confusion.values())))
         show_table(["", *given], ([wanted, *map(str, counts.values())] for wanted, counts in model.confusion.items()))

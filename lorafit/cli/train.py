@@ -159,6 +159,8 @@ class Display:
         ]
         if named and "reward" in metrics:
             parts[0] += printable(f" ({', '.join(named[:SHOWN_PARTS])})")
+        if metrics.get("staleness"):
+            parts.append(f"staleness {metrics['staleness']:.0f}")
         self._first = self._first or (step, time.monotonic())
         if self._first[0] < step < self._steps:
             pace = (time.monotonic() - self._first[1]) / (step - self._first[0])

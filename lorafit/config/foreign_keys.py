@@ -506,6 +506,7 @@ WORDS: dict[str, dict[Any, Any]] = {
 ADVICE = {"recompute.granularity:on": "recompute.granularity (auto, none, selective or full)"}
 # `replacement` matches a key by its last words, and these are too short for that.
 SHORT = {"lora.dim": "lora.rank", "lora.r": "lora.rank", "lora.merge": "rollout.merge_lora"}
+SHORT |= dict.fromkeys(("rollout.async", "grpo.async"), "rollout.overlap")
 
 
 def replacement(key: str) -> str | None:

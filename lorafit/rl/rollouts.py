@@ -169,6 +169,8 @@ class Rollouts:
         for (number, group, episode), *values in zip(numbered, *columns.values(), strict=True):
             version = episode.turns[0].completion.version if episode.turns else None
             added = {name: value for name, value in zip(columns, values, strict=True) if value is not None}
+            if self._config.rollout.overlap and group.step is not None:
+                added["staleness"] = self._run.step - group.step
             rows.append({"group": number} | as_line(episode, group.prompt, grpo) | added | {"version": version})
         return rows
 

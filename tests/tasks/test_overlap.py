@@ -109,6 +109,7 @@ def test_steps_go_on_past_a_slow_group_until_its_deadline(world, recipe, setting
     steps, lines = steps_of(run), read_metrics(run)
     assert steps.keys() == {f"Q{n}" for n in range(14)} and steps["Q0"] == 4
     assert max(line["staleness"] for line in lines) == lines[3]["staleness"] == 3
+    assert [row["staleness"] for row in read_rollouts(run) if row["prompt"] == "Q0"][:1] == [3]
     assert all(0 <= line[f"{side}_idle_fraction"] <= 1 for line in lines for side in ("trainer", "sampler"))
     assert lines[0]["trainer_idle_fraction"] > 0
     checked = [line["sampler_kl"] for line in lines if "sampler_kl" in line]
