@@ -219,7 +219,7 @@ class Cluster:
             self._told_to_stop = True
             for line in self._rank_lines:
                 self._send(line, STOP)
-            log.info("Stopping after this step, with a checkpoint. Ctrl-C again stops at once.")
+            log.info("Stopping after this step, to save what has been trained. Ctrl-C again stops at once.")
 
     def _read(self, line: Connection) -> None:
         """Handle every message that waits on the line."""
