@@ -46,7 +46,8 @@ def chat(
     if seed is not None and not temperature:
         show_warning("--seed has no effect without --temperature.")
     if not source.is_dir():
-        raise InputError(f"There is no folder {source}. Name a run, a checkpoint or an adapter's folder.")
+        served = " tinker://RUN/... is the folder RUN/... under the server's --output." * (source.parts[0] == "tinker:")
+        raise InputError(f"There is no folder {source}. Name a run, a checkpoint or an adapter's folder.{served}")
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped()
     if prompt is not None and not prompt.strip() and not image:
