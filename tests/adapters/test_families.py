@@ -20,6 +20,7 @@ from lorafit.models.weights import base_tensors
 from lorafit.runs.events import Finished
 from lorafit.runs.formats import upgrade_config
 from lorafit.runs.score import Result
+from lorafit.sampling.protocol import Request
 from lorafit.sampling.transformers_sampler import TransformersSampler
 from lorafit.sampling.weights import WeightSource
 from tests.adapters.test_export import ADAPTER, CONFIG, assert_gives, export, save_step
@@ -200,6 +201,7 @@ def synced(world, trainer, base, extent):
     sampler.needs, source = extent, WeightSource(trainer.base.plan, world)
     for version in "12":  # the second must not be added to the first
         sampler.sync(trainer.spec, source.parts(trainer.base, trainer.adapter, extent), version)
+        sampler.submit(0, version, [Request([5, 6], 1, 1, seed=0)])[0].result()  # which puts that version to use
     return sampler
 
 
