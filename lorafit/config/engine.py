@@ -410,7 +410,7 @@ class Usage(Section):
     """Whether it only answers held-out rows, so that no step waits for it or trains on its samples."""
     group_size: int = 1
     """Completions that are sampled from one prompt."""
-    adapters_at_once: int = 4
+    adapters_at_once: int = 1
     """Adapters whose requests should share the sampler's batches, if they are sent unmerged."""
     is_multi_turn: bool = False
     """Whether a sampled sequence may grow over several replies."""

@@ -75,6 +75,7 @@ def engine_settings(
             step_sequences=AMPLE_BATCH * group_size,
             samples=samples,
             group_size=group_size,
+            adapters_at_once=4,
             scores_while_sampling=True,
             probe_tokens=max_length,
         ),
