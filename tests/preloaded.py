@@ -72,7 +72,8 @@ def children():
     """Returns the processes that this one has started, by itself or through a server."""
     found = set(psutil.Process().children())
     for each in (psutil.Process(each.pid) for each in _servers.values()):
-        found = (found - {each}) | (set(each.children(recursive=True)) - set(each.children()))
+        own = set(each.children())  # first, or one that ends between the two looks would count as a launch
+        found = (found - {each}) | (set(each.children(recursive=True)) - own)
     return found
 
 
