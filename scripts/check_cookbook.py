@@ -28,7 +28,7 @@ STEPS, HELD_OUT, MAX_TOKENS = 12, 96, 5
 
 def learns(book: Cookbook) -> dict[str, str]:
     """Scores the base and the last sampler on the same sums, by the recipe's own environment."""
-    words = ["groups_per_batch=4", "group_size=8", f"max_tokens={MAX_TOKENS}", "learning_rate=3e-4", "eval_every=0"]
+    words = ["groups_per_batch=8", "group_size=8", f"max_tokens={MAX_TOKENS}", "learning_rate=3e-4", "eval_every=0"]
     book.run("learns", "math_rl.train", *words, steps=STEPS)
     sums = ArithmeticDataset(HELD_OUT, get_renderer("role_colon", get_tokenizer(book.model)), group_size=1)
 
