@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from lorafit.adapters.spec import AdapterSpec, Projection, TableSite
 from lorafit.errors import InputError
 from lorafit.models.files import read_json
+from lorafit.models.storage import WRAPPER_PREFIX
 
 type Reader = Literal["peft", "vllm"]
 
@@ -120,7 +121,7 @@ def one_file_serves_both(spec: AdapterSpec, config_json: Mapping[str, Any]) -> b
 
 def decoder_name(name: str) -> str:
     """Return a module's or a tensor's name within the text decoder, whichever class held that."""
-    return renamed_block(re.sub(r"^(?:model\.|language_model\.|text_model\.)+", "", name))
+    return renamed_block(WRAPPER_PREFIX.sub("", name))
 
 
 def renamed_block(name: str) -> str:

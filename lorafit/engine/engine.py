@@ -254,8 +254,11 @@ class Engine:
         self._finalizer = weakref.finalize(self._session, _abandon, self._launcher, self._scratch)
 
     def _check_rank(self, adapter: LoraConfig | AdapterSpec) -> None:
-        own = adapter.largest_rank if isinstance(adapter, AdapterSpec) else max(adapter.rank, adapter.expert_rank or 0)
-        if self._max_rank and (largest := own) > self._max_rank:
+        if isinstance(adapter, AdapterSpec):
+            largest = adapter.largest_rank
+        else:
+            largest = max(adapter.rank, adapter.expert_rank or 0)
+        if self._max_rank and largest > self._max_rank:
             raise InputError(
                 f"lora.rank: {largest} is above the engine's max_rank, {self._max_rank}, for which its "
                 f"memory is planned. Lower it, or open the engine with max_rank={largest}."

@@ -24,6 +24,9 @@ class Projection:
         return self.module.rpartition(".")[2]
 
 
+WRAPPER_PREFIX = re.compile(r"^(?:model\.|language_model\.|text_model\.)+")  # what holds a checkpoint's text decoder
+
+
 @dataclass(frozen=True)
 class Table:
     """The embedding or the LM head. A model has both, in that order, even if they are tied."""
@@ -45,7 +48,7 @@ class Table:
 
     def holds(self, name: str) -> bool:
         """Whether this is the checkpoint's name for its weight or its bias. Checkpoints differ in their prefixes."""
-        module = re.sub(r"^(?:model\.|language_model\.|text_model\.)+", "", name.rpartition(".")[0])
+        module = WRAPPER_PREFIX.sub("", name.rpartition(".")[0])
         return f".{self.module}".endswith(f".{module}")
 
 

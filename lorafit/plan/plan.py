@@ -87,7 +87,7 @@ class Plan:
 
     @property
     def trains_embedding(self) -> bool:
-        return bool(self.table_sites and self.table_sites[0].shapes())
+        return self.adapter is not None and self.adapter.trains_embedding
 
     @property
     def trains_head(self) -> bool:

@@ -12,6 +12,7 @@ from lorafit.config.engine import ModelConfig
 from lorafit.data.tokens import Tokens, images_in, with_placeholders
 from lorafit.errors import InputError, RunError
 from lorafit.models.families import read_vision
+from lorafit.models.families.vision import Vision
 from lorafit.models.files import read_config
 from lorafit.models.tokenizer import Tokenizer, load_tokenizer
 from lorafit.sampling.protocol import Completion, Request
@@ -35,13 +36,18 @@ class ImagePrompts:
     def fields(self, server: Server, tokens: Tokens) -> Json:
         if not server.has_token_routes:
             raise RunError(f"To take images, vLLM at {server.url} must be started with --enable-scale-out.")
-        vision = read_vision(read_config(self._model.path, self._model.revision))
-        assert vision is not None, "the Sampler has checked the images"
+        vision = self._vision
         ids, spans = with_placeholders(tokens, vision, self._tokenizer), tokens.images
         if ids.count(vision.placeholder_id) > len(spans) + tokens[spans[-1].stop :].count(vision.placeholder_id):
             raise InputError("prompt: has an image's placeholder as a plain token, where vLLM would put a later image")
         parts = [{"type": "image_url", "url": span.image.data_url()} for span in spans]
         return {"token_ids": ids, "content_parts": parts, "return_token_ids": True}
+
+    @cached_property
+    def _vision(self) -> Vision:
+        vision = read_vision(read_config(self._model.path, self._model.revision))
+        assert vision is not None, "the Sampler has checked the images"
+        return vision
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
